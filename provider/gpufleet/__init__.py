@@ -1,0 +1,1 @@
+"""The provider half of gpufleet. Programs import `pulumi_gpufleet`; nothing here is public."""
