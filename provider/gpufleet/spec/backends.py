@@ -1,0 +1,167 @@
+"""`backends`: the clouds that a stack may buy from."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, GetPydanticSchema, ValidatorFunctionWrapHandler, WrapValidator
+
+from gpufleet.spec import forms
+from gpufleet.spec.faults import ANY_REGION, Note, shown, suggest
+from gpufleet.spec.forms import Flag, Id, Ids, Tags, Text, Words, form
+from gpufleet.spec.section import Section, key
+from gpufleet.spec.ssh import JumpSpec, User
+from gpufleet.spec.unknown import is_unknown
+
+_NETWORK_MODES = ("default", "managed")
+_NOT_A_REGION = "^(subn|secur|cluster|vpc)"  # a key of NetworkIds, even a misspelt one
+
+
+class NetworkIds(Section):
+    short_forms = ("array", "string")
+
+    subnets: Ids = key("Subnets, by the cloud's own ids. A plain list of them may stand for this map.", ...)
+    security_groups: Ids = key("Security groups for every node.", (), "one that opens only SSH")
+    cluster_subnets: Ids = key("Subnets for the extra interfaces of cluster nodes.", ())
+
+    @classmethod
+    def expand(cls, value: Any) -> Mapping[str, Any]:
+        return {"subnets": value}
+
+
+def _network(value: Any, by_region: ValidatorFunctionWrapHandler) -> Any:
+    if isinstance(value, str):
+        if value.strip().lower() not in _NETWORK_MODES:
+            raise ValueError("is not a network. Write default, managed, or a list of subnet ids.")
+        return value.strip().lower()
+    regional = (
+        isinstance(value, Mapping) and value and not any(re.match(_NOT_A_REGION, str(k)) for k in value)
+    )
+    return by_region(value if regional else {ANY_REGION: value})
+
+
+def _network_schema(schema: Any, handler: Any) -> dict[str, Any]:
+    by_region = handler(schema)
+    by_region["propertyNames"] = {"not": {"pattern": _NOT_A_REGION}}
+    one_region = {"allOf": [by_region["additionalProperties"], {"not": {"type": "string"}}]}
+    return {"anyOf": [{"enum": list(_NETWORK_MODES)}, one_region, by_region]}
+
+
+def _images_schema(schema: Any, handler: Any) -> dict[str, Any]:
+    return {"anyOf": [{"type": "string"}, handler(schema)]}
+
+
+NetworkChoice = Annotated[
+    Literal["default", "managed"] | dict[str, NetworkIds],
+    GetPydanticSchema(lambda _, handler: handler(dict[Text, NetworkIds]), _network_schema),
+    WrapValidator(_network),
+]
+Images = Annotated[
+    dict[Text, Id],
+    GetPydanticSchema(get_pydantic_json_schema=_images_schema),
+    BeforeValidator(lambda value: value if isinstance(value, Mapping) else {ANY_REGION: value}),
+]
+
+
+class BackendSpec(Section):
+    """The keys of every cloud. Those that a subclass adds reach its adapter as `Account.options`."""
+
+    has_default_network: ClassVar[bool] = True
+    unsupported: ClassVar[dict[str, str]] = {"creds": "Credentials come from the cloud SDK's usual chain."}
+
+    regions: Words | None = key("The regions to buy in.", written="all")
+    image: Images | None = key("A machine image, or a map of region to image.", written="a GPU image")
+    user: User | None = key("The image's login.", written="that of the default image")
+    network: NetworkChoice | None = key(
+        "`default` (the account's own), `managed` (made by this stack), or a map of region to existing ids. "
+        "With one region, its level may be left out.",
+        written="`default`; on Azure `managed`",
+    )
+    public_ips: Flag = key("Give nodes public addresses. Without them, connect to the private ones.", True)
+    proxy_jump: JumpSpec | None = key("A jump host on the way to the nodes.")
+    tags: Tags | None = key("Tags for everything made in this cloud. They beat a fleet's or a volume's.")
+
+    @property
+    def options(self) -> dict[str, str]:
+        own = type(self).model_fields.keys() - BackendSpec.model_fields.keys()
+        return {name: value for name in sorted(own) if (value := getattr(self, name)) is not None}
+
+    def notes(self, written: Mapping[str, Any]) -> Iterator[Note]:
+        if self.proxy_jump:
+            yield from (note.under("proxy_jump") for note in self.proxy_jump.key_notes())
+        if self.network == "default" and not self.has_default_network:
+            yield Note("network", '"default" does not exist on this cloud. Write managed, or subnet ids.')
+        if isinstance(self.network, dict):
+            yield from self._subnet_notes(
+                self.network, regions_pending="regions" in written and not self.regions
+            )
+        for region in sorted(self.image or ()):
+            if self.regions and region not in (ANY_REGION, *self.regions):
+                text = f"is not in regions, so it is unused. {suggest(region, self.regions)}"
+                yield Note(f"image.{region}", text, fatal=False)
+
+    def _subnet_notes(self, networks: dict[str, NetworkIds], *, regions_pending: bool) -> Iterator[Note]:
+        for region in sorted(networks):
+            if not networks[region].subnets:
+                path = "network" if region == ANY_REGION else f"network.{region}"
+                yield Note(path, "has no subnets. List at least one.")
+        if ANY_REGION not in networks:
+            for region in self.regions or ():
+                if region not in networks:
+                    yield Note("network", f"has no entry for {shown(region)}. Add one, or drop that region.")
+        elif len(set(self.regions or ())) != 1 and not regions_pending:
+            yield Note("network", "names no region. List exactly one in regions, or write {REGION: [ids]}.")
+
+
+class GcpBackend(BackendSpec):
+    project: Id | None = key("The project's id.", written="that of the credentials")
+
+
+class AzureBackend(BackendSpec):
+    has_default_network = False
+
+    subscription_id: Id | None = key("The subscription's id.", written="`$AZURE_SUBSCRIPTION_ID`")
+    resource_group: Id | None = key("An existing resource group to hold what is made.")
+
+
+CLOUDS: dict[str, type[BackendSpec]] = {
+    "aws": BackendSpec,
+    "gcp": GcpBackend,
+    "azure": AzureBackend,
+}
+OWN_HOSTS = ("remote", "local")  # what a job's `backends` calls SSH hosts and this machine
+_DSTACK_BACKENDS = (
+    "amddevcloud", "cloudrift", "crusoe", "cudo", "datacrunch", "digitalocean", "dstack", "hotaisle",
+    "jarvislabs", "kubernetes", "lambda", "nebius", "oci", "runpod", "slurm", "tensordock", "vastai", "verda",
+    "vultr",
+)  # fmt: skip
+
+
+def lacking_advice() -> str:
+    return f"Use {', '.join(CLOUDS)}, or add its machines as an SSH fleet."
+
+
+def backend_name(value: Any) -> str:
+    """Ours or dstack's."""
+    word = forms.text(value).strip().lower()
+    if word not in CLOUDS and word not in OWN_HOSTS and word not in _DSTACK_BACKENDS:
+        raise ValueError(f"is not a backend. {suggest(word, CLOUDS)}")
+    return word
+
+
+def cloud_name(value: Any) -> str:
+    if is_unknown(value):
+        return str(value)
+    if (word := backend_name(value)) not in CLOUDS:
+        raise ValueError(
+            f"is a backend that gpufleet does not support here. Use one of: {', '.join(CLOUDS)}."
+        )
+    return word
+
+
+def _names_schema(*names: str) -> dict[str, Any]:
+    return {"anyOf": [{"enum": list(CLOUDS)}, forms.any_case(*CLOUDS, *names)]}
+
+
+BackendName = Annotated[str, form(backend_name, _names_schema(*OWN_HOSTS, *_DSTACK_BACKENDS))]
+CloudName = Annotated[str, form(cloud_name, _names_schema())]

@@ -1,0 +1,148 @@
+"""Rules that span entries."""
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from gpufleet.spec.faults import Note, shown, suggest
+from gpufleet.spec.job_parts import name_for_rank
+from gpufleet.spec.jobs import JobSpec
+from gpufleet.spec.login import Login
+from gpufleet.spec.ssh import Credentials, JumpSpec, bare_host_key
+from gpufleet.spec.stack import Origin, StackSpec
+from gpufleet.spec.unknown import is_unknown
+from gpufleet.spec.variables import references, substitute
+
+
+@dataclass(frozen=True)
+class Declared:
+    """The names in each top-level map, faulty entries included. A map that could not be read has no item."""
+
+    names: Mapping[str, frozenset[str]]
+
+    def check(self, section: str, name: str, path: str, *, fatal: bool = True) -> Iterator[Note]:
+        known = self.names.get(section)
+        if known is not None and name not in known and not is_unknown(name):
+            yield Note(path, _not_declared(section, name, known), fatal)
+
+
+@lru_cache(maxsize=256)
+def _not_declared(section: str, name: str, known: frozenset[str]) -> str:
+    advice = f"Declare it under gpufleet:{section}."
+    if section == "secrets":
+        advice = f"Run: pulumi config set --secret --path gpufleet:secrets.{name}"
+    near = [other for other in known if other.lower() == name.lower()]
+    hint = f"Did you mean {near[0]}?" if near else suggest(name, known, advice)
+    return f"{shown(name)} is not one of the stack's {section}. {hint}"
+
+
+def cross_check(spec: StackSpec, declared: Declared, cloud_fleets: Container[str]) -> Iterator[Note]:
+    for name in spec.fleets:
+        if name in cloud_fleets:
+            yield from _fleet_backends(spec, name, declared)
+    for name, volume in spec.volumes.items():
+        origin, backend = spec.origins["volumes", name], spec.backends.get(volume.backend)
+        yield from declared.check("backends", volume.backend, origin.key("backend"))
+        if (
+            backend
+            and backend.regions
+            and volume.region not in backend.regions
+            and not is_unknown(volume.region)
+        ):
+            text = f"{shown(volume.region)} is not in backends.{volume.backend}.regions. Add it there."
+            yield Note(origin.key("region"), text)
+    for name, job in spec.jobs.items():
+        yield from _job_names(job, spec.origins["jobs", name], declared)
+    for path, template in _templates(spec):
+        for space, name in references(template):
+            if space == "secrets":
+                yield from declared.check("secrets", name, path)
+    yield from _secret_host_keys(spec)
+
+
+def _fleet_backends(spec: StackSpec, name: str, declared: Declared) -> Iterator[Note]:
+    origin, wanted = spec.origins["fleets", name], spec.fleets[name].supported_backends
+    configured = declared.names.get("backends")
+    if configured is None:
+        return
+    if spec.fleets[name].backends is None and not configured:
+        advice = "Add one, such as gpufleet:backends: {aws: {regions: [us-east-1]}}."
+        yield Note(origin.where, f"is a cloud fleet, but the stack has no backends. {advice}")
+    for backend in wanted or ():
+        yield from declared.check(
+            "backends", backend, origin.key("backends"), fatal=configured.isdisjoint(wanted or ())
+        )
+
+
+def _job_names(job: JobSpec, origin: Origin, declared: Declared) -> Iterator[Note]:
+    for index, fleet in enumerate(job.fleets or ()):
+        yield from declared.check("fleets", fleet.name, origin.key(f"fleets[{index}]"))
+    for index, instance in enumerate(job.instances or ()):
+        if instance.fleet:
+            yield from declared.check("fleets", instance.fleet.name, origin.key(f"instances[{index}].fleet"))
+    for index, mount in enumerate(job.volumes):
+        for template in mount.name or ():
+            ranks = range(job.nodes if "$" in template else 1)
+            for rank in ranks:
+                path = origin.key(f"volumes[{index}]")
+                if notes := list(declared.check("volumes", name_for_rank(template, rank), path)):
+                    yield from notes
+                    break
+
+
+def credentials(spec: StackSpec) -> Iterator[tuple[Origin, str, Credentials]]:
+    """Every section that can name an SSH key, with its key path."""
+    for name, backend in spec.backends.items():
+        if backend.proxy_jump:
+            origin = spec.origins["backends", name]
+            yield origin, origin.key("proxy_jump"), backend.proxy_jump
+    for name, fleet in spec.fleets.items():
+        origin = spec.origins["fleets", name]
+        for path, login in fleet.ssh_config.logins() if fleet.ssh_config else ():
+            yield origin, origin.key(f"ssh_config.{path}".rstrip(".")), login
+
+
+def _templates(spec: StackSpec) -> Iterator[tuple[str, str]]:
+    for _, path, login in credentials(spec):
+        if login.ssh_key:
+            yield f"{path}.ssh_key", login.ssh_key
+        if isinstance(login, JumpSpec) and login.host_key:
+            yield f"{path}.host_key", login.host_key
+    for section, entries in (("fleets", spec.fleets), ("jobs", spec.jobs)):
+        for name, entry in entries.items():
+            origin = spec.origins[section, name]
+            for variable, value in (entry.env or {}).items():
+                yield origin.key(f"env.{variable}"), value
+            if isinstance(entry, JobSpec) and entry.registry_auth:
+                yield origin.key("registry_auth.username"), entry.registry_auth.username
+                yield origin.key("registry_auth.password"), entry.registry_auth.password
+
+
+def _secret_host_keys(spec: StackSpec) -> Iterator[Note]:
+    """Left unchecked, a wrong one would quietly turn into trust at first contact."""
+    for _, path, login in credentials(spec):
+        if isinstance(login, JumpSpec) and login.host_key:
+            line = substitute(login.host_key, lambda _, name: spec.secret(name))
+            if not is_unknown(line) and not bare_host_key(line):
+                yield Note(
+                    f"{path}.host_key", "its secret is not a public key. Set it to: ssh-ed25519 AAAA..."
+                )
+
+
+def _address(login: Login) -> str:
+    own = f"{login.hostname.lower()}:{login.port or 22}"
+    return f"{own} via {_address(login.jump)}" if login.jump else own
+
+
+def repeated_hosts(spec: StackSpec, unsure: Container[str] = ()) -> Iterator[Note]:
+    """Hosts of the `unsure` fleets may yet differ by a port that is not known."""
+    first_seen: dict[str, str] = {}
+    for name, fleet in spec.fleets.items():
+        places = [(_address(login), login.where) for login in spec.host_logins(name) if name not in unsure]
+        if fleet.local:
+            places.append(("this machine", spec.origins["fleets", name].key("local")))
+        for address, where in places:
+            if (first := first_seen.setdefault(address, where)) != where and not is_unknown(address):
+                yield Note(
+                    where, f"{address} is already at {first}. A host belongs to one fleet, once: remove one."
+                )

@@ -1,0 +1,111 @@
+"""`fleets`: cloud nodes, SSH hosts, or this machine."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from gpufleet.spec import forms
+from gpufleet.spec.buying import Buying
+from gpufleet.spec.faults import Faults, Note, warning
+from gpufleet.spec.forms import MOST_NODES, Blocks, Flag, Tags, choice, form, limit_form, whole_form
+from gpufleet.spec.section import key
+from gpufleet.spec.ssh import SshConfig
+from gpufleet.spec.unknown import UNKNOWN, holds_unknown, is_unknown
+from gpufleet.spec.variables import Env
+
+_IDLE = 3 * 86400
+_COUNT_KEYS = ("min", "target", "max")
+CLOUD_KEYS = (
+    "resources", "backends", "regions", "availability_zones", "instance_types", "reservation", "spot_policy",
+    "max_price", "idle_duration", "retry", "tags", "shim", "max_offers",
+)  # fmt: skip
+
+
+class NodeCount(NamedTuple):
+    min: int = 0
+    target: int = 0
+    max: int | None = None
+    target_given: bool = False
+
+
+def _count(value: Any) -> int:
+    return forms.whole(value, 0, MOST_NODES)
+
+
+def _nodes(value: Any) -> NodeCount:
+    if not isinstance(value, Mapping):
+        low, high = forms.range_of(
+            value, _count, f"a count up to {MOST_NODES} or a range. Write 2, 0..4 or 1.."
+        )
+        return NodeCount(low or 0, low or 0, high)
+    forms.only_keys(value, *_COUNT_KEYS)
+    low, target, high = (forms.part(value, name, _count) for name in _COUNT_KEYS)
+    low, given = low or 0, target is not None
+    target = low if target is None else target
+    if target < low or (high is not None and high < target):
+        counts = f"min {low}, target {target} and max {'unlimited' if high is None else high}"
+        raise Faults([Note("", f"has {counts}. Make min <= target <= max.")])
+    return NodeCount(low, target, high, given)
+
+
+_NODES_SCHEMA = {**forms.RANGE_SCHEMA, "properties": dict.fromkeys(_COUNT_KEYS, forms.NUMERIC)}
+
+
+class FleetSpec(Buying):
+    ignored: ClassVar[dict[str, str]] = {"backend_options": "It is only for Vast.ai."}
+
+    type: Annotated[str, choice("fleet")] | None = key("`fleet`. Needed only in a file of its own.")
+    nodes: Annotated[NodeCount, form(_nodes, _NODES_SCHEMA)] = key(
+        "Makes a cloud fleet: `2`, `0..4`, `1..` or `{min, target, max}`. `target` defaults to `min`, and "
+        "acts only at creation and when edited.",
+        NodeCount(),
+    )
+    ssh_config: SshConfig | None = key("Makes a fleet of SSH hosts.")
+    local: Flag = key("Makes a fleet of this machine, with no SSH.", False)
+    placement: Annotated[Literal["any", "cluster"], choice("any", "cluster")] = key(
+        "`cluster` keeps the nodes on one fast network. Multi-node jobs need it.", "any"
+    )
+    blocks: Blocks = key("How many equal parts each host is split into, or `auto`.", 1)
+    env: Env | None = key("Variables for every job on an SSH or local fleet. A job's own beat them.")
+    idle_duration: Annotated[int | None, limit_form(_IDLE, never="-1")] = key(
+        "A node above `min` that is idle this long goes at the next `up`. `off` keeps it.", _IDLE, "3d"
+    )
+    tags: Tags | None = key("Tags for the nodes.")
+    shim: Flag = key("`false` gives bare machines: no SSH connection is made and no job is placed.", True)
+    max_offers: Annotated[int, whole_form(1, 1000)] = key("How many offers a launch tries at most.", 25)
+
+    @classmethod
+    def tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A fleet keeps its kind while the key that gives it is not known yet."""
+        if is_unknown(given.get("ssh_config")):
+            return {**given, "ssh_config": {"hosts": [UNKNOWN]}}
+        if is_unknown(given.get("local")):
+            return {**given, "local": given.get("nodes") is None and given.get("ssh_config") is None}
+        return given
+
+    @property
+    def in_cloud(self) -> bool:
+        return not self.local and self.ssh_config is None
+
+    def notes(self, written: Mapping[str, Any]) -> Iterator[Note]:
+        yield from super().notes(written)
+        kinds = [name for name in ("nodes", "ssh_config") if name in written]
+        if self.local or (not kinds and forms.as_flag(written.get("local", False)) is None):
+            kinds.append("local")
+        if not kinds:
+            yield Note("", "needs one of nodes (a cloud fleet), ssh_config or local: true. Add one.")
+        elif len(kinds) > 1:
+            yield Note("", f"has {' and '.join(kinds)}. A fleet is of one kind: keep one.")
+        elif kinds == ["nodes"]:
+            if "env" in written:
+                yield Note("env", "is only for SSH and local fleets. Move it to the jobs.")
+            if self.resources and self.resources.shm_size is not None:
+                yield warning("resources.shm_size", "is ignored on a fleet. Set it on the jobs.")
+        else:
+            for name in CLOUD_KEYS:
+                if name in written:
+                    yield Note(name, f"is only for cloud fleets, and this one has {kinds[0]}. Remove it.")
+        if self.ssh_config:
+            if not self.ssh_config.hosts:
+                yield Note("ssh_config.hosts", "is an empty list. Add a host, or remove the fleet.")
+            notes = self.ssh_config.host_notes(all_known=not holds_unknown(written["ssh_config"]))
+            yield from (note.under("ssh_config") for note in notes)

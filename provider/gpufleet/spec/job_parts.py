@@ -1,0 +1,181 @@
+"""The items of a job's lists: mounts, ports, files and the places where it may run."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar
+
+from gpufleet.spec import forms
+from gpufleet.spec.faults import Note
+from gpufleet.spec.forms import (
+    MANY,
+    OR_ONE,
+    AbsolutePath,
+    Flag,
+    LocalPath,
+    Name,
+    PortNumber,
+    Word,
+    choice,
+    form,
+    whole_form,
+)
+from gpufleet.spec.section import Section, key
+from gpufleet.spec.unknown import is_unknown
+from gpufleet.spec.variables import Template, substitute
+
+_RANK = (("dstack", "node_rank"), ("dstack", "job_num"))
+_REMOTE_REPO = "Clone it and give its folder, or run git clone in commands."
+
+
+def name_for_rank(name: str, rank: int) -> str:
+    return substitute(name, lambda *reference: str(rank) if reference in _RANK else None)
+
+
+def _volume_name(value: Any) -> str:
+    written = forms.text(value).strip()
+    try:
+        forms.name(name_for_rank(written, 0))
+    except ValueError:
+        advice = "Write the name of one of the stack's volumes, or a host directory's absolute path."
+        raise ValueError(f"is not a volume's name. {advice}") from None
+    return written
+
+
+def _destination(value: Any) -> str:
+    return posixpath.normpath(forms.local_path(value))
+
+
+def _pieces(value: Any, counts: tuple[int, ...], example: str) -> list[str]:
+    pieces = [piece.strip() for piece in forms.text(value).split(":")]
+    if len(pieces) not in counts or not all(pieces) or is_unknown(value):
+        raise ValueError(f"is not allowed here. Write {example}.")
+    return pieces
+
+
+Destination = Annotated[str, form(_destination)]
+
+
+class MountSpec(Section):
+    short_forms = ("string",)
+
+    name: Annotated[tuple[Annotated[str, form(_volume_name)], ...], OR_ONE, MANY] | None = key(
+        "A volume, or a list from which the one in the node's zone is used. "
+        "It may hold `${{ dstack.node_rank }}`."
+    )
+    instance_path: AbsolutePath | None = key("A directory of the host, in place of `name`.")
+    path: AbsolutePath = key("Where the job sees it.", ...)
+    read_only: Flag = key("Mounts it read-only.", False)
+    optional: Flag = key("Lets the job start without the host directory.", False)
+
+    @classmethod
+    def expand(cls, value: Any) -> Mapping[str, Any]:
+        example = "VOLUME:/path or /host/dir:/path, with :ro at the end for read-only"
+        source, path, *mode = _pieces(value, (2, 3), example)
+        if mode not in ([], ["ro"], ["rw"]):
+            raise ValueError(f"ends in neither :ro nor :rw. Write {example}.")
+        return {
+            "instance_path" if "/" in source else "name": source,
+            "path": path,
+            "read_only": mode == ["ro"],
+        }
+
+    def source_notes(self, *, all_known: bool) -> Iterator[Note]:
+        if self.name and self.instance_path:
+            yield Note("", "has both name and instance_path. Keep one.")
+        elif not self.name and not self.instance_path and all_known:
+            yield Note("", "needs the name of a volume, or the instance_path of a host directory. Add one.")
+        elif self.name and self.optional:
+            yield Note("optional", "is only for host directories. Remove it.")
+        if self.path == "/":
+            yield Note("path", '"/" cannot be mounted over. Write a directory such as /data.')
+
+
+class PortSpec(Section):
+    short_forms = ("string", "integer")
+
+    container_port: PortNumber = key("The port that the job listens on.", ...)
+    local_port: PortNumber | None = key(
+        "The host's port, where the job shares its host.", written="any free one"
+    )
+
+    @classmethod
+    def expand(cls, value: Any) -> Mapping[str, Any]:
+        *local, container = _pieces(value, (1, 2), '8080, "80:8080" or "*:8080"')
+        return {"container_port": container, "local_port": local[0] if local and local != ["*"] else None}
+
+
+class FileSpec(Section):
+    short_forms = ("string",)
+
+    local_path: LocalPath = key("A file or folder on the machine that runs `pulumi up`.", ...)
+    path: Destination | None = key(
+        "Where the job gets its copy: absolute, under `~`, or from `working_dir`.", written="`local_path`"
+    )
+
+    @classmethod
+    def expand(cls, value: Any) -> Mapping[str, Any]:
+        return dict(
+            zip(("local_path", "path"), _pieces(value, (1, 2), "LOCAL or LOCAL:REMOTE"), strict=False)
+        )
+
+
+class RepoSpec(FileSpec):
+    unsupported: ClassVar[dict[str, str]] = {
+        "url": _REMOTE_REPO,
+        "branch": "The folder is copied as it is: check the branch out there.",
+        "hash": "The folder is copied as it is: check the commit out there.",
+    }
+
+    path: Destination = key("Where the job gets its copy.", ".")
+    if_exists: Annotated[str, choice("error", "skip")] = key(
+        "`error` or `skip`, if `path` has files.", "error"
+    )
+
+    @classmethod
+    def expand(cls, value: Any) -> Mapping[str, Any]:
+        if re.match(r"\w+://|[\w.-]+@[\w.-]+:", forms.text(value)):
+            raise ValueError(f"is a remote repo url, which gpufleet does not support. {_REMOTE_REPO}")
+        return super().expand(value)
+
+    @classmethod
+    def tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"local_path": ".", **given} if given.get("url") else given  # one fault is enough
+
+
+class RegistryAuth(Section):
+    username: Template = key("It may hold `${{ secrets.NAME }}` or `${{ env.NAME }}`.", ...)
+    password: Template = key("Likewise. `env` is the job's, and then the caller's environment.", ...)
+
+
+class FleetRef(Section):
+    short_forms = ("string",)
+
+    name: Name = key("A fleet of this stack.", ...)
+    project: Word | None = key("dstack's project. It is ignored, with a warning.")
+
+    @classmethod
+    def expand(cls, value: Any) -> Mapping[str, Any]:
+        project, _, name = forms.text(value).rpartition("/")
+        return {"name": name, "project": project or None}
+
+
+class InstanceRef(Section):
+    short_forms = ("string",)
+
+    name: Word | None = key("A node's name, such as `lab-0`.")
+    hostname: Word | None = key("A node's hostname or address.")
+    fleet: FleetRef | None = key("With `instance`, the fleet of the node.")
+    instance: Annotated[int, whole_form(0)] | None = key("The node's number in `fleet`.")
+
+    @classmethod
+    def expand(cls, value: Any) -> Mapping[str, Any]:
+        return {"name": value}
+
+    @property
+    def node(self) -> str | None:
+        """None unless the keys name exactly one."""
+        given = self.model_fields_set
+        if self.fleet and given == {"fleet", "instance"}:
+            return f"{self.fleet.name}-{self.instance}"
+        return self.name or self.hostname if len(given) == 1 else None

@@ -1,0 +1,190 @@
+"""`jobs`: what dstack calls tasks."""
+
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from gpufleet.spec import forms
+from gpufleet.spec.backends import OWN_HOSTS
+from gpufleet.spec.buying import Buying
+from gpufleet.spec.faults import Note, shown, warning
+from gpufleet.spec.forms import (
+    MANY,
+    OR_ONE,
+    AbsolutePath,
+    Flag,
+    Id,
+    Text,
+    choice,
+    form,
+    limit_form,
+    whole_form,
+)
+from gpufleet.spec.job_parts import (
+    FileSpec,
+    FleetRef,
+    InstanceRef,
+    MountSpec,
+    PortSpec,
+    RegistryAuth,
+    RepoSpec,
+)
+from gpufleet.spec.section import key
+from gpufleet.spec.unknown import holds_unknown
+from gpufleet.spec.variables import Env, references
+
+_STOP_DURATION = 300
+
+
+def _entrypoint(value: Any) -> tuple[str, ...]:
+    if isinstance(value, list | tuple):
+        words = [forms.text(word) for word in value]
+    else:
+        try:
+            words = shlex.split(forms.text(value))
+        except ValueError:
+            raise ValueError("cannot be split into words. Close its quotes, or write a list.") from None
+    if not words:
+        raise ValueError("is empty. Name a program, or remove the key.")
+    return tuple(words)
+
+
+def _shell(value: Any) -> str:
+    try:
+        return f"/bin/{value}" if value in ("sh", "bash") else forms.absolute_path(value)
+    except ValueError:
+        raise ValueError("is not a shell. Write sh, bash or an absolute path.") from None
+
+
+_user = forms.matching(
+    r"[\w.][\w.@$-]*(:[\w.][\w.@$-]*)?", "is not a user. Write USER or USER:GROUP, by name or id.", free=True
+)
+_StartupOrder = Annotated[
+    Literal["any", "master-first", "workers-first"], choice("any", "master-first", "workers-first")
+]
+_StopCriteria = Annotated[Literal["all-done", "master-done"], choice("all-done", "master-done")]
+
+
+class JobSpec(Buying):
+    usable_backends = OWN_HOSTS
+    unsupported: ClassVar[dict[str, str]] = {
+        "groups": "Declare a job for each group, or use nodes and branch on NODE_RANK.",
+        "schedule": "Run `pulumi up` on a schedule, with a new revision each time.",
+        "utilization_policy": "Nothing watches a job between deploys; max_duration can bound it.",
+        "docker": "For Docker inside the job, use an image that has it, with privileged: true.",
+        "dstack": "There is no server for a job to reach.",
+    }
+    ignored: ClassVar[dict[str, str]] = {
+        "python": "A job with no image uses the host's Python. To choose one, set image: python:3.12.",
+        "nvcc": "A job with no image uses the host's CUDA. To choose one, set an nvidia/cuda devel image.",
+        "idle_duration": "The fleet's idle_duration applies.",
+        "tags": "Nodes take the tags of their fleet and backend.",
+        "backend_options": "It is only for Vast.ai.",
+        "single_branch": "Nothing is cloned.",
+        "home_dir": "It has no effect in dstack either.",
+        "setup": "It has no effect in dstack either. Move its lines to commands.",
+    }
+
+    type: Annotated[str, choice("task")] | None = key("`task`. Needed only in a file of its own.")
+    commands: Annotated[tuple[Text, ...], OR_ONE, MANY] = key("Run in one shell, until one fails.", ())
+    image: Id | None = key("A container image. Without one, the job is a process on the host.")
+    entrypoint: Annotated[tuple[str, ...], form(_entrypoint, {"type": ["string", "array"]})] | None = key(
+        "A program to run in place of the shell. `commands` become its arguments."
+    )
+    shell: Annotated[str, form(_shell, {"type": "string"})] | None = key(
+        "`sh`, `bash` or an absolute path.", written="`sh` with an image, else `bash`"
+    )
+    env: Env | None = key(
+        "A map, or a list of `NAME=value`. A name with no value comes from the caller's environment."
+    )
+    registry_auth: RegistryAuth | None = key("The login for the image's registry.")
+    user: Annotated[str, form(_user, forms.NUMERIC)] | None = key("`user[:group]`, by name or id.")
+    working_dir: AbsolutePath | None = key("The directory in which it starts.")
+    privileged: Flag = key("Runs the container privileged.", False)
+    ports: Annotated[tuple[PortSpec, ...], OR_ONE, MANY] = key('Each is `8080`, `"80:8080"` or a map.', ())
+    volumes: Annotated[tuple[MountSpec, ...], OR_ONE, MANY] = key(
+        "Each is `VOLUME:/path` or `/host/dir:/path`, with an optional `:ro`, or a map.", ()
+    )
+    files: Annotated[tuple[FileSpec, ...], OR_ONE, MANY] = key("Each is `LOCAL[:REMOTE]` or a map.", ())
+    repos: Annotated[tuple[RepoSpec, ...], OR_ONE, MANY] = key(
+        "One local folder of code: `LOCAL[:REMOTE]`.", ()
+    )
+    revision: Text | None = key("Any text. Changing it starts the job again.")
+    nodes: Annotated[int, whole_form(1, forms.MOST_NODES)] = key(
+        "Above 1, takes whole hosts of a cluster.", 1
+    )
+    priority: Annotated[int, whole_form(0, 100)] = key("0 to 100. Higher is placed first.", 0)
+    fleets: Annotated[tuple[FleetRef, ...], OR_ONE, MANY] | None = key("Allowed fleets.", written="any")
+    instances: Annotated[tuple[InstanceRef, ...], OR_ONE, MANY] | None = key(
+        "Allowed nodes, among those that exist.", written="any"
+    )
+    creation_policy: Annotated[str, choice("reuse", "reuse-or-create")] = key(
+        "`reuse` buys no machine for this job.", "reuse-or-create"
+    )
+    startup_order: _StartupOrder = key("`any`, `master-first` or `workers-first`.", "any")
+    stop_criteria: _StopCriteria = key("`all-done`, or `master-done` to end with rank 0.", "all-done")
+    max_duration: Annotated[int | None, limit_form(None)] = key("The longest it may run.", written="off")
+    stop_duration: Annotated[int | None, limit_form(_STOP_DURATION)] = key(
+        "The time from SIGTERM to SIGKILL. `off` waits.", _STOP_DURATION, "5m"
+    )
+
+    def notes(self, written: Mapping[str, Any]) -> Iterator[Note]:
+        yield from super().notes(written)
+        if not any(
+            written.get(name) not in (None, [], ()) for name in ("commands", "image", "entrypoint", "groups")
+        ):
+            yield Note("", "has nothing to run. Add commands or an image.")
+        if "image" not in written:
+            for name in ("registry_auth", "privileged"):
+                if getattr(self, name):
+                    yield warning(name, "is ignored. The job has no image, so it runs as a process.")
+        elif "python" in written:
+            yield Note("python", f"{shown(written['python'])} is given together with image. Keep the image.")
+        if len(self.repos) > 1:
+            yield Note("repos", f"has {len(self.repos)} entries. Keep one, and list the others under files.")
+        yield from self._command_notes()
+        yield from self._place_notes(all_known=not holds_unknown(written.get("instances")))
+        for index, mount in enumerate(self.volumes):
+            notes = mount.source_notes(all_known=not holds_unknown(written["volumes"]))
+            yield from (note.under(f"volumes[{index}]") for note in notes)
+        yield from _repeats("volumes", "path", (mount.path for mount in self.volumes))
+        yield from _repeats("ports", "port", (port.container_port for port in self.ports))
+        yield from _repeats("ports", "host port", (port.local_port for port in self.ports))
+        yield from _repeats("files", "destination", (file.path for file in self.files))
+
+    def _command_notes(self) -> Iterator[Note]:
+        for index, command in enumerate(self.commands):
+            for space, name in references(command):
+                path, reference = f"commands[{index}]", f"${{{{ {space}.{name} }}}}"
+                if (space, name) == ("run", "args"):
+                    yield warning(
+                        path, f"{reference} is empty, since `pulumi up` takes no arguments for a job."
+                    )
+                elif space in ("secrets", "env"):
+                    advice = f"Set a variable to it under env, and use that: {reference} would show in `ps`."
+                    yield Note(path, f"{space} are not substituted in commands. {advice}")
+                elif space in ("groups", "dstack", "run"):
+                    advice = "Use a variable such as $DSTACK_NODE_RANK or $DSTACK_NODES_IPS."
+                    yield Note(path, f"a reference to {space} is not supported in commands. {advice}")
+
+    def _place_notes(self, *, all_known: bool) -> Iterator[Note]:
+        for index, fleet in enumerate(self.fleets or ()):
+            if fleet.project:
+                yield warning(
+                    f"fleets[{index}]", f"the project {shown(fleet.project)} is ignored. Remove it."
+                )
+        if self.instances == ():
+            yield Note("instances", "is an empty list. Name a node, or remove the key.")
+        for index, instance in enumerate(self.instances or ()):
+            if all_known and not instance.node:
+                yield Note(
+                    f"instances[{index}]", "names no single node. Give name, hostname, or fleet and instance."
+                )
+
+
+def _repeats(path: str, what: str, values: Iterable[object]) -> Iterator[Note]:
+    seen = set()
+    for index, value in enumerate(values):
+        if value in seen and value is not None and not holds_unknown(value):
+            yield Note(f"{path}[{index}]", f"repeats the {what} {shown(value)}. Remove or change one.")
+        seen.add(value)

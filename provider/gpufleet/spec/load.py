@@ -1,0 +1,160 @@
+"""The ways in: a configuration as Pulumi hands it over, a stack file, or any file to check."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from gpufleet.spec.cross_checks import credentials
+from gpufleet.spec.faults import Note, SpecError, shown_key, suggest, warning
+from gpufleet.spec.reader import Reader
+from gpufleet.spec.stack import StackKeys, StackSpec
+from gpufleet.spec.unknown import UNKNOWN, is_unknown
+from gpufleet.spec.yaml_file import DEEPEST, read_yaml
+
+PREFIX = "gpufleet:"
+PULUMI_KEYS = ("config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment")
+_FREE_TEXT_KEYS = ("env", "secrets", "tags", "commands", "registry_auth")
+
+
+def parse_stack(config: Mapping[str, Any], base_dir: Path, *, other_fleets: Iterable[str] = ()) -> StackSpec:
+    """`config` has no `gpufleet:` prefixes. Jobs may also name `other_fleets`, such as an inventory's."""
+    if _too_deep(config):
+        raise SpecError([f"values are nested more than {DEEPEST} deep. Check the brackets and indentation."])
+    reader = Reader(base_dir)
+    reader.read_stack(config)
+    return _sound(reader, reader.finish(other_fleets=other_fleets))
+
+
+def load_stack_file(path: Path | str, *, other_fleets: Iterable[str] = ()) -> StackSpec:
+    """Reads a Pulumi.<stack>.yaml with no engine, so each `secure:` value is UNKNOWN."""
+    reader, label = Reader(Path(path).parent), f"{path}: "
+    _read_stack_file(reader, _read_as_pulumi(reader, Path(path), label), label)
+    return _sound(reader, reader.finish(other_fleets=other_fleets))
+
+
+def check_file(path: Path | str) -> tuple[list[str], list[str]]:
+    """The faults and warnings of a stack file or a dstack file. They don't repeat its name."""
+    path = Path(os.path.abspath(path))
+    reader = Reader(path.parent)
+    try:
+        content = _read_as_pulumi(reader, path, "")
+        whole_stack = _is_stack_file(path, content)
+        if whole_stack:
+            _read_stack_file(reader, content, "")
+        else:
+            reader = Reader(path.parent)
+            reader.include(path, "")
+    except SpecError as error:
+        return error.faults, []
+    reader.note(_absent_files(reader.finish(whole_stack=whole_stack)))
+    return reader.faults, reader.warnings
+
+
+def _is_stack_file(path: Path, content: Any) -> bool:
+    if path.name.startswith("Pulumi.") or not isinstance(content, dict):
+        return True
+    return any(name in PULUMI_KEYS or name.startswith(PREFIX) for name in content)
+
+
+def _sound(reader: Reader, spec: StackSpec) -> StackSpec:
+    if reader.faults:
+        raise SpecError(reader.faults, reader.warnings)
+    return spec
+
+
+def _too_deep(value: Any, room: int = DEEPEST) -> bool:
+    if isinstance(value, str) or not isinstance(value, Mapping | list | tuple):
+        return False
+    return not room or any(
+        _too_deep(item, room - 1) for item in (value.values() if isinstance(value, Mapping) else value)
+    )
+
+
+def _read_as_pulumi(reader: Reader, path: Path, label: str) -> Any:
+    def as_pulumi_reads(keys: list[Any], line: int, word: str, value: Any) -> Any:
+        names = [name.removeprefix(PREFIX) for name in keys if isinstance(name, str)]
+        if any(name in _FREE_TEXT_KEYS for name in names):
+            text = "Pulumi reads this value as a number, date or switch, and changes its spelling. Quote it."
+            reader.warnings.append(f"{label}line {line}: {'.'.join(map(shown_key, names[1:]))}: {text}")
+        return value
+
+    content, faults = read_yaml(path, label, as_pulumi_reads)
+    reader.faults += faults
+    return content
+
+
+def _read_stack_file(reader: Reader, content: Any, label: str) -> None:
+    if not isinstance(content, dict) or "type" in content:
+        what = "is empty" if content is None else "is not a stack file"
+        advice = "A stack file has `config:` at its top level, and names dstack files under gpufleet:include."
+        raise SpecError([*reader.faults, f"{label}the file {what}. {advice}"])
+    reader.note(_misplaced_keys(content), label)
+    config = content.get("config") or {}
+    if not isinstance(config, dict):
+        raise SpecError(
+            [*reader.faults, f"{label}config: is not a map. Indent gpufleet:fleets and the like under it."]
+        )
+    reader.note(_unprefixed_keys(config), label)
+    ours = {name.removeprefix(PREFIX): value for name, value in config.items() if name.startswith(PREFIX)}
+    readable = {name: _without_ciphertext(value) for name, value in ours.items()}
+    reader.read_stack(readable, partial="environment" in content)  # Pulumi adds an environment's keys
+
+
+def _misplaced_keys(content: dict[str, Any]) -> Iterator[Note]:
+    """Pulumi skips other top-level keys, which people use to hold anchors."""
+    for name in content:
+        if name.removeprefix(PREFIX) in StackKeys.model_fields or name.startswith(PREFIX):
+            yield Note(
+                shown_key(name),
+                f"is outside `config:`. Indent it there as {PREFIX}{name.removeprefix(PREFIX)}.",
+            )
+        elif name not in PULUMI_KEYS and "config" not in content:
+            advice = suggest(
+                name, PULUMI_KEYS, "Give the Pulumi.<stack>.yaml that has `config:` at its top level."
+            )
+            yield Note(shown_key(name), f"is not a key of a stack file. {advice}")
+
+
+def _unprefixed_keys(config: dict[str, Any]) -> Iterator[Note]:
+    """Such a key belongs to another namespace, but more likely is a slip that would leave the stack empty."""
+    for name in config:
+        space, _, rest = name.rpartition(":")
+        if name == PREFIX.rstrip(":"):
+            yield Note(name, f"is not a key. Write each key with its prefix, such as {PREFIX}fleets.")
+        elif rest in StackKeys.model_fields and not name.startswith(PREFIX):
+            if not space:
+                yield Note(name, f"lacks its namespace. Write {PREFIX}{rest}.")
+            elif suggest(space, ["gpufleet"], "far") != "far":
+                yield warning(
+                    name,
+                    f"is in another namespace, so it is ignored. Did you mean {PREFIX}{rest}?",
+                )
+
+
+def _is_ciphertext(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"secure"}
+
+
+def _without_ciphertext(value: Any) -> Any:
+    if _is_ciphertext(value):
+        return UNKNOWN
+    if isinstance(value, dict):
+        return {name: _without_ciphertext(item) for name, item in value.items()}
+    return [_without_ciphertext(item) for item in value] if isinstance(value, list) else value
+
+
+def _absent_files(spec: StackSpec) -> Iterator[Note]:
+    """Only warnings: the machine that deploys may have them."""
+    wanted = [
+        (origin, f"{path}.identity_file", login.identity_file) for origin, path, login in credentials(spec)
+    ]
+    for name, job in spec.jobs.items():
+        origin = spec.origins["jobs", name]
+        for key, uploads in (("files", job.files), ("repos", job.repos)):
+            wanted += [(origin, origin.key(f"{key}[{i}]"), file.local_path) for i, file in enumerate(uploads)]
+    for origin, path, written in wanted:
+        if written and not is_unknown(written) and not os.path.exists(origin.path(written)):
+            yield warning(path, f"{written} does not exist on this machine. `pulumi up` will need it.")
+    if spec.catalog and not os.path.isdir(spec.catalog):
+        yield warning("catalog", f"{spec.catalog} is not a folder on this machine. `pulumi up` will need it.")

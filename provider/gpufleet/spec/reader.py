@@ -1,0 +1,197 @@
+"""Gathers the entries of a stack and of its included files, and every fault in them."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from gpufleet.spec import forms
+from gpufleet.spec.backends import CLOUDS, cloud_name
+from gpufleet.spec.cross_checks import Declared, cross_check, repeated_hosts
+from gpufleet.spec.faults import Note, SpecError, notes_of, shown, shown_key, suggest, warning
+from gpufleet.spec.fleets import FleetSpec
+from gpufleet.spec.jobs import JobSpec
+from gpufleet.spec.section import PREVIEW, Section
+from gpufleet.spec.stack import Origin, StackKeys, StackSpec, TimeoutsSpec
+from gpufleet.spec.unknown import holds_unknown, is_unknown
+from gpufleet.spec.volumes import VolumeSpec
+from gpufleet.spec.yaml_file import read_yaml
+
+S = TypeVar("S", bound=Section)
+
+ENTRY_MODELS: dict[str, type[Section]] = {"fleets": FleetSpec, "volumes": VolumeSpec, "jobs": JobSpec}
+_SECTION_OF_TYPE = {"fleet": "fleets", "volume": "volumes", "task": "jobs"}
+_OTHER_DSTACK_TYPES = ("service", "dev-environment", "gateway")
+
+
+class Reader:
+    def __init__(self, base_dir: Path) -> None:
+        self.top = Origin("", Path(os.path.abspath(base_dir)))
+        self.faults: list[str] = []
+        self.warnings: list[str] = []
+        self._keys = StackKeys()
+        self._entries: dict[str, dict[str, Any]] = {section: {} for section in ("backends", *ENTRY_MODELS)}
+        self._origins: dict[tuple[str, str], Origin] = {}
+        self._unread: set[str] = set()  # top-level maps whose names are not all known
+        self._cloud_fleets: set[str] = set()
+        self._unsure_fleets: set[str] = set()
+
+    def note(self, notes: Iterable[Note], where: str = "") -> None:
+        for note in notes:
+            (self.faults if note.fatal else self.warnings).append(str(note.under(where)))
+
+    def read_stack(self, config: Mapping[str, Any], *, partial: bool = False) -> None:
+        """A `partial` configuration may name what is declared elsewhere."""
+        written = {name: _decoded(value) for name, value in config.items() if value not in (None, "")}
+        self._keys = self._validate(StackKeys, written, "") or self._keys
+        self._unread = written.keys() - self._keys.model_fields_set
+        for name in sorted(self._unread & StackKeys.model_fields.keys() - {"secrets"}):
+            if is_unknown(written[name]):
+                self.note([warning(name, "is encrypted or not known yet, so only `pulumi up` applies it.")])
+        if partial:
+            self._unread.update(StackKeys.model_fields)
+        if "include" in self._unread or holds_unknown(written.get("include")):
+            self._unread.update(ENTRY_MODELS)
+        for section in self._entries:
+            entries = getattr(self._keys, section) or {}
+            for name in sorted(entries, key=str):
+                self._add(
+                    section, name, entries[name], Origin(f"{section}.{shown_key(name)}", self.top.folder)
+                )
+        for include in self._keys.include:
+            self.include(self.top.path(include), f"{include}: ")
+
+    def include(self, path: Path, label: str) -> None:
+        try:
+            content, faults = read_yaml(path, label)
+        except SpecError as error:
+            self.faults += error.faults
+            self._unread.update(ENTRY_MODELS)
+        else:
+            self.faults += faults
+            self._read_dstack_file(content, path, label)
+
+    def _read_dstack_file(self, content: Any, path: Path, label: str) -> None:
+        kind = content.get("type") if isinstance(content, dict) else None
+        kind = kind.strip().lower() if isinstance(kind, str) else None
+        if kind in _SECTION_OF_TYPE:
+            name = content.get("name") or _name_of_file(path, kind)
+            self._add(
+                _SECTION_OF_TYPE[kind],
+                name,
+                {**content, "name": None, "type": None},
+                Origin(label, path.parent),
+                "name",
+            )
+            return
+        self._unread.update(ENTRY_MODELS)
+        if kind is None:
+            text = "is missing. Add `type: fleet`, `type: volume` or `type: task` at the top level."
+        elif kind in _OTHER_DSTACK_TYPES:
+            text = (
+                f"{shown(kind)} is a dstack type that gpufleet does not support. Use fleet, volume or task."
+            )
+        else:
+            text = f"{shown(kind)} is not a type of file. {suggest(kind, _SECTION_OF_TYPE)}"
+        self.note([Note("type", text)], label)
+
+    def _add(self, section: str, key: Any, value: Any, origin: Origin, name_key: str = "") -> None:
+        try:
+            name = cloud_name(key) if section == "backends" else forms.name(key)
+        except ValueError as error:
+            self.note([Note(name_key, f"{shown(key)} {error}")], origin.where)
+            name = str(key)
+        model = CLOUDS.get(name) if section == "backends" else ENTRY_MODELS[section]
+        value = {} if value is None else value
+        entry = self._validate(model, value, origin.where) if model else None
+        if (first := self._origins.setdefault((section, name), origin)) is not origin:
+            text = f"{shown(name)} is already declared at {first.where.rstrip(': ')}. Rename or remove one."
+            self.note([Note(name_key, text)], origin.where)
+        elif entry:
+            if getattr(entry, "name", None) not in (None, name):
+                text = f"{shown(value['name'])} differs from the key {name}. Remove it."
+                self.note([Note("name", text)], origin.where)
+            self._keep(section, name, entry, value)
+
+    def _keep(self, section: str, name: str, entry: Section, value: Mapping[str, Any]) -> None:
+        if isinstance(entry, FleetSpec):
+            if entry.in_cloud and value.get("nodes") is None:
+                return  # its kind is missing or faulty
+            if entry.in_cloud:
+                self._cloud_fleets.add(name)
+            elif holds_unknown(value.get("ssh_config")):
+                self._unsure_fleets.add(name)
+        self._entries[section][name] = entry
+
+    def _validate(self, model: type[S], value: Any, where: str) -> S | None:
+        """After a fault, gives what can be read of the rest, so that the other rules still report."""
+        context = PREVIEW if holds_unknown(value) else None
+        try:
+            entry = model.model_validate(value, context=context)
+        except ValidationError as failure:
+            self.note(sorted(notes_of(failure), key=_in_key_order), where)
+            if not isinstance(value, Mapping):
+                return None
+            faulty = {error["loc"][0] for error in failure.errors() if error["loc"]}
+            try:
+                entry = model.model_validate(
+                    {k: v for k, v in value.items() if str(k) not in faulty}, context=context
+                )
+            except ValidationError:
+                return None
+        self.note(entry.notes({name: item for name, item in value.items() if item is not None}), where)
+        return entry
+
+    def finish(self, *, whole_stack: bool = True, other_fleets: Iterable[str] = ()) -> StackSpec:
+        """What could be read. It is sound only if there are no faults."""
+        keys = self._keys
+        spec = StackSpec(
+            base_dir=self.top.folder,
+            secrets=keys.secrets or {},
+            budget=keys.budget,
+            catalog=self.top.path(keys.catalog) if keys.catalog else None,
+            timeouts=keys.timeouts or TimeoutsSpec(),
+            origins=self._origins,
+            **{section: dict(sorted(entries.items())) for section, entries in self._entries.items()},  # type: ignore[arg-type]
+        )
+        if whole_stack:
+            self.note(cross_check(spec, self._declared(other_fleets), self._cloud_fleets))
+        self.note(repeated_hosts(spec, self._unsure_fleets))
+        return replace(spec, warnings=self.warnings)
+
+    def _declared(self, other_fleets: Iterable[str]) -> Declared:
+        names: dict[str, set[str]] = {section: set() for section in self._entries}
+        for section, name in self._origins:
+            names[section].add(name)
+        names["fleets"].update(other_fleets)
+        names["secrets"] = set(self._keys.secrets or ())
+        return Declared({section: frozenset(names[section]) for section in names.keys() - self._unread})
+
+
+def _in_key_order(note: Note) -> list[Any]:
+    """The order of a map's keys is lost on the way through Pulumi, so it must not show."""
+    return [
+        int(part) if index % 2 else part for index, part in enumerate(re.split(r"\[([0-9]{1,9})\]", note.key))
+    ]
+
+
+def _decoded(value: Any) -> Any:
+    """Pulumi hands over a structured value as JSON text."""
+    if isinstance(value, str) and value.startswith(("{", "[")) and not is_unknown(value):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    return value
+
+
+def _name_of_file(path: Path, kind: str) -> str:
+    """`train.dstack.yml` is train. A bare `.dstack.yml` is not named after its folder: checkouts differ."""
+    words = re.findall(r"[a-z0-9]+", path.name.lower().split(".")[0])
+    name = "-".join(words)
+    return (name if name[:1].isalpha() else "-".join([kind, *words]))[:41]

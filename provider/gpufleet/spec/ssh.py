@@ -1,0 +1,143 @@
+"""`ssh_config`: hosts of the user's own, and the way to them."""
+
+import ipaddress
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from gpufleet.spec import forms
+from gpufleet.spec.faults import Note, shown
+from gpufleet.spec.forms import MANY, OR_ONE, Blocks, LocalPath, PortNumber, form
+from gpufleet.spec.section import Section, key
+from gpufleet.spec.unknown import is_unknown
+from gpufleet.spec.variables import references, template
+
+_PUBLIC_KEY = re.compile(r"(?:^|\s)((?:ssh|ecdsa|sk)-[\w@.-]{1,60})\s+(AAAA[A-Za-z0-9+/]+=*)(?:\s|$)")
+_ADDRESS = re.compile(r"(?:([^@:]+)@)?(?:\[([^\]]+)\]|([^@:]+))(?::([^:@]+))?")
+
+
+def bare_host_key(line: str) -> str | None:
+    """`TYPE BASE64`, from a line of a .pub file, of known_hosts or of ssh-keyscan."""
+    found = _PUBLIC_KEY.search(line)
+    return f"{found[1]} {found[2]}" if found else None
+
+
+def _deferred(value: str) -> bool:
+    return is_unknown(value) or any(references(value))
+
+
+def _host_key(value: Any) -> str:
+    line = template(value, ("secrets",))
+    if not _deferred(line) and not bare_host_key(line):
+        raise ValueError(
+            "is not a host's public key. Write a line of `ssh-keyscan HOST`: ssh-ed25519 AAAA..."
+        )
+    return line
+
+
+def _private_key(value: Any) -> str:
+    if isinstance(value, Mapping) and "private" in value:  # dstack's form
+        value = value["private"]
+    material = template(value, ("secrets",))
+    if not _deferred(material) and "PRIVATE KEY" not in material:
+        raise ValueError("is not a private key. Write ${{ secrets.NAME }}, or use identity_file for a path.")
+    return material
+
+
+def _ip(value: Any) -> str:
+    try:
+        return str(ipaddress.ip_address(forms.text(value).strip()))
+    except ValueError:
+        raise ValueError("is not an IP address. Write one such as 10.0.0.5.") from None
+
+
+def _cidr(value: Any) -> str:
+    try:
+        return str(ipaddress.ip_network(forms.text(value).strip(), strict=False))
+    except ValueError:
+        raise ValueError("is not a network. Write one such as 10.0.0.0/24.") from None
+
+
+_hostname = forms.matching(
+    r"[\w:][\w.:%+-]{0,252}", "is not a host. Write a name, an address or an ssh alias, alone.", free=True
+)
+_user = forms.matching(
+    r"[\w.][\w.@\\$+-]{0,255}", "is not a login name. Write one such as ubuntu.", free=True
+)
+User = Annotated[str, form(_user, forms.NUMERIC)]
+
+
+class Credentials(Section):
+    user: User | None = key("The login.", written="from `~/.ssh/config`")
+    port: PortNumber | None = key("The SSH port.", written=22)
+    identity_file: LocalPath | None = key(
+        "A private key's file, with no passphrase.", written="the SSH agent"
+    )
+    ssh_key: Annotated[str, form(_private_key, {"type": ["string", "object"]})] | None = key(
+        "The private key itself, in place of `identity_file`: `${{ secrets.NAME }}`."
+    )
+
+    def key_notes(self) -> Iterator[Note]:
+        if self.identity_file and self.ssh_key:
+            yield Note("ssh_key", "is given together with identity_file. Keep one.")
+
+
+class JumpSpec(Credentials):
+    short_forms = ("string",)
+
+    hostname: Annotated[str, form(_hostname, forms.NUMERIC)] = key(
+        "A name, an address or a `~/.ssh/config` alias.", ...
+    )
+    host_key: Annotated[str, form(_host_key)] | None = key(
+        "The host's public key: `ssh-ed25519 AAAA...`.", written="`known_hosts`, else pinned at first contact"
+    )
+
+    @classmethod
+    def expand(cls, value: Any) -> Mapping[str, Any]:
+        found = _ADDRESS.fullmatch(value.strip()) if isinstance(value, str) else None
+        if not found:
+            return {"hostname": "" if value is None else value}
+        return {"user": found[1], "hostname": found[2] or found[3], "port": found[4]}
+
+
+class HostSpec(JumpSpec):
+    proxy_jump: JumpSpec | None = key("The jump host on the way to this host.", written="the fleet's")
+    blocks: Blocks | None = key("How many blocks this host is split into.", written="the fleet's")
+    internal_ip: Annotated[str, form(_ip)] | None = key(
+        "The address that other nodes use. Give it on all hosts or none.", written="detected"
+    )
+
+
+class SshConfig(Credentials):
+    hosts: Annotated[tuple[HostSpec, ...], OR_ONE, MANY] = key(
+        "Each is `[user@]hostname[:port]` or a map. A host's own keys beat the ones here.", ...
+    )
+    proxy_jump: JumpSpec | None = key("One jump host: `[user@]hostname[:port]` or a map.")
+    network: Annotated[str, form(_cidr)] | None = key(
+        "The CIDR in which each host's `internal_ip` is found.", written="detected"
+    )
+
+    def logins(self) -> Iterator[tuple[str, Credentials]]:
+        """Every section that can name a key, with its path."""
+        yield "", self
+        if self.proxy_jump:
+            yield "proxy_jump", self.proxy_jump
+        for index, host in enumerate(self.hosts):
+            yield f"hosts[{index}]", host
+            if host.proxy_jump:
+                yield f"hosts[{index}].proxy_jump", host.proxy_jump
+
+    def host_notes(self, *, all_known: bool) -> Iterator[Note]:
+        for path, login in self.logins():
+            yield from (note.under(path) for note in login.key_notes())
+        addressed: dict[str, int] = {}
+        for index, host in enumerate(self.hosts):
+            if host.internal_ip and (first := addressed.setdefault(host.internal_ip, index)) != index:
+                text = f"{shown(host.internal_ip)} is also that of hosts[{first}]. Give each host its own."
+                yield Note(f"hosts[{index}].internal_ip", text)
+        if addressed and self.network:
+            yield Note("network", f"{shown(self.network)} is given together with internal_ip. Keep one.")
+        elif addressed and all_known:
+            for index, host in enumerate(self.hosts):
+                if not host.internal_ip:
+                    yield Note(f"hosts[{index}].internal_ip", "is missing. Give it on all hosts or none.")

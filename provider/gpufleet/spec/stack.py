@@ -1,0 +1,140 @@
+"""The top level of the configuration, and the checked whole."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from gpufleet.spec import forms
+from gpufleet.spec.backends import BackendSpec
+from gpufleet.spec.faults import join_path
+from gpufleet.spec.fleets import FleetSpec
+from gpufleet.spec.forms import MANY, OR_ONE, LocalPath, form
+from gpufleet.spec.jobs import JobSpec
+from gpufleet.spec.login import Login
+from gpufleet.spec.section import Section, key
+from gpufleet.spec.ssh import Credentials, JumpSpec, SshConfig, bare_host_key
+from gpufleet.spec.unknown import UNKNOWN, is_unknown
+from gpufleet.spec.variables import Secrets, substitute
+from gpufleet.spec.volumes import VolumeSpec
+
+
+def _timeout(value: Any) -> int:
+    if not (seconds := forms.duration(value)):
+        raise ValueError("leaves no time. Write at least 1s.")
+    return seconds
+
+
+def _known_path(value: Any) -> str:
+    if is_unknown(value):
+        raise ValueError("is not known yet.")
+    return forms.local_path(value)
+
+
+_Timeout = Annotated[int, form(_timeout, forms.NUMERIC)]
+_KnownPath = Annotated[LocalPath, form(_known_path)]
+_Budget = Annotated[float, form(lambda value: forms.dollars(value, zero=True), forms.NUMERIC)]
+
+
+class TimeoutsSpec(Section):
+    connect: _Timeout = key("For each SSH hop.", 20, "20s")
+    boot: _Timeout = key("For a new node to become reachable.", 600, "10m")
+    unreachable: _Timeout = key("Before a cloud node that doesn't answer may be replaced.", 1200, "20m")
+    terminate: _Timeout = key("For retrying a terminate that fails.", 900, "15m")
+    detach: _Timeout = key("For a volume to detach.", 300, "5m")
+
+
+class StackKeys(Section):
+    """The entries of the four maps are checked one by one, so that a fault in one hides none in another."""
+
+    backends: dict[Any, Any] | None = key(
+        "The clouds to buy from. Credentials come from each SDK's usual chain."
+    )
+    fleets: dict[Any, Any] | None = key("Fleets, by name.")
+    volumes: dict[Any, Any] | None = key("Volumes, by name.")
+    jobs: dict[Any, Any] | None = key("Jobs, by name.")
+    include: Annotated[tuple[_KnownPath, ...], OR_ONE, MANY] = key("dstack fleet, volume and task files.", ())
+    secrets: Secrets | None = key("Values for `${{ secrets.NAME }}`, by name.")
+    budget: _Budget | None = key("A cap for the whole stack, in dollars an hour.")
+    catalog: _KnownPath | None = key(
+        "A folder of gpuhunt CSV files.", written="gpuhunt's own, cached on disk"
+    )
+    timeouts: TimeoutsSpec | None = key("How long to wait for hosts and clouds.")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an entry was written."""
+
+    where: str  # its key path, or its file's name and ": "
+    folder: Path
+
+    def key(self, path: str) -> str:
+        return join_path(self.where, path)
+
+    def path(self, written: str) -> Path:
+        return Path(os.path.normpath(self.folder / os.path.expanduser(written)))
+
+
+@dataclass(frozen=True)
+class StackSpec:
+    """Its maps are sorted by name, and hold the included entries too."""
+
+    base_dir: Path
+    backends: dict[str, BackendSpec] = field(default_factory=dict, repr=False)
+    fleets: dict[str, FleetSpec] = field(default_factory=dict, repr=False)
+    volumes: dict[str, VolumeSpec] = field(default_factory=dict)
+    jobs: dict[str, JobSpec] = field(default_factory=dict, repr=False)
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    budget: float | None = None
+    catalog: Path | None = None
+    timeouts: TimeoutsSpec = field(default_factory=TimeoutsSpec)
+    origins: dict[tuple[str, str], Origin] = field(default_factory=dict, repr=False)  # by ("jobs", name)
+    warnings: list[str] = field(default_factory=list)
+
+    def secret(self, name: str) -> str:
+        """Every reference was checked, so a secret is missing only while the whole map is unknown."""
+        return self.secrets.get(name, UNKNOWN)
+
+    def host_logins(self, fleet: str) -> Iterator[Login]:
+        """One for each of an SSH fleet's hosts, in order, with what it inherits."""
+        origin, config = self.origins["fleets", fleet], self.fleets[fleet].ssh_config
+        if config is None:
+            return
+        shared = self._jump(origin, "ssh_config.proxy_jump", config.proxy_jump)
+        for index, host in enumerate(config.hosts):
+            path = f"ssh_config.hosts[{index}]"
+            own = self._jump(origin, f"{path}.proxy_jump", host.proxy_jump)
+            yield self._login(origin, path, host, config, own or shared)
+
+    def backend_jump(self, backend: str) -> Login | None:
+        return self._jump(self.origins["backends", backend], "proxy_jump", self.backends[backend].proxy_jump)
+
+    def _jump(self, origin: Origin, path: str, jump: JumpSpec | None) -> Login | None:
+        return self._login(origin, path, jump) if jump else None
+
+    def _login(
+        self,
+        origin: Origin,
+        path: str,
+        host: JumpSpec,
+        fleet: SshConfig | None = None,
+        jump: Login | None = None,
+    ) -> Login:
+        inherited: Credentials = fleet or host
+        keys = host if host.identity_file or host.ssh_key else inherited
+        host_key = self._revealed(host.host_key)
+        return Login(
+            where=origin.key(path),
+            hostname=host.hostname,
+            user=host.user or inherited.user,
+            port=host.port or inherited.port,
+            identity_file=origin.path(keys.identity_file) if keys.identity_file else None,
+            ssh_key=self._revealed(keys.ssh_key),
+            host_key=bare_host_key(host_key) if host_key else None,
+            jump=jump,
+        )
+
+    def _revealed(self, template: str | None) -> str | None:
+        return template and substitute(template, lambda _, name: self.secret(name))

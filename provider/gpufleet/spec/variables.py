@@ -1,0 +1,119 @@
+"""`env`, `secrets`, and the `${{ space.name }}` references to them."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any
+
+from gpufleet.spec.faults import Faults, Note, suggest
+from gpufleet.spec.forms import SCALAR, form, text
+from gpufleet.spec.unknown import is_unknown
+
+# A doubled dollar sign makes a reference plain text.
+_REFERENCE = re.compile(r"(\$?)\$\{\{\s*([A-Za-z_]\w{0,40})((?:\[\d+\])?\.[\w.\[\]-]{1,200})\s*\}\}")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,199}")
+_SECRET_NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
+
+
+def references(template: str) -> Iterator[tuple[str, str]]:
+    for found in _REFERENCE.finditer(template):
+        if not found[1]:
+            yield found[2], found[3].lstrip(".")
+
+
+def substitute(template: str, lookup: Callable[[str, str], str | None]) -> str:
+    """One pass, so a value that looks like a reference stays text. None from `lookup` keeps a reference."""
+
+    def replace(found: re.Match[str]) -> str:
+        if found[1]:
+            return found[0][1:]
+        value = lookup(found[2], found[3].lstrip("."))
+        return found[0] if value is None else value
+
+    return _REFERENCE.sub(replace, template)
+
+
+def normalized(template: str) -> str:
+    """The same text however its references are spaced."""
+    return _REFERENCE.sub(lambda m: m[0] if m[1] else f"${{{{ {m[2]}{m[3]} }}}}", template)
+
+
+def template(value: Any, spaces: tuple[str, ...] = ("secrets", "env")) -> str:
+    written = text(value)
+    for space, _ in references(written):
+        if space not in spaces:
+            advice = suggest(space, spaces, f"It can refer to {' and '.join(spaces)}.")
+            raise ValueError(
+                f"has a reference that means nothing here. {advice} For plain text, write $${{{{."
+            )
+    return written
+
+
+def _assignments(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        yield from ((str(name), item) for name, item in value.items())
+        return
+    for item in value:
+        if isinstance(item, Mapping):  # `- NAME: value`
+            yield from _assignments(item)
+        else:
+            name, equals, rest = item.partition("=") if isinstance(item, str) else ("", "", "")
+            yield name, rest if equals else None
+
+
+def _env(value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping | list | tuple):
+        raise ValueError("is neither a map nor a list. Write {NAME: value} or [NAME=value].")
+    env: dict[str, str] = {}
+    notes = []
+    for position, (name, item) in enumerate(_assignments(value)):
+        if is_unknown(name):
+            continue
+        if not _VARIABLE.fullmatch(name):
+            # What stands before an = or a space is a name. Anything else may be a stray secret.
+            start = re.match(r"[\w.-]{1,40}(?=[= ])" if item is None else r"[\w.-]{1,40}", name)
+            advice = "Write NAME=value or NAME: value, with only letters, digits and _ in the name."
+            notes.append(Note(start[0] if start else f"[{position}]", f"is not a variable's name. {advice}"))
+        elif name in env:
+            notes.append(Note(name, "is set twice. Remove one."))
+        else:
+            try:
+                env[name] = f"${{{{ env.{name} }}}}" if item is None else template(item)
+            except ValueError as error:
+                notes.append(Note(name, f"the value {error}"))
+    if notes:
+        raise Faults(notes)
+    return dict(sorted(env.items()))
+
+
+def _secrets(value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise ValueError("is not a map. Run: pulumi config set --secret --path gpufleet:secrets.NAME")
+    secrets, notes = {}, []
+    for name, item in value.items():
+        if not _SECRET_NAME.fullmatch(str(name)):
+            notes.append(
+                Note("", "has a name that is not made of letters, digits, _ and -. Write NAME: value.")
+            )
+            continue
+        try:
+            secrets[str(name)] = text(item)
+        except ValueError:
+            advice = f"Run: pulumi config set --secret --path gpufleet:secrets.{name}"
+            notes.append(Note(str(name), f"the value is not text. {advice}"))
+    if notes:
+        raise Faults(notes)
+    return secrets
+
+
+SECURE_SCHEMA = {
+    "type": "object",
+    "properties": {"secure": {"type": "string"}},
+    "required": ["secure"],
+    "additionalProperties": False,
+}
+_VALUES = {"type": "object", "additionalProperties": {"anyOf": [SCALAR, SECURE_SCHEMA, {"type": "null"}]}}
+_ENV_SCHEMA = {"anyOf": [_VALUES, {"type": "array", "items": {"type": ["string", "object"]}}]}
+
+Template = Annotated[str, form(template)]
+Env = Annotated[dict[str, str], form(_env, _ENV_SCHEMA)]  # a bare NAME is held as ${{ env.NAME }}
+Secrets = Annotated[dict[str, str], form(_secrets, _VALUES)]

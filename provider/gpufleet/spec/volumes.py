@@ -1,0 +1,63 @@
+"""`volumes`: network disks."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar
+
+from gpufleet.spec.backends import CloudName
+from gpufleet.spec.faults import Note, shown, warning
+from gpufleet.spec.forms import Flag, Id, Name, Size, Tags, Word, limit_form, whole_form
+from gpufleet.spec.section import Section, key
+
+_CREATION_KEYS = ("size", "iops", "encrypted", "tags")
+
+
+class VolumeSpec(Section):
+    unsupported: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("claim_name", "storage_class_name", "access_modes", "read_only"), "It is for kubernetes volumes."
+    )
+
+    name: Name | None = key("Needed only in a file of its own. In a stack, the key is the name.")
+    backend: CloudName = key("The cloud that holds it.", ...)
+    region: Id = key("Its region.", ...)
+    availability_zone: Word | None = key("Its zone.", written="that of the node that first uses it")
+    size: Size | None = key("The size of a new volume, cut to whole GB. It can grow, but not shrink.")
+    volume_id: Id | None = key("An existing disk, with a filesystem. It is never formatted or deleted.")
+    type: Word | None = key(
+        "The cloud's disk type, such as `gp3`. In a file of its own, `volume`.", written="general-purpose SSD"
+    )
+    iops: Annotated[int, whole_form(1)] | None = key("Provisioned IOPS, for the types that take them.")
+    multi_attach: Flag = key("Lets several nodes attach it, on the types that can.", False)
+    encrypted: Flag = key("Encrypts a new volume.", True)
+    retain: Flag | None = key(
+        "`true` keeps the disk when the volume is dropped or destroyed; `false` deletes it. While it is "
+        "unset, dropping the volume is refused and `destroy` deletes it."
+    )
+    force_detach: Flag = key("Forces a detach that is stuck. Unwritten data can be lost.", False)
+    tags: Tags | None = key("Tags for the disk.")
+    auto_cleanup_duration: Annotated[int | None, limit_form(None, never="-1")] = key(
+        "Only `off`: a volume is never deleted for being unused.", written="off"
+    )
+
+    @classmethod
+    def tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {**given, "type": None} if given.get("type") == "volume" else given
+
+    def notes(self, written: Mapping[str, Any]) -> Iterator[Note]:
+        if "size" not in written and "volume_id" not in written:
+            yield Note(
+                "size", "is required for a new volume. Add it, or give the volume_id of an existing one."
+            )
+        if self.size is not None and self.size < 1024:
+            yield Note("size", f"{shown(written['size'])} is less than 1GB. Write a larger size.")
+        if self.auto_cleanup_duration:
+            value = shown(written["auto_cleanup_duration"])
+            advice = (
+                "Nothing deletes an unused volume: remove the key, and drop the volume when done with it."
+            )
+            yield Note("auto_cleanup_duration", f"{value} is not supported by gpufleet. {advice}")
+        if "volume_id" in written:
+            for name in _CREATION_KEYS:
+                if name in written:
+                    yield warning(name, "is ignored. A disk given by volume_id is never changed.")
+            if self.retain is False:
+                yield warning("retain", "is ignored. A disk given by volume_id is never deleted.")

@@ -1,0 +1,232 @@
+"""Reads YAML as Pulumi does, within limits.
+
+PyYAML's own loaders follow YAML 1.1, where `off` is false and `8:40` is 520, let a repeated key win, and
+recurse without bound. So only its parser is used.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpufleet.spec import forms
+from gpufleet.spec.faults import SpecError, shown_key
+
+MOST_BYTES = 8 * 1024**2
+MOST_VALUES = 1_000_000  # with aliases expanded
+MOST_CHARACTERS = 64 * 1024**2  # likewise
+DEEPEST = 32
+
+# Called for a plain scalar that Pulumi would not hand over as written, with the keys above it, its line, its
+# text and Pulumi's value. It returns the value to use.
+Respelled = Callable[[list[Any], int, str, Any], Any]
+
+_CONSTANTS: dict[str, bool | None] = {
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+}
+_INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]{1,16}|0[oO][0-7]{1,22}|0[bB][01]{1,64}|0|[1-9][0-9]{0,19})")
+_OCTAL = re.compile(r"[-+]?0[0-7]{1,22}")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_DATE = re.compile(r"([0-9]{4})-([0-9]{1,2})-([0-9]{1,2})(?:T([0-9]{2}):([0-9]{2}):([0-9]{2})Z)?")
+_SLIPS = (
+    (rb"^ *\t", "Indent with spaces, not tabs."),
+    (rb"\xc2\xa0", "Replace the no-break spaces on or just above that line with plain ones."),
+    (rb"^```", "Remove the ``` lines."),
+)
+_MERGE, _NO_KEY = object(), object()
+
+
+def pulumi_value(word: str) -> Any:
+    """What Go's YAML library makes of a plain scalar."""
+    if word in _CONSTANTS:
+        return _CONSTANTS[word]
+    if word[0] not in "0123456789+-.":
+        return word
+    digits = word.replace("_", "")
+    if _OCTAL.fullmatch(digits):
+        return int(digits, 8)
+    if _INTEGER.fullmatch(digits) and -(2**63) <= int(digits, 0) < 2**64:
+        return int(digits, 0)
+    if _FLOAT.fullmatch(digits) and abs(float(digits)) != float("inf"):
+        return float(digits)
+    if date := _DATE.fullmatch(word):
+        try:
+            return f"{datetime(*(int(part or 0) for part in date.groups()))} +0000 UTC"  # type: ignore[arg-type]
+        except ValueError:
+            return word
+    return word
+
+
+@dataclass
+class _Open:
+    """A map or list whose end has not been read yet."""
+
+    value: Any
+    anchor: str | None
+    size_before: tuple[int, int]
+    key: Any = _NO_KEY
+    lines: dict[Any, int] = field(default_factory=dict)
+    merged: list[dict[Any, Any]] = field(default_factory=list)
+    height: int = 1
+
+
+class _Builder:
+    def __init__(self, label: str, respelled: Respelled) -> None:
+        self.label, self.respelled = label, respelled
+        self.documents: list[Any] = []
+        self.faults: list[str] = []
+        self.open: list[_Open] = []
+        self.anchors: dict[str, tuple[Any, int, int, int]] = {}  # value, values, characters, height
+        self.values = self.characters = self.line = 0
+
+    def refuse(self, text: str) -> SpecError:
+        return SpecError([*self.faults, f"{self.label}line {self.line}: {text}"])
+
+    def read(self, events: Iterable[Any]) -> None:
+        for event in events:
+            self.line = event.start_mark.line + 1
+            if isinstance(event, yaml.ScalarEvent):
+                self._scalar(event)
+            elif isinstance(event, yaml.CollectionStartEvent):
+                empty: Any = {} if isinstance(event, yaml.MappingStartEvent) else []
+                self._grow(1, 0, 1)
+                self.open.append(_Open(empty, event.anchor, (self.values - 1, self.characters)))
+            elif isinstance(event, yaml.CollectionEndEvent):
+                self._close(self.open.pop())
+            elif isinstance(event, yaml.AliasEvent):
+                self._alias(event.anchor or "")
+
+    def _grow(self, values: int, characters: int, height: int) -> None:
+        self.values += values
+        self.characters += characters
+        if self.values > MOST_VALUES or self.characters > MOST_CHARACTERS:
+            limit = f"{MOST_VALUES:,} values or {MOST_CHARACTERS >> 20} MiB"
+            raise self.refuse(f"the file holds more than {limit}, with its aliases expanded. Split it.")
+        if len(self.open) + height > DEEPEST:
+            raise self.refuse(
+                f"values are nested more than {DEEPEST} deep. Check the brackets and indentation."
+            )
+
+    def _scalar(self, event: Any) -> None:
+        value = word = event.value
+        self._grow(1, len(word), 0)
+        if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
+            raise self.refuse("a value starts with !, which YAML takes for a tag. Put quotes around it.")
+        if not event.style and ":\xa0" in word:
+            raise self.refuse("a no-break space follows a colon. Use a plain space, or quote the text.")
+        if not event.style and not (event.tag or "").endswith(":str"):
+            value = _MERGE if word == "<<" and self._wants_key() else pulumi_value(word)
+            if value is not word and value not in (None, _MERGE) and forms.text(value) != word:
+                value = self.respelled([parent.key for parent in self.open], self.line, word, value)
+        if event.anchor:
+            self.anchors[event.anchor] = (value, 1, len(word), 0)
+        self._add(value, 0)
+
+    def _alias(self, anchor: str) -> None:
+        if anchor not in self.anchors:
+            raise self.refuse("a value starts with * but names no earlier anchor. Put quotes around it.")
+        value, values, characters, height = self.anchors[anchor]
+        self._grow(values, characters, height)
+        self._add(value, height)
+
+    def _close(self, done: _Open) -> None:
+        for source in done.merged:
+            for name, item in source.items():
+                done.value.setdefault(name, item)
+        if done.anchor:
+            values, characters = done.size_before
+            self.anchors[done.anchor] = (
+                done.value,
+                self.values - values,
+                self.characters - characters,
+                done.height,
+            )
+        self._add(done.value, done.height)
+
+    def _wants_key(self) -> bool:
+        return bool(self.open) and isinstance(self.open[-1].value, dict) and self.open[-1].key is _NO_KEY
+
+    def _add(self, value: Any, height: int) -> None:
+        if not self.open:
+            self.documents.append(value)
+            return
+        parent = self.open[-1]
+        if height:
+            parent.height = max(parent.height, height + 1)
+        if isinstance(parent.value, list):
+            parent.value.append(value)
+        elif parent.key is _NO_KEY:
+            self._set_key(parent, value)
+        else:
+            name, parent.key = parent.key, _NO_KEY
+            if name is not _MERGE:
+                parent.value[name] = value
+                return
+            parent.merged += value if isinstance(value, list) else [value]
+            if not all(isinstance(source, dict) for source in parent.merged):
+                raise self.refuse("<< merges only maps. Point it at the anchor of one.")
+
+    def _set_key(self, parent: _Open, value: Any) -> None:
+        if isinstance(value, dict | list):
+            raise self.refuse(
+                "a map or list is used as a key. Put quotes around text that starts with { or [."
+            )
+        parent.key = (
+            value
+            if value is _MERGE
+            else "null"
+            if value is None
+            else str(value)
+            if isinstance(value, str)
+            else forms.text(value)
+        )
+        if parent.key in parent.lines:
+            name, first = "<<" if value is _MERGE else shown_key(parent.key), parent.lines[parent.key]
+            self.faults.append(
+                f"{self.label}line {self.line}: duplicate key {name}, first on line {first}. Remove one."
+            )
+        parent.lines.setdefault(parent.key, self.line)
+
+
+def _as_written(keys: list[Any], line: int, word: str, value: Any) -> str:
+    return word
+
+
+def read_yaml(path: Path, label: str, respelled: Respelled = _as_written) -> tuple[Any, list[str]]:
+    """The file's value, and the faults that didn't stop the reading. Each fault starts with `label`."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise SpecError([f"{label}cannot read {path}: {error.strerror}. Check the path."]) from None
+    if len(data) > MOST_BYTES:
+        raise SpecError([f"{label}the file is larger than {MOST_BYTES >> 20} MiB. Split it."])
+    builder = _Builder(label, respelled)
+    try:
+        builder.read(yaml.parse(data, yaml.CBaseLoader))
+    except yaml.MarkedYAMLError as error:
+        raise SpecError([label + _syntax_fault(error, data)]) from None
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise SpecError([f"{label}line {line}: {error.reason}. Save the file as UTF-8 text."]) from None
+    documents = [document for document in builder.documents if document is not None]
+    if len(documents) > 1:
+        raise SpecError([f"{label}the file holds {len(documents)} YAML documents. Give each its own file."])
+    return documents[0] if documents else None, builder.faults
+
+
+def _syntax_fault(error: yaml.MarkedYAMLError, data: bytes) -> str:
+    """It never quotes the line, which may hold a secret."""
+    mark = error.problem_mark
+    line, column = (mark.line, mark.column) if mark else (0, 0)
+    advice = "Check the indentation, and put quotes around text that holds `: ` or starts with a symbol."
+    near = b"\n".join(data.splitlines()[max(line - 1, 0) : line + 1])
+    advice = next((fix for pattern, fix in _SLIPS if re.search(pattern, near, re.MULTILINE)), advice)
+    start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+    return f"line {line + 1}, column {column + 1}: not valid YAML: {error.problem}{start}. {advice}"

@@ -1,0 +1,4 @@
+type: fleet
+name: elsewhere
+nodes: 1
+backends: [vultr]
