@@ -1,0 +1,22 @@
+"""The cap on the stack's hourly total."""
+
+from gpufleet.errors import GpufleetError
+from gpufleet.planning.model.decision import Decision
+from gpufleet.planning.model.wants import Wants
+from gpufleet.planning.wording import dollars
+
+
+def check_budget(wants: Wants, decision: Decision) -> None:
+    nodes = [node for node in (*decision.nodes, *decision.planned) if node.offer]
+    total = sum(node.price for node in nodes)
+    if wants.budget is not None and round(total - wants.budget, 6) > 0:
+        fleets: dict[str, list[float]] = {}
+        for node in nodes:
+            fleets.setdefault(node.fleet, []).append(node.price)
+        parts = ", ".join(
+            f"{name}: {len(prices)} for {dollars(sum(prices))}" for name, prices in fleets.items()
+        )
+        raise GpufleetError(
+            f"budget: the stack's nodes would cost {dollars(total)} ({parts}), which is over its budget of "
+            f"{dollars(wants.budget)}. Raise the budget, or ask for fewer or smaller nodes."
+        )

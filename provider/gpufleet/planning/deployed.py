@@ -1,0 +1,231 @@
+"""What a stack's state says is deployed, and how it looks once the hosts have been asked."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from gpufleet.planning import lifecycle, outputs
+from gpufleet.planning.blocks import busy_blocks
+from gpufleet.planning.ledger import Ledger, reconcile
+from gpufleet.planning.model.access import Keyring
+from gpufleet.planning.model.cloud import Disk, Ref
+from gpufleet.planning.model.decision import Decision
+from gpufleet.planning.model.nodes import Event, Node, Sightings, report_of
+from gpufleet.planning.model.placement import Unplaced
+from gpufleet.planning.model.runs import Run, Timetable
+from gpufleet.planning.model.tasks import HostReport
+from gpufleet.planning.model.wants import Wants
+from gpufleet.planning.occupancy import hosts_of
+from gpufleet.planning.roster import keeping_pins
+from gpufleet.planning.timetabling import Agenda
+
+
+@dataclass(frozen=True)
+class Estate:
+    """The nodes of one Deployment, Fleet or ShimDeploy."""
+
+    name: str
+    owner: str
+    wants: Wants
+    decision: Decision
+    nodes: tuple[Node, ...] = ()
+    keyring: Keyring = field(default_factory=dict, repr=False)
+    catalog: str | None = None
+
+    @property
+    def fleets(self) -> set[str]:
+        wanted = {fleet.name for fleet in self.wants.cloud_fleets} | {f.name for f in self.wants.host_fleets}
+        return wanted | {node.fleet for node in self.nodes}
+
+
+@dataclass(frozen=True)
+class Board:
+    """The jobs and volumes of one Deployment or Scheduler."""
+
+    name: str
+    agenda: Agenda
+    timetable: Timetable
+    disks: dict[str, Disk] = field(default_factory=dict)
+    devices: dict[tuple[str, str], str] = field(default_factory=dict)  # by volume and place
+
+
+class Deployed:
+    """Where two components use one name, each is known as COMPONENT.NAME."""
+
+    def __init__(
+        self, estates: Sequence[Estate], boards: Sequence[Board], owned: frozenset[Ref] = frozenset()
+    ) -> None:
+        self.estates, self.boards = estates, boards
+        self.owned = owned  # every cloud thing that a resource in state names
+        self._uses = Counter(("fleet", fleet) for estate in estates for fleet in estate.fleets)
+        for board in boards:
+            self._uses.update(("job", job.name) for job in board.agenda.jobs)
+            self._uses.update(("volume", volume.name) for volume in board.agenda.volumes)
+        scheduled = {node.place: node for board in boards for node in board.timetable.nodes}
+        self.nodes = {
+            node.name: (estate, node)
+            for estate in estates
+            for node in (self._labelled(estate, _with_pins(n, scheduled.get(n.place))) for n in estate.nodes)
+        }
+        self.jobs = {
+            self.label("job", board, job.name): (board, job) for board in boards for job in board.agenda.jobs
+        }
+
+    def label(self, kind: str, part: Estate | Board, name: str) -> str:
+        return f"{part.name}.{name}" if self._uses[kind, name] > 1 else name
+
+    def node_label(self, estate: Estate, name: str) -> str:
+        fleet, _, number = name.rpartition("-")
+        return f"{self.label('fleet', estate, fleet)}-{number}"
+
+    def node_at(self, board: Board, place: str, name: str) -> tuple[Estate, Node] | None:
+        """The node that the board knows by this name, unless another machine has replaced it."""
+        labels = (f"{board.name}.{name}", name, *(f"{estate.name}.{name}" for estate in self.estates))
+        found = (self.nodes[label] for label in labels if label in self.nodes)
+        return next((pair for pair in found if pair[1].place == place), None)
+
+    def _labelled(self, estate: Estate, node: Node) -> Node:
+        fleet = self.label("fleet", estate, node.fleet)
+        return replace(node, name=self.node_label(estate, node.name), fleet=fleet)
+
+
+def _with_pins(node: Node, scheduled: Node | None) -> Node:
+    """Schedule may have been the first to reach a new machine."""
+    if scheduled is None or node.machine is None:
+        return node
+    route = keeping_pins(node.route, scheduled.route) or scheduled.route
+    return replace(node, route=route, facts=node.facts or scheduled.facts)
+
+
+def current_status(
+    deployed: Deployed, sightings: Sightings, now: float
+) -> tuple[list[Node], outputs.Outputs]:
+    """The stack's outputs as they would be now, with exit codes, ports and events added."""
+    nodes = {name: _observed(*pair, sightings, now) for name, pair in deployed.nodes.items()}
+    runs: dict[str, Run] = {}
+    unplaced: dict[str, Unplaced] = {}
+    volumes: outputs.Outputs = {}
+    for board in deployed.boards:
+        found = ((node, deployed.node_at(board, node.place, node.name)) for node in board.timetable.nodes)
+        at = {node.place: nodes[pair[1].name] for node, pair in found if pair}
+        for job, state in _job_states(board, at, sightings, now):
+            label = deployed.label("job", board, job)
+            if isinstance(state, Run):
+                runs[label] = replace(state, job=label)
+            else:
+                unplaced[label] = state
+        volumes |= {deployed.label("volume", board, name): v for name, v in _volumes(board, at).items()}
+    listed = outputs.in_order(nodes.values())
+    timetable = Timetable(runs=runs, unplaced=unplaced, busy_blocks=_busy(listed, runs, sightings))
+    fleets = {deployed.label("fleet", e, fleet) for e in deployed.estates for fleet in e.fleets}
+    return listed, {
+        "hourly_cost": outputs.hourly_cost(listed),
+        "fleets": outputs.fleet_outputs(fleets, listed, timetable),
+        "volumes": volumes,
+        "jobs": _jobs(timetable),
+        "events": [vars(event) for event in _events(deployed, sightings)],
+    }
+
+
+def worth_asking(node: Node) -> bool:
+    return not node.bare and not lifecycle.is_leaving(node)
+
+
+def _observed(estate: Estate, node: Node, sightings: Sightings, now: float) -> Node:
+    if not worth_asking(node):
+        return node
+    sighting, timeouts = sightings.get(node.place), estate.wants.timeouts
+    return lifecycle.observed(node, sighting, owner=estate.owner, version="", timeouts=timeouts, now=now)
+
+
+def _job_states(
+    board: Board, at: Mapping[str, Node], sightings: Sightings, now: float
+) -> Iterator[tuple[str, Run | Unplaced]]:
+    agenda = board.agenda
+    # The ledger finds a fleet's env by the name that the board knows it by.
+    nodes = [replace(at[n.place], fleet=n.fleet) for n in board.timetable.nodes if n.place in at]
+    ledger = reconcile(
+        agenda.jobs,
+        board.timetable.runs,
+        nodes,
+        sightings,
+        owner=agenda.owner,
+        fleet_envs=agenda.fleet_envs,
+        now=now,
+    )
+    for job in agenda.jobs:
+        run, restart = ledger.runs.get(job.name), ledger.restarts.get(job.name)
+        if restart:
+            reason = f"{restart.cause}, so it starts again at the next `pulumi up`"
+            run = replace(restart.ended, reason=reason)
+            if not (run.finished or _seen_running(run, at, sightings, agenda.owner)):
+                yield job.name, Unplaced("pending", reason)
+                continue
+        if run:
+            ranks = (replace(r, node=at[r.place].name) if r.place in at else r for r in run.ranks)
+            yield job.name, replace(run, ranks=tuple(ranks))
+        else:
+            yield job.name, board.timetable.unplaced.get(job.name, Unplaced("pending", "not placed yet"))
+
+
+def _seen_running(run: Run, at: Mapping[str, Node], sightings: Sightings, owner: str) -> bool:
+    reports = (report_of(at[rank.place], sightings) for rank in run.ranks if rank.place in at)
+    tasks = (task for report in reports if report for task in report.tasks)
+    return any(task.active and (task.owner, task.job) == (owner, run.job) for task in tasks)
+
+
+def _volumes(board: Board, at: Mapping[str, Node]) -> outputs.Outputs:
+    mounts = [
+        replace(mount, node=at[mount.place].name) for mount in board.timetable.mounts if mount.place in at
+    ]
+    devices = {
+        (volume, at[place].name): name for (volume, place), name in board.devices.items() if place in at
+    }
+    timetable = replace(board.timetable, nodes=tuple(at.values()), mounts=tuple(mounts))
+    return outputs.volume_outputs(board.agenda.volumes, board.disks, timetable, devices)
+
+
+def _busy(nodes: Sequence[Node], runs: Mapping[str, Run], sightings: Sightings) -> dict[str, int]:
+    """A host that answers has the last word. A silent one is taken to run what it did."""
+    busy: Counter[str] = Counter()
+    for _, _, rank in Ledger(dict(runs)).active_ranks():
+        busy[rank.node] += len(rank.share.blocks)
+    answering = [node for node in nodes if report_of(node, sightings)]
+    hosts = hosts_of(answering, Ledger(), (), sightings, owner="")
+    return {**busy, **{host.name: len(busy_blocks(host)) for host in hosts}}
+
+
+def _jobs(timetable: Timetable) -> outputs.Outputs:
+    jobs = outputs.job_outputs(timetable)
+    for name, run in timetable.runs.items():
+        for placement, rank in zip(jobs[name]["placements"], run.ranks, strict=True):
+            placement |= {"exit_code": rank.exit_code, "ports": [vars(port) for port in rank.ports]}
+    return jobs
+
+
+def _events(deployed: Deployed, sightings: Sightings) -> list[Event]:
+    owners = {board.agenda.owner for board in deployed.boards}
+    reports = {name: report_of(node, sightings) for name, (_, node) in deployed.nodes.items()}
+    events = [
+        event for name, report in reports.items() if report for event in _host_events(name, report, owners)
+    ]
+    # A deploy only noted later what the shim has the true time of.
+    known = {(event.node, event.text) for event in events}
+    for estate in deployed.estates:
+        named = (replace(e, node=deployed.node_label(estate, e.node)) for e in estate.decision.events)
+        events += [event for event in named if (event.node, event.text) not in known]
+    return sorted(events, key=lambda event: event.at)
+
+
+def _host_events(node: str, report: HostReport, owners: set[str]) -> Iterator[Event]:
+    for number, check in enumerate(report.health_history):
+        if number or check.level != "healthy":
+            yield Event(
+                check.at, node, f"health {check.level}" + (f" ({check.reason})" if check.reason else "")
+            )
+    for task in report.tasks:
+        if task.owner in owners and task.started_at:
+            yield Event(task.started_at, node, f"job {task.job} started")
+        if task.owner in owners and task.ended_at and not task.active:
+            detail = f" ({task.reason})" if task.reason else ""
+            yield Event(task.ended_at, node, f"job {task.job} {task.state}{detail}")

@@ -1,0 +1,227 @@
+"""Which launch to try next, given what an order has got and what it has tried."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from gpufleet.planning.model.cloud import Machine
+from gpufleet.planning.model.offers import Offer
+from gpufleet.planning.model.orders import Order
+from gpufleet.planning.offers import describe_offer, takes_group
+from gpufleet.planning.wording import dollars, some
+
+_ROUNDING = 1e-9  # three nodes at $0.10 fit a limit of $0.30
+
+Pool = tuple[str, str, str | None, str]  # a reservation's id, region, zone and type
+
+
+@dataclass(frozen=True)
+class Place:
+    """One zone of one of a batch's offers."""
+
+    batch: int
+    offer: Offer
+    zone: str
+    stands_for: int = field(default=1, compare=False)  # how many of the batch's nodes
+
+    def __str__(self) -> str:
+        return describe_offer(self.offer, self.zone)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One launch. It serves several batches where their next places differ in nothing else."""
+
+    slots: tuple[int, ...]
+    places: tuple[Place, ...]  # one for each slot
+
+    @classmethod
+    def of(cls, places: Mapping[int, Place]) -> "Attempt":
+        slots = tuple(sorted(places))
+        return cls(slots, tuple(places[slot] for slot in slots))
+
+    @property
+    def place(self) -> Place:
+        return self.places[0]
+
+    def token(self, owner: str, order: Order, counter: int) -> str:
+        """Equal in a rerun, so that the cloud answers with the machines of the interrupted run."""
+        offer = self.place.offer
+        parts = (
+            owner, order.fleet, order.generation, self.slots, offer.backend, offer.region, self.place.zone,
+            offer.key, offer.spot, offer.shape.disk_gb, offer.reservation and offer.reservation.id, counter,
+        )  # fmt: skip
+        return hashlib.sha256("/".join(map(str, parts)).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How far an order has got."""
+
+    held: Mapping[int, Place] = field(default_factory=dict)  # by slot
+    tried: Collection[Place] = ()
+    last_resorts: Collection[Place] = ()  # tried, but worth another go when nothing else is left
+    slots_for_us: Mapping[Pool, int] = field(default_factory=dict)  # newer than the offers' `free`
+
+
+def places(order: Order, max_offers: int | None = None) -> list[Place]:
+    """Batch by batch, offer by offer, zone by zone."""
+    return [
+        Place(number, offer, zone, batch.stands_for[position] if batch.stands_for else 1)
+        for number, batch in enumerate(order.batches)
+        for position, offer in enumerate(batch.offers[:max_offers])
+        for zone in offer.zones or ()
+    ]
+
+
+def pool_of(offer: Offer) -> Pool | None:
+    held = offer.reservation
+    return (held.id, held.region, held.zone, held.instance_type) if held else None
+
+
+def missing_slots(
+    order: Order, number: int, held: Mapping[int, Place], stands_for: int = 1
+) -> tuple[int, ...]:
+    """The slots that a batch still has to fill, with machines that each stand for that many planned ones."""
+    batch = order.batches[number]
+    empty = [slot for slot in batch.slots if slot not in held]
+    unserved = len(batch.slots) - sum(held[slot].stands_for for slot in batch.slots if slot in held)
+    filled = len(batch.slots) - len(empty)
+    return tuple(empty[: max(0, -(-unserved // stands_for), batch.at_least - filled)])
+
+
+def is_filled(order: Order, held: Mapping[int, Place]) -> bool:
+    return not any(missing_slots(order, number, held) for number in range(len(order.batches)))
+
+
+def next_attempts(order: Order, candidates: Sequence[Place], standing: Standing) -> list[Attempt]:
+    """They serve each batch at most once, and can all succeed within the spend limit and reservations."""
+    missing = [missing_slots(order, batch, standing.held) for batch in range(len(order.batches))]
+    choices: list[list[Place]] = [[] for _ in missing]
+    for place in [p for p in candidates if p not in standing.tried] + [
+        p for p in candidates if p in standing.last_resorts
+    ]:
+        choices[place.batch].append(place)
+
+    means = _Means(order, standing)
+    if not _can_reach_required(order, means, missing, choices, len(standing.held)):
+        return []
+    launches: dict[tuple[Offer, str], dict[int, Place]] = {}
+    # Batches that are still on their planned offer go first, so that a dear fall-back can't starve them.
+    for batch in sorted(range(len(missing)), key=lambda number: _surcharge(order, choices[number])):
+        for place in choices[batch]:
+            slots = missing[batch]
+            if place.stands_for > 1:
+                slots = missing_slots(order, batch, standing.held, place.stands_for)
+            if count := means.allow(place.offer, len(slots)):
+                launch = launches.setdefault((replace(place.offer, zones=None), place.zone), {})
+                launch.update(dict.fromkeys(slots[:count], place))
+                means.take(place.offer, count)
+                break
+    return [Attempt.of(launch) for launch in launches.values()]
+
+
+def adoptable(
+    order: Order, candidates: Sequence[Place], standing: Standing, machine: Machine
+) -> Place | None:
+    """The place that an interrupted run's machine can count for, if any."""
+    if machine.state not in ("pending", "running") or machine.preempted or machine.slot in standing.held:
+        return None
+    means = _Means(order, standing)
+    return next((p for p in candidates if bought_at(order, p, machine) and means.affords(p.offer, 1)), None)
+
+
+def bought_at(order: Order, place: Place, machine: Machine) -> bool:
+    offer, ref = place.offer, machine.ref
+    return (
+        machine.slot in order.batches[place.batch].slots
+        and (ref.backend, ref.region, ref.zone) == (offer.backend, offer.region, place.zone)
+        and (machine.offer_key, machine.spot) == (offer.key, offer.spot)
+        and machine.reservation == (offer.reservation.id if offer.reservation else None)
+        and (machine.disk_gb is None or machine.disk_gb >= (offer.shape.disk_gb or 0))
+    )
+
+
+def wants_group(order: Order, offer: Offer) -> bool:
+    """Whether a launch makes a placement group of its own."""
+    return order.cluster and not order.grows_cluster and takes_group(offer)
+
+
+def untried(order: Order, candidates: Sequence[Place], standing: Standing) -> list[str]:
+    """Why offers that might have served were passed over."""
+    means = _Means(order, standing)
+    notes: dict[str, None] = {}
+    too_dear: dict[Offer, None] = {}
+    for place in candidates:
+        count = len(missing_slots(order, place.batch, standing.held, place.stands_for))
+        if place in standing.tried or not count:
+            continue
+        if (free := means.free(place.offer)) is not None and free < count:
+            notes[f"{place}: the reservation has {free} free slots, and {count} are needed"] = None
+        elif not means.affords(place.offer, count):
+            too_dear[place.offer] = None
+    if too_dear:
+        cheapest = min(too_dear, key=lambda offer: offer.price)
+        notes[
+            f"{len(too_dear)} more, from {describe_offer(cheapest)}: over gpufleet:budget, "
+            f"which leaves {dollars(order.spend_limit or 0)} for these nodes"
+        ] = None
+    if order.capped or len(candidates) < len(places(order)):
+        notes["dearer offers: beyond the fleet's max_offers"] = None
+    return list(notes)
+
+
+def describe_nodes(fleet: str, slots: Iterable[int]) -> str:
+    return some(f"{fleet}-{slot}" for slot in sorted(slots))
+
+
+class _Means:
+    """The money and the reserved slots that are left."""
+
+    def __init__(self, order: Order, standing: Standing) -> None:
+        self._all_or_none = order.cluster
+        self._slots_for_us = standing.slots_for_us
+        self._taken: Counter[Pool | None] = Counter()
+        self.money = float("inf") if order.spend_limit is None else order.spend_limit + _ROUNDING
+        for place in standing.held.values():
+            self.take(place.offer, 1)
+
+    def take(self, offer: Offer, count: int) -> None:
+        self.money -= offer.price * count
+        self._taken[pool_of(offer)] += count
+
+    def affords(self, offer: Offer, count: int) -> bool:
+        return offer.price * count <= self.money
+
+    def free(self, offer: Offer) -> int | None:
+        if not (offer.reservation and (pool := pool_of(offer))):
+            return None
+        return max(0, self._slots_for_us.get(pool, offer.reservation.free) - self._taken[pool])
+
+    def allow(self, offer: Offer, wanted: int) -> int:
+        free = self.free(offer)
+        count = wanted if free is None else min(wanted, free)
+        while count and not self.affords(offer, count):
+            count -= 1
+        return 0 if self._all_or_none and count < wanted else count
+
+
+def _can_reach_required(
+    order: Order, means: _Means, missing: list[tuple[int, ...]], choices: list[list[Place]], held: int
+) -> bool:
+    """False only if the best case falls short, in which case anything bought would just be given back."""
+    needed = order.required - held
+    if needed <= 0:
+        return True
+    prices: list[float] = []
+    for slots, options in zip(missing, choices, strict=True):
+        best: list[float] = []
+        for offer in sorted({place.offer for place in options}, key=lambda offer: offer.price):
+            best += [offer.price] * min(means.allow(offer, len(slots)), len(slots) - len(best))
+        prices += best
+    return len(prices) >= needed and sum(sorted(prices)[:needed]) <= means.money
+
+
+def _surcharge(order: Order, choices: Sequence[Place]) -> float:
+    return choices[0].offer.price - order.batches[choices[0].batch].offers[0].price if choices else 0.0

@@ -1,0 +1,61 @@
+"""What a first `up` would give, worked out with no engine, cloud or host."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from gpufleet.planning import outputs
+from gpufleet.planning.deciding import Situation, decide
+from gpufleet.planning.model.decision import Decision, Observation
+from gpufleet.planning.model.nodes import Node
+from gpufleet.planning.model.runs import NewDisk, Timetable
+from gpufleet.planning.model.wants import Wants
+from gpufleet.planning.occupancy import mounts_of, multi_attach
+from gpufleet.planning.purchasing import Search
+from gpufleet.spec.unknown import UNKNOWN
+
+
+@dataclass(frozen=True)
+class Forecast:
+    decision: Decision
+    nodes: list[Node]
+    outputs: outputs.Outputs
+
+
+def forecast(wants: Wants, hosts: Sequence[Node], search: Search, now: float) -> Forecast:
+    """Offers' own placements stand in for Schedule's, which saves solving the stack twice."""
+    # A disk that is given by its id can't be looked up, just as one whose id a preview doesn't know yet.
+    unseen = tuple(replace(v, volume_id=UNKNOWN) if v.volume_id else v for v in wants.volumes)
+    situation = Situation(replace(wants, volumes=unseen), Decision(), Observation(tuple(hosts)), "", {}, now)
+    decision = decide(situation, search)
+    nodes = outputs.in_order([*decision.nodes, *decision.planned])
+    timetable = _timetable(wants, decision, nodes)
+    fleets = {fleet.name for fleet in wants.cloud_fleets} | {node.fleet for node in nodes}
+    result = {
+        "hourly_cost": outputs.hourly_cost(nodes),
+        "fleets": outputs.fleet_outputs(fleets, nodes, timetable),
+        "volumes": outputs.volume_outputs(wants.volumes, {}, timetable, {}),
+        "jobs": outputs.job_outputs(timetable),
+        "optimal": decision.optimal,
+        "bound": decision.gpu_bound,
+        "cost_bound": round(decision.cost_bound, 6),
+    }
+    return Forecast(decision, nodes, result)
+
+
+def _timetable(wants: Wants, decision: Decision, nodes: Sequence[Node]) -> Timetable:
+    busy: Counter[str] = Counter()
+    for run in decision.runs.values():
+        for rank in run.ranks:
+            busy[rank.node] += len(rank.share.blocks)
+    mounts = mounts_of(decision.runs.values(), wants.jobs, multi_attach(wants.volumes, {}))
+    node_zones = {node.name: node.zone for node in nodes}
+    zones = decision.spare_zones | {mount.volume: node_zones[mount.node] or "" for mount in mounts.values()}
+    return Timetable(
+        nodes=tuple(nodes),
+        runs=decision.runs,
+        unplaced=decision.unplaced,
+        mounts=tuple(mounts[key] for key in sorted(mounts)),
+        disks={volume.name: NewDisk(volume.zone or zones.get(volume.name, "")) for volume in wants.volumes},
+        busy_blocks=busy,
+    )

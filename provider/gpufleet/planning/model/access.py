@@ -1,0 +1,36 @@
+"""How to reach a host."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Hop:
+    hostname: str
+    user: str
+    port: int = 22
+    key: str | None = None  # names a private key in a Keyring; None uses the SSH agent
+    host_key: str | None = None  # "TYPE BASE64" from the configuration, which beats known_hosts
+    pinned_key: str | None = None  # "TYPE BASE64" seen at first contact, which known_hosts beats
+
+
+@dataclass(frozen=True)
+class Route:
+    target: Hop | None = None  # None is this machine, with no SSH
+    jump: Hop | None = None
+
+    @property
+    def identity(self) -> str:
+        """A host is its address, port and route."""
+        hops = [f"{hop.hostname.lower()}:{hop.port}" for hop in (self.target, self.jump) if hop]
+        return " via ".join(hops) or "this machine"
+
+
+# Private keys by name. They travel apart from routes, so that only they are Pulumi secrets.
+Keyring = dict[str, str]
+
+STACK_KEY_PREFIX = "stack-"
+
+
+def stack_key(owner: str) -> str:
+    """The name of a Claim's own key, which opens its cloud nodes."""
+    return STACK_KEY_PREFIX + owner

@@ -1,0 +1,49 @@
+"""What a machine has."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Arch = Literal["x86", "arm"]
+Vendor = Literal["nvidia", "amd", "google", "intel", "tenstorrent"]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One accelerator. Those of vendor `google` are TPUs."""
+
+    vendor: Vendor
+    name: str  # the short name that catalogs use: H100, MI300X, Gaudi2, n300, v5litepod-8
+    memory_mib: int
+    index: int = 0  # as the vendor's tool counts
+    uuid: str | None = None
+    numa_node: int | None = None
+    island: int | None = None  # equal for GPUs that NVLink joins
+    compute_capability: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What requests are compared with."""
+
+    cpus: int
+    memory_mib: int
+    gpus: tuple[Gpu, ...] = ()
+    arch: Arch = "x86"
+    disk_gb: int | None = None  # None where unknown, or in a catalog row whose disk we size
+
+
+@dataclass(frozen=True)
+class Cpu:
+    id: int
+    numa_node: int | None = None
+    core: int | None = None  # equal for the threads of one core
+
+
+@dataclass(frozen=True)
+class HostFacts:
+    """What the shim finds on a host. Nothing in it changes from one minute to the next."""
+
+    shape: Shape
+    cpus: tuple[Cpu, ...] = ()  # those that the shim may use
+    addresses: tuple[str, ...] = ()  # without loopback; the default route's comes first
+    container_runtime: Literal["docker", "podman"] | None = None

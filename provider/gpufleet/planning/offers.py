@@ -1,0 +1,220 @@
+"""From catalog rows to the offers that a fleet may buy, with every rejection counted."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from gpufleet.planning.blocks import divisible
+from gpufleet.planning.matching import Mismatch, allowed_zones, describe_tally, place_mismatch, shape_mismatch
+from gpufleet.planning.model.cloud import Account, Machine
+from gpufleet.planning.model.hardware import Shape
+from gpufleet.planning.model.offers import Offer
+from gpufleet.planning.model.requirements import Filters
+from gpufleet.planning.model.wants import CloudFleet
+from gpufleet.planning.wording import dollars
+
+DEFAULT_DISK_GB = 100
+
+# Gives the offer, perhaps changed, or the reason to drop it.
+Step = Callable[[Offer], Offer | Mismatch]
+
+_UNAVAILABLE = {
+    "no-quota": Mismatch("quota", "are over the account's quota"),
+    "reservation-full": Mismatch("reservation-full", "are in a full reservation"),
+}
+_OTHER_ZONE = Mismatch("zone", "are in another availability zone")
+_NO_SUBNET = Mismatch("subnet", "are in a region where the backend's `network` has no subnet")
+_RESERVATION_ONLY = Mismatch("reservation", "are sold only in a reservation")
+
+
+@dataclass(frozen=True)
+class OfferSearch:
+    offers: tuple[Offer, ...]  # in buying order
+    explanation: str  # never empty; show it when the offers are not enough
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    """The offers that are left, and why the others went."""
+
+    offers: tuple[Offer, ...]
+    rejected: Mapping[Mismatch, int] = field(default_factory=dict)
+
+    def through(self, *steps: Step) -> "Shortlist":
+        kept, reasons = [], []
+        for offer in self.offers:
+            for step in steps:
+                result = step(offer)
+                if isinstance(result, Mismatch):
+                    reasons.append(result)
+                    break
+                offer = result
+            else:
+                kept.append(offer)
+        return Shortlist(tuple(kept), Counter(self.rejected) + Counter(reasons))
+
+    def tally(self) -> str:
+        counts = Counter(self.rejected)
+        counts.update(_UNAVAILABLE[offer.unavailable] for offer in self.offers if offer.unavailable)
+        return describe_tally(len(self.offers) + sum(self.rejected.values()), "offers", counts)
+
+
+def in_accounts(offers: Iterable[Offer], accounts: Mapping[str, Account]) -> Shortlist:
+    """Rows outside the stack's backends and regions were never candidates, so they are not counted."""
+    regions = {name: account.regions for name, account in accounts.items()}
+    return Shortlist(
+        tuple(
+            offer
+            for offer in offers
+            if (allowed := regions.get(offer.backend, ())) is None or offer.region in allowed
+        )
+    )
+
+
+def suitable(fleet: CloudFleet, accounts: Mapping[str, Account]) -> tuple[Step, ...]:
+    """The steps that need no cloud. They follow the reservation's."""
+    return (
+        _sold_here,
+        _meets_resources(fleet),
+        lambda offer: _misplaced(fleet.filters, offer) or offer,
+        lambda offer: _in_region_of_a_zone(fleet.filters, offer),
+        lambda offer: _has_subnet(accounts[offer.backend], offer),
+        _with_disk(fleet),
+    )
+
+
+def in_zones(filters: Filters) -> Step:
+    """Narrows zones to the fleet's. It follows the cloud's answer, if there is one."""
+
+    def step(offer: Offer) -> Offer | Mismatch:
+        if offer.zones == ():
+            return Mismatch("zone", "are sold in no zone that the network reaches")
+        if filters.zones is None:
+            return offer
+        zones = allowed_zones(offer.zones, _zones_of_region(filters.zones, offer))
+        return replace(offer, zones=zones) if zones else _OTHER_ZONE
+
+    return step
+
+
+def in_buying_order(offers: Iterable[Offer], filters: Filters) -> tuple[Offer, ...]:
+    turn = {name: index for index, name in reversed(list(enumerate(filters.reservations or ())))}
+
+    def rank(offer: Offer) -> tuple[object, ...]:
+        reserved = turn.get(offer.reservation.id, 0) if offer.reservation else 0
+        # At one price on-demand beats spot. The rest only makes the order independent of the catalog's.
+        return (
+            bool(offer.unavailable), reserved, offer.price, offer.spot, offer.backend, offer.region,
+            offer.instance_type, offer.shape.gpus[0].name if offer.shape.gpus else "", offer.zones or (),
+        )  # fmt: skip
+
+    return tuple(sorted(offers, key=rank))
+
+
+def unmet(fleet: CloudFleet, offer: Offer, machine: Machine) -> str | None:
+    """Why a node, bought as `offer`, no longer meets its fleet's spec. Today's prices play no part."""
+    shape = offer.shape
+    # An image can force a larger disk than was ordered, and a new node would get the same.
+    if machine.disk_gb and (shape.disk_gb is None or shape.disk_gb not in fleet.requirements.disk_gb):
+        shape = replace(shape, disk_gb=machine.disk_gb)
+    mismatch = _wrong_shape(fleet, shape) or _misplaced(fleet.filters, offer, machine)
+    if mismatch is None:
+        ungrouped = fleet.cluster and machine.group is None and takes_group(offer)
+        return "it is in no placement group, and cannot join one" if ungrouped else None
+    reason = f"it {mismatch.counted(1).removeprefix('1 ')}"
+    return f"{reason} ({mismatch.hint})" if mismatch.hint else reason
+
+
+def takes_group(offer: Offer) -> bool:
+    """Whether a cluster of this offer goes in a placement group of ours."""
+    return offer.clusterable and not (offer.reservation and offer.reservation.own_placement)
+
+
+def describe_offer(offer: Offer, zone: str = "") -> str:
+    """Gives "aws us-east-1a p5.48xlarge (H100:8, spot, $21.50/h)"."""
+    gpus = offer.shape.gpus
+    details = (
+        f"{gpus[0].name}:{len(gpus)}" if gpus else "",
+        "spot" if offer.spot else "",
+        f"reservation {offer.reservation.id}" if offer.reservation else "",
+        dollars(offer.price),
+    )
+    place = zone if zone.startswith(offer.region) else f"{offer.region} zone {zone}" if zone else offer.region
+    return f"{offer.backend} {place} {offer.instance_type} ({', '.join(filter(None, details))})"
+
+
+def _sold_here(offer: Offer) -> Offer | Mismatch:
+    return _RESERVATION_ONLY if offer.reservation_only and not offer.reservation else offer
+
+
+def _wrong_shape(fleet: CloudFleet, shape: Shape) -> Mismatch | None:
+    mismatch = shape_mismatch(fleet.requirements, shape)
+    if mismatch or divisible(shape, fleet.blocks):
+        return mismatch
+    return Mismatch("blocks", f"cannot be split into {fleet.blocks} equal blocks")
+
+
+def _meets_resources(fleet: CloudFleet) -> Step:
+    # A catalog's rows share a few hundred shapes, and hashing one costs as much as judging it.
+    verdicts: dict[int, tuple[Shape, Mismatch | None]] = {}
+
+    def step(offer: Offer) -> Offer | Mismatch:
+        if id(offer.shape) not in verdicts:
+            verdicts[id(offer.shape)] = offer.shape, _wrong_shape(fleet, offer.shape)
+        return verdicts[id(offer.shape)][1] or offer
+
+    return step
+
+
+def _misplaced(filters: Filters, offer: Offer, machine: Machine | None = None) -> Mismatch | None:
+    # The offer of a machine that no stored order accounts for is a catalog row, and names no reservation.
+    reservation = offer.reservation.id if offer.reservation else machine.reservation if machine else None
+    return place_mismatch(
+        filters,
+        backend=offer.backend,
+        region=offer.region,
+        zones=(machine.ref.zone,) if machine else offer.zones,
+        instance_type=offer.instance_type,
+        spot=offer.spot,
+        price=offer.price,
+        reservation=reservation,
+    )
+
+
+def _zones_of_region(zones: tuple[str, ...], offer: Offer) -> tuple[str, ...]:
+    """A zone's name starts with its region's, except on Azure, where each region has zones 1, 2 and 3."""
+    if offer.zones is not None:
+        return zones
+    numbered = offer.backend == "azure"
+    return tuple(zone for zone in zones if zone.startswith(offer.region) or (numbered and zone.isdecimal()))
+
+
+def _in_region_of_a_zone(filters: Filters, offer: Offer) -> Offer | Mismatch:
+    return offer if filters.zones is None or _zones_of_region(filters.zones, offer) else _OTHER_ZONE
+
+
+def _has_subnet(account: Account, offer: Offer) -> Offer | Mismatch:
+    # A managed network has no ids until it is made, and then has a subnet in every region.
+    if account.networks is None or account.managed_network:
+        return offer
+    network = account.networks.get(offer.region)
+    return offer if network and network.subnets else _NO_SUBNET
+
+
+def _with_disk(fleet: CloudFleet) -> Step:
+    wanted = fleet.requirements.disk_gb
+    size = wanted.min or min(DEFAULT_DISK_GB, wanted.max or DEFAULT_DISK_GB)
+    sized: dict[int, tuple[Shape, Shape]] = {}
+
+    def step(offer: Offer) -> Offer:
+        if offer.shape.disk_gb is not None:
+            return offer
+        if id(offer.shape) not in sized:
+            sized[id(offer.shape)] = offer.shape, replace(offer.shape, disk_gb=size)
+        # On a whole catalog, `replace` would take longer than all the other steps together.
+        changed = object.__new__(Offer)
+        vars(changed).update(vars(offer), shape=sized[id(offer.shape)][1])
+        return changed
+
+    return step

@@ -1,0 +1,128 @@
+"""The stack's outputs. Their keys are public."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gpufleet.planning.model.cloud import Disk
+from gpufleet.planning.model.nodes import Node
+from gpufleet.planning.model.runs import Rank, Timetable
+from gpufleet.planning.model.wants import Volume
+from gpufleet.planning.occupancy import total_blocks
+from gpufleet.planning.roster import node_order
+from gpufleet.spec.unknown import is_unknown
+
+Outputs = dict[str, Any]
+
+
+def hourly_cost(nodes: Iterable[Node]) -> float:
+    """A stopped machine bills only for its disk."""
+    return round(sum(node.price for node in nodes if not node.stopped), 6)
+
+
+def fleet_outputs(fleets: Iterable[str], nodes: Sequence[Node], timetable: Timetable) -> Outputs:
+    latest = {node.place: node for node in timetable.nodes}
+    jobs: dict[str, list[str]] = {}
+    for run in timetable.runs.values():
+        for rank in run.ranks if not run.finished else ():
+            jobs.setdefault(rank.node, []).append(run.job)
+    outputs: Outputs = {name: {"nodes": []} for name in sorted(fleets)}
+    for node in nodes:
+        busy = timetable.busy_blocks.get(node.name, 0)
+        outputs[node.fleet]["nodes"].append(
+            _node(latest.get(node.place, node), busy, jobs.get(node.name, []))
+        )
+    return outputs
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=node_order)
+
+
+def _node(node: Node, busy: int, jobs: Sequence[str]) -> Outputs:
+    status, reason = node.status, node.reason
+    if node.reachable and not node.bare:
+        status = "busy" if busy else "idle"
+        reason = f"runs {', '.join(sorted(jobs))}" if jobs else "held by another stack" if busy else "no job"
+    elif busy and status == "idle":
+        status = "busy"
+    if node.reachable and node.health in ("warning", "failure"):
+        reason = node.health_reason
+    silent = node.reachable is False and status != "provisioning"
+    return {
+        "name": node.name,
+        "backend": node.backend,
+        "region": node.offer and node.offer.region,
+        "zone": node.zone or None,
+        "instance_type": node.offer and node.offer.instance_type,
+        "instance_id": node.machine and node.machine.ref.id,
+        "spot": bool(node.offer and node.offer.spot),
+        "price": node.price,
+        "hostname": None if is_unknown(node.hostname or "") else node.hostname,
+        "internal_ip": node.internal_ip,
+        "status": status,
+        "reason": reason,
+        "reachable": node.reachable,
+        "health": "unreachable" if silent else node.health or "unknown",
+        "total_blocks": total_blocks(node),
+        "busy_blocks": busy,
+    }
+
+
+def job_outputs(timetable: Timetable) -> Outputs:
+    jobs: Outputs = {
+        name: {"status": why.status, "reason": why.reason, "placements": []}
+        for name, why in timetable.unplaced.items()
+    }
+    for name, run in timetable.runs.items():
+        jobs[name] = {
+            "status": run.status,
+            "reason": run.reason,
+            "placements": [_placement(r) for r in run.ranks],
+        }
+    return dict(sorted(jobs.items()))
+
+
+def _placement(rank: Rank) -> Outputs:
+    share = rank.share
+    return {
+        "node": rank.node,
+        "blocks": list(share.blocks),
+        "gpus": list(share.gpus),
+        "cpus": list(share.cpus),
+        "memory_mib": share.memory_mib,
+    }
+
+
+def volume_outputs(
+    volumes: Sequence[Volume],
+    disks: Mapping[str, Disk],
+    timetable: Timetable,
+    devices: Mapping[tuple[str, str], str],
+) -> Outputs:
+    """`devices` has the cloud's name for each attachment that exists, by volume and node."""
+    fleets = {node.name: node.fleet for node in timetable.nodes}
+    outputs = {}
+    for volume in volumes:
+        disk, planned = disks.get(volume.name), timetable.disks.get(volume.name)
+        size = disk.size_gb if disk and volume.volume_id else volume.size_gb
+        outputs[volume.name] = {
+            "backend": volume.backend,
+            "region": volume.region,
+            "zone": (planned and planned.zone) or None,
+            "volume_id": disk.ref.id
+            if disk
+            else None
+            if is_unknown(volume.volume_id or "")
+            else volume.volume_id,
+            "size_gb": size,
+            "attachments": [
+                {
+                    "node": mount.node,
+                    "fleet": fleets[mount.node],
+                    "device": devices.get((volume.name, mount.node)),
+                }
+                for mount in timetable.mounts
+                if mount.volume == volume.name
+            ],
+        }
+    return outputs

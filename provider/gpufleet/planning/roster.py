@@ -1,0 +1,183 @@
+"""Turns configured hosts and listed machines into nodes, with their names and what is remembered of them."""
+
+import ipaddress
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+
+from gpufleet.errors import GpufleetError
+from gpufleet.planning.model.access import Hop, Route, stack_key
+from gpufleet.planning.model.cloud import Account, Machine
+from gpufleet.planning.model.decision import Decision
+from gpufleet.planning.model.nodes import Node
+from gpufleet.planning.model.offers import Offer
+from gpufleet.planning.model.wants import CloudFleet, HostFleet, Wants
+from gpufleet.spec.unknown import is_unknown
+
+FindOffer = Callable[[Machine], Offer]
+
+
+def own_nodes(fleet: HostFleet, previous: Sequence[Node]) -> list[Node]:
+    """A host keeps its name wherever it moves in the list. A new one gets a name not used last time."""
+    before = {node.place: node for node in previous if node.fleet == fleet.name and not node.offer}
+    listed = {host.route.identity for host in fleet.hosts}
+    # In preview an address can be unknown; it then most likely stands for a host that we no longer find.
+    unmatched = iter([node for place, node in before.items() if place not in listed])
+    taken = {node.name for node in previous}
+    names = (name for number in count() if (name := f"{fleet.name}-{number}") not in taken)
+    pins = known_pins(node.route for node in previous if not node.offer)
+    nodes = []
+    for host in fleet.hosts:
+        known = not is_unknown(host.route.identity)
+        old = before.get(host.route.identity) if known else next(unmatched, None)
+        node = old or Node(next(names), fleet.name)
+        route = with_pins(host.route, pins) if known or not old else old.route
+        node = replace(node, route=route, blocks=host.blocks, cluster=fleet.cluster)
+        nodes.append(node if known else replace(node, reachable=None, reason="its address is not known yet"))
+    return nodes
+
+
+def unknown_places(wants: Wants, nodes: Iterable[Node]) -> set[str]:
+    """The own hosts that can't be asked in this preview."""
+    known = {
+        host.route.identity
+        for fleet in wants.host_fleets
+        for host in fleet.hosts
+        if not is_unknown(repr(host.route))
+    }
+    return {node.place for node in nodes if not node.offer and node.place not in known}
+
+
+def cloud_nodes(
+    wants: Wants,
+    accounts: Mapping[str, Account],
+    machines: Collection[Machine],
+    previous: Decision,
+    find_offer: FindOffer,
+) -> list[Node]:
+    """One for each listed machine, and for each remembered one that the cloud no longer lists."""
+    fleets = {fleet.name: fleet for fleet in wants.cloud_fleets}
+    before = {node.machine.ref: node for node in (*previous.leaving, *previous.nodes) if node.machine}
+    missing = {node.machine.ref: node for node in previous.nodes if node.machine}
+    # Only the last order's own machines can have ended unseen, and only those with no successor matter.
+    planned = {node.name for node in previous.planned} - {m.name for m in machines if not has_ended(m)}
+    ordered = [
+        offer for order in previous.orders.values() for batch in order.batches for offer in batch.offers
+    ]
+    jump_pins = known_pins(Route(n.route.jump) for n in previous.nodes if n.route and n.route.jump)
+    nodes = []
+    for machine in machines:
+        was_kept = missing.pop(machine.ref, None)
+        old = before.get(machine.ref)
+        unseen = not old and machine.name in planned and bought_as(machine, ordered)
+        if has_ended(machine) and not was_kept and not unseen:
+            continue  # ended machines linger in listings
+        offer = old.offer if old else bought_as(machine, ordered) or find_offer(machine)
+        route = cloud_route(machine, accounts[machine.ref.backend])
+        if route and route.target:
+            # The key is the machine's, not its address's: addresses change, and are handed on.
+            pin = old.route.target.pinned_key if old and old.route and old.route.target else None
+            route = replace(with_pins(route, jump_pins), target=replace(route.target, pinned_key=pin))
+        node = old or Node(machine.name, machine.fleet, "provisioning", "bought")
+        if old and not was_kept:
+            # The run that was to end it failed first, so it is judged afresh, and as if it held a job.
+            node = replace(old, status="busy")
+        node = replace(node, machine=machine, offer=offer, route=route or node.route)
+        nodes.append(in_fleet(replace(node, internal_ip=machine.private_ip), fleets.get(machine.fleet)))
+    for node in missing.values():
+        assert node.machine
+        nodes.append(replace(node, machine=replace(node.machine, state="terminated", reason=UNLISTED)))
+    return sorted(nodes, key=node_order)
+
+
+UNLISTED = "the cloud no longer lists it"
+
+
+def node_order(node: Node) -> tuple[str, int, str, str]:
+    return node.fleet, len(node.name), node.name, node.place
+
+
+def has_ended(machine: Machine) -> bool:
+    return machine.state in ("terminating", "terminated")
+
+
+def worth_asking(node: Node) -> bool:
+    """One that the cloud no longer lists is asked too: if it answers, we are looking in the wrong account."""
+    machine = node.machine
+    return not node.bare and (machine is None or machine.state == "running" or machine.reason == UNLISTED)
+
+
+def in_fleet(node: Node, fleet: CloudFleet | None) -> Node:
+    return replace(node, blocks=fleet.blocks, cluster=fleet.cluster, bare=not fleet.shim) if fleet else node
+
+
+def bought_as(machine: Machine, offers: Iterable[Offer]) -> Offer | None:
+    for offer in offers:
+        if (
+            (offer.backend, offer.region) == (machine.ref.backend, machine.ref.region)
+            and (offer.instance_type, offer.spot) == (machine.instance_type, machine.spot)
+            and (not offer.zones or machine.ref.zone in offer.zones)
+            and (not offer.reservation or offer.reservation.id == machine.reservation)
+            and offer.key == machine.offer_key
+        ):
+            shape = replace(offer.shape, disk_gb=machine.disk_gb or offer.shape.disk_gb)
+            return replace(offer, shape=shape, zones=(machine.ref.zone,))
+    return None
+
+
+def cloud_route(machine: Machine, account: Account) -> Route | None:
+    """A jump host, or an account without public addresses, reaches machines by their private ones."""
+    address = machine.public_ip if account.public_ips and not account.jump else machine.private_ip
+    address = address or (machine.private_ip if machine.state == "running" else None)
+    return Route(Hop(address, machine.user, key=stack_key(machine.owner)), account.jump) if address else None
+
+
+def known_pins(routes: Iterable[Route | None]) -> dict[str, str]:
+    pins = {}
+    for route in filter(None, routes):
+        if route.target and route.target.pinned_key:
+            pins[route.identity] = route.target.pinned_key
+        if route.jump and route.jump.pinned_key:
+            pins[Route(route.jump).identity] = route.jump.pinned_key
+    return pins
+
+
+def with_pins(route: Route, pins: Mapping[str, str]) -> Route:
+    return Route(
+        route.target and replace(route.target, pinned_key=pins.get(route.identity)),
+        route.jump and replace(route.jump, pinned_key=pins.get(Route(route.jump).identity)),
+    )
+
+
+def keeping_pins(route: Route | None, first: Route | None) -> Route | None:
+    """The route to a cloud node, with the host key that an earlier route to the same machine saw."""
+    if route and route.target and first and first.target and first.target.pinned_key:
+        return replace(route, target=replace(route.target, pinned_key=first.target.pinned_key))
+    return route
+
+
+def internal_ip(node: Node, fleet: HostFleet, given: str | None) -> str | None:
+    """The address at which the other ranks of a job reach one of the user's own hosts."""
+    if node.facts is None:
+        return given
+    addresses = [ipaddress.ip_address(text) for text in node.facts.addresses]
+    where = f"fleets.{fleet.name}: {node.place}"
+    has = ", ".join(node.facts.addresses) or "only loopback"
+    if given:
+        wanted = ipaddress.ip_address(given)
+        if wanted not in addresses and not wanted.is_loopback:
+            raise GpufleetError(
+                f"{where} has no address {given}. Set its internal_ip to one of its own: {has}."
+            )
+        return given
+    if fleet.network:
+        network = ipaddress.ip_network(fleet.network, strict=False)
+        inside = [a for a in (*addresses, ipaddress.ip_address("127.0.0.1")) if a in network]
+        if not inside:
+            raise GpufleetError(
+                f"{where} has no address in network {fleet.network}. "
+                f"Set a network that holds one of its own: {has}."
+            )
+        return str(inside[0])
+    likely = sorted(addresses, key=lambda a: (a.version, str(a) != node.hostname, not a.is_private))
+    return str(likely[0]) if likely else "127.0.0.1"

@@ -1,0 +1,31 @@
+"""All that Offers' decision depends on, but for the offers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpufleet.planning.ledger import Ledger, reconcile
+from gpufleet.planning.model.decision import Decision, Observation
+from gpufleet.planning.model.nodes import Node
+from gpufleet.planning.model.runs import Run
+from gpufleet.planning.model.wants import Wants
+
+
+@dataclass(frozen=True)
+class Situation:
+    wants: Wants
+    previous: Decision
+    observation: Observation
+    owner: str
+    fleet_envs: Mapping[str, str]
+    now: float
+
+    def ledger(self, nodes: Sequence[Node], remembered: Mapping[str, Run]) -> Ledger:
+        return reconcile(
+            self.wants.jobs,
+            remembered,
+            nodes,
+            self.observation.sightings,
+            owner=self.owner,
+            fleet_envs=self.fleet_envs,
+            now=self.now,
+        )

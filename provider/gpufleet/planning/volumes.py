@@ -1,0 +1,154 @@
+"""Which disk a volume is, and the edits of volumes that are refused because they would lose data."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from gpufleet.errors import GpufleetError
+from gpufleet.planning.model.cloud import VOLUME_TAG, Disk
+from gpufleet.planning.model.nodes import Node, Sightings, report_of
+from gpufleet.planning.model.wants import Volume
+from gpufleet.spec.unknown import holds_unknown, is_unknown
+
+
+def can_be_looked_up(volume: Volume) -> bool:
+    return not holds_unknown([volume.backend, volume.region, volume.volume_id])
+
+
+def tagged_disk(name: str, listed: Sequence[Disk]) -> Disk | None:
+    """A copy, as from a backup, can carry a disk's tags. A guess between the two could be the stale one."""
+    disks = [disk for disk in listed if disk.name == name]
+    if len(disks) > 1:
+        ids = " and ".join(sorted(disk.ref.id for disk in disks))
+        raise GpufleetError(
+            f"volumes.{name}: {ids} each carry its tags. Take the tag {VOLUME_TAG} off the copy."
+        )
+    return disks[0] if disks else None
+
+
+def with_holders(name: str, disk: Disk, nodes: Sequence[Node], sightings: Sightings, owner: str) -> Disk:
+    # Azure gives one id back in varying letter case.
+    ours = {node.machine.ref.id.lower() for node in nodes if node.machine and not node.bare}
+    strangers = [
+        attachment.machine.id or "another machine"
+        for attachment in disk.attachments
+        if attachment.machine.id.lower() not in ours
+    ]
+    writers = [
+        node.name
+        for node in nodes
+        if (report := report_of(node, sightings))
+        for mount in report.mounts
+        if (mount.owner, mount.volume) == (owner, name) and not mount.read_only
+    ]
+    return replace(disk, strangers=tuple(sorted(strangers)), writers=tuple(writers))
+
+
+def unprotected(volumes: Sequence[Volume], disks: Mapping[str, Disk]) -> list[Disk]:
+    """Those with `retain: true` that a `destroy` would still delete."""
+    kept = [volume.name for volume in volumes if volume.retain and not volume.volume_id]
+    return [disks[name] for name in kept if name in disks and not disks[name].retained]
+
+
+def volume_faults(
+    wanted: Sequence[Volume],
+    before: Sequence[Volume],
+    disks: Mapping[str, Disk],
+    disks_before: Mapping[str, Disk],
+) -> list[str]:
+    """`disks` has what exists of both the wanted and the earlier volumes, as they were last defined."""
+    names = {volume.name for volume in wanted}
+    old = {volume.name: volume for volume in before}
+    faults = [
+        dropping_fault(volume.name, disks[volume.name])
+        for volume in before
+        if volume.name not in names and volume.name in disks
+        # `retain: true` counts only once it is on the disk, since the `up` that set it may have failed.
+        if not volume.volume_id and not disks[volume.name].retained and volume.retain is not False
+    ]
+    for volume in wanted:
+        disk, known = disks.get(volume.name), disks_before.get(volume.name)
+        if disk:
+            # Where the last definition has no disk, there is nothing that a new one would replace.
+            same = known.ref == disk.ref if known else disk.name == volume.name
+            faults += editing_faults(volume, old.get(volume.name) if same else None, disk)
+        elif not can_be_looked_up(volume):
+            continue
+        elif volume.volume_id:
+            faults.append(
+                f"volumes.{volume.name}.volume_id: {volume.backend} has no volume {volume.volume_id} in "
+                f"{volume.region}. Check the id, the region and the account."
+            )
+        elif known:
+            faults.append(missing_fault(volume.name, known))
+    return faults + list(_twice(disks, names))
+
+
+def missing_fault(name: str, disk: Disk) -> str:
+    return (
+        f"volumes.{name}: its disk {disk.ref.id} no longer exists. Check that your credentials are for the "
+        "right account. If a `pulumi destroy` was cut short, run it again. Otherwise give the volume_id of a "
+        "restored disk or, for an empty one, another name."
+    )
+
+
+def dropping_fault(name: str, disk: Disk) -> str:
+    return (
+        f"volumes.{name}: dropping or renaming it would delete {disk.ref.id} and its data. Put it "
+        "back with `retain: true` to keep the disk or `retain: false` to delete it, run `pulumi up`, and "
+        "then drop it."
+    )
+
+
+def registering_faults(volume: Volume, disk: Disk, owner: str) -> Iterator[str]:
+    if volume.volume_id and disk.owner == owner and not disk.retained:
+        yield (
+            f"volumes.{volume.name}.volume_id: this stack made {disk.ref.id} as volume {disk.name}, and "
+            f"would still delete it. Declare {disk.name} with `retain: true`, run `pulumi up`, and drop it; "
+            f"then it can be registered. If it is only a copy, take the tag {VOLUME_TAG} off it."
+        )
+
+
+def editing_faults(volume: Volume, old: Volume | None, disk: Disk) -> Iterator[str]:
+    where = f"volumes.{volume.name}"
+    fixed: list[tuple[str, object, object]] = [
+        ("backend", volume.backend, disk.ref.backend),
+        ("region", volume.region, disk.ref.region),
+        ("availability_zone", volume.zone or disk.ref.zone, disk.ref.zone),
+    ]
+    if old:
+        fixed.append(("volume_id", volume.volume_id, old.volume_id))
+    if not volume.volume_id:
+        fixed += [
+            ("type", (volume.type or disk.type).lower(), disk.type.lower()),
+            ("multi_attach", volume.multi_attach, disk.multi_attach),
+        ]
+        if old:
+            fixed += [
+                ("encrypted", volume.encrypted, old.encrypted),
+                ("iops", volume.iops or old.iops, old.iops),
+            ]
+        if volume.size_gb is not None and volume.size_gb < disk.size_gb:
+            fix = f"Set {disk.size_gb}GB or more."
+            yield f"{where}.size: {volume.size_gb}GB would shrink {disk.ref.id}. {fix}"
+    for key, new, existing in fixed:
+        if new != existing and not is_unknown(new):
+            yield (
+                f"{where}.{key}: {_shown(new)} would replace {disk.ref.id}, which has {_shown(existing)}. "
+                "Change it back, and add a volume of another name."
+            )
+
+
+def _twice(disks: Mapping[str, Disk], wanted: set[str]) -> Iterator[str]:
+    """Detaching or deleting a disk under one name would take it from the jobs that use the other."""
+    first: dict[str, str] = {}
+    for name, disk in sorted(disks.items()):
+        other = first.setdefault(disk.ref.id, name)
+        if other != name and wanted & {name, other}:
+            yield (
+                f"volumes.{name} and volumes.{other} are both {disk.ref.id}. Keep one; to rename a volume, "
+                "drop it with `retain: true` in one `pulumi up` and register it in the next."
+            )
+
+
+def _shown(value: object) -> str:
+    return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,146 @@
+"""A fleet of three machines for the lifecycle tests, with no cloud and no hosts: a test says what is seen."""
+
+from dataclasses import replace
+
+from gpufleet.planning.deciding import Situation, decide
+from gpufleet.planning.ledger import labels
+from gpufleet.planning.model.cloud import Account, Machine, Ref
+from gpufleet.planning.model.decision import Decision, Observation, Territory
+from gpufleet.planning.model.hardware import Gpu, HostFacts, Shape
+from gpufleet.planning.model.nodes import Answer, Silence, holder
+from gpufleet.planning.model.offers import Offer
+from gpufleet.planning.model.requirements import Filters, Requirements, Span
+from gpufleet.planning.model.runs import Timetable
+from gpufleet.planning.model.tasks import HostReport, TaskReport
+from gpufleet.planning.model.wants import CloudFleet, Job, Wants
+from gpufleet.planning.offers import OfferSearch
+from gpufleet.planning.roster import cloud_nodes, worth_asking
+from gpufleet.planning.timetabling import Agenda, make_timetable
+
+OWNER = "0123456789ab"
+SHAPE = Shape(4, 16384, (Gpu("nvidia", "L4", 24576),), disk_gb=100)
+OFFER = Offer("aws", "here", "small", SHAPE, 1.0, zones=("here-a",), clusterable=False)
+ACCOUNT = Account("aws")
+HOUR = 3600
+
+
+def job(name, **keys):
+    return Job(name, Requirements(gpu_count=Span(1, 1)), **{"fingerprint": "one", **keys})
+
+
+class World:
+    """`up` carries out both decisions as the resources would."""
+
+    def __init__(self, *jobs, **fleet):
+        self.fleet = CloudFleet(
+            "pool", **{"min": 3, "target": 3, "max": 3, **fleet}, filters=Filters(spot_policy="auto")
+        )
+        self.jobs, self.now, self.bought = list(jobs), 1e6, 0
+        self.machines, self.tasks, self.reports = {}, {}, {}  # by id
+        self.silent, self.impaired, self.started = set(), set(), []
+        self.silence = Silence("no answer")
+        self.decision, self.timetable = Decision(), Timetable()
+
+    def id_of(self, name):
+        return next(id for id, machine in self.machines.items() if machine.name == name)
+
+    def node(self, name):
+        return next(node for node in self.decision.nodes if node.name == name)
+
+    def host_of(self, job, rank=0):
+        return self.id_of(self.timetable.runs[job].ranks[rank].node)
+
+    def end(self, job, state, rank=0):
+        tasks, id = self.tasks[self.host_of(job, rank)], self.timetable.runs[job].task_id(rank)
+        tasks[id] = replace(tasks[id], state=state, reason="" if state == "done" else f"it {state}")
+
+    def running(self):
+        return sorted(task.job for tasks in self.tasks.values() for task in tasks.values() if task.active)
+
+    def decide(self):
+        wants = Wants((ACCOUNT,), (self.fleet,), jobs=tuple(self.jobs))
+        nodes = self._nodes(wants)
+        impaired = frozenset(self.machines[id].ref for id in self.impaired & self.machines.keys())
+        observation = Observation(tuple(nodes), self._sightings(nodes), impaired, shim_version="1")
+        situation = Situation(wants, self.decision, observation, OWNER, {}, self.now)
+        decision = decide(situation, lambda *_: OfferSearch((OFFER,), "1 offer"))
+        return replace(decision, territories=(Territory(ACCOUNT, ("here",)),))
+
+    def up(self, later=0):
+        self.now += later
+        self.decision = decision = self.decide()
+        new = [
+            self._buy(slot) for order in decision.orders.values() for b in order.batches for slot in b.slots
+        ]
+        wants = Wants(cloud_fleets=(self.fleet,))
+        fresh = cloud_nodes(wants, {"aws": ACCOUNT}, new, Decision(), lambda _: OFFER)
+        nodes = (*decision.nodes, *(replace(node, status="idle", reachable=True) for node in fresh))
+        finished = {name: run for name, run in decision.runs.items() if run.finished}
+        agenda = Agenda(OWNER, tuple(self.jobs), nodes, finished=finished, unplaced=decision.unplaced)
+        sightings = self._sightings(
+            [node for node in (*self.timetable.nodes, *nodes) if node.ref.id in self.machines]
+        )
+        self.timetable = make_timetable(agenda, self.timetable, sightings, self.now)
+        self._carry_out()
+        for node in decision.leaving:
+            self.lose(node.ref.id)
+        return decision
+
+    def lose(self, id):
+        self.machines.pop(id, None)
+        self.tasks.pop(id, None)
+
+    def _carry_out(self):
+        for place, ids in self.timetable.stops.items():
+            tasks = self.tasks[place.partition(":")[2]]
+            tasks.update({id: replace(tasks[id], state="stopped") for id in ids})
+        for run in self.timetable.runs.values():
+            for number, rank in enumerate(run.ranks):
+                host, id = rank.place.partition(":")[2], run.task_id(number)
+                if (
+                    rank.state == "assigned"
+                    and host not in self.silent
+                    and id not in self.tasks.get(host, [id])
+                ):
+                    self.tasks[host][id] = TaskReport(
+                        id, OWNER, run.job, rank.share, "running", labels(run, number)
+                    )
+                    self.started.append(run.job)
+
+    def _buy(self, slot):
+        self.bought += 1
+        id, address = f"m{self.bought}", f"127.0.0.{self.bought}"
+        ref = Ref("aws", "here", "here-a", id)
+        self.tasks[id] = {}
+        self.machines[id] = Machine(
+            ref,
+            OWNER,
+            "pool",
+            slot,
+            "t",
+            "small",
+            OFFER.key,
+            "running",
+            "me",
+            self.now,
+            False,
+            address,
+            address,
+            100,
+        )
+        return self.machines[id]
+
+    def _nodes(self, wants):
+        return cloud_nodes(wants, {"aws": ACCOUNT}, self.machines.values(), self.decision, lambda _: OFFER)
+
+    def _sightings(self, nodes):
+        sightings = {}
+        for node in filter(worth_asking, nodes):
+            id = node.ref.id
+            if id in self.silent or id not in self.machines:
+                sightings[node.place] = self.silence
+                continue
+            tasks = tuple(self.tasks[id].values())
+            report = HostReport(HostFacts(SHAPE), self.now, "1", True, (holder(OWNER, node.name),), id, tasks)
+            sightings[node.place] = Answer(replace(report, **self.reports.get(id, {})), node.route)
+        return sightings
