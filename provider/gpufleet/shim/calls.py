@@ -1,0 +1,83 @@
+"""The calls that the client makes. Each imports only what it needs, since it is compiled on every call."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any
+
+from .errors import Refusal
+from .folder import Folder, Json
+from .tasks import ACTIVE, Task
+
+REPLY = b"\n\0gpufleet\0"  # login scripts may print before it
+
+
+def answer(source: bytes) -> None:
+    """Reads one request from stdin, and writes its reply to stdout. A log follows its reply."""
+    request = json.loads(sys.stdin.buffer.readline())
+    try:
+        if not sys.platform.startswith("linux"):
+            raise Refusal(f"it runs {sys.platform}, and jobs need Linux")
+        folder = Folder.of_user()
+        folder.read_settings()
+        reply = {"result": _dispatch(folder, request, source)}
+    except (Refusal, OSError) as error:
+        reply = {"error": str(error)}
+    sys.stdout.buffer.write(REPLY + json.dumps(reply).encode() + b"\n")
+    sys.stdout.buffer.flush()
+    if request["call"] == "logs" and "result" in reply:
+        _send_log(folder, request)
+
+
+def _dispatch(folder: Folder, request: Json, source: bytes) -> Any:
+    call = request["call"]
+    if call == "observe":
+        from .observe import observe
+
+        return observe(folder)
+    if call in ("install", "uninstall"):
+        from .install import install, uninstall
+
+        if call == "install":
+            return install(folder, request["holder"], source)
+        return uninstall(folder, request["holder"], request["public_key"])
+    if call in ("mount", "unmount"):
+        from .volumes import mount, unmount
+
+        if call == "mount":
+            return mount(folder, request["mount"])
+        return unmount(folder, request["owner"], request["volume"])
+    if call in ("logs", "exec"):
+        return _locate(folder, request)
+    from . import control
+
+    if call == "start":
+        return control.start(folder, request["task"], sys.stdin.buffer, request["size"])
+    tasks = [Task.named(folder, request["owner"], task_id) for task_id in request["ids"]]
+    return {"stop": control.stop, "remove": control.remove}[call](tasks)
+
+
+def _locate(folder: Folder, request: Json) -> list[str]:
+    task = Task.named(folder, request["owner"], request["id"])
+    report = task.report()
+    if report is None:
+        raise Refusal(f"it has no task {request['id']} of this stack")
+    if request["call"] == "exec" and report["state"] != "running":
+        raise Refusal(f"job {report['job']} is not running: it is {report['state']}")
+    return folder.command("exec", task.path.name)
+
+
+def _send_log(folder: Folder, request: Json) -> None:
+    from . import logs
+
+    task = Task.named(folder, request["owner"], request["id"])
+
+    def keep_following() -> bool:
+        return request["follow"] and (task.report() or {}).get("state") in ACTIVE
+
+    try:
+        logs.copy(task.log, sys.stdout.buffer, request["tail"], keep_following)
+    except BrokenPipeError:
+        os._exit(0)  # a normal exit would flush again

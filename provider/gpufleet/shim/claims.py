@@ -1,0 +1,64 @@
+"""Machine-wide ownership of GPUs.
+
+A claim is a name in the abstract socket namespace. Every user sees it, only one can hold it, and the kernel
+frees it with its holder. Nothing listens on it.
+
+A GPU that the kernel does not show is known only by its tool's word, and virtual hosts may all give the same
+UUID. A stack that lists such hosts says that they differ, so there a claim keeps out only other stacks.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+from typing import Iterable
+
+from . import kernel
+from .errors import Refusal
+from .folder import Json, digest
+
+
+def _is_on_bus(gpu: Json) -> bool:
+    maker = kernel.read(f"/sys/bus/pci/devices/{gpu['bus']}/vendor")
+    return maker == "0x10de" if gpu["vendor"] == "nvidia" else bool(maker)
+
+
+def _name(gpu: Json) -> str | None:
+    identity = gpu["uuid"] or (_is_on_bus(gpu) and gpu["bus"])
+    return f"gpufleet-gpu-{digest(identity)}" if identity else None
+
+
+def claimed(gpus: list[Json], owners: Iterable[str]) -> set[int]:
+    """The GPUs that a claim keeps from these stacks, or from any one of them."""
+    claims = re.findall(r"@(gpufleet-gpu-\w+)-?(\w*)", kernel.read("/proc/net/unix")) if gpus else []
+    askers = set(map(digest, owners))
+    names = {name for name, owner in claims if askers != {owner}}
+    return {gpu["index"] for gpu in gpus if _name(gpu) in names}
+
+
+def take(gpus: list[Json], owner: str) -> list[socket.socket]:
+    """The claims last until the sockets are closed."""
+    held = []
+    for name, gpu in {_name(gpu): gpu for gpu in gpus}.items():
+        if name:
+            held.append(socket.socket(socket.AF_UNIX))
+            if not _claim(held[-1], gpu, owner):
+                release(held)
+                raise Refusal(f"GPU {gpu['index']} is held through another shim on this machine")
+    return held
+
+
+def _claim(handle: socket.socket, gpu: Json, owner: str) -> bool:
+    suffix = "" if _is_on_bus(gpu) else f"-{digest(owner)}-{os.urandom(8).hex()}"
+    try:
+        handle.bind(f"\0{_name(gpu)}{suffix}")
+    except OSError:
+        return False
+    # Bound first, so that of two rivals at least one sees the other.
+    return not suffix or not claimed([gpu], [owner])
+
+
+def release(held: list[socket.socket]) -> None:
+    for claim in held:
+        claim.close()

@@ -1,0 +1,254 @@
+"""A job with an image."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import socket
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from . import commands, devices, processes, uploads
+from .errors import JobFault
+from .folder import Json, replace, save
+from .job import Job, resolve, script, spawn
+from .runtime import SECONDS, Runtime, registry_of
+
+if TYPE_CHECKING:
+    from .job import Child, WaitForStep
+
+HOSTFILE = "/etc/gpufleet/hostfile"
+RESTART_SECONDS = 180
+# As process 1 a shell ignores SIGTERM. With the trap it waits for the running command, and starts no more.
+_TRAP = "trap 'exit 143' TERM; "
+_BEST_SHELL = "command -v bash >/dev/null && exec bash || exec sh"
+
+
+class _User(NamedTuple):
+    uid: int = 0
+    gid: int = 0
+    home: str = "/root"
+
+
+def _csv(*fields: str) -> str:
+    return ",".join(
+        '"' + field.replace('"', '""') + '"' if set(field) & set(',"\n') else field for field in fields
+    )
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
+
+
+class ContainerJob(Job):
+    @property
+    def _name(self) -> str:
+        return self.task.unique_name
+
+    @property
+    def _runtime(self) -> Runtime:
+        return Runtime(*self.task.status()["runtime"])
+
+    def launch(self, wait_for_step: WaitForStep) -> Child:
+        self.task.update(runtime=Runtime.find())
+        if self.task.status()["starts"] > 1:
+            self.clear()  # the runtime may have been down when the last attempt ended
+        binds = list(self.binds())
+        image = self._image(wait_for_step)
+        config = image.get("Config") or {}
+        user = self._user(image["Id"], self.program["user"] or config.get("User") or "")
+        working_dir = resolve(self.program["working_dir"] or ".", user.home, config.get("WorkingDir") or "/")
+        options = [f"--workdir={working_dir}", *self._limits(), *self._network(), *self._privileges()]
+        for source, target, read_only in binds:
+            fields = ("type=bind", f"source={source}", f"target={resolve(target, user.home, working_dir)}")
+            options.append("--mount=" + _csv(*fields, *(["readonly"] if read_only else [])))
+        own = {**devices.visibility(self.spec), "PYTHONUNBUFFERED": "1"}
+        self._create(image["Id"], options, self.variables(own, working_dir, user.home, HOSTFILE))
+        self._copy_files(user, working_dir)
+        return self._start()
+
+    def _image(self, wait_for_step: WaitForStep) -> Json:
+        name, runtime = self.program["image"], self._runtime
+        image = runtime.inspect("image", name)
+        if image:
+            return image
+        if runtime.name == "podman" and not registry_of(name):
+            name = f"docker.io/{name}"  # what Docker assumes; Podman would ask
+        with tempfile.TemporaryDirectory(dir=self.task.path) as private:
+            pull = spawn(runtime.pull_argv(name, self.program["registry_auth"], Path(private)))
+            said = wait_for_step(pull, f"pulling {name}")
+        image = runtime.inspect("image", name)
+        if image is None:
+            last_line = (said.strip().splitlines() or [""])[-1]
+            raise JobFault(f"cannot pull {name}: {commands.one_line(last_line)[-300:]}")
+        return image
+
+    def _user(self, image: str, user: str) -> _User:
+        """Who owns the copied files, and where `~` is. Only the image knows."""
+        name, _, group = user.partition(":")
+        if name in ("", "0", "root"):
+            return _User()
+        self._runtime.run("create", f"--name={self._name}", "--entrypoint=true", image)
+        accounts = (self._runtime.read(self._name, "/etc/passwd") or b"").decode(errors="replace")
+        self.clear()
+        for fields in (line.split(":") for line in accounts.splitlines()):
+            if len(fields) == 7 and name in (fields[0], fields[2]):
+                return _User(int(fields[2]), int(group if group.isdigit() else fields[3]), fields[5])
+        if not name.isdigit():
+            raise JobFault(f"user {name!r} does not exist in the image")
+        return _User(int(name), int(group) if group.isdigit() else 0, "/")
+
+    def _limits(self) -> list[str]:
+        usable, cpus, mib = self._runtime.limits(), self.share["cpus"], self.share["memory_mib"]
+        options = devices.container_options(self.spec["gpus"], self._runtime.name)
+        if cpus and "cpuset" in usable:
+            options.append("--cpuset-cpus=" + ",".join(map(str, cpus)))
+        elif cpus:
+            os.sched_setaffinity(0, cpus)  # a rootless container descends from us
+        if mib and "memory" in usable:
+            options += [f"--memory={mib}m", f"--memory-swap={mib}m"]
+        if self._runtime.name == "podman" and "memory" in usable:
+            options.append("--pids-limit=-1")  # its default of 2048 threads is too few for a large host
+        if self.program["shm_size_mib"] and "--ipc=host" not in options:
+            options.append(f"--shm-size={self.program['shm_size_mib']}m")
+        return options
+
+    def _network(self) -> list[str]:
+        if self.share["whole_host"]:
+            return ["--network=host"]
+        self.ports = [{**port, "host": port["host"] or _free_port()} for port in self.program["ports"]]
+        return [f"--publish={port['host']}:{port['container']}" for port in self.ports]
+
+    def _privileges(self) -> list[str]:
+        user = [f"--user={self.program['user']}"] if self.program["user"] else []
+        return user + (["--privileged"] if self.program["privileged"] else [])
+
+    def _shell(self) -> str | None:
+        """None where the image's or the job's entrypoint runs."""
+        uses_shell = self.program["commands"] and not self.program["entrypoint"]
+        return self.program["shell"] or "/bin/sh" if uses_shell else None
+
+    def _command(self, image: str) -> list[str]:
+        shell = self._shell()
+        if shell:
+            return [f"--entrypoint={shell}", image, "-c", _TRAP + script(self.program["commands"])]
+        if self.program["entrypoint"]:
+            first, *rest = self.program["entrypoint"]
+            entrypoint = json.dumps([first]) if self._runtime.name == "podman" else first
+            return [f"--entrypoint={entrypoint}", image, *rest, *self.program["commands"]]
+        return [image]
+
+    def _create(self, image: str, options: list[str], variables: dict[str, str]) -> None:
+        # A file of variables cannot hold line breaks. Those values go through the client's own environment.
+        awkward = {
+            name: value for name, value in variables.items() if len(value) > 8000 or set(value) & set("\r\n")
+        }
+        lines = "".join(f"{name}={value}\n" for name, value in variables.items() if name not in awkward)
+        with tempfile.TemporaryDirectory(dir=self.task.path) as private:
+            replace(Path(private, "env"), lines.encode())
+            argv = [commands.find(self._runtime.name), "create", f"--name={self._name}", "--log-driver=none"]
+            argv += ["--env-file=env", *(f"--env={name}" for name in awkward)]
+            save(Path(private, "plan"), {"argv": [*argv, *options, *self._command(image)], "env": awkward})
+            enter = self.task.folder.command("enter", f"{private}/plan")
+            created = commands.run(
+                commands.as_root(enter) if self._runtime.sudo else enter, SECONDS, cwd=private
+            )
+        if not created.ok:
+            raise JobFault(f"cannot create its container: {created.complaint}")
+
+    def _copy_files(self, user: _User, working_dir: str) -> None:
+        destinations = {}
+        for number, upload in enumerate(self.program["uploads"]):
+            path = resolve(upload["path"], user.home, working_dir)
+            if not (upload["skip_if_exists"] and self._runtime.entries(self._name, path) > 1):
+                destinations[number] = path
+        with tempfile.TemporaryFile(dir=self.task.path) as packed:
+            with tarfile.open(fileobj=packed, mode="w") as tar:
+                hostfile, text = tarfile.TarInfo(HOSTFILE[1:]), self.spec["hostfile"].encode()
+                hostfile.size, hostfile.mtime = len(text), int(time.time())
+                tar.addfile(hostfile, io.BytesIO(text))
+                if self.program["working_dir"] and not self._runtime.entries(self._name, working_dir):
+                    folder = tarfile.TarInfo(working_dir[1:])  # Docker would create it, but not Podman
+                    folder.type, folder.mode, folder.uid, folder.gid = (
+                        tarfile.DIRTYPE,
+                        0o755,
+                        user.uid,
+                        user.gid,
+                    )
+                    tar.addfile(folder)
+                uploads.repack(self.task.archive, destinations, tar, (user.uid, user.gid))
+            packed.seek(0)
+            keep_owners = ["--archive=false"] if self._runtime.name == "podman" else []
+            copied = self._runtime.run("cp", *keep_owners, "-", f"{self._name}:/", source=packed)
+        if not copied.ok:
+            raise JobFault(f"cannot copy its files into the container: {copied.complaint}")
+
+    def _state(self) -> Json:
+        return (self._runtime.inspect("container", self._name) or {}).get("State") or {}
+
+    def _is_up(self) -> bool:
+        """A daemon that is restarting shows no container, though they may all be running."""
+        state = self._state()
+        if not state:
+            processes.wait_until(
+                lambda: self._runtime.run("version", timeout=60).ok or processes.host_is_going_down(),
+                RESTART_SECONDS,
+            )
+        return bool((state or self._state()).get("Running"))
+
+    def _start(self) -> Child:
+        child = spawn(self._runtime.argv("start", "--attach", self._name))
+
+        def has_started() -> bool:
+            return not self._state().get("StartedAt", "0001").startswith("0001")
+
+        processes.wait_until(lambda: child.poll() is not None or has_started(), SECONDS)
+        if child.poll() and not has_started():
+            assert child.stdout
+            raise JobFault(f"cannot start its container: {child.stdout.read().decode(errors='replace')}")
+        return child
+
+    def reattach(self) -> Child | None:
+        """The client ends when Docker's daemon restarts, while the container may live on."""
+        if not self._is_up():
+            return None
+        time.sleep(1)
+        return spawn(self._runtime.argv("attach", "--no-stdin", "--sig-proxy=false", self._name))
+
+    def terminate(self, child: Child) -> None:
+        if child.poll() is None:
+            self._runtime.run("kill", "--signal=TERM", self._name, timeout=30)
+            shell = self._shell()
+            if shell:
+                self._runtime.run("exec", "--user=0", self._name, shell, "-c", "kill -TERM -1", timeout=30)
+
+    def is_running(self, child: Child) -> bool:
+        return child.poll() is None
+
+    def kill(self) -> None:
+        self._runtime.run("kill", self._name)
+
+    def result(self, status: int) -> tuple[int, str]:
+        state = self._state()
+        return state.get("ExitCode", status or 1), self.out_of_memory() if state.get("OOMKilled") else ""
+
+    def clear(self) -> None:
+        if self.task.status().get("runtime"):
+            at_once = ["--time=0"] if self._runtime.name == "podman" else []
+
+            def is_gone() -> bool:
+                removed = self._runtime.run("rm", "--force", "--volumes", *at_once, self._name)
+                return removed.ok or not self._is_up()
+
+            processes.wait_until(is_gone, None)
+
+    def exec_argv(self, command: list[str]) -> list[str]:
+        terminal = ["--tty"] if os.isatty(0) else []
+        inside = command or ["/bin/sh", "-c", _BEST_SHELL]
+        return self._runtime.argv("exec", "--interactive", *terminal, self._name, *inside)

@@ -1,0 +1,104 @@
+"""Block devices: finding one, judging whether it is blank, formatting and growing it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from . import commands, kernel
+from .commands import as_root
+from .errors import Refusal
+from .folder import Json
+
+_NOTHING_FOUND = 2  # blkid's status, also when it could not read
+
+
+def find(device: Json) -> str | None:
+    """By link or by serial. Kernel names change from one boot to the next."""
+    for link in device["links"]:
+        path = Path(os.path.normpath(os.path.join("/dev/disk", link)))
+        if not kernel.is_within(path, "/dev/disk"):
+            raise Refusal(f"{link} is not a link under /dev/disk/")
+        if path.is_block_device():
+            return str(path.resolve())
+    serial = (device["serial"] or "").replace("-", "")
+    for disk in sorted(Path("/sys/block").glob("*")) if serial else []:
+        serials = (kernel.read(disk / name).replace("-", "") for name in ("serial", "device/serial"))
+        if serial in serials and Path("/dev", disk.name).is_block_device():
+            return f"/dev/{disk.name}"
+    return None
+
+
+def number(device: str) -> str:
+    identity = os.stat(device).st_rdev
+    return f"{os.major(identity)}:{os.minor(identity)}"
+
+
+def _in_sys(device: str) -> Path:
+    return Path("/sys/dev/block", number(device))
+
+
+def partitions(device: str) -> list[str]:
+    return sorted(f"/dev/{marker.parent.name}" for marker in _in_sys(device).glob("*/partition"))
+
+
+def size(device: str) -> int:
+    """In sectors. A SCSI disk shows that it grew only when asked."""
+    rescan = _in_sys(device) / "device/rescan"
+    if rescan.exists():
+        commands.run(as_root(["tee", str(rescan)]), stdin=b"1")
+    return int(kernel.read(_in_sys(device) / "size") or 0)
+
+
+def signatures(device: str) -> dict[str, str]:
+    """What blkid finds, such as TYPE or PTTYPE."""
+    probe = commands.run(as_root(["blkid", "-p", "-o", "export", device]))
+    if not probe.ok and (probe.status != _NOTHING_FOUND or probe.errors.strip()):
+        raise Refusal(f"cannot tell what {device} holds, so it was left alone: {probe.complaint}")
+    return dict(line.split("=", 1) for line in probe.text.splitlines() if "=" in line)
+
+
+def _head(device: str, count: int) -> bytes:
+    return commands.must(as_root(["head", "-c", str(count), device]), f"read {device}").output
+
+
+def _has_spare_superblock(device: str) -> bool:
+    """An ext4 whose start was overwritten shows no signature, yet e2fsck can bring it back from this copy."""
+    block_size, second_group = 4096, 32768
+    read = ["dd", f"if={device}", f"bs={block_size}", f"skip={second_group}", "count=1"]
+    if size(device) * 512 <= block_size * second_group:
+        return False
+    block = commands.must(as_root(read), f"read {device}").output
+    magic, group_number = block[0x38:0x3A], block[0x5A:0x5C]
+    return (magic, group_number) == (b"\x53\xef", b"\x01\x00")
+
+
+def is_blank(device: str) -> bool:
+    """Every probe must succeed and find nothing. A new encrypted disk reads as noise, not as zeros."""
+    if (
+        signatures(device).keys() - {"DEVNAME"}
+        or partitions(device)
+        or any(_in_sys(device).glob("holders/*"))
+        or _has_spare_superblock(device)
+    ):
+        return False
+    second_opinion = commands.must(as_root(["wipefs", "--no-act", device]), f"tell what {device} holds")
+    return not second_opinion.text.strip() and len(_head(device, 1 << 20)) == 1 << 20
+
+
+def make_filesystem(device: str) -> None:
+    commands.must(
+        as_root(["mkfs.ext4", "-q", "-m", "0", "-E", "nodiscard", device]), f"format {device}", 1800
+    )
+
+
+def has_open_journal(device: str) -> bool:
+    """Whether an ext filesystem is mounted for writing elsewhere, or was not unmounted."""
+    incompatible_features, needs_recovery = 1024 + 0x60, 4
+    return bool(_head(device, 2048)[incompatible_features] & needs_recovery)
+
+
+def grow(device: str, mount: kernel.Mount) -> None:
+    tools = {"ext3": ["resize2fs", device], "ext4": ["resize2fs", device], "xfs": ["xfs_growfs", mount.path]}
+    if mount.kind in tools:
+        commands.must(as_root(tools[mount.kind]), f"grow the filesystem on {device}", 1800)

@@ -1,0 +1,169 @@
+"""The shim's folder, and how its files are written and removed."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import re
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Dict, Iterator
+
+from . import commands, kernel
+from .errors import Refusal
+
+FORMAT = 1
+Json = Dict[str, Any]
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_RESERVE_BYTES = 64 << 10
+_SHARED_FILESYSTEMS = (
+    *("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "afs", "panfs"),
+    *("fuse.glusterfs", "fuse.ceph", "fuse.sshfs", "fuse.juicefs"),
+)
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+
+def version_of(source: bytes) -> str:
+    return hashlib.sha256(source).hexdigest()[:16]
+
+
+def entry_name(owner: str, name: str) -> str:
+    """A file name that is readable, unique, and safe whatever the two hold."""
+    return re.sub(r"[^A-Za-z0-9-]", "_", name)[:100] + "." + digest(owner, name)
+
+
+def folder_name_in_shared_home() -> str:
+    return f".gpufleet-{os.uname().nodename}"
+
+
+class Folder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.program = self.path / "shim.py"
+        self.settings = self.path / "shim.json"
+        self.daemon = self.path / "daemon.json"
+        self.gpus = self.path / "gpus.json"
+        self.health = self.path / "health.json"
+        self.log = self.path / "shim.log"
+        self.last_busy = self.path / "last-busy"
+        self.tasks = self.path / "tasks"
+        self.volumes = self.path / "volumes"
+
+    @classmethod
+    def of_user(cls) -> Folder:
+        home = Path.home().resolve()
+        above = [mount for mount in kernel.mounts() if kernel.is_within(home, mount.path)]
+        nearest = max(reversed(above), key=lambda mount: len(mount.path), default=None)
+        # Hosts that share a home folder must not take each other's tasks for their own.
+        shared = nearest and nearest.kind.startswith(_SHARED_FILESYSTEMS)
+        return cls((home / (folder_name_in_shared_home() if shared else ".gpufleet")).resolve())
+
+    def read_settings(self) -> Json | None:
+        """None where no shim is installed."""
+        settings = load(self.settings)
+        if settings and settings["format"] > FORMAT:
+            raise Refusal(
+                f"{self.settings} has format {settings['format']}, and this gpufleet reads only up to format "
+                f"{FORMAT}: upgrade pulumi-gpufleet"
+            )
+        return settings
+
+    def require_settings(self) -> Json:
+        settings = self.read_settings()
+        if settings is None:
+            raise Refusal(f"no shim is installed in {self.path}: run `pulumi up --refresh` to install it")
+        return settings
+
+    def installed_version(self) -> str | None:
+        try:
+            return version_of(self.program.read_bytes())
+        except FileNotFoundError:
+            return None
+
+    def command(self, verb: str, *arguments: str, program: Path | None = None) -> list[str]:
+        python = os.path.realpath(sys.executable)
+        return [python, "-I", "-S", "-B", str(program or self.program), verb, str(self.path), *arguments]
+
+
+def load(path: Path) -> Any:
+    """None for a missing file."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError as error:
+        raise Refusal(f"{path} is damaged ({error}): restore it or delete it") from error
+
+
+def save(path: Path, value: Any) -> None:
+    """On a full disk, gives up the room that `reserve_room` kept beside the file."""
+    content = json.dumps(value, indent=1, sort_keys=True).encode()
+    try:
+        replace(path, content)
+    except OSError as error:
+        reserve = path.with_name("reserve")
+        if error.errno not in _DISK_FULL or not reserve.exists():
+            raise
+        os.truncate(reserve, max(0, reserve.stat().st_size - len(content) - 8192))
+        replace(path, content)
+
+
+def reserve_room(folder: Path) -> None:
+    reserve = folder / "reserve"
+    if not reserve.exists() or reserve.stat().st_size < _RESERVE_BYTES:
+        with suppress(OSError):
+            reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros take no room where disks compress
+
+
+def replace(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """Readers see the old content or the new, also after a power cut."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(draft, "wb") as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[bool]:
+    """Locks a folder through its file `lock`. Yields false if it is gone, or taken and not waited for."""
+    lock = path / "lock"
+    try:
+        handle = os.open(lock, os.O_RDWR | os.O_CREAT, 0o600)
+    except FileNotFoundError:
+        yield False
+        return
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            held = os.path.samestat(os.fstat(handle), lock.stat())
+        except (BlockingIOError, FileNotFoundError):
+            held = False
+        yield held
+    finally:
+        os.close(handle)
+
+
+def delete_tree(path: Path) -> None:
+    """Deletes also what a job made read-only or left to another user, but never through a mount."""
+    for mount in kernel.mounts():
+        if kernel.is_within(mount.path, path):
+            raise Refusal(f"cannot delete {path} while {mount.path} is mounted: unmount it and try again")
+    remove = ["rm", "-rf", "--", str(path)]
+    if not path.exists() or commands.run(remove, timeout=3600).ok:
+        return
+    commands.run(["chmod", "-R", "u+rwX", "--", str(path)], timeout=3600)
+    commands.must(commands.as_root(remove) if commands.can_be_root() else remove, f"delete {path}", 3600)

@@ -1,0 +1,203 @@
+"""The vendor tools' output as GPU records. These functions skip what they can't read, and never raise."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from .folder import Json
+
+NVIDIA_FIELDS = (
+    *("name", "memory.total", "uuid", "driver_version"),
+    *("index", "pci.bus_id", "ecc.errors.uncorrected.volatile.total", "compute_cap"),
+)
+GAUDI_FIELDS = ("name", "memory.total", "index", "uuid", "bus_id", "module_id")
+
+_GAUDI_NAMES = {"HL-205": "Gaudi", "HL-225": "Gaudi2", "HL-325": "Gaudi3", "HL-338": "Gaudi3"}
+_TENSTORRENT_CHIP_GIB = {"n150": 12, "n300": 12, "p100": 28, "p150": 32, "p300": 32}
+# The catalog's name, what its number counts for each chip, and a chip's memory in GiB.
+_TPUS = {
+    "v2": ("v2", 2, 16),
+    "v3": ("v3", 2, 32),
+    "v4": ("v4", 2, 32),
+    "v5e": ("v5litepod", 1, 16),
+    "v5p": ("v5p", 2, 95),
+    "v6e": ("v6e", 1, 32),
+}
+
+
+def _gpu(vendor: str, name: str, memory_mib: int, index: int, **more: Any) -> Json:
+    unknown = dict.fromkeys(("uuid", "bus", "numa_node", "island", "compute_capability"))
+    return {"vendor": vendor, "name": name, "memory_mib": memory_mib, "index": index, **unknown, **more}
+
+
+def _number(value: object) -> int | None:
+    match = re.fullmatch(r"([0-9]{1,12})(\.[0-9]*)?( ?Mi?B)?", str(value).strip())
+    return int(match[1]) if match else None
+
+
+def _first_number(*values: object) -> int:
+    return next(number for number in map(_number, values) if number is not None)
+
+
+def pci_address(value: object) -> str | None:
+    """In the form that /sys uses."""
+    match = re.fullmatch(r"[0-9a-f]*([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", str(value).lower())
+    return match[1] if match else None
+
+
+def _rows(text: str, fields: tuple[str, ...], least: int) -> list[dict[str, str]]:
+    rows = ([cell.strip() for cell in line.split(",")] for line in text.splitlines())
+    return [dict(zip(fields, row)) for row in rows if len(row) >= least and row[0] and row[0].isprintable()]
+
+
+def _document(text: str) -> Any:
+    """The JSON in the text, which may follow lines of warnings."""
+    start = re.search(r"^[ \t]*(\{|\[\s*[{\]])", text, re.MULTILINE)
+    try:
+        return json.JSONDecoder().raw_decode(text, start.start(1))[0] if start else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _at(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _entries(document: Any, key: str) -> list[Any]:
+    entries = document if isinstance(document, list) else _at(document, key)
+    return entries if isinstance(entries, list) else []
+
+
+def _word(text: object) -> str:
+    return re.sub(r"[^A-Za-z0-9]", "", str(text))
+
+
+def _distinct(gpus: list[Json]) -> list[Json]:
+    return sorted({gpu["index"]: gpu for gpu in gpus if gpu["name"]}.values(), key=lambda gpu: gpu["index"])
+
+
+def nvidia_name(product: str) -> str:
+    product = re.sub(r"\b(NVIDIA|Tesla|GeForce|Quadro|GRID|Generation)\b|\bBlackwell\b.*", "", product)
+    model = re.search(r"\b(G?[A-Z][0-9]{1,4}[A-Z]?)(?![A-Za-z0-9])", product)
+    if model:
+        return model[1] + ("NVL" if re.search(r"\bNVL\b", product) else "")
+    return _word(re.sub(r"\b[0-9]+GB\b", "", product))
+
+
+def nvidia(text: str, system_memory_mib: int) -> list[Json]:
+    gpus: list[Json] = []
+    rows = _rows(text, NVIDIA_FIELDS, 2)
+    is_numbered = len({_number(row.get("index")) for row in rows} - {None}) == len(rows)
+    for row in rows:
+        memory = _number(row["memory.total"])
+        if memory is None and not row["memory.total"].startswith("["):
+            continue
+        unified = row["memory.total"] == "[N/A]"
+        capability = re.fullmatch(r"([0-9]{1,2})\.([0-9])", row.get("compute_cap", ""))
+        # A wrapper that leaves out a field moves the later ones up, and 9.0 is no count of errors.
+        errors = row.get("ecc.errors.uncorrected.volatile.total", "")
+        gpus.append(
+            _gpu(
+                "nvidia",
+                nvidia_name(row["name"]),
+                system_memory_mib if unified else memory or 0,
+                _first_number(row["index"]) if is_numbered else len(gpus),
+                uuid=row["uuid"] if re.fullmatch(r"(?![0-9]+$)[A-Za-z0-9-]+", row.get("uuid", "")) else None,
+                bus=pci_address(row.get("pci.bus_id")),
+                compute_capability=[int(capability[1]), int(capability[2])] if capability else None,
+                ecc_errors=_number(errors) if errors.isdigit() else None,
+            )
+        )
+    return _distinct(gpus)
+
+
+def nvidia_topology(text: str) -> dict[int, Json]:
+    """From `nvidia-smi topo -m`: each GPU's NUMA node, and its island, named after its lowest index."""
+    links: dict[int, set[int]] = {}
+    numa_nodes = {}
+    for line in re.sub(r"\x1b\[[0-9;]*m", "", text).splitlines():
+        row = re.match(r"GPU([0-9]{1,3})\s+(.*\bX\b.*)", line)
+        if row:
+            cells = row[2].split()
+            links[int(row[1])] = {peer for peer, cell in enumerate(cells) if re.fullmatch(r"NV[0-9]+", cell)}
+            affinities = [cell for cell in cells if re.fullmatch(r"[0-9,-]+|N/A", cell)]  # CPUs, then NUMA
+            numa_nodes[int(row[1])] = _number(affinities[1]) if len(affinities) > 1 else None
+    islands = {index: {index} for index in links}
+    for index, peers in links.items():
+        joined = islands[index].union(*(islands[peer] for peer in peers if peer in islands))
+        islands.update(dict.fromkeys(joined, joined))
+    return {
+        index: {"numa_node": numa_nodes[index], "island": min(island) if len(island) > 1 else None}
+        for index, island in islands.items()
+    }
+
+
+def amd(text: str) -> list[Json]:
+    gpus: list[Json] = []
+    for entry in _entries(_document(text), "gpu_data"):
+        product, size = _at(entry, "asic", "market_name"), _at(entry, "vram", "size")
+        memory = _number(_at(size, "value") or size)
+        if not isinstance(product, str) or memory is None:
+            continue
+        model = re.search(r"MI[0-9]+[A-Z]?", product)
+        name = model[0] if model else _word(re.sub(r"\b(AMD|Radeon|Instinct)\b", "", product))
+        serial = re.fullmatch(r"0x(0*[1-9a-f][0-9a-f]*)", str(_at(entry, "asic", "asic_serial")).lower())
+        index, bus = _first_number(_at(entry, "gpu"), len(gpus)), pci_address(_at(entry, "bus", "bdf"))
+        # The partitions of one card share its serial, and differ in the address's function.
+        uuid = f"AMD-{serial[1]}-{bus[-1] if bus else 0}" if serial else None
+        gpus.append(_gpu("amd", name, memory, index, uuid=uuid, bus=bus))
+    return _distinct(gpus)
+
+
+def gaudi(text: str) -> list[Json]:
+    gpus = []
+    for row in _rows(text, GAUDI_FIELDS, 3):
+        memory, index = _number(row["memory.total"]), _number(row["index"])
+        if memory is not None and index is not None:
+            name = _GAUDI_NAMES.get(row["name"][:6]) or _word(row["name"])
+            uuid = row["uuid"] if re.fullmatch(r"[A-Za-z0-9-]+", row.get("uuid", "")) else None
+            module = _first_number(row.get("module_id"), index)
+            bus = pci_address(row.get("bus_id"))
+            gpus.append(_gpu("intel", name, memory, index, uuid=uuid, bus=bus, module=module))
+    return _distinct(gpus)
+
+
+def tenstorrent(text: str) -> list[Json]:
+    """The tool lists chips. One with no PCI link of its own is reached through its board's other chip."""
+    gpus: list[Json] = []
+    remote_chips = []
+    for entry in _entries(_document(text), "device_info"):
+        kind, board, bus = (_at(entry, "board_info", key) for key in ("board_type", "board_id", "bus_id"))
+        if not isinstance(kind, str) or not kind.split():
+            continue
+        memory = _TENSTORRENT_CHIP_GIB.get(kind[:4], 0) << 10
+        if kind.endswith(" R") or bus == "N/A":
+            remote_chips.append((board, memory))
+            continue
+        chip = sum(gpu["board"] == board for gpu in gpus)
+        uuid = f"TT-{_word(board)}-{chip}" if board and board != "N/A" else None
+        name = _word(kind.split()[0])
+        gpus.append(
+            _gpu("tenstorrent", name, memory, len(gpus), uuid=uuid, bus=pci_address(bus), board=board)
+        )
+    for board, memory in remote_chips:
+        for gpu in [gpu for gpu in gpus if gpu["board"] == board][:1]:
+            gpu["memory_mib"] += memory
+    return _distinct(gpus)
+
+
+def tpu(generations: list[str], bus: str | None = None) -> list[Json]:
+    """All of a host's chips are one accelerator, as in the catalog."""
+    if not generations or generations[0] not in _TPUS:
+        return []
+    name, per_chip, gib = _TPUS[generations[0]]
+    chips = len(generations)
+    return [_gpu("google", f"{name}-{chips * per_chip}", chips * gib << 10, 0, bus=bus)]
+
+
+def tpu_info(text: str) -> list[Json]:
+    return tpu(re.findall(r"/dev/\S+\W+TPU (v[0-9][a-z]?) chip", text))

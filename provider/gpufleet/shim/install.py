@@ -1,0 +1,147 @@
+"""Installs, upgrades and removes the shim."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from . import commands, control, inventory, service, volumes
+from .errors import Refusal
+from .folder import FORMAT, Folder, Json, delete_tree, locked, replace, reserve_room, save, version_of
+from .observe import observe
+from .tasks import Task
+
+_OWN_FILES = (
+    *("tasks", "volumes", ".upload-*", "shim.py*", "shim.log*", ".shim.*", ".*.json.*"),
+    *("daemon.json", "gpus.json", "health.json", "last-busy", "reserve", "shim.json", "lock"),
+)
+
+
+def install(folder: Folder, holder: str, source: bytes) -> Json:
+    while True:
+        folder.path.mkdir(exist_ok=True)
+        with locked(folder.path) as held:
+            if held:  # or else an uninstall has just taken the folder away
+                return observe(folder, _install(folder, holder, source))
+
+
+def _install(folder: Folder, holder: str, source: bytes) -> inventory.Inventory:
+    settings = folder.read_settings()
+    if settings is None:
+        folder.path.chmod(0o700)
+        folder.tasks.mkdir(exist_ok=True)
+        folder.volumes.mkdir(exist_ok=True)
+        folder.last_busy.touch()
+        settings = {"format": FORMAT, "holders": [], **service.choose()}
+    found = inventory.take(folder)
+    inventory.remember(folder, found)
+    outdated = folder.installed_version() != version_of(source)
+    if outdated or not service.is_running(folder):
+        reserve_room(folder.path)
+        settings["environment"] = commands.login_environment()
+        save(folder.settings, settings)
+        if outdated:
+            _upgrade(folder, settings, source)
+        else:
+            _start(folder, settings)
+    if holder not in settings["holders"]:
+        save(folder.settings, {**settings, "holders": sorted([*settings["holders"], holder])})
+    return found
+
+
+def _start(folder: Folder, settings: Json) -> None:
+    try:
+        service.restart(folder, settings["service"])
+    except Refusal:
+        if settings["service"] == "detached" or settings["holders"]:
+            raise
+        # On a first install: systemd is there, but will not run our unit.
+        with suppress(Refusal):
+            service.remove(folder, settings)
+        settings.update(service="detached", enabled_linger=False)
+        save(folder.settings, settings)
+        service.restart(folder, "detached")
+
+
+def _upgrade(folder: Folder, settings: Json, source: bytes) -> None:
+    """Supervisors hold their code in memory, so jobs notice nothing."""
+    new, old = folder.path / "shim.py.new", folder.path / "shim.py.old"
+    try:
+        replace(new, source)
+        commands.must(folder.command("check", program=new), "run the new shim, so nothing was changed")
+        if folder.program.exists():
+            replace(old, folder.program.read_bytes())
+        new.replace(folder.program)
+        try:
+            _start(folder, settings)
+        except Refusal as error:
+            if not old.exists():
+                raise
+            old.replace(folder.program)
+            service.restart(folder, settings["service"])
+            raise Refusal(f"the upgrade failed, and the old shim runs again: {error}") from error
+    finally:
+        new.unlink(missing_ok=True)
+        old.unlink(missing_ok=True)
+
+
+def uninstall(folder: Folder, holder: str, public_key: str | None) -> None:
+    # Jobs may take minutes to stop, and other stacks need the lock meanwhile.
+    control.stop(_tasks_to_drop(folder, holder))
+    with locked(folder.path) as held:
+        if held:
+            _uninstall(folder, holder)
+    if public_key:
+        _revoke(public_key)
+
+
+def _others(folder: Folder, holder: str) -> list[str]:
+    return [other for other in (folder.read_settings() or {}).get("holders", []) if other != holder]
+
+
+def _drops(folder: Folder, holder: str, owner: str) -> bool:
+    others = {other.partition("/")[0] for other in _others(folder, holder)}
+    return owner not in others and (owner == holder.partition("/")[0] or not others)
+
+
+def _tasks_to_drop(folder: Folder, holder: str) -> list[Task]:
+    folder.read_settings()
+    return [
+        task for task in Task.all(folder) if (spec := task.spec()) and _drops(folder, holder, spec["owner"])
+    ]
+
+
+def _uninstall(folder: Folder, holder: str) -> None:
+    control.remove(_tasks_to_drop(folder, holder))
+    for mount in volumes.reports(folder):
+        if _drops(folder, holder, mount["owner"]):
+            volumes.unmount(folder, mount["owner"], mount["volume"])
+    settings, others = folder.read_settings(), _others(folder, holder)
+    if settings and others:
+        save(folder.settings, {**settings, "holders": others})
+        return
+    if settings:
+        service.remove(folder, settings)
+    for pattern in _OWN_FILES:
+        for path in folder.path.glob(pattern):
+            if path.is_dir():
+                delete_tree(path)
+            else:
+                path.unlink(missing_ok=True)
+    with suppress(OSError):  # it stays if the user keeps something in it
+        folder.path.rmdir()
+
+
+def _revoke(public_key: str) -> None:
+    keys = (Path.home() / ".ssh/authorized_keys").resolve()
+    blob = public_key.encode().split()[1:2]
+    if not blob or not keys.exists():
+        return
+    lines = keys.read_bytes().splitlines(keepends=True)
+    kept = [line for line in lines if blob[0] not in line.split()]
+    if kept != lines:
+        before = keys.stat()
+        replace(keys, b"".join(kept), before.st_mode & 0o777)
+        if commands.is_root():
+            os.chown(keys, before.st_uid, before.st_gid)

@@ -1,0 +1,119 @@
+"""What process jobs and container jobs have in common."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Sequence
+
+from . import volumes
+from .errors import JobFault
+from .folder import Json
+from .tasks import Task
+
+if TYPE_CHECKING:
+    Child = subprocess.Popen[bytes]
+    WaitForStep = Callable[[Child, str], str]
+
+
+class Bind(NamedTuple):
+    source: str
+    target: str
+    read_only: bool
+
+
+def spawn(argv: Sequence[str], **options: Any) -> Child:
+    """Both of its streams come through one pipe, in the order written."""
+    return subprocess.Popen(
+        argv,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+        **options,
+    )
+
+
+def script(commands: list[str]) -> str:
+    """Joins with `&&`. The braces let a command end in a comment, a here-document or `&`."""
+    return " && ".join(f"{{ :\n{command}\n}}" for command in commands)
+
+
+def resolve(path: str, home: str, working_dir: str) -> str:
+    if path == "~" or path.startswith("~/"):
+        path = home + path[1:]
+    return "/" + os.path.normpath(os.path.join(working_dir, path)).lstrip("/")
+
+
+class Job(ABC):
+    """One attempt at running a task."""
+
+    def __init__(self, task: Task, spec: Json) -> None:
+        self.task = task
+        self.spec = spec
+        self.program: Json = spec["program"]
+        self.share: Json = spec["share"]
+        self.ports = [
+            {"container": port["container"], "host": port["container"]} for port in self.program["ports"]
+        ]
+
+    @abstractmethod
+    def launch(self, wait_for_step: WaitForStep) -> Child:
+        """Returns the process whose output is the job's, and which ends with it."""
+
+    @abstractmethod
+    def terminate(self, child: Child) -> None:
+        """Sends SIGTERM to all of the job's processes."""
+
+    @abstractmethod
+    def is_running(self, child: Child) -> bool: ...
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
+    @abstractmethod
+    def result(self, status: int) -> tuple[int, str]:
+        """The exit code, and any words to add to it."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Leaves nothing of the job running. It needs no earlier `launch` in this process."""
+
+    @abstractmethod
+    def exec_argv(self, command: list[str]) -> list[str]:
+        """What runs a command, or else a shell, inside the running job."""
+
+    def reattach(self) -> Child | None:
+        """A new process to watch, if the job has outlived the last one."""
+        return None
+
+    def binds(self) -> Iterator[Bind]:
+        for bind in self.program["binds"]:
+            if bind["volume"]:
+                source = volumes.restore(self.task.folder, self.spec["owner"], bind["volume"])
+                if source is None:
+                    raise JobFault(f"volume {bind['volume']} is not mounted on this host")
+            else:
+                source = os.path.expanduser(bind["host_path"])
+            if os.path.exists(source):
+                yield Bind(source, bind["path"], bind["read_only"])
+            elif not bind["optional"]:
+                raise JobFault(f"{source} does not exist on the host: create it, or set `optional: true`")
+
+    def variables(self, own: dict[str, str], working_dir: str, home: str, hostfile: str) -> dict[str, str]:
+        repos = [
+            resolve(upload["path"], home, working_dir) for upload in self.program["uploads"] if upload["repo"]
+        ]
+        paths = {
+            "DSTACK_MPI_HOSTFILE": hostfile,
+            "DSTACK_WORKING_DIR": working_dir,
+            "DSTACK_REPO_DIR": repos[0] if repos else working_dir,
+        }
+        for name, value in self.program["env"].items():
+            if not name or "=" in name or "\0" in name + value:
+                raise JobFault(f"env {name!r} cannot be set: it has `=` in its name, or a NUL character")
+        return {**own, **paths, **self.program["env"]}
+
+    def out_of_memory(self) -> str:
+        return f": out of memory (its share is {self.share['memory_mib']} MiB)"

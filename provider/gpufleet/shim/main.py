@@ -1,0 +1,58 @@
+"""The entry point: a call from the client, or `shim.py VERB FOLDER ...` for the shim's own processes."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False  # as typing's, which would slow the start of every job
+if TYPE_CHECKING:
+    from .folder import Folder
+
+
+def main(arguments: list[str], source: bytes) -> None:
+    os.umask(0o077)
+    if not arguments:
+        from .calls import answer
+
+        return answer(source)
+    verb, path, *rest = arguments
+    if verb == "enter":
+        from .enter import enter
+
+        return enter(rest[0], rest[1:])
+    from .folder import Folder
+
+    folder = Folder(path)
+    try:
+        return _run(verb, folder, rest)
+    except Exception:
+        import traceback
+
+        from . import logs
+
+        logs.note(folder.log, traceback.format_exc())
+        raise
+
+
+def _run(verb: str, folder: Folder, rest: list[str]) -> None:
+    from .tasks import Task
+
+    folder.read_settings()
+    if verb == "supervise":
+        from .supervisor import supervise
+
+        supervise(Task(folder, rest[0]))
+    elif verb == "exec":
+        from .commands import adopt_environment
+        from .supervisor import job_of
+
+        task = Task(folder, rest[0])
+        spec = task.spec() or {}
+        adopt_environment({**spec["environment"], "TERM": os.environ.get("TERM", "dumb")})
+        argv = job_of(task, spec).exec_argv(rest[1:])
+        os.execvp(argv[0], argv)
+    else:
+        from .daemon import serve
+
+        if verb == "daemon":  # `check` only proves that this much works
+            serve(folder)

@@ -1,0 +1,35 @@
+"""The host's report. Making it changes nothing."""
+
+from __future__ import annotations
+
+import time
+
+from . import claims, facts, health, inventory, service, volumes
+from .folder import Folder, Json
+from .tasks import ACTIVE, Task, idle_seconds
+
+
+def observe(folder: Folder, found: inventory.Inventory | None = None) -> Json:
+    settings = folder.read_settings() or {}
+    found = found or inventory.take(folder)
+    history = health.history_with_check(folder, found, settings.get("service") == "sudo")
+    owners = [holder.partition("/")[0] for holder in settings.get("holders", [])]
+    # Read before and after the tasks, or one that starts or ends meanwhile would pass for another shim's.
+    claimed = claims.claimed(found.gpus, owners)
+    reports = [report for report in map(Task.report, Task.all(folder)) if report]
+    claimed &= claims.claimed(found.gpus, owners)
+    own = {gpu for report in reports if report["state"] in ACTIVE for gpu in report["share"]["gpus"]}
+    return {
+        "facts": facts.gather(folder, found.gpus),
+        "now": time.time(),
+        "shim_version": folder.installed_version() if settings else None,
+        "shim_running": service.is_running(folder),
+        "holders": settings.get("holders", []),
+        "shim_id": facts.shim_id(folder),
+        "tasks": reports,
+        "foreign_gpus": sorted(claimed - own),
+        "mounts": volumes.reports(folder),
+        "idle_seconds": idle_seconds(folder, reports),
+        "health": history[-1],
+        "health_history": history,
+    }

@@ -1,0 +1,112 @@
+"""Finds, signals and detaches processes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import time
+from typing import Callable, Iterable, Sequence
+
+from . import commands, kernel
+from .folder import Json
+
+MARKER = "GPUFLEET_TASK"  # in a process job's environment, so that its processes are found with no supervisor
+_PARENT, _STARTED = 1, 19
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields after the name; none for a process that has ended."""
+    fields = kernel.read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    has_ended = not fields or (fields[0] in "ZX" and fields[17] in ("0", "1"))  # no other thread is left
+    return [] if has_ended else fields
+
+
+def own_identity() -> Json:
+    """Tells this process from any that gets its id later."""
+    return {"pid": os.getpid(), "started": _stat(os.getpid())[_STARTED], "boot": kernel.boot_id()}
+
+
+def is_alive(identity: Json | None) -> bool:
+    if not identity or identity["boot"] != kernel.boot_id():
+        return False
+    return _stat(identity["pid"])[_STARTED : _STARTED + 1] == [identity["started"]]
+
+
+def notify(identity: Json | None, number: int) -> None:
+    if identity and is_alive(identity):
+        send([identity["pid"]], number)
+
+
+def family(marker: str, parent: int | None = None) -> set[int]:
+    """The processes that carry the marker or descend from one that does, or from `parent`."""
+    children: dict[int, list[int]] = {}
+    pending = []
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        fields = _stat(pid)
+        if fields:
+            children.setdefault(int(fields[_PARENT]), []).append(pid)
+            if f"{MARKER}={marker}" in kernel.read(f"/proc/{pid}/environ").split("\0"):
+                pending.append(pid)
+    pending += children.get(parent, []) if parent else []
+    found = set()
+    while pending:
+        pid = pending.pop()
+        found.add(pid)
+        pending += children.pop(pid, [])
+    return found - {os.getpid()}
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    denied = []
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except ProcessLookupError:
+            continue
+        except PermissionError:
+            denied.append(str(pid))
+    if denied and commands.can_be_root():
+        commands.run(commands.as_root(["sh", "-c", 'kill "$@"', "kill", f"-{int(number)}", *denied]))
+
+
+def kill_family(marker: str, parent: int | None = None) -> None:
+    """Returns only when all are gone: until then they hold their GPUs."""
+
+    def none_left() -> bool:
+        left = family(marker, parent)
+        send(left, signal.SIGKILL)
+        return not left
+
+    wait_until(none_left, None)
+
+
+def wait_until(condition: Callable[[], object], seconds: float | None) -> bool:
+    began = time.monotonic()
+    while not condition():
+        waited = time.monotonic() - began
+        if seconds is not None and waited > seconds:
+            return False
+        time.sleep(min(0.01 + waited / 10, 0.5))
+    return True
+
+
+def detach(argv: Sequence[str]) -> subprocess.Popen[bytes]:
+    """Starts a process that holds nothing of the SSH session."""
+    null = subprocess.DEVNULL
+    environment = commands.login_environment()
+    return subprocess.Popen(
+        argv, stdin=null, stdout=null, stderr=null, cwd="/", env=environment, start_new_session=True
+    )
+
+
+def host_is_going_down() -> bool:
+    if not os.path.isdir("/run/systemd/system"):
+        return False
+    return commands.run(["systemctl", "is-system-running"], timeout=5).text.strip() == "stopping"
+
+
+def prctl(option: int, value: int) -> None:
+    import ctypes
+
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)

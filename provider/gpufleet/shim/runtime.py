@@ -1,0 +1,94 @@
+"""Docker or Podman, as this user can reach it."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import os
+import subprocess
+import tarfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import commands, facts
+from .errors import JobFault
+from .folder import Json, save
+
+SECONDS = 600  # creating a container from a large image can take minutes
+
+
+class Runtime(NamedTuple):
+    name: str
+    sudo: bool
+
+    @classmethod
+    def find(cls) -> Runtime:
+        complaints = []
+        for name in facts.container_runtimes():
+            # Docker is the same daemon for all. Podman applies limits and devices best as root.
+            for sudo in (False, True) if name == "docker" else (True, False):
+                if sudo and (commands.is_root() or not commands.can_be_root()):
+                    continue
+                answer = cls(name, sudo).run("version", timeout=60)
+                if answer.ok:
+                    return cls(name, sudo)
+                complaints.append(f"{name} does not work on the host: {answer.complaint}")
+        absent = "it has an image, but the host has neither Docker nor Podman: install one, or drop `image`"
+        raise JobFault(complaints[0] if complaints else absent)
+
+    def argv(self, *arguments: str) -> list[str]:
+        argv = [self.name, *arguments]
+        return commands.as_root(argv) if self.sudo else argv
+
+    def run(self, *arguments: str, timeout: float = SECONDS, **options: Any) -> commands.Result:
+        return commands.run(self.argv(*arguments), timeout, **options)
+
+    def inspect(self, kind: str, name: str) -> Json | None:
+        answer = self.run(kind, "inspect", "--", name)
+        return json.loads(answer.text)[0] if answer.ok else None
+
+    def limits(self) -> list[str]:
+        """The cgroup controllers that it can use. Rootless Podman has only those delegated to the user."""
+        if self.name == "docker" or self.sudo or commands.is_root():
+            return ["cpuset", "memory"]
+        answer = self.run("info", "--format=json")
+        return (json.loads(answer.text)["host"].get("cgroupControllers") or []) if answer.ok else []
+
+    def pull_argv(self, image: str, auth: list[str] | None, private: Path) -> list[str]:
+        if not auth:
+            return self.argv("pull", "--", image)
+        token = base64.b64encode(":".join(auth).encode()).decode()
+        save(private / "config.json", {"auths": {self._registry(image): {"auth": token}}})
+        if self.name == "docker":
+            return self.argv(f"--config={private}", "pull", "--", image)
+        return self.argv("pull", f"--authfile={private}/config.json", "--", image)
+
+    def _registry(self, image: str) -> str:
+        hub = "https://index.docker.io/v1/" if self.name == "docker" else "docker.io"
+        registry = registry_of(image)
+        return hub if registry in (None, "docker.io", "index.docker.io") else str(registry)
+
+    def read(self, container: str, path: str) -> bytes:
+        """A small file's content; empty for what is missing."""
+        answer = self.run("cp", f"{container}:{path}", "-")
+        with suppress(tarfile.TarError, KeyError), tarfile.open(fileobj=io.BytesIO(answer.output)) as tar:
+            content = tar.extractfile(os.path.basename(path))
+            return content.read() if content else b""
+        return b""
+
+    def entries(self, container: str, path: str) -> int:
+        """0 for a missing path, 1 for a file or an empty folder, and 2 for a folder with content."""
+        argv, count = self.argv("cp", f"{container}:{path}", "-"), 0
+        # Read as a stream and dropped early, since the folder may hold a data set.
+        with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as copy:
+            with suppress(tarfile.TarError), tarfile.open(fileobj=copy.stdout, mode="r|") as tar:
+                while count < 2 and tar.next():
+                    count += 1
+            return count
+
+
+def registry_of(image: str) -> str | None:
+    first, slash, _ = image.partition("/")
+    return first if slash and ("." in first or ":" in first or first == "localhost") else None

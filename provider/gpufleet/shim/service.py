@@ -1,0 +1,148 @@
+"""Keeps the daemon running: under systemd where that is allowed, else detached.
+
+The kinds of service are `system` (root), `sudo` (a system unit that runs as the user), `user` and `detached`.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+from pathlib import Path
+
+from . import commands, kernel, processes
+from .errors import Refusal
+from .folder import Folder, Json, digest, folder_name_in_shared_home, load, replace
+
+START_SECONDS = 30
+
+# KillMode and OOMPolicy: the supervisors are the daemon's children, and must outlive it.
+_UNIT = """\
+[Unit]
+Description=gpufleet shim
+After=network.target remote-fs.target docker.service
+StartLimitIntervalSec=0
+{condition}
+[Service]
+ExecStart={command}
+Restart=always
+RestartSec=2
+KillMode=process
+OOMPolicy=continue
+TasksMax=infinity
+LimitMEMLOCK=infinity
+{user}
+[Install]
+WantedBy={target}
+"""
+
+
+def unit_name(folder: Folder) -> str:
+    return f"gpufleet-shim-{digest(str(folder.path))}.service"
+
+
+def unit_text(folder: Folder, kind: str) -> str:
+    # Hosts that share a home folder also share its enabled units, and must not run each other's.
+    host = re.sub(r"[^A-Za-z0-9._-]", "?", os.uname().nodename)
+    return _UNIT.format(
+        condition=f"ConditionHost={host}\n" if folder.path.name == folder_name_in_shared_home() else "",
+        command=" ".join(map(_quote, folder.command("daemon"))),
+        user=f"User={os.getuid()}\n" if kind == "sudo" else "",
+        target="default.target" if kind == "user" else "multi-user.target",
+    )
+
+
+def _quote(argument: str) -> str:
+    """systemd reads \\xNN back as that byte, and gives `%` and `$` their meanings only afterwards."""
+    data = os.fsencode(argument.replace("%", "%%").replace("$", "$$"))
+    plain = (chr(byte) if 32 <= byte < 127 and byte not in b"\"\\'" else f"\\x{byte:02x}" for byte in data)
+    return '"' + "".join(plain) + '"'
+
+
+def is_running(folder: Folder) -> bool:
+    return processes.is_alive(load(folder.daemon))
+
+
+def choose() -> Json:
+    """The settings of the best kind of service that this user may have."""
+    if not os.path.isdir("/run/systemd/system") or not commands.run(["systemctl", "show", "-pVersion"]).ok:
+        return {"service": "detached"}
+    if commands.is_root():
+        return {"service": "system"}
+    # Without linger, the last logout ends a user's units. It also deletes the user's shared memory and
+    # semaphores (logind's RemoveIPC), even those of a system unit, and so crashes data loaders.
+    kind = "sudo" if commands.can_be_root() else "user"
+    linger = commands.run(["loginctl", "show-user", str(os.getuid()), "--property=Linger"])
+    if "Linger=yes" in linger.text:
+        return {"service": kind}
+    if _set_linger(kind, "enable-linger"):
+        return {"service": kind, "enabled_linger": True}
+    return {"service": "sudo" if kind == "sudo" else "detached"}
+
+
+def _set_linger(kind: str, verb: str) -> bool:
+    argv = ["loginctl", "--no-ask-password", verb, str(os.getuid())]
+    return commands.run(commands.as_root(argv) if kind == "sudo" else argv).ok
+
+
+def restart(folder: Folder, kind: str) -> None:
+    before = load(folder.daemon)
+    child = None
+    if kind == "detached":
+        _end_daemon(folder)
+        child = processes.detach(folder.command("daemon"))
+    else:
+        _write_unit(folder, kind)
+        commands.must(_systemctl(kind, "restart", unit_name(folder)), "start the shim's unit")
+
+    def is_up() -> bool:
+        return load(folder.daemon) != before and is_running(folder)
+
+    processes.wait_until(lambda: is_up() or (child and child.poll() is not None), START_SECONDS)
+    if not is_up():
+        raise Refusal(f"the shim did not start: see {folder.log}")
+
+
+def remove(folder: Folder, settings: Json) -> None:
+    kind = settings["service"]
+    if kind != "detached" and _unit_file(folder, kind).exists():
+        commands.run(_systemctl(kind, "stop", unit_name(folder)))
+        commands.run(_systemctl(kind, "disable", unit_name(folder)))
+        delete = ["rm", "-f", "--", str(_unit_file(folder, kind))]
+        commands.must(delete if kind == "user" else commands.as_root(delete), "remove the shim's unit")
+        commands.run(_systemctl(kind, "daemon-reload"))
+    _end_daemon(folder)
+    if settings.get("enabled_linger"):
+        _set_linger(kind, "disable-linger")
+
+
+def _end_daemon(folder: Folder) -> None:
+    # It holds nothing that a kill could damage, and may be waiting for a hung vendor tool.
+    processes.notify(load(folder.daemon), signal.SIGKILL)
+    processes.wait_until(lambda: not is_running(folder), START_SECONDS)
+
+
+def _systemctl(kind: str, *arguments: str) -> list[str]:
+    if kind != "user":
+        return commands.as_root(["systemctl", *arguments])
+    os.environ.setdefault("XDG_RUNTIME_DIR", f"/run/user/{os.getuid()}")
+    return ["systemctl", "--user", *arguments]
+
+
+def _unit_file(folder: Folder, kind: str) -> Path:
+    return (folder.path if kind == "user" else Path("/etc/systemd/system")) / unit_name(folder)
+
+
+def _write_unit(folder: Folder, kind: str) -> None:
+    unit = _unit_file(folder, kind)
+    text = unit_text(folder, kind)
+    # A reload can take the GPUs from the host's other Docker containers, so it needs a cause.
+    state = commands.run(_systemctl(kind, "is-enabled", unit.name)).text.strip()
+    if state == "enabled" and kernel.read(unit) == text.strip():
+        return
+    draft = folder.path / unit.name
+    replace(draft, text.encode(), 0o644)
+    if kind != "user":
+        commands.must(commands.as_root(["install", "-m", "644", str(draft), str(unit)]), f"write {unit}")
+        draft.unlink()
+    commands.must(_systemctl(kind, "enable", str(unit)), "enable the shim's unit")  # it reloads too

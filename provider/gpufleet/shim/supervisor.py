@@ -1,0 +1,246 @@
+"""One process for each task. It runs the job, keeps its log and its outcome, and applies its limits.
+
+SIGUSR1 asks it to stop the job, SIGHUP to read the task again, and SIGTERM means that the host is going down.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import time
+from typing import NamedTuple
+
+from . import claims, commands, logs, processes
+from .alarm import Alarm
+from .errors import JobFault, Refusal
+from .folder import Json, locked
+from .job import Job
+from .tasks import Task, retries, why_lost
+
+LONGEST_PAUSE = 60
+STEADY_SECONDS = 600  # a run this long shows that the job works, so its failure opens a new retry window
+LEFTOVER_SECONDS = 10
+_SET_CHILD_SUBREAPER = 36
+
+
+class Outcome(NamedTuple):
+    state: str
+    reason: str = ""
+    exit_code: int | None = None
+
+
+class Interrupted(Exception):
+    """The job was told to stop before it ran."""
+
+
+def job_of(task: Task, spec: Json) -> Job:
+    if spec["program"]["image"]:
+        from .container_job import ContainerJob
+
+        return ContainerJob(task, spec)
+    from .process_job import ProcessJob
+
+    return ProcessJob(task, spec)
+
+
+def clear_remains(task: Task, spec: Json) -> None:
+    """Ends whatever an earlier supervisor left running."""
+    if task.status()["starts"]:
+        job_of(task, spec).clear()
+
+
+def supervise(task: Task) -> None:
+    def took_over() -> bool:
+        with locked(task.path, wait=False) as held:
+            if held and task.is_active():
+                Supervisor(task).run()
+            return held or not task.needs_supervisor()
+
+    processes.wait_until(took_over, 5)
+
+
+class Supervisor:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.spec: Json = task.spec() or {}
+        self.alarm = Alarm(signal.SIGUSR1, signal.SIGHUP, signal.SIGTERM, signal.SIGCHLD)
+        self.running_since: float | None = None
+        commands.adopt_environment(self.spec["environment"])
+        processes.prctl(_SET_CHILD_SUBREAPER, 1)  # so that the job's daemons stay our descendants
+
+    def run(self) -> None:
+        earlier = self.task.status().get("supervisor")
+        if earlier:
+            clear_remains(self.task, self.spec)
+        outcome = Outcome("lost", why_lost(earlier)) if earlier else None
+        if outcome and (self._request() or not retries(self.spec, "interruption")):
+            return self._finish(outcome)
+        try:
+            held = claims.take(self.spec["gpus"], self.spec["owner"])
+        except Refusal as refusal:
+            return self._finish(Outcome("failed", str(refusal)), refused=str(refusal))
+        self.task.update(supervisor=processes.own_identity(), state="starting", reason="")
+        outcome = self._run_with_retries()
+        claims.release(held)
+        if signal.SIGTERM in self.alarm.received and outcome.state == "lost" and self._may_retry(outcome):
+            return None  # left active, for the next supervisor to start again
+        return self._finish(outcome)
+
+    def _run_with_retries(self) -> Outcome:
+        window_opened, pause = None, 1
+        while True:
+            self.running_since = None
+            outcome = self._request() or self._attempt()
+            now = time.monotonic()
+            if window_opened is None or (self.running_since and now - self.running_since > STEADY_SECONDS):
+                window_opened, pause = now, 1
+            if self._request() or not self._may_retry(outcome) or outcome.state == "lost":
+                return outcome
+            self._record(
+                state="starting", exit_code=outcome.exit_code, reason=f"will retry: {outcome.reason}"
+            )
+            while self._may_retry(outcome) and not self._request():
+                closes = window_opened + self.spec["program"]["retry"]["duration"]
+                left = min(now + pause, max(now, closes)) - time.monotonic()
+                if left <= 0:
+                    break
+                self.alarm.sleep(left)
+            if not self._may_retry(outcome):
+                return outcome
+            if now > window_opened + self.spec["program"]["retry"]["duration"]:
+                return outcome._replace(reason=f"{outcome.reason}, and its retry duration is over")
+            pause = min(pause * 2, LONGEST_PAUSE)
+
+    def _may_retry(self, outcome: Outcome) -> bool:
+        self._reload()
+        return retries(self.spec, {"failed": "error", "lost": "interruption"}.get(outcome.state, ""))
+
+    def _reload(self) -> None:
+        if signal.SIGHUP in self.alarm.received:
+            self.alarm.received.discard(signal.SIGHUP)
+            self.spec = self.task.spec() or self.spec
+
+    def _request(self) -> Outcome | None:
+        """Why the job must end now, if it must."""
+        # Path.exists raises when a network home is briefly unreadable, and that would end the job.
+        if signal.SIGUSR1 in self.alarm.received or os.path.exists(self.task.stop_request):
+            return Outcome("stopped", "stopped on request")
+        if signal.SIGTERM in self.alarm.received:
+            return Outcome("lost", "the host shut down, or its supervisor was told to end")
+        return None
+
+    def _attempt(self) -> Outcome:
+        self.spec = self.task.spec() or self.spec
+        job = job_of(self.task, self.spec)
+        starts = self.task.status()["starts"] + 1
+        self._record(starts=starts, exit_code=None, binds=self.spec["program"]["binds"])
+        try:
+            child = job.launch(self._wait_for_step)
+            self.running_since = time.monotonic()
+            self._record(state="running", reason="", started_at=time.time(), ports=job.ports)
+            return self._watch(job, child)
+        except Interrupted:
+            return self._request() or Outcome("stopped")
+        except (JobFault, Refusal, OSError, ValueError) as fault:
+            return Outcome("failed", commands.one_line(str(fault)))
+        finally:
+            job.clear()
+            _reap(None)
+
+    def _wait_for_step(self, child: subprocess.Popen[bytes], doing: str) -> str:
+        """Waits for a long step, such as a pull, that a stop must cut short. Returns its last output."""
+        self._record(reason=doing)
+        assert child.stdout
+        last = b""
+        while not self._request():
+            if self.alarm.sleep(60, child.stdout.fileno()):
+                data = os.read(child.stdout.fileno(), 1 << 16)
+                if not data:
+                    child.wait()
+                    return last.decode(errors="replace")
+                last = (last + data)[-2000:]
+        processes.kill_family(self.task.unique_name, os.getpid())
+        raise Interrupted
+
+    def _watch(self, job: Job, child: subprocess.Popen[bytes]) -> Outcome:
+        assert child.stdout
+        output = [child.stdout.fileno()]
+        cause = None
+        while not cause and _reap(child) is None:
+            self._reload()
+            limit = self.spec["program"]["max_duration"]
+            left = 60 if limit is None else limit - (time.monotonic() - (self.running_since or 0))
+            cause = self._request()
+            if not cause and left <= 0:
+                cause = Outcome("stopped", f"reached its max_duration of {limit} s")
+            if not cause:
+                self._copy_output(output, min(left, 60))
+            if child.poll() is not None:
+                child = job.reattach() or child
+                assert child.stdout
+                output += [child.stdout.fileno()] if child.returncode is None else []
+        self._wind_down(job, child, output, was_stopped=bool(cause))
+        exit_code, detail = job.result(child.wait())
+        if cause:
+            return cause._replace(exit_code=exit_code)
+        # Asked even of status 0: a job that saves its work on SIGTERM has not finished it.
+        if signal.SIGTERM in self.alarm.received or processes.host_is_going_down():
+            self.alarm.received.add(signal.SIGTERM)
+            return Outcome("lost", "the host shut down", exit_code)
+        if exit_code == 0:
+            return Outcome("done", "", 0)
+        return Outcome("failed", f"exited with status {exit_code}{detail}", exit_code)
+
+    def _wind_down(
+        self, job: Job, child: subprocess.Popen[bytes], output: list[int], was_stopped: bool
+    ) -> None:
+        """Gives what still runs its time to end, and then ends it."""
+        began = time.monotonic()
+        job.terminate(child)
+        while job.is_running(child):
+            self._reload()
+            limits = [self.spec["program"]["stop_duration"], None if was_stopped else LEFTOVER_SECONDS]
+            waited = time.monotonic() - began
+            if any(limit is not None and waited >= limit for limit in limits):
+                job.kill()
+                break
+            next_look = time.monotonic() + min(0.02 + waited / 10, 0.5)
+            while time.monotonic() < next_look:
+                self._copy_output(output, next_look - time.monotonic())
+        deadline = time.monotonic() + 5  # a process outside the job may have been handed the pipe
+        while output and time.monotonic() < deadline:
+            self._copy_output(output, 1)
+
+    def _copy_output(self, output: list[int], seconds: float) -> None:
+        for pipe in self.alarm.sleep(seconds, *output):
+            data = os.read(pipe, 1 << 16)
+            if data:
+                logs.append(self.task.log, data)
+            else:
+                output.remove(pipe)
+
+    def _record(self, **changes: object) -> bool:
+        """A full disk must not end the job."""
+        try:
+            self.task.update(**changes)
+        except OSError:
+            return False
+        return True
+
+    def _finish(self, outcome: Outcome, **more: object) -> None:
+        final = {**outcome._asdict(), "ended_at": time.time(), "ports": [], **more}
+        processes.wait_until(lambda: self._record(**final) or not self.task.path.exists(), None)
+        logs.note(self.task.folder.log, f"{self.task.path.name}: {outcome.state} {outcome.reason}")
+
+
+def _reap(child: subprocess.Popen[bytes] | None) -> int | None:
+    """Collects the orphans that we inherit, and returns the child's own status if it has ended."""
+    try:
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if child and ended.si_pid == child.pid:
+                break
+            os.waitpid(ended.si_pid, 0)
+    except ChildProcessError:
+        pass
+    return child.returncode if child else None

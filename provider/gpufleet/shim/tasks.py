@@ -1,0 +1,97 @@
+"""A task's folder: what it is to run, and how far it has got."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from . import kernel, processes
+from .folder import Folder, Json, digest, entry_name, load, save
+
+ACTIVE = ("starting", "running")
+NEW_STATUS: Json = {
+    "state": "starting",
+    "exit_code": None,
+    "reason": "",
+    "starts": 0,
+    "started_at": None,
+    "ended_at": None,
+    "ports": [],
+}
+
+
+class Task:
+    """Calls write `task.json`. Only the holder of its lock, as a rule the supervisor, writes the status."""
+
+    def __init__(self, folder: Folder, name: str) -> None:
+        self.folder = folder
+        self.path = folder.tasks / name
+        self.spec_file = self.path / "task.json"
+        self.status_file = self.path / "status.json"
+        self.archive = self.path / "files.tar"
+        self.launch_file = self.path / "launch.json"
+        self.stop_request = self.path / "stop"
+        self.log = self.path / "output.log"
+        self.job_folder: Path = self.path / "job"
+        self.unique_name = f"gpufleet-{digest(str(self.path))}"  # for its container, scope or cgroup
+
+    @classmethod
+    def named(cls, folder: Folder, owner: str, task_id: str) -> Task:
+        return cls(folder, entry_name(owner, task_id))
+
+    @classmethod
+    def all(cls, folder: Folder) -> list[Task]:
+        return [cls(folder, spec.parent.name) for spec in sorted(folder.tasks.glob("*/task.json"))]
+
+    def spec(self) -> Json | None:
+        spec: Json | None = load(self.spec_file)
+        return spec
+
+    def status(self) -> Json:
+        return {**NEW_STATUS, **(load(self.status_file) or {})}
+
+    def update(self, **changes: object) -> None:
+        save(self.status_file, {**self.status(), **changes})
+
+    def is_active(self) -> bool:
+        return self.spec_file.exists() and self.status()["state"] in ACTIVE
+
+    def needs_supervisor(self) -> bool:
+        return not processes.is_alive(self.status().get("supervisor")) and self.is_active()
+
+    def report(self) -> Json | None:
+        spec, status = self.spec(), self.status()
+        if spec is None:
+            return None
+        supervisor = status.get("supervisor")
+        if supervisor and status["state"] in ACTIVE and not processes.is_alive(supervisor):
+            status = self.status()  # it may have ended in good order just now
+            if status["state"] in ACTIVE and status["supervisor"] == supervisor:
+                again = retries(spec, "interruption") and not self.stop_request.exists()
+                status.update(state="starting" if again else "lost", reason=why_lost(supervisor), ports=[])
+        identity = {key: spec[key] for key in ("id", "owner", "job", "share", "labels")}
+        return {**identity, **{key: status[key] for key in NEW_STATUS}}
+
+    def volumes(self, owner: str) -> list[Json]:
+        """The binds of that owner's volumes that it has now or will have at its next start."""
+        spec = self.spec()
+        if not spec or spec["owner"] != owner or not self.is_active():
+            return []
+        return [bind for bind in spec["program"]["binds"] + self.status().get("binds", []) if bind["volume"]]
+
+
+def retries(spec: Json, event: str) -> bool:
+    retry = spec["program"]["retry"]
+    return bool(retry) and event in retry["events"]
+
+
+def why_lost(supervisor: Json) -> str:
+    return "the host rebooted" if supervisor["boot"] != kernel.boot_id() else "its supervisor was killed"
+
+
+def idle_seconds(folder: Folder, reports: list[Json]) -> float:
+    if not folder.last_busy.exists() or any(report["state"] in ACTIVE for report in reports):
+        return 0.0
+    now = time.time()
+    ends = [report["ended_at"] or now for report in reports]
+    return max(0.0, now - max([folder.last_busy.stat().st_mtime, *ends]))

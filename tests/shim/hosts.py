@@ -1,0 +1,109 @@
+"""A host on this machine with a home of its own, and short ways to run tasks on any host."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from gpufleet.hosts import uploads
+from gpufleet.hosts.client import ShimClient
+from gpufleet.hosts.transport import LocalTransport
+from gpufleet.planning.model.tasks import Program, Share, Task
+from tests.rigs.processes import end, families, wait_until
+from tests.rigs.sshd import SYSTEM_PATH
+
+OWNER = "stack-a"
+HOLDER = f"{OWNER}/node"
+
+
+def task(
+    name, *commands, owner=OWNER, blocks=(), gpus=(), cpus=(), memory_mib=0, whole_host=False, **program
+):
+    share = Share(blocks, gpus, cpus, memory_mib, whole_host)
+    return Task(name, owner, name, share, Program(commands, **program), hostfile="10.0.0.1 slots=2\n")
+
+
+def is_alive(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+class Driver(ShimClient):
+    def launch(self, task):
+        return self.start(task, uploads.pack(task.program.uploads) if task.program.uploads else None)
+
+    def report(self, name, owner=OWNER):
+        return next((t for t in self.observe().tasks if (t.id, t.owner) == (name, owner)), None)
+
+    def log(self, name, owner=OWNER, **options):
+        return b"".join(self.logs(owner, name, **options)).decode()
+
+    def output(self, task):
+        """Runs the task to its end, and returns what it printed."""
+        report = self.launch(task)
+        assert report.state != "failed" or report.exit_code is not None, report.reason
+        return self.log(task.id, task.owner, follow=True)
+
+    def finish(self, task):
+        self.launch(task)
+        self.log(task.id, task.owner, follow=True)
+        return self.report(task.id, task.owner)
+
+    def await_log(self, name, text, owner=OWNER):
+        """Returns the log once it holds the text."""
+        seen = ""
+        for chunk in self.logs(owner, name, follow=True):
+            seen += chunk.decode()
+            if text in seen:
+                return seen
+        raise AssertionError(f"{name} ended without printing {text!r}: {seen!r} {self.report(name, owner)}")
+
+
+class LocalHost(Driver):
+    def __init__(self, folder, env=None, python=sys.executable):
+        self.home, self.bin = folder / "home", folder / "bin"
+        self.state = self.home / ".gpufleet"
+        self.home.mkdir(parents=True)
+        self.bin.mkdir()
+        (self.bin / "python3").symlink_to(Path(python).resolve())
+        self.add_tool("systemctl", "exit 1")  # keeps the shim off this machine's own systemd
+        self.transport = LocalTransport(
+            {"HOME": str(self.home), "PATH": f"{self.bin}:{SYSTEM_PATH}", **(env or {})}
+        )
+        super().__init__(self.transport)
+
+    def add_tool(self, name, script):
+        (self.bin / name).write_text(f"#!/bin/sh\n{script}\n")
+        (self.bin / name).chmod(0o755)
+
+    def task_folder(self, name):
+        return next(self.state.glob(f"tasks/{name}.*"))
+
+    def daemon_pid(self):
+        return json.loads((self.state / "daemon.json").read_text())["pid"]
+
+    def supervisor_pid(self, name):
+        return json.loads((self.task_folder(name) / "status.json").read_text())["supervisor"]["pid"]
+
+    def kill(self, pid):
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not is_alive(pid), "a killed process to end")
+
+    def processes(self):
+        return families(lambda process: f"HOME={self.home}" in process.words("environ"))
+
+    def power_off(self):
+        """Ends every process, and makes the state look as if an earlier boot had written it."""
+        while processes := self.processes():
+            end(processes)
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        for path in [*self.state.glob("*.json"), *self.state.glob("tasks/*/status.json")]:
+            path.write_text(path.read_text().replace(boot, "an-earlier-boot"))
+
+    def files(self):
+        """Enough of every file to tell that it was written."""
+        paths = (path for path in self.home.rglob("*") if path.name not in ("health.json", "shim.log"))
+        return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths if path.is_file()}
