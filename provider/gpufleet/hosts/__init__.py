@@ -1,0 +1,1 @@
+"""Reaching hosts: transports, keys, uploads, and the shim's installer and client."""

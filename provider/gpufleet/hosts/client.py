@@ -1,0 +1,121 @@
+"""Calls to a host's shim.
+
+Each call is one command, and brings the shim's code along. So it behaves the same whichever version is
+installed, or none.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, cast
+
+from gpufleet.hosts import bundle
+from gpufleet.hosts.errors import HostError
+from gpufleet.hosts.transport import Transport
+from gpufleet.planning.codec import decode, encode
+from gpufleet.planning.model.tasks import HostReport, Task, TaskReport, VolumeMount
+from gpufleet.shim.calls import REPLY
+from gpufleet.shim.commands import one_line
+
+_OBSERVE_SECONDS = 180
+_CHANGE_SECONDS = 3600
+_STOP_SECONDS = 7 * 24 * 3600  # a job's stop_duration bounds it on the host
+
+
+class ShimClient:
+    """Every call is safe to repeat. Refusals are HostErrors that name the host."""
+
+    def __init__(self, transport: Transport, source: bytes | None = None) -> None:
+        self._transport = transport
+        self._source = source or bundle.shim_source()
+
+    def observe(self) -> HostReport:
+        """Changes nothing, and needs no shim."""
+        return decode(json.dumps(self._call("observe", _OBSERVE_SECONDS)), HostReport)
+
+    def install(self, holder: str) -> HostReport:
+        """Adds the holder, "OWNER/NODE". Upgrades the shim if its version differs, and starts it if down."""
+        return decode(json.dumps(self._call("install", _CHANGE_SECONDS, holder=holder)), HostReport)
+
+    def uninstall(self, holder: str, public_key: str | None = None) -> None:
+        """An owner's tasks and mounts go with its last holder, and the shim with the last of all."""
+        self._call("uninstall", _STOP_SECONDS, holder=holder, public_key=public_key)
+
+    def start(self, task: Task, files: BinaryIO | None = None) -> TaskReport:
+        """A known id never restarts: its program and files are kept for a retry, and its limits apply now."""
+        record = json.loads(encode(task, defaults=True))
+        if files is None:
+            result = self._call("start", _CHANGE_SECONDS, task=record, size=None)
+        else:
+            with tempfile.TemporaryFile() as stdin:
+                # The size lets the shim tell a broken upload from a whole one.
+                start = files.tell()
+                size = files.seek(0, os.SEEK_END) - start
+                files.seek(start)
+                stdin.write(self._request("start", task=record, size=size))
+                shutil.copyfileobj(files, stdin)
+                stdin.seek(0)
+                result = self._send(cast(BinaryIO, stdin), _CHANGE_SECONDS)
+        return decode(json.dumps(result), TaskReport)
+
+    def stop(self, owner: str, task_ids: Iterable[str]) -> None:
+        """Returns when nothing of them runs. Their records and logs stay."""
+        self._call("stop", _STOP_SECONDS, owner=owner, ids=list(task_ids))
+
+    def remove(self, owner: str, task_ids: Iterable[str]) -> None:
+        """Stops them, and deletes their records, logs and work folders."""
+        self._call("remove", _STOP_SECONDS, owner=owner, ids=list(task_ids))
+
+    def mount(self, mount: VolumeMount) -> None:
+        self._call("mount", _CHANGE_SECONDS, mount=json.loads(encode(mount, defaults=True)))
+
+    def unmount(self, owner: str, volume: str) -> None:
+        """Refuses while an active task uses the volume."""
+        self._call("unmount", _CHANGE_SECONDS, owner=owner, volume=volume)
+
+    def logs(
+        self, owner: str, task_id: str, follow: bool = False, tail: int | None = None
+    ) -> Iterator[bytes]:
+        """`tail` counts lines. Following ends with the task."""
+        request = self._request("logs", owner=owner, id=task_id, follow=follow, tail=tail)
+        chunks = self._transport.stream(list(bundle.RUN_FROM_STDIN), stdin=request)
+        received = b""
+        for chunk in chunks:
+            received += chunk
+            reply, complete, log = received.partition(REPLY)[2].partition(b"\n")
+            if complete:
+                self._result(reply)
+                if log:
+                    yield log
+                yield from chunks
+                return
+        raise HostError(f"{self._transport.name}: the shim sent no log")
+
+    def exec_argv(self, owner: str, task_id: str, command: Sequence[str] = ()) -> list[str]:
+        """What to run on the host to get the command, or else a shell, inside a running task."""
+        return [*self._call("exec", _OBSERVE_SECONDS, owner=owner, id=task_id), *command]
+
+    def _request(self, call: str, **arguments: Any) -> bytes:
+        return bundle.preamble(self._source) + json.dumps({"call": call, **arguments}).encode() + b"\n"
+
+    def _call(self, call: str, timeout: float, **arguments: Any) -> Any:
+        return self._send(self._request(call, **arguments), timeout)
+
+    def _send(self, stdin: bytes | BinaryIO, timeout: float) -> Any:
+        done = self._transport.run(list(bundle.RUN_FROM_STDIN), stdin=stdin, timeout=timeout)
+        reply, complete, _ = done.stdout.partition(REPLY)[2].partition(b"\n")
+        if complete:
+            return self._result(reply)
+        name = self._transport.name
+        if done.status == bundle.NO_PYTHON:
+            raise HostError(f"{name} has no Python 3.8 or later on its PATH: install python3 there")
+        said = (done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2]
+        raise HostError(f"{name}: the shim ended with status {done.status} and no answer: {one_line(said)}")
+
+    def _result(self, line: bytes) -> Any:
+        reply = json.loads(line)
+        if "error" in reply:
+            raise HostError(f"{self._transport.name}: {reply['error']}")
+        return reply["result"]

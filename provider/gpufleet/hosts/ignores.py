@@ -1,0 +1,56 @@
+"""The rules of .gitignore and .dstackignore files, for a walk that skips ignored folders as git's does."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec, Pattern
+
+_FILES = (".gitignore", ".dstackignore")  # the later one wins
+
+# pathspec lets a pattern match everything below a match too, which overrules the rules for those files.
+# Ending both pattern and path with a name that no file can have leaves only matches of the path itself.
+_END = "/\0"
+
+
+@dataclass(frozen=True)
+class _Rule:
+    base: str  # the folder that holds the rule
+    pattern: Pattern
+    ignores: bool
+    folders_only: bool
+
+
+Rules = tuple[_Rule, ...]  # the strongest first
+
+
+def read_rules(folder: Path, name: str) -> Rules:
+    """The rules of a folder that the walk calls `name`."""
+    return tuple(reversed([rule for file in _FILES for rule in _rules_in(folder / file, f"{name}/")]))
+
+
+def is_ignored(rules: Rules, name: str, is_folder: bool) -> bool:
+    name += _END
+    for rule in rules:
+        if (is_folder or not rule.folders_only) and rule.pattern.match_file(name.removeprefix(rule.base)):
+            return rule.ignores
+    return False
+
+
+def _rules_in(file: Path, base: str) -> Iterator[_Rule]:
+    if not file.is_file():
+        return
+    for line in file.read_text("utf-8-sig", errors="surrogateescape").splitlines():
+        line = re.sub(r"(?<![\\ ]) +$", "", line)
+        glob = line.removeprefix("!").removesuffix("/")
+        if not glob.strip() or line.startswith("#"):
+            continue
+        if "/" not in glob:
+            glob = f"**/{glob}"
+        if glob.endswith("/**"):
+            glob += "/*"
+        with suppress(ValueError):  # like git, pass over a malformed pattern
+            for pattern in GitIgnoreSpec.from_lines([f"/{glob.removeprefix('/')}{_END}"]).patterns:
+                yield _Rule(base, pattern, not line.startswith("!"), line.endswith("/"))

@@ -1,0 +1,23 @@
+"""Time limits for calls that block."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import Event, Thread
+
+
+@contextmanager
+def alarm(seconds: float | None, interrupt: Callable[[], object]) -> Iterator[Event]:
+    """Calls `interrupt` from another thread if the block outlasts its time. The event says whether it did."""
+    finished, late = Event(), Event()
+
+    def wait() -> None:
+        if not finished.wait(seconds):
+            late.set()
+            interrupt()
+
+    if seconds is not None:
+        Thread(target=wait, daemon=True).start()
+    try:
+        yield late
+    finally:
+        finished.set()

@@ -1,0 +1,145 @@
+"""The local files that a job gets a copy of: which they are, their digest, and their archive."""
+
+import hashlib
+import os
+import stat
+import tarfile
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from gpufleet.errors import GpufleetError
+from gpufleet.hosts.ignores import Rules, is_ignored, read_rules
+from gpufleet.planning.model.tasks import Upload
+
+MAX_BYTES = 1 << 30
+MAX_ENTRIES = 100_000
+MAX_DEPTH = 100
+
+_LEFT_OUT = {".git", ".pulumi"}
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: str
+    name: str  # in the archive
+    status: os.stat_result
+
+    @property
+    def size(self) -> int:
+        return self.status.st_size if stat.S_ISREG(self.status.st_mode) else 0
+
+
+def digest(uploads: Sequence[Upload]) -> str:
+    """Covers names, contents, link targets and executable bits, so every checkout gives the same."""
+    total = hashlib.sha256()
+    with _reading():
+        for entry in _entries(uploads):
+            total.update(os.fsencode(f"{entry.name}\0{_essence(entry)}\0"))
+    return total.hexdigest()
+
+
+def pack(uploads: Sequence[Upload]) -> BinaryIO:
+    """A gzipped tar in a temporary file. Its top-level entry `N` is the file or folder of uploads[N]."""
+    with _reading(), ExitStack() as on_failure:
+        entries = _entries(uploads)
+        file = on_failure.enter_context(tempfile.TemporaryFile())
+        with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1) as archive:
+            for entry in entries:
+                _add(archive, entry)
+        file.seek(0)
+        on_failure.pop_all()
+    return file
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GpufleetError(
+            f"Cannot upload {error.filename or 'the files'}: {error.strerror or error}."
+        ) from error
+
+
+def _essence(entry: _Entry) -> str:
+    mode = entry.status.st_mode
+    if stat.S_ISDIR(mode):
+        return "folder"
+    if stat.S_ISLNK(mode):
+        return f"link {os.readlink(entry.path)}"
+    content = hashlib.sha256()
+    with open(entry.path, "rb") as file:
+        while chunk := file.read(1 << 18):
+            content.update(chunk)
+    return f"{'program' if mode & stat.S_IXUSR else 'file'} {content.hexdigest()}"
+
+
+def _add(archive: tarfile.TarFile, entry: _Entry) -> None:
+    mode = entry.status.st_mode
+    member = tarfile.TarInfo(entry.name)
+    member.mode, member.mtime, member.size = (
+        mode & 0o777 | stat.S_IWUSR,
+        int(entry.status.st_mtime),
+        entry.size,
+    )
+    if stat.S_ISREG(mode):
+        with open(entry.path, "rb") as file:
+            archive.addfile(member, file)
+        return
+    if stat.S_ISLNK(mode):
+        member.type, member.linkname = tarfile.SYMTYPE, os.readlink(entry.path)
+    else:
+        member.type = tarfile.DIRTYPE
+    archive.addfile(member)
+
+
+def _entries(uploads: Sequence[Upload]) -> list[_Entry]:
+    """Checks the limits before any content is read."""
+    entries, size = [], 0
+    fix = "Leave some out in a .dstackignore file, or keep data on a volume."
+    for number, upload in enumerate(uploads):
+        top = _Entry(upload.local_path, str(number), os.stat(upload.local_path))
+        if not _travels(top.status):
+            raise GpufleetError(f"Cannot upload {top.path}: it is neither a file nor a folder.")
+        for entry in _walk(top, ()):
+            entries.append(entry)
+            size += entry.size
+            if size > MAX_BYTES:
+                largest = max(entries, key=lambda each: each.size).path
+                raise GpufleetError(
+                    f"Cannot upload {top.path}: a job's files may take {MAX_BYTES >> 20} MiB. "
+                    f"The largest so far is {largest}. {fix}"
+                )
+            if len(entries) > MAX_ENTRIES:
+                raise GpufleetError(f"Cannot upload {top.path}: a job may have {MAX_ENTRIES:,} files. {fix}")
+    return entries
+
+
+def _walk(entry: _Entry, rules: Rules) -> Iterator[_Entry]:
+    yield entry
+    if not stat.S_ISDIR(entry.status.st_mode):
+        return
+    if entry.name.count("/") >= MAX_DEPTH:
+        raise GpufleetError(f"Cannot upload {entry.path}: folders may nest {MAX_DEPTH} deep.")
+    rules = read_rules(Path(entry.path), entry.name) + rules
+    for name in sorted(set(os.listdir(entry.path)) - _LEFT_OUT):
+        path = os.path.join(entry.path, name)
+        child = _Entry(path, f"{entry.name}/{name}", os.lstat(path))
+        if _travels(child.status) and not _ignored(child, rules):
+            yield from _walk(child, rules)
+
+
+def _travels(status: os.stat_result) -> bool:
+    return stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+
+
+def _ignored(entry: _Entry, rules: Rules) -> bool:
+    folder = stat.S_ISDIR(entry.status.st_mode)
+    if folder and any(os.path.exists(os.path.join(entry.path, mark)) for mark in _ENVIRONMENT_MARKS):
+        return True
+    return is_ignored(rules, entry.name, folder)
