@@ -1,0 +1,1 @@
+"""Cloud adapters behind one protocol, and the price catalog."""

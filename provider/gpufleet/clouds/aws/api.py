@@ -1,0 +1,134 @@
+"""The one way out to AWS: clients, paging, error translation and what an adapter remembers."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import boto3
+import botocore.session
+from botocore import xform_name
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from botocore.loaders import create_loader
+from botocore.parsers import ResponseParserError
+
+from gpufleet.clouds.aws.errors import code_of, translate
+from gpufleet.clouds.errors import CloudError, OutcomeUnknown
+from gpufleet.planning.model.cloud import Account, Ref
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+MAX_FILTER_VALUES = 200
+WAIT_SECONDS = 300
+
+# botocore would retry a sold-out zone, and hold up failover. Quotas are only advice, so they get little time.
+_NO_RETRIES = {"total_max_attempts": 1, "mode": "standard"}
+_CONFIGS = {
+    "ec2": Config(retries=_NO_RETRIES, connect_timeout=10, read_timeout=120, max_pool_connections=32),
+    "service-quotas": Config(retries=_NO_RETRIES, connect_timeout=3, read_timeout=5),
+    "sts": Config(retries=_NO_RETRIES, connect_timeout=3, read_timeout=10),
+}
+
+# Reading EC2's model is most of the cost of a client, so all accounts share one reader.
+_shared_loader = functools.cache(create_loader)
+_making_client = threading.Lock()
+
+
+class Api:
+    def __init__(
+        self,
+        account: Account,
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self.account, self.clock, self._sleep = account, clock, sleep
+        self._memory: dict[Hashable, Any] = {}
+        self._locks: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
+        self._guard = threading.Lock()
+
+    def call(self, region: str, action: str, service: str = "ec2", /, **params: Any) -> Json:
+        try:
+            client = self.once(("client", service, region), lambda: self._client(service, region))
+            reply: Json = getattr(client, xform_name(action))(**params)
+        except (BotoCoreError, ClientError, ResponseParserError) as error:
+            raise translate(error, f"{service.replace('-', '')}:{action}", region) from error
+        return reply
+
+    def items(self, region: str, action: str, key: str, /, **params: Any) -> list[Json]:
+        """The list under `key`, from every page."""
+        found: list[Json] = []
+        while True:
+            page = self.call(region, action, **params)
+            found += page.get(key, [])
+            if not page.get("NextToken"):
+                return found
+            params["NextToken"] = page["NextToken"]
+
+    @property
+    def home_region(self) -> str:
+        """For calls that are about no region."""
+        return (self.account.regions or ("us-east-1",))[0]
+
+    def lock(self, key: Hashable) -> threading.Lock:
+        with self._guard:
+            return self._locks[key]
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self.lock(key):
+            if key not in self._memory:
+                self._memory[key] = make()
+            value: T = self._memory[key]
+            return value
+
+    def forget(self, key: Hashable) -> None:
+        with self.lock(key):
+            self._memory.pop(key, None)
+
+    def wait(self, what: str, probe: Callable[[], T | None]) -> T:
+        deadline, pause = self.clock() + WAIT_SECONDS, 0.2
+        while not (result := probe()):
+            if self.clock() >= deadline:
+                raise OutcomeUnknown(f"AWS: waited {WAIT_SECONDS} s for {what}")
+            self._sleep(pause)
+            pause = min(pause * 2, 5)
+        return result
+
+    @functools.cached_property
+    def _session(self) -> Any:
+        core = botocore.session.get_session()
+        core.register_component("data_loader", _shared_loader())
+        return boto3.Session(botocore_session=core)
+
+    def _client(self, service: str, region: str) -> Any:
+        with _making_client:  # clients are thread-safe, but sessions and loaders are not
+            return self._session.client(service, region_name=region, config=_CONFIGS[service])
+
+
+@contextlib.contextmanager
+def ignoring(*codes: str) -> Iterator[None]:
+    try:
+        yield
+    except CloudError as error:
+        if code_of(error) not in codes:
+            raise
+
+
+def where(name: str, *values: str) -> Json:
+    """A filter. Unlike a list of ids, it doesn't fail the whole call for one that is gone."""
+    return {"Name": name, "Values": list(values)}
+
+
+def chunks(values: Sequence[T], size: int = MAX_FILTER_VALUES) -> list[Sequence[T]]:
+    return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+def ids_by_region(refs: Iterable[Ref]) -> dict[str, list[str]]:
+    regions = defaultdict(list)
+    for ref in dict.fromkeys(refs):
+        regions[ref.region].append(ref.id)
+    return regions

@@ -1,0 +1,148 @@
+"""Machines, placement groups and what launches leave on the side."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gpufleet.clouds.aws import addresses, instances, network
+from gpufleet.clouds.aws.api import Api, Json, chunks, ids_by_region, ignoring, where
+from gpufleet.clouds.aws.launch import launch
+from gpufleet.clouds.aws.tags import ZONE_TAG, change_tags, owned_by, tag_specifications, tags_of
+from gpufleet.clouds.errors import OutcomeUnknown
+from gpufleet.planning.model.cloud import FLEET_TAG, OWNER_TAG, Group, LaunchRequest, Leftover, Machine, Ref
+from gpufleet.planning.model.offers import Offer
+
+ADDRESS, SECURITY_GROUP = "address", "security-group"
+VISIBLE_WITHIN_SECONDS = 300
+
+
+class AwsCompute:
+    api: Api
+
+    def launch(self, request: LaunchRequest) -> list[Machine]:
+        return launch(self.api, request)
+
+    def machines(self, region: str, owner: str | None) -> list[Machine]:
+        found = instances.describe(self.api, region, owned_by(owner))
+        return [instances.to_machine(region, instance) for instance in found]
+
+    def finish_boot(self, machines: Sequence[Machine]) -> list[Machine]:
+        given: dict[str, str] = {}
+        if self.api.account.public_ips:
+            bare = [each.ref for each in machines if each.state == "running" and not each.public_ip]
+            for region, ids in ids_by_region(bare).items():
+                given |= addresses.give_addresses(self.api, region, ids)
+        return [replace(each, public_ip=given.get(each.ref.id, each.public_ip)) for each in machines]
+
+    def impaired(self, refs: Sequence[Ref]) -> list[Ref]:
+        broken = {
+            status["InstanceId"]
+            for region in ids_by_region(refs)
+            for status in self.api.items(
+                region, "DescribeInstanceStatus", "InstanceStatuses", MaxResults=1000
+            )
+            for check in ("InstanceStatus", "SystemStatus")
+            if status.get(check, {}).get("Status") == "impaired"
+        }
+        return [ref for ref in refs if ref.id in broken]
+
+    def retag(self, refs: Sequence[Ref], tags: Mapping[str, str], remove: Sequence[str]) -> None:
+        for region, ids in ids_by_region(refs).items():
+            found = instances.describe_ids(self.api, region, ids)
+            self._require_seen(region, ids)
+            parts = [part for each in found if not instances.has_ended(each) for part in _parts(each)]
+            change_tags(self.api, region, parts, tags, remove)
+
+    def terminate(self, refs: Sequence[Ref]) -> None:
+        for region, ids in ids_by_region(refs).items():
+            for some in chunks(ids, 1000):
+                self._terminate(region, some)
+            addresses.release_addresses_of(self.api, region, ids)
+
+    def create_group(self, owner: str, fleet: str, offer: Offer, zone: str) -> Group:
+        name = f"{instances.group_prefix(owner)}{fleet}-{zone}-{offer.instance_type}"
+        tags = {**self.api.account.tags, OWNER_TAG: owner, FLEET_TAG: fleet, ZONE_TAG: zone}
+        with ignoring("InvalidPlacementGroup.Duplicate"):
+            self.api.call(
+                offer.region,
+                "CreatePlacementGroup",
+                GroupName=name,
+                Strategy="cluster",
+                TagSpecifications=tag_specifications(tags, "placement-group"),
+            )
+        return Group(Ref("aws", offer.region, zone, name), owner, fleet)
+
+    def groups(self, region: str, owner: str | None) -> list[Group]:
+        # Asking for tags first lets a stack with no cluster do without the placement group API.
+        filters = [where("resource-type", "placement-group"), where("key", OWNER_TAG)]
+        tagged = self.api.items(region, "DescribeTags", "Tags", Filters=filters, MaxResults=1000)
+        if not any(owner in (None, tag["Value"]) for tag in tagged):
+            return []
+        found = self.api.items(
+            region, "DescribePlacementGroups", "PlacementGroups", Filters=[owned_by(owner)]
+        )
+        return [_group(region, each) for each in found if each["State"] not in ("deleting", "deleted")]
+
+    def delete_group(self, ref: Ref) -> None:
+        with ignoring("InvalidPlacementGroup.Unknown"):
+            self.api.call(ref.region, "DeletePlacementGroup", GroupName=ref.id)
+
+    def leftovers(self, region: str, owner: str | None) -> list[Leftover]:
+        def leftover(thing: Json, name: str, kind: str, in_use: bool) -> Leftover:
+            return Leftover(Ref("aws", region, "", name), tags_of(thing)[OWNER_TAG], kind, in_use)
+
+        groups = network.our_security_groups(self.api, region, owner)
+        used = {
+            group["GroupId"]
+            for instance in (instances.describe(self.api, region, owned_by(owner)) if groups else ())
+            if instance["State"]["Name"] != "terminated"
+            for group in instance.get("SecurityGroups", ())
+        }
+        return [
+            leftover(address, address["AllocationId"], ADDRESS, bool(address.get("AssociationId")))
+            for address in addresses.our_addresses(self.api, region, owner)
+        ] + [leftover(group, group["GroupId"], SECURITY_GROUP, group["GroupId"] in used) for group in groups]
+
+    def delete_leftover(self, leftover: Leftover) -> None:
+        ref = leftover.ref
+        if leftover.kind == ADDRESS:
+            addresses.release_if_free(self.api, ref.region, leftover.owner, ref.id)
+            return
+        network.forget_security_groups(self.api, ref.region)
+        with ignoring("InvalidGroup.NotFound"):
+            self.api.call(ref.region, "DeleteSecurityGroup", GroupId=ref.id)
+
+    def _terminate(self, region: str, ids: Sequence[str]) -> None:
+        with ignoring("InvalidInstanceID.NotFound"):
+            self.api.call(region, "TerminateInstances", InstanceIds=ids)
+            return
+        # One unknown id fails the call for all.
+        found = instances.describe_ids(self.api, region, ids)
+        if live := [each["InstanceId"] for each in found if not instances.has_ended(each)]:
+            with ignoring("InvalidInstanceID.NotFound"):
+                self.api.call(region, "TerminateInstances", InstanceIds=live)
+                live = []
+        if live:
+            raise OutcomeUnknown(f"AWS {region} lists {', '.join(live)}, but can't terminate them yet")
+        self._require_seen(region, ids)
+
+    def _require_seen(self, region: str, ids: Sequence[str]) -> None:
+        """Just after a launch, "not found" doesn't mean gone."""
+        since, unseen = self.api.clock() - VISIBLE_WITHIN_SECONDS, instances.unseen(self.api)
+        if new := [name for name in ids if unseen.get(name, since) > since]:
+            raise OutcomeUnknown(f"AWS {region} doesn't show the new {', '.join(new)} yet")
+
+
+def _group(region: str, group: Json) -> Group:
+    tags = tags_of(group)
+    ref = Ref("aws", region, tags.get(ZONE_TAG, ""), group["GroupName"])
+    return Group(ref, tags[OWNER_TAG], tags.get(FLEET_TAG, ""))
+
+
+def _parts(instance: Json) -> list[str]:
+    """The instance, and what got its tags at launch."""
+    disks = instance.get("BlockDeviceMappings", ())
+    return [
+        instance["InstanceId"],
+        *(disk["Ebs"]["VolumeId"] for disk in disks if disk["DeviceName"] == instance.get("RootDeviceName")),
+        *(interface["NetworkInterfaceId"] for interface in instance.get("NetworkInterfaces", ())),
+    ]

@@ -1,0 +1,233 @@
+"""EBS volumes and their attachments."""
+
+import hashlib
+import string
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from gpufleet.clouds.aws import instances
+from gpufleet.clouds.aws.api import Api, Json, ignoring, where
+from gpufleet.clouds.aws.errors import code_of
+from gpufleet.clouds.aws.tags import change_tags, owned_by, tag_specifications, tags_of
+from gpufleet.clouds.errors import CloudError, InUse
+from gpufleet.planning.model.cloud import (
+    OWNER_TAG,
+    RETAIN_TAG,
+    VOLUME_TAG,
+    Attachment,
+    Device,
+    Disk,
+    DiskRequest,
+    Ref,
+)
+
+MAX_RECREATIONS = 100  # of one name, for as long as AWS remembers client tokens
+
+_GONE = ("deleting", "deleted")
+_DEVICE_NAMES = [f"/dev/sd{letter}" for letter in string.ascii_lowercase[5:]] + [
+    f"/dev/xvd{first}{second}" for first in "bc" for second in string.ascii_lowercase
+]
+_ATTACHMENT_STATES: dict[str, Literal["attaching", "attached", "detaching"]] = {
+    "attaching": "attaching",
+    "attached": "attached",
+    "detaching": "detaching",
+    "busy": "detaching",  # the guest hasn't let go
+}
+
+
+class AwsStorage:
+    api: Api
+
+    def create_disk(self, request: DiskRequest) -> Disk:
+        region = request.region
+        named = self._volumes(region, owned_by(request.owner), where(f"tag:{VOLUME_TAG}", request.name))
+        volume_id = named[0]["VolumeId"] if named else self._create_volume(request)
+
+        def ready() -> Disk | None:
+            for volume in self._volumes(region, where("volume-id", volume_id), gone_too=True):
+                if volume["State"] in ("error", *_GONE):
+                    raise CloudError(
+                        f"AWS {region}: volume {request.name} ({volume_id}) is in state {volume['State']}. "
+                        "Check that you may use the account's default KMS key for EBS."
+                    )
+                if volume["State"] != "creating":
+                    return _disk(region, volume)
+            return None
+
+        return self.api.wait(f"volume {request.name} ({volume_id}) to be made", ready)
+
+    def disks(self, region: str, owner: str | None) -> list[Disk]:
+        named = where("tag-key", VOLUME_TAG)
+        found = self._volumes(region, named, *([owned_by(owner)] if owner else []))
+        return [disk for volume in found if (disk := _disk(region, volume)).owner]
+
+    def find_disk(self, region: str, disk_id: str) -> Disk | None:
+        found = self._volumes(region, where("volume-id", disk_id))
+        # A filter takes wildcards, and an id must not.
+        return next((_disk(region, volume) for volume in found if volume["VolumeId"] == disk_id), None)
+
+    def grow_disk(self, ref: Ref, size_gb: int) -> None:
+        change = self._modification(ref)
+        if max(self._existing(ref).size_gb, change.get("TargetSize", 0)) < size_gb:
+            self.api.call(ref.region, "ModifyVolume", VolumeId=ref.id, Size=size_gb)
+        elif change.get("ModificationState") != "modifying":
+            return
+
+        def grown() -> bool:
+            change = self._modification(ref)
+            if change.get("ModificationState") == "failed":
+                raise CloudError(f"AWS could not grow {ref.id}: {change.get('StatusMessage', 'it failed')}")
+            return change.get("TargetSize", 0) >= size_gb and change["ModificationState"] != "modifying"
+
+        self.api.wait(f"{ref.id} to grow to {size_gb} GB", grown)
+
+    def retag_disk(self, ref: Ref, tags: Mapping[str, str], remove: Sequence[str]) -> None:
+        change_tags(self.api, ref.region, [ref.id], tags, remove)
+
+    def delete_disk(self, ref: Ref) -> None:
+        try:
+            with ignoring("InvalidVolume.NotFound"):
+                self.api.call(ref.region, "DeleteVolume", VolumeId=ref.id)
+        except InUse as error:
+            # AWS says the same of a volume that is already being deleted.
+            if code_of(error) != "IncorrectState" or self.find_disk(ref.region, ref.id):
+                raise
+
+    def attach(self, disk: Ref, machine: Ref, read_only: bool) -> Attachment:
+        """EBS has no read-only attachment: the host mounts it so."""
+        found = self._existing(disk)
+        if existing := _attachment_to(found, machine):
+            if existing.state == "detaching":
+                raise InUse(f"AWS: {disk.id} is still detaching from {machine.id}")
+            return existing
+        if found.attachments and not found.multi_attach:
+            raise InUse(f"AWS: {disk.id} is attached to {found.attachments[0].machine.id}")
+        for name in self._free_device_names(machine):
+            try:
+                self.api.call(
+                    disk.region, "AttachVolume", VolumeId=disk.id, InstanceId=machine.id, Device=name
+                )
+            except CloudError as error:
+                # Another attachment has taken the name since we looked.
+                if code_of(error) == "InvalidParameterValue" and "unixDevice" in str(error):
+                    continue
+                raise
+            return Attachment(machine, name, "attaching", _device(disk.id))
+        raise CloudError(f"AWS: {machine.id} has no device name left for {disk.id}")
+
+    def detach(self, disk: Ref, machine: Ref, force: bool) -> None:
+        found = self.find_disk(disk.region, disk.id)
+        attachment = _attachment_to(found, machine) if found else None
+        if not attachment or (attachment.state == "detaching" and not force):
+            return
+        apart = ["InvalidVolume.NotFound", "InvalidInstanceID.NotFound", "InvalidAttachment.NotFound"]
+        with ignoring(*apart, *([] if attachment.state == "attaching" else ["IncorrectState"])):
+            self.api.call(
+                disk.region,
+                "DetachVolume",
+                VolumeId=disk.id,
+                InstanceId=machine.id,
+                Device=attachment.name,
+                Force=force,
+            )
+
+    def _volumes(self, region: str, *filters: Json, gone_too: bool = False) -> list[Json]:
+        found = self.api.items(region, "DescribeVolumes", "Volumes", Filters=filters, MaxResults=500)
+        return [volume for volume in found if gone_too or volume["State"] not in _GONE]
+
+    def _existing(self, ref: Ref) -> Disk:
+        if not (disk := self.find_disk(ref.region, ref.id)):
+            raise CloudError(f"AWS {ref.region} has no volume {ref.id}")
+        return disk
+
+    def _create_volume(self, request: DiskRequest) -> str:
+        kind = request.type or ("io2" if request.multi_attach else "gp3")
+        tags = {
+            "Name": request.name,
+            **self.api.account.tags,
+            **request.tags,
+            OWNER_TAG: request.owner,
+            VOLUME_TAG: request.name,
+        }
+        params: Json = {
+            "AvailabilityZone": request.zone,
+            "Size": request.size_gb,
+            "VolumeType": kind,
+            "Encrypted": request.encrypted,
+            "TagSpecifications": tag_specifications(tags, "volume"),
+        }
+        if request.iops or kind in ("io1", "io2"):
+            # These types must be given a figure: gp3's, within io1's limit of 50 for each GB.
+            params["Iops"] = request.iops or min(3000, max(100, 50 * request.size_gb))
+        if request.multi_attach:
+            params["MultiAttachEnabled"] = True
+        # A token stays tied to its volume after that is deleted, so a name that is used again needs the next.
+        for attempt in range(MAX_RECREATIONS):
+            token = hashlib.sha256(f"{request.owner}/{request.name}/{attempt}".encode()).hexdigest()
+            with ignoring("IdempotentParameterMismatch"):
+                volume = self.api.call(request.region, "CreateVolume", ClientToken=token, **params)
+                if volume["State"] not in _GONE:
+                    return str(volume["VolumeId"])
+        raise CloudError(
+            f"Volume {request.name} was made {MAX_RECREATIONS} times of late. Give it a new name."
+        )
+
+    def _modification(self, ref: Ref) -> Json:
+        """The latest change of size that hasn't been given up, or the failure that came last."""
+        with ignoring("InvalidVolumeModification.NotFound", "InvalidVolume.NotFound"):
+            changes = self.api.items(
+                ref.region, "DescribeVolumesModifications", "VolumesModifications", VolumeIds=[ref.id]
+            )
+            for change in sorted(changes, key=lambda each: each["StartTime"])[-1:]:
+                return {**change, "TargetSize": 0} if change["ModificationState"] == "failed" else change
+        return {}
+
+    def _free_device_names(self, machine: Ref) -> list[str]:
+        found = instances.describe_ids(self.api, machine.region, [machine.id])
+        if found and instances.has_ended(found[0]):
+            raise CloudError(f"AWS: {machine.id} has ended, so nothing can be attached to it")
+        if not found or found[0]["State"]["Name"] == "pending":
+            raise InUse(f"AWS: {machine.id} is not running yet")
+        taken = {_letters(disk["DeviceName"]) for disk in found[0].get("BlockDeviceMappings", ())}
+        return [name for name in _DEVICE_NAMES if _letters(name) not in taken]
+
+
+def _letters(device_name: str) -> str:
+    """/dev/sdf and /dev/xvdf are one place."""
+    return device_name.removeprefix("/dev/").removeprefix("sd").removeprefix("xvd")
+
+
+def _attachment_to(disk: Disk, machine: Ref) -> Attachment | None:
+    return next((each for each in disk.attachments if each.machine.id == machine.id), None)
+
+
+def _device(volume_id: str) -> Device:
+    serial = volume_id.replace("-", "")
+    return Device(serial, (f"/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{serial}",))
+
+
+def _disk(region: str, volume: Json) -> Disk:
+    tags, zone = tags_of(volume), volume["AvailabilityZone"]
+    # Ours start blank. A restored snapshot or a clone can carry our tags, and is the user's.
+    copied = volume.get("SnapshotId") or volume.get("SourceVolumeId")
+    ours = OWNER_TAG in tags and VOLUME_TAG in tags and not copied
+    return Disk(
+        ref=Ref("aws", region, zone, volume["VolumeId"]),
+        size_gb=volume["Size"],
+        type=volume["VolumeType"],
+        owner=tags[OWNER_TAG] if ours else None,
+        name=tags[VOLUME_TAG] if ours else None,
+        multi_attach=volume.get("MultiAttachEnabled", False),
+        encrypted=volume.get("Encrypted", False),
+        retained=tags.get(RETAIN_TAG) == "true",
+        attachments=tuple(
+            Attachment(
+                Ref("aws", region, zone, each.get("InstanceId", "")),
+                each.get("Device", ""),
+                _ATTACHMENT_STATES[each["State"]],
+                _device(volume["VolumeId"]),
+            )
+            for each in volume.get("Attachments", ())
+            if each["State"] in _ATTACHMENT_STATES
+        ),
+    )

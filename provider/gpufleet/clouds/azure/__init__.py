@@ -1,0 +1,16 @@
+"""Azure, through Azure Resource Manager."""
+
+from gpufleet.clouds.azure.arm import Arm
+from gpufleet.clouds.azure.launch import Launches
+from gpufleet.clouds.azure.leftovers import Leftovers
+from gpufleet.clouds.azure.storage import Disks
+from gpufleet.clouds.protocol import Cloud
+from gpufleet.planning.model.cloud import Account
+
+
+class Azure(Launches, Leftovers, Disks):
+    """The parts of the protocol, around one connection."""
+
+
+def connect(account: Account) -> Cloud:
+    return Azure(Arm(account))

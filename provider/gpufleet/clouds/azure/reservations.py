@@ -1,0 +1,91 @@
+"""Capacity reservation groups. Each holds one reservation for a size and a zone."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Literal
+
+from gpufleet.clouds.azure.arm import COMPUTE_API, Arm, Json
+from gpufleet.clouds.azure.names import RESERVATION_GROUPS, canonical, is_id, zone_of
+from gpufleet.clouds.errors import CloudError
+from gpufleet.planning.model.offers import Reservation
+
+
+@dataclass(frozen=True)
+class Held:
+    reservation: Reservation
+    group_id: str
+    allocated: frozenset[str]  # the VMs that run against it, which Azure lets outnumber its slots
+
+
+def find(arm: Arm, written: str, regions: Sequence[str]) -> list[Held]:
+    """By a group's resource id, or by its name in this subscription."""
+    found = []
+    doing = f"read the capacity reservation group {written}"
+    for group_id in _group_ids(arm, written, regions):
+        group = arm.get(group_id, COMPUTE_API, doing, **{"$expand": "instanceView"})
+        if group and group["location"].lower() in regions:
+            members = arm.listing(f"{group_id}/capacityReservations", COMPUTE_API, doing)
+            found += [_held(written, group, member) for member in members]
+    return found
+
+
+def _group_ids(arm: Arm, written: str, regions: Sequence[str]) -> list[str]:
+    if is_id(written, RESERVATION_GROUPS):
+        return [written]
+    if not re.fullmatch(r"[\w.-]+", written) or re.fullmatch(r"cr-[0-9a-f]{17}", written):
+        return []
+    listed = arm.listing(f"{arm.scope}/{RESERVATION_GROUPS}", COMPUTE_API, "list capacity reservation groups")
+    named = [g for g in listed if g["name"].lower() == written.lower() and g["location"].lower() in regions]
+    ids = [group["id"] for group in named]
+    if len({group["location"].lower() for group in named}) < len(named):
+        raise CloudError(
+            f"reservation: {written!r} names several Azure groups. Write one of {', '.join(ids)}"
+        )
+    return ids
+
+
+def _held(written: str, group: Json, member: Json) -> Held:
+    views = group["properties"].get("instanceView", {}).get("capacityReservations", [])
+    view: Json = next((v for v in views if v["name"].lower() == member["name"].lower()), {})
+    use = view.get("utilizationInfo", {})
+    allocated = frozenset(canonical(vm["id"]) for vm in use.get("virtualMachinesAllocated", []))
+    # While a reservation is being enlarged, the SKU's capacity is only what was asked for.
+    total = min(member["sku"]["capacity"], use.get("currentCapacity", member["sku"]["capacity"]))
+    schedule = member["properties"].get("scheduleProfile", {})
+    starts_at, ends_at = _moment(schedule.get("start")), _moment(schedule.get("end"))
+    provisioning = member["properties"].get("provisioningState", "")
+    state = _state(provisioning, starts_at, ends_at)
+    reservation = Reservation(
+        id=written,
+        backend="azure",
+        region=group["location"].lower(),
+        zone=zone_of(member) or None,
+        instance_type=member["sku"]["name"],
+        state=state,
+        total=total,
+        free=max(total - len(allocated), 0),
+        starts_at=starts_at,
+        ends_at=ends_at,
+        own_placement=True,  # Azure refuses a proximity placement group in any reservation
+        detail=f"its provisioning state is {provisioning}" if state == "unusable" else "",
+    )
+    return Held(reservation, group["id"], allocated)
+
+
+def _state(
+    provisioning: str, starts_at: float | None, ends_at: float | None
+) -> Literal["active", "not-started", "expired", "unusable"]:
+    now = time.time()
+    if ends_at and ends_at <= now:
+        return "expired"
+    if provisioning == "Creating" or (starts_at and starts_at > now):
+        return "not-started"
+    return "active" if provisioning in ("Succeeded", "Updating") else "unusable"
+
+
+def _moment(text: str | None) -> float | None:
+    """A date, or a date and a time, in UTC."""
+    return datetime.fromisoformat(text[:19]).replace(tzinfo=timezone.utc).timestamp() if text else None

@@ -1,0 +1,178 @@
+"""Reads gpuhunt's CSV format.
+
+gpuhunt's own reader builds an object and parses JSON for each of tens of thousands of rows, and skips bad
+ones. Here each distinct machine is parsed once, and a bad row is an error.
+"""
+
+import csv
+import math
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from operator import itemgetter
+from pathlib import Path
+from typing import cast, get_args
+
+from gpufleet.errors import GpufleetError
+from gpufleet.planning.model.hardware import Arch, Gpu, Shape, Vendor
+from gpufleet.planning.model.offers import Offer
+
+MOST_BYTES = 256 * 2**20
+MOST_GPUS = 1024
+
+_REQUIRED = (
+    "instance_name", "location", "price", "spot", "cpu", "memory", "gpu_count", "gpu_name", "gpu_memory",
+)  # fmt: skip
+_OPTIONAL = ("gpu_vendor", "cpu_arch", "disk_size", "flags")  # older catalogs lack them
+
+# A flag hides a row from clients that don't know it, so rows with any other flag are left out.
+_CALENDAR_MODE = "gcp-dws-calendar-mode"
+_KNOWN_FLAGS = {"gcp-a4", "gcp-g4", _CALENDAR_MODE}
+
+_LISTS_ZONES = {"gcp"}
+_MOST_TPU_CORES = 8  # a larger slice is several hosts
+
+_Kind = tuple[str, Shape, bool]  # instance type, shape, and whether it is sold only in a reservation
+
+
+def read_offers(path: Path, backend: str, regions: Collection[str] | None = None) -> list[Offer]:
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise GpufleetError(f"{path} is larger than {MOST_BYTES // 2**20} MiB, the limit for a catalog.")
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            rows = csv.reader(file, skipinitialspace=True, strict=True)
+            try:
+                return _offers(rows, backend, regions)
+            except UnicodeDecodeError as error:
+                raise GpufleetError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from error
+            except (ValueError, csv.Error) as error:
+                raise GpufleetError(f"{path}, line {max(rows.line_num, 1)}: {error}.") from error
+    except OSError as error:
+        raise GpufleetError(f"Cannot read the catalog {path}: {error.strerror}.") from error
+
+
+def _offers(rows: Iterator[list[str]], backend: str, regions: Collection[str] | None) -> list[Offer]:
+    header = _header(rows)
+    columns = [name for name in _REQUIRED + _OPTIONAL if name in header]
+    machine_columns = [name for name in columns if name not in ("location", "price", "spot")]
+    machine_cells = itemgetter(*map(header.index, machine_columns))
+    sale_cells = itemgetter(*map(header.index, ("location", "price", "spot")))
+    zonal = backend in _LISTS_ZONES
+
+    kinds: dict[tuple[str, ...], _Kind | None] = {}
+    places: dict[str, tuple[str, tuple[str, ...]]] = {}
+    sales: dict[tuple[int, str, float, bool], tuple[_Kind, tuple[str, ...]]] = {}
+    width = len(header)
+    for row in rows:
+        if (len(row) != width or not row[0]) and _is_blank(row, width):
+            continue
+        location, price, spot = sale_cells(row)
+        region, zones = places.get(location) or places.setdefault(location, _place(location, zonal))
+        if regions is not None and region not in regions:
+            continue
+        cells = machine_cells(row)
+        if not (kind := kinds.get(cells)) and cells not in kinds:
+            kind = kinds[cells] = _kind(dict(zip(machine_columns, map(str.strip, cells), strict=True)))
+        if kind:
+            key = (id(kind), region, _number("price", price), _spot(spot))
+            earlier = sales.get(key)
+            sales[key] = kind, (zones if earlier is None else _union(earlier[1], zones))
+    return [
+        Offer(backend, region, name, shape, price, spot, zones or None, None, reserved)
+        for (_, region, price, spot), ((name, shape, reserved), zones) in sales.items()
+    ]
+
+
+def _is_blank(row: list[str], width: int) -> bool:
+    if not "".join(row).strip():
+        return True
+    if len(row) < width or "".join(row[width:]).strip():
+        raise ValueError(f"the row has {len(row)} cells, but the header has {width}")
+    return False
+
+
+def _header(rows: Iterator[list[str]]) -> list[str]:
+    first = next((row for row in rows if "".join(row).strip()), [])
+    header = [cell.strip().lower() for cell in first]
+    if missing := [name for name in _REQUIRED if name not in header]:
+        raise ValueError(
+            f"the header lacks {', '.join(missing)}. A catalog starts with gpuhunt's column names, "
+            f"separated by commas; this one starts with {','.join(first)[:60]!r}"
+        )
+    if repeated := [name for name in _REQUIRED + _OPTIONAL if header.count(name) > 1]:
+        raise ValueError(f"the header has {repeated[0]} twice")
+    return header
+
+
+def _place(location: str, zonal: bool) -> tuple[str, tuple[str, ...]]:
+    """The region, and the zone if the row is for one."""
+    location = _name("location", location.strip().lower())
+    return (location.rpartition("-")[0], (location,)) if zonal and location.count("-") > 1 else (location, ())
+
+
+@lru_cache(maxsize=4096)
+def _union(zones: tuple[str, ...], more: tuple[str, ...]) -> tuple[str, ...]:
+    """No zones stands for the whole region."""
+    return tuple(sorted({*zones, *more})) if zones and more else ()
+
+
+def _kind(row: dict[str, str]) -> _Kind | None:
+    """None for a machine that gpufleet cannot run."""
+    flags = set(row.get("flags", "").split())
+    if not flags <= _KNOWN_FLAGS:
+        return None
+    shape = Shape(
+        cpus=_whole("cpu", row["cpu"]),
+        memory_mib=round(_number("memory", row["memory"]) * 1024),
+        gpus=_gpus(row),
+        arch=cast(Arch, _choice("cpu_arch", row.get("cpu_arch") or "x86", get_args(Arch))),
+        disk_gb=int(_number("disk_size", row["disk_size"])) if row.get("disk_size") else None,
+    )
+    if shape.gpus and shape.gpus[0].vendor == "google":
+        cores = shape.gpus[0].name.rpartition("-")[2]
+        if cores.isdecimal() and int(cores) > _MOST_TPU_CORES:
+            return None
+    return _name("instance_name", row["instance_name"]), shape, _CALENDAR_MODE in flags
+
+
+def _gpus(row: dict[str, str]) -> tuple[Gpu, ...]:
+    count = _whole("gpu_count", row["gpu_count"])
+    if not count:
+        return ()
+    if count > MOST_GPUS:
+        raise ValueError(f"gpu_count is {count}, and the limit is {MOST_GPUS}")
+    name = _name("gpu_name", row["gpu_name"])
+    implied = "google" if name.startswith("tpu-") else "nvidia"
+    vendor = cast(Vendor, _choice("gpu_vendor", row.get("gpu_vendor") or implied, get_args(Vendor)))
+    memory_mib = round(_number("gpu_memory", row["gpu_memory"]) * 1024)
+    return tuple(Gpu(vendor, name.removeprefix("tpu-"), memory_mib, index) for index in range(count))
+
+
+def _name(column: str, text: str) -> str:
+    if not text or not text.isprintable():
+        raise ValueError(f"{column} is {text[:40]!r}; write a name")
+    return text
+
+
+def _number(column: str, text: str) -> float:
+    try:
+        if 0 <= (value := float(text)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise ValueError(f"{column} is {text[:40]!r}; write a plain number, such as 2 or 1.5")
+
+
+def _whole(column: str, text: str) -> int:
+    if not (value := _number(column, text)).is_integer():
+        raise ValueError(f"{column} is {text!r}; write a whole number")
+    return int(value)
+
+
+def _spot(text: str) -> bool:
+    return text == "True" or (text != "False" and _choice("spot", text, ("true", "false")) == "true")
+
+
+def _choice(column: str, text: str, choices: tuple[str, ...]) -> str:
+    if (value := text.strip().lower()) not in choices:
+        raise ValueError(f"{column} is {text[:40]!r}; write one of {', '.join(choices)}")
+    return value

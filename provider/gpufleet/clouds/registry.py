@@ -1,0 +1,22 @@
+"""Finds a cloud's adapter by name, so that an SDK is imported only when its cloud is used."""
+
+import importlib
+from collections.abc import Callable
+
+from gpufleet.clouds.protocol import Cloud
+from gpufleet.errors import GpufleetError
+from gpufleet.planning.model.cloud import Account
+
+Connect = Callable[[Account], Cloud]
+
+
+def connect(account: Account) -> Cloud:
+    try:
+        adapter = importlib.import_module(f"gpufleet.clouds.{account.backend}")
+    except ImportError as error:
+        raise GpufleetError(
+            f"backends.{account.backend} needs its SDK ({error}). "
+            f"Install it with: pip install 'pulumi-gpufleet[{account.backend}]'"
+        ) from error
+    cloud: Cloud = adapter.connect(account)
+    return cloud

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.capacity.memory import MemoryCloud
+
+
+@pytest.fixture
+def cloud():
+    return MemoryCloud()

@@ -1,0 +1,60 @@
+"""`rig` is the emulator of each cloud that has a folder in tests/rigs; `cloud` is its real adapter.
+
+A cloud's own tests narrow `backend` to that cloud in their conftest.
+"""
+
+import contextlib
+import importlib
+from pathlib import Path
+
+import pytest
+
+from gpufleet.clouds.registry import connect
+from tests.rigs.cloud_user import CloudUser
+
+_TESTS = Path(__file__).parents[1]
+BACKENDS = sorted(
+    folder.name
+    for folder in (_TESTS / "rigs").iterdir()
+    if (folder / "__init__.py").exists()
+    and (_TESTS.parent / "provider/gpufleet/clouds" / folder.name).is_dir()
+)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def started_rig():
+    """Each emulator starts once, when a test first needs it."""
+    rigs = {}
+    with contextlib.ExitStack() as stack:
+
+        def start(backend):
+            if backend not in rigs:
+                module = importlib.import_module(f"tests.rigs.{backend}")
+                rigs[backend] = stack.enter_context(getattr(module, f"{backend.title()}Rig")())
+            return rigs[backend]
+
+        yield start
+
+
+@pytest.fixture
+def rig(backend, started_rig, monkeypatch):
+    rig = started_rig(backend)
+    rig.reset()
+    for name, value in rig.env().items():
+        monkeypatch.setenv(name, value)
+    return rig
+
+
+@pytest.fixture
+def cloud(rig):
+    return connect(rig.account())
+
+
+@pytest.fixture
+def user(rig, cloud):
+    return CloudUser(rig, cloud)

@@ -1,0 +1,98 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpufleet.clouds.gcp
+from gpufleet.clouds.errors import AccessDenied
+from gpufleet.clouds.registry import connect
+from gpufleet.planning.model.cloud import Ref
+from tests.rigs.cloud_user import OWNER
+from tests.rigs.gcp import wire
+
+MANUAL = Path(__file__).parents[3] / "docs/gcp.md"
+PERMISSION = r"\b(?:compute|tpu|iam)\.[A-Za-z]+\.[A-Za-z]+\b"
+
+
+def documented(*rows):
+    """The permissions in these rows of the manual's table."""
+    lines = [
+        line for line in MANUAL.read_text().splitlines() if line.startswith(tuple(f"| {row}" for row in rows))
+    ]
+    assert len(lines) == len(rows)
+    return set(re.findall(PERMISSION, "".join(lines)))
+
+
+def source_of(folder):
+    return "".join(path.read_text() for path in Path(folder).glob("*.py"))
+
+
+def test_the_manual_lists_exactly_the_permissions_of_the_calls_in_the_adapter():
+    code = source_of(Path(gpufleet.clouds.gcp.__file__).parent)
+    calls = set(re.findall(r'"((?:[a-z_]+s|tpu)\.[a-z_]+)"', code))
+    assert calls == {route.action for route in wire.ROUTES}
+    # What a request's contents need besides is what the emulator asks for as it reads them.
+    checked = set(re.findall(f'"({PERMISSION})"', source_of(Path(wire.__file__).parent)))
+    rows = ("Always", "Our firewall", "Existing", "Clusters", "Reservations", "Volumes", "TPUs")
+    assert documented(*rows) == checked - {"compute.instances.preempted"}
+
+
+def test_the_first_two_rows_are_enough_for_a_plain_fleet(rig, cloud, user):
+    rig.granted = documented("Always", "Our firewall")
+    assert rig.region in cloud.regions()
+    [offer] = cloud.availability(rig.region, [rig.offer()])
+    [machine] = user.boot(offer=offer)
+    cloud.retag([machine.ref], {"a": "b"}, [])
+    assert cloud.impaired([machine.ref]) == []
+    user.sweep()
+    assert rig.everything() == [] and not any(call.refused for call in rig.calls)
+
+
+def test_a_missing_permission_is_named(rig, user):
+    rig.granted = documented("Always")
+    with pytest.raises(AccessDenied, match=r"GCP .*compute\.firewalls\.create"):
+        user.launch()
+
+
+@pytest.mark.parametrize("content", [None, "{", '{"type": "service_account"}'])
+def test_bad_credentials_say_how_to_log_in(rig, cloud, tmp_path, monkeypatch, content):
+    key_file = tmp_path / "key.json"
+    if content:
+        key_file.write_text(content)
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(key_file))
+    with pytest.raises(AccessDenied, match=r"GCP.*gcloud auth application-default login"):
+        cloud.regions()
+    assert rig.calls == []
+
+
+def test_a_revoked_key_says_how_to_log_in(rig, cloud):
+    rig.inject("unauthenticated", times=None)
+    with pytest.raises(AccessDenied, match=r"GCP.*gcloud auth application-default login"):
+        cloud.regions()
+
+
+def test_a_mistyped_project_does_not_pass_for_a_deleted_machine(rig):
+    cloud = connect(rig.account(options={"project": "typo"}))
+    with pytest.raises(AccessDenied, match=r"projects/typo.*backends\.gcp\.project"):
+        cloud.terminate([Ref("gcp", rig.region, rig.zones[0], "gf-a-0-0123456789")])
+
+
+@pytest.mark.slow
+def test_another_process_needs_only_the_environment_and_imports_only_what_it_calls(rig, user):
+    user.launch()
+    program = f"""
+import sys
+from gpufleet.clouds.registry import connect
+from gpufleet.planning.model.cloud import Account
+
+cloud = connect(Account("gcp"))
+assert "google.cloud.compute_v1" not in sys.modules
+assert len(cloud.machines({rig.region!r}, {OWNER!r})) == 1
+assert "google.cloud.compute_v1.services.routers" not in sys.modules
+# A user's own program still gets whole packages. This one is the smaller.
+from google.cloud import tpu_v2
+assert tpu_v2.Node(name="a").name == "a" and "TpuClient" in tpu_v2.__all__
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,0 +1,282 @@
+"""What every adapter promises about machines, groups and leftovers."""
+
+import contextlib
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gpufleet.clouds.errors import (
+    AccessDenied,
+    CloudError,
+    InUse,
+    NoCapacity,
+    NoQuota,
+    OutcomeUnknown,
+    Throttled,
+    TokenSpent,
+)
+from gpufleet.clouds.registry import connect
+from tests.rigs.cloud_user import OWNER, STACK, STRANGER, public_key
+
+
+def refs(machines):
+    return [machine.ref for machine in machines]
+
+
+def test_a_launch_gives_one_machine_for_each_slot(rig, user):
+    request = user.request(slots=(1, 2, 7), offer=rig.offer(disk_gb=250), tags={"team": "ml"})
+    launched = user.cloud.launch(request)
+    assert {(m.slot, m.ref) for m in launched} == {(m.slot, m.ref) for m in user.live()}
+    assert sorted(machine.name for machine in launched) == ["train-1", "train-2", "train-7"]
+    for machine in [*launched, *user.live()]:
+        assert (machine.owner, machine.token, machine.offer_key) == (OWNER, request.token, request.offer.key)
+        assert (machine.ref.backend, machine.ref.region, machine.ref.zone) == (
+            rig.backend,
+            rig.region,
+            request.zone,
+        )
+        assert (machine.instance_type, machine.spot, machine.reservation) == (rig.gpu_type.name, False, None)
+    for made in rig.machines():
+        assert (made.public_key.split()[:2], made.disk_gb) == (public_key().split()[:2], 250)
+        assert made.tags["team"] == "ml"
+    assert {made.id for made in rig.machines()} == {machine.ref.id for machine in launched}
+
+
+def test_a_running_machine_can_be_reached(rig, user):
+    rig.on_launch = lambda machine_id, key: "127.0.0.9"
+    [machine] = user.boot()
+    assert (machine.state, machine.public_ip, machine.stack) == ("running", "127.0.0.9", STACK)
+    assert machine.private_ip and machine.user and machine.disk_gb == 100
+    assert abs(machine.launched_at - time.time()) < 3600
+
+
+def test_private_machines_get_no_public_address(rig, user):
+    user.cloud = connect(rig.account(public_ips=False, user="ops"))
+    [machine] = user.boot()
+    assert (machine.public_ip, machine.user) == (None, "ops") and machine.private_ip
+
+
+def test_a_launch_does_not_wait_for_the_boot(rig, user):
+    rig.boot_seconds = 3600
+    assert [machine.state for machine in user.launch() + user.live()] == ["pending"] * 2
+
+
+def test_machines_are_listed_by_owner_and_region(rig, cloud, user):
+    ours, theirs = user.launch(), user.launch(owner=STRANGER)
+    far = rig.regions[1]
+    away = user.launch(slots=(1,), offer=rig.offer(region=far), zone=rig.zones_by_region[far][0])
+    assert refs(cloud.machines(rig.region, OWNER)) == refs(ours)
+    assert set(refs(cloud.machines(rig.region, None))) == set(refs(ours + theirs))
+    assert refs(cloud.machines(far, OWNER)) == refs(away)
+
+
+@pytest.mark.parametrize("hidden_polls", [0, 5])
+def test_the_same_token_gives_the_same_machines_in_another_process(rig, user, hidden_polls):
+    rig.hidden_polls = hidden_polls
+    request = user.request(2)
+    first, again = user.cloud.launch(request), connect(rig.account()).launch(request)
+    assert set(refs(first)) == set(refs(again)) and len(rig.machines()) == 2
+
+
+def test_a_lost_reply_buys_nothing_twice(rig, cloud, user):
+    request = user.request(2)
+    rig.inject("lose", "launch")
+    with contextlib.suppress(OutcomeUnknown):  # an adapter may find out for itself
+        cloud.launch(request)
+    assert sorted(machine.slot for machine in cloud.launch(request)) == [0, 1]
+    assert len(rig.machines()) == 2
+
+
+def test_a_token_whose_machines_ended_never_returns_them(rig, cloud, user):
+    request = user.request()
+    cloud.terminate(refs(cloud.launch(request)))
+    assert rig.machines() == []
+    try:
+        again = cloud.launch(request)
+    except TokenSpent:
+        again = []
+    assert [made.id for made in rig.machines()] == [machine.ref.id for machine in again]
+
+
+def test_a_short_zone_gives_what_it_has(rig, user):
+    rig.set_capacity(rig.zones[0], rig.gpu_type.name, 2)
+    launched = user.launch(slots=(3, 4, 5))
+    assert len(launched) == len(rig.machines()) == 2
+    assert {machine.slot for machine in launched} == {machine.slot for machine in user.live()} < {3, 4, 5}
+
+
+@pytest.mark.parametrize("cause", ["sold out", "not sold", "quota"])
+def test_a_refused_launch_leaves_nothing(rig, user, cause):
+    name = rig.gpu_type.name
+    {
+        "sold out": lambda: rig.set_capacity(rig.zones[0], name, 0),
+        "not sold": lambda: rig.stop_selling(rig.zones[0], name),
+        "quota": lambda: rig.set_quota(rig.region, name, 0),
+    }[cause]()
+    with pytest.raises(NoCapacity) as refusal:
+        user.launch(2)
+    assert isinstance(refusal.value, NoQuota) == (cause == "quota")
+    assert rig.machines() == rig.disks() == []
+    user.sweep()
+    assert rig.everything() == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [("throttle", Throttled), ("deny", AccessDenied), ("fail", OutcomeUnknown), ("invalid", CloudError)],
+)
+def test_errors_say_what_to_do_next_and_are_not_retried(rig, user, fault, error):
+    rig.inject(fault, "launch", times=None)
+    with pytest.raises(CloudError) as raised:
+        user.launch()
+    assert type(raised.value) is error and len(rig.calls_to("launch")) == 1
+
+
+@pytest.mark.parametrize("fault", ["deny", "unauthenticated"])
+def test_a_refused_login_names_the_cloud(rig, cloud, fault):
+    rig.inject(fault, "machines", times=None)
+    with pytest.raises(AccessDenied, match=f"(?i){rig.backend}"):
+        cloud.machines(rig.region, OWNER)
+
+
+def test_a_cluster_is_all_or_none(rig, user):
+    rig.set_capacity(rig.zones[0], rig.cluster_type.name, 2)
+    with pytest.raises(NoCapacity):
+        user.launch(3, **user.cluster())
+    assert rig.machines() == []
+    cluster = user.cluster(zone=rig.zones[1])
+    machines = user.boot(3, **cluster)
+    assert [(machine.group, bool(machine.public_ip)) for machine in machines] == [
+        (cluster["group"], True)
+    ] * 3
+    assert {made.group for made in rig.machines()} == {cluster["group"].id}
+    user.sweep()
+    assert rig.everything() == []
+
+
+def test_finishing_a_boot_again_changes_nothing(rig, cloud, user):
+    user.boot(**user.cluster())
+    made, changes = rig.everything(), rig.changes()
+    assert cloud.finish_boot(user.live())[0].public_ip == rig.machines()[0].address
+    assert (rig.everything(), rig.changes()) == (made, changes)
+
+
+def test_a_group_is_made_once_and_goes_only_when_empty(rig, cloud, user):
+    cluster = user.cluster()
+    assert user.cluster() == cluster and len(rig.groups()) == 1
+    [group] = cloud.groups(rig.region, OWNER)
+    assert (group.ref, group.owner, group.fleet) == (cluster["group"], OWNER, "train")
+    assert (cloud.groups(rig.region, None), cloud.groups(rig.region, STRANGER)) == ([group], [])
+    machines = user.launch(**cluster)
+    with pytest.raises(InUse):
+        cloud.delete_group(group.ref)
+    cloud.terminate(refs(machines))
+    cloud.delete_group(group.ref)
+    cloud.delete_group(group.ref)
+    assert rig.groups() == cloud.groups(rig.region, OWNER) == []
+
+
+def test_a_preempted_machine_says_so_or_is_gone(rig, cloud, user):
+    [machine] = user.boot(offer=rig.offer(spot=True))
+    assert machine.spot and rig.machines()[0].spot and not machine.preempted
+    rig.preempt(machine.ref.id)
+    assert all(left.preempted and left.state != "running" for left in cloud.machines(rig.region, OWNER))
+    cloud.terminate([machine.ref])
+
+
+def test_stopped_and_impaired_machines_are_told_apart(rig, cloud, user):
+    well, stopped, broken = machines = user.boot(3)
+    rig.stop(stopped.ref.id)
+    rig.impair(broken.ref.id)
+    assert [(m.state, m.preempted) for m in user.live()[:2]] == [("running", False), ("stopped", False)]
+    rig.vanish(well.ref.id)
+    assert cloud.impaired(refs(machines)) == [broken.ref]
+
+
+def test_retagging_leaves_other_tags_alone(rig, cloud, user):
+    before = user.boot(tags={"keep": "1", "edit": "1", "drop": "1"})
+    cloud.retag(refs(before), {"edit": "2", "add": "2"}, ["drop", "absent"])
+    cloud.retag(refs(before), {}, [])
+    tags = rig.machines()[0].tags
+    assert [tags.get(key) for key in ("keep", "edit", "add", "drop")] == ["1", "2", "2", None]
+    assert user.live() == before
+
+
+def test_terminating_ends_only_those_named_even_if_some_are_gone(rig, cloud, user):
+    gone, ended, kept = user.boot(3)
+    rig.vanish(gone.ref.id)
+    for _ in range(2):
+        cloud.terminate([gone.ref, ended.ref])
+        assert [made.id for made in rig.machines()] == [kept.ref.id]
+    cloud.terminate([])
+    assert len(rig.machines()) == 1
+
+
+def test_a_machine_that_is_not_listed_yet_is_not_taken_for_gone(rig, cloud, user):
+    rig.hidden_polls = 3
+    launched = refs(user.launch())
+    for _ in range(10):
+        with contextlib.suppress(OutcomeUnknown):
+            cloud.terminate(launched)
+            break
+    assert rig.machines() == []
+
+
+@pytest.mark.parametrize("fault", ["fail", "deny", "throttle"])
+def test_a_refused_terminate_is_not_success(rig, cloud, user, fault):
+    machines = user.boot()
+    rig.inject(fault, "terminate", times=None)
+    with pytest.raises(CloudError):
+        cloud.terminate(refs(machines))
+    assert len(rig.machines()) == 1
+
+
+def test_leftovers_stay_while_a_machine_has_them_and_belong_to_one_owner(rig, cloud, user):
+    user.boot(owner=STRANGER)
+    theirs = rig.everything()
+    user.boot(**user.cluster())
+    ours = cloud.leftovers(rig.region, OWNER)
+    assert all(each.owner == OWNER for each in ours) and set(ours) <= set(cloud.leftovers(rig.region, None))
+    for leftover in [each for each in ours if each.in_use]:
+        with pytest.raises(InUse):
+            cloud.delete_leftover(leftover)
+    user.sweep()
+    for leftover in ours:
+        cloud.delete_leftover(leftover)
+    assert rig.everything() == theirs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["fail", "lose"])
+def test_whichever_change_goes_wrong_repeating_converges_and_a_sweep_leaves_nothing(rig, user, fault):
+    def build(nth):
+        user.launch(token=f"{nth:032x}", **user.cluster())
+        [machine] = user.cloud.finish_boot(user.live())
+        user.cloud.attach(user.disk(f"data{nth}").ref, machine.ref, read_only=False)
+
+    def twice(step, *arguments):
+        try:
+            step(*arguments)
+        except OutcomeUnknown:
+            step(*arguments)
+
+    build(0)
+    made = len(rig.everything())
+    user.sweep()
+    for nth in itertools.count(1):
+        injected = rig.inject(fault, nth_change=nth)
+        twice(build, nth)
+        assert len(rig.everything()) == made, f"change {nth}"
+        twice(user.sweep)
+        assert rig.everything() == [], f"change {nth}"
+        if not injected.hits:
+            break
+    assert nth > 6
+
+
+def test_threads_can_share_an_adapter(rig, user):
+    with ThreadPoolExecutor(4) as pool:
+        launched = list(pool.map(lambda slot: user.launch(slots=(slot,)), range(4)))
+    assert refs(user.live()) == [batch[0].ref for batch in launched]

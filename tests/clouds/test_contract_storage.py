@@ -1,0 +1,135 @@
+"""What every adapter promises about volumes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gpufleet.clouds.errors import CloudError, InUse
+from gpufleet.planning.model.cloud import RETAIN_TAG
+from tests.rigs.cloud_user import OWNER, STRANGER
+
+
+def test_a_disk_is_made_once_for_each_owner_and_name(rig, cloud, user):
+    disk = user.disk(size_gb=20, tags={"team": "ml", RETAIN_TAG: "true"})
+    assert (disk.owner, disk.name, disk.size_gb, disk.ref.zone) == (OWNER, "data", 20, rig.zones[0])
+    assert disk.encrypted and disk.retained and disk.type and not disk.multi_attach
+    assert rig.disks()[0].tags["team"] == "ml"
+    assert user.disk(size_gb=20, zone=rig.zones[1]) == disk == cloud.find_disk(rig.region, disk.ref.id)
+    theirs = user.disk(owner=STRANGER)
+    assert cloud.disks(rig.region, OWNER) == [disk]
+    assert set(cloud.disks(rig.region, None)) == {disk, theirs} and cloud.disks(rig.regions[1], None) == []
+
+
+def test_root_disks_and_the_users_own_are_not_our_volumes(rig, cloud, user):
+    user.boot()
+    planted = rig.add_disk(30)
+    found = cloud.find_disk(rig.region, planted.id)
+    assert (found.owner, found.name, found.size_gb, found.ref.zone) == (None, None, 30, planted.zone)
+    assert cloud.disks(rig.region, OWNER) == cloud.disks(rig.region, None) == []
+
+
+def test_a_deleted_disk_is_gone_and_its_name_is_free(rig, cloud, user):
+    disk = user.disk()
+    cloud.delete_disk(disk.ref)
+    cloud.delete_disk(disk.ref)
+    assert cloud.find_disk(rig.region, disk.ref.id) is None and rig.disks() == []
+    assert [user.disk().ref.id] == [made.id for made in rig.disks()]
+
+
+def test_a_disk_grows_in_place_and_never_shrinks(rig, cloud, user):
+    disk, resized = user.disk(), []
+    rig.on_resize = lambda disk_id, size: resized.append((disk_id, size))
+    for size in (30, 30, 20):
+        cloud.grow_disk(disk.ref, size)
+    assert resized == [(disk.ref.id, 30)] and cloud.find_disk(rig.region, disk.ref.id).size_gb == 30
+
+
+def test_retagging_a_disk_leaves_other_tags_alone(rig, cloud, user):
+    disk = user.disk(tags={"keep": "1", "drop": "1"})
+    cloud.retag_disk(disk.ref, {RETAIN_TAG: "true"}, ["drop"])
+    assert cloud.disks(rig.region, OWNER)[0].retained
+    assert [rig.disks()[0].tags.get(key) for key in ("keep", "drop")] == ["1", None]
+
+
+def test_an_attachment_names_the_device_that_the_guest_sees(rig, cloud, user):
+    [machine], disk, plugged = user.boot(), user.disk(), []
+    rig.on_attach = lambda disk_id, machine_id, links: plugged.append((disk_id, machine_id, links))
+    first, again = (cloud.attach(disk.ref, machine.ref, read_only=False) for _ in range(2))
+    [seen] = user.attachments(disk)
+    assert (seen.machine, seen.state) == (machine.ref, "attached")
+    assert (first.name, first.device) == (again.name, again.device) == (seen.name, seen.device)
+    [(disk_id, machine_id, links)] = plugged
+    assert (disk_id, machine_id) == (disk.ref.id, machine.ref.id) and set(links) & set(seen.device.links)
+
+
+def test_disks_attached_at_once_get_their_own_devices(cloud, user):
+    [machine], disks = user.boot(), [user.disk(name) for name in "abc"]
+    with ThreadPoolExecutor(3) as pool:
+        made = list(pool.map(lambda disk: cloud.attach(disk.ref, machine.ref, False), disks))
+    assert len({each.name for each in made}) == len({each.device for each in made}) == 3
+    assert [user.attachments(disk)[0].name for disk in disks] == [each.name for each in made]
+
+
+def test_a_machine_that_is_booting_takes_no_disk_yet(rig, cloud, user):
+    rig.boot_seconds = 3600
+    [machine], disk = user.launch(), user.disk()
+    with pytest.raises(InUse):
+        cloud.attach(disk.ref, machine.ref, False)
+    rig.boot_seconds = 0
+    cloud.attach(disk.ref, machine.ref, False)
+    assert len(user.attachments(disk)) == 1
+
+
+def test_a_disk_in_another_zone_is_an_error_that_waiting_cannot_mend(rig, cloud, user):
+    [machine], disk = user.boot(), user.disk(zone=rig.zones[1])
+    with pytest.raises(CloudError) as raised:
+        cloud.attach(disk.ref, machine.ref, False)
+    assert type(raised.value) is CloudError
+
+
+def test_a_single_attach_disk_moves_only_once_detached(cloud, user):
+    (old, new), disk = user.boot(2), user.disk()
+    cloud.attach(disk.ref, old.ref, False)
+    with pytest.raises(InUse):
+        cloud.attach(disk.ref, new.ref, False)
+    with pytest.raises(InUse):
+        cloud.delete_disk(disk.ref)
+    cloud.detach(disk.ref, new.ref, force=False)
+    assert [each.machine for each in user.attachments(disk)] == [old.ref]
+    cloud.detach(disk.ref, old.ref, force=False)
+    cloud.attach(disk.ref, new.ref, False)
+    assert [each.machine for each in user.attachments(disk)] == [new.ref]
+
+
+def test_a_multi_attach_disk_has_an_attachment_for_each_machine(rig, cloud, user):
+    machines = user.boot(2, offer=rig.offer(rig.cluster_type))
+    disk = user.disk(multi_attach=True, type=rig.multi_attach_disk_type)
+    for machine in machines:
+        cloud.attach(disk.ref, machine.ref, read_only=True)
+    assert disk.multi_attach and {each.machine for each in user.attachments(disk)} == {
+        m.ref for m in machines
+    }
+    cloud.detach(disk.ref, machines[0].ref, force=False)
+    assert [each.machine for each in user.attachments(disk)] == [machines[1].ref]
+
+
+def test_a_stuck_detach_shows_until_it_ends(rig, cloud, user):
+    [machine], disk = user.boot(), user.disk()
+    cloud.attach(disk.ref, machine.ref, False)
+    rig.stuck_detach = True
+    for _ in range(2):
+        cloud.detach(disk.ref, machine.ref, force=False)
+        assert len(user.attachments(disk)) == 1
+    rig.stuck_detach = False
+    assert user.attachments(disk) == ()
+
+
+def test_a_volume_outlives_its_machine_and_detaching_what_is_gone_succeeds(rig, cloud, user):
+    [machine], disk = user.boot(), user.disk()
+    cloud.attach(disk.ref, machine.ref, False)
+    cloud.terminate([machine.ref])
+    assert cloud.disks(rig.region, OWNER) == [disk]
+    cloud.detach(disk.ref, machine.ref, force=False)
+    cloud.delete_disk(disk.ref)
+    cloud.detach(disk.ref, machine.ref, force=True)
+    assert rig.disks() == []

@@ -1,0 +1,57 @@
+"""What every test gets: no way out to a real cloud, seeded property tests, and skips that CI refuses."""
+
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from gpufleet.resources import clouds
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+for name in list(os.environ):
+    if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "PULUMI_")) or name == "SSH_AUTH_SOCK":
+        del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    NO_GCE_CHECK="true",
+    AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",
+    PULUMI_SKIP_UPDATE_CHECK="true",
+    PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION="true",
+)
+
+
+@pytest.fixture(autouse=True)
+def _whole_tracebacks():
+    """A provider that fails turns them off for its process, which here is the next test's too."""
+    yield
+    vars(sys).pop("tracebacklimit", None)
+
+
+@pytest.fixture(autouse=True)
+def _new_connections(monkeypatch):
+    """A process keeps its cloud connections, which here would lead to an earlier test's emulator."""
+    monkeypatch.setattr(clouds, "_connected", {})
+    monkeypatch.setattr(clouds, "_listed", {})
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("root") and os.geteuid() != 0:
+        pytest.skip("needs root")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"no test may skip in CI: {report.longrepr}"
+    return report

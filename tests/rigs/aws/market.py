@@ -1,0 +1,168 @@
+"""Regions, instance types, images, quotas and reservations."""
+
+from dataclasses import dataclass, field
+
+from tests.rigs.aws.wire import ACCOUNT_ID, action, named, page, select
+from tests.rigs.cloud_state import MachineType, Refusal
+
+AMPLE_VCPUS = 1_000_000
+# Network cards, and how many of them take EFA.
+CARDS = {"p5.48xlarge": (32, 32), "p4d.24xlarge": (4, 4), "p6-b300.48xlarge": (17, 16), "p5.4xlarge": (1, 1)}
+QUOTA_CLASSES = {
+    "L-417A185B": ("p", False),
+    "L-7212CCBC": ("p", True),
+    "L-DB2E81BA": ("g", False),
+    "L-3819A6DF": ("g", True),
+    "L-1216C47A": ("acdhimrtz", False),
+    "L-34B43A08": ("acdhimrtz", True),
+}
+_RESERVATION_STATES = {"not-started": "scheduled", "unusable": "payment-failed"}
+
+
+@dataclass
+class Image:
+    id: str
+    name: str
+    created: str = "2026-06-01T00:00:00.000Z"
+    architecture: str = "x86_64"
+    root_device: str = "/dev/sda1"
+    size_gb: int = 40
+    owner: str = "898082745236"
+    tags: dict = field(default_factory=dict)
+
+
+def default_images():
+    base = "Base OSS Nvidia Driver GPU AMI (Ubuntu 22.04)"
+    return [
+        Image("ami-000000000000000a1", f"Deep Learning {base} 20260101", "2026-01-01T00:00:00.000Z"),
+        Image("ami-000000000000000a2", f"Deep Learning {base} 20260601"),
+        Image("ami-000000000000000b1", f"Deep Learning ARM64 {base} 20260601", architecture="arm64"),
+        Image(
+            "ami-000000000000000c1", "Deep Learning Base Proprietary Nvidia Driver GPU AMI (Ubuntu 20.04) 1"
+        ),
+        Image("ami-000000000000000d1", "own", root_device="/dev/xvda", size_gb=8, owner=ACCOUNT_ID),
+    ]
+
+
+class Market:
+    def zones_of(self, region):
+        """Any region works, and sells any type, so that a real catalog can be used."""
+        return self.zones_by_region.get(region, (f"{region}a", f"{region}b"))
+
+    def type_named(self, name):
+        return self.types.get(name) or MachineType(name, 4, 16, 1.0)
+
+    def _types_asked_for(self, params):
+        asked = [
+            v for spec in params.get("Filters", ()) if spec["Name"] == "instance-type" for v in spec["Values"]
+        ]
+        return list(dict.fromkeys([*asked, *params.get("InstanceTypes", ())])) or list(self.types)
+
+    @action("regions")
+    def describe_regions(self, region, params):
+        return {
+            "Regions": [{"RegionName": name, "OptInStatus": "opt-in-not-required"} for name in self.regions]
+        }
+
+    @action("availability")
+    def describe_availability_zones(self, region, params):
+        common = {"RegionName": region, "State": "available", "ZoneType": "availability-zone"}
+        return {"AvailabilityZones": [{"ZoneName": zone, **common} for zone in self.zones_of(region)]}
+
+    @action("availability")
+    def describe_instance_type_offerings(self, region, params):
+        pairs = [(zone, name) for name in self._types_asked_for(params) for zone in self.zones_of(region)]
+        fields = {"location": lambda pair: pair[0], "instance-type": lambda pair: pair[1]}
+        sold = select([pair for pair in pairs if pair not in self.unsold], params, fields)
+        sold, token = page(sold, params, self.page_size)
+        offerings = [{"InstanceType": name, "Location": zone} for zone, name in sold]
+        return {"InstanceTypeOfferings": offerings, "NextToken": token}
+
+    @action("availability")
+    def describe_instance_types(self, region, params):
+        return {
+            "InstanceTypes": [self._type(self.type_named(name)) for name in self._types_asked_for(params)]
+        }
+
+    def _type(self, kind):
+        (cards, efa), burstable = CARDS.get(kind.name, (1, 0)), kind.name.startswith("t")
+        return {
+            "InstanceType": kind.name,
+            "Hypervisor": "nitro",
+            "BurstablePerformanceSupported": burstable,
+            "VCpuInfo": {"DefaultVCpus": kind.cpus},
+            "MemoryInfo": {"SizeInMiB": int(kind.memory_gib * 1024)},
+            "PlacementGroupInfo": {"SupportedStrategies": ["spread"] if burstable else ["cluster", "spread"]},
+            "NetworkInfo": {
+                "MaximumNetworkCards": cards,
+                "EfaSupported": efa > 0,
+                "EfaInfo": {"MaximumEfaInterfaces": efa} if efa else None,
+            },
+        }
+
+    @action("images")
+    def describe_images(self, region, params):
+        images = named(self.images, params.get("ImageIds"), "InvalidAMIID.NotFound")
+        owners = [ACCOUNT_ID if owner == "self" else owner for owner in params.get("Owners", ())]
+        fields = {"name": lambda i: i.name, "state": lambda i: "available", "image-id": lambda i: i.id}
+        return {
+            "Images": [
+                {
+                    "ImageId": image.id,
+                    "Name": image.name,
+                    "State": "available",
+                    "OwnerId": image.owner,
+                    "CreationDate": image.created,
+                    "Architecture": image.architecture,
+                    "RootDeviceName": image.root_device,
+                    "RootDeviceType": "ebs",
+                    "BlockDeviceMappings": [
+                        {"DeviceName": image.root_device, "Ebs": {"VolumeSize": image.size_gb}}
+                    ],
+                }
+                for image in select(images, params, fields)
+                if not owners or image.owner in owners
+            ]
+        }
+
+    def get_service_quota(self, region, params):
+        if params["QuotaCode"] not in QUOTA_CLASSES:
+            raise Refusal("not-found", "no such quota", "NoSuchResourceException")
+        letters, spot = QUOTA_CLASSES[params["QuotaCode"]]
+        limits = [
+            machines * self.type_named(name).cpus
+            for (where, name, is_spot), machines in self.quota.items()
+            if (where, is_spot) == (region, spot) and name[0] in letters
+        ]
+        return {"Quota": {"QuotaCode": params["QuotaCode"], "Value": float(min(limits, default=AMPLE_VCPUS))}}
+
+    def reservations_in(self, region):
+        return [held for held in self.reservation_by_id.values() if held.region == region]
+
+    @action("reservations")
+    def describe_capacity_reservations(self, region, params):
+        """A reservation's `extra` can hold `block`, `open`, `tenancy` and `platform`."""
+        code = "InvalidCapacityReservationId.NotFound"
+        found = named(self.reservations_in(region), params.get("CapacityReservationIds"), code)
+        found, token = page(found, params, self.page_size)
+        return {"CapacityReservations": [self._reservation(held) for held in found], "NextToken": token}
+
+    def _reservation(self, held):
+        group = f"arn:aws:ec2:{held.region}:{ACCOUNT_ID}:placement-group/theirs"
+        return {
+            "CapacityReservationId": held.id,
+            "InstanceType": held.instance_type,
+            "InstancePlatform": held.extra.get("platform", "Linux/UNIX"),
+            "AvailabilityZone": held.zone,
+            "Tenancy": held.extra.get("tenancy", "default"),
+            "TotalInstanceCount": held.count,
+            "AvailableInstanceCount": held.count - self.reservation_used(held)
+            if held.state == "active"
+            else 0,
+            "State": _RESERVATION_STATES.get(held.state, held.state),
+            "StartDate": held.starts_at,
+            "EndDate": held.ends_at,
+            "InstanceMatchCriteria": "open" if held.extra.get("open") else "targeted",
+            "ReservationType": "capacity-block" if held.extra.get("block") else "default",
+            "PlacementGroupArn": group if held.own_placement else None,
+        }

@@ -1,0 +1,208 @@
+"""VPCs, subnets, security groups, Elastic IPs and placement groups."""
+
+import zlib
+
+from tests.rigs.aws.wire import ACCOUNT_ID, action, invalid, named, select, tag_list, tags_for
+from tests.rigs.cloud_state import Refusal, RigThing
+
+ALL_OUT = {"IpProtocol": "-1", "IpRanges": [{"CidrIp": "0.0.0.0/0"}]}
+
+
+def fixed_id(prefix, name):
+    return f"{prefix}-{zlib.crc32(name.encode()):017x}"
+
+
+class Networks:
+    def add_subnet(self, zone, vpc="vpc-0000000000000beef"):
+        """Plant a subnet of the user's own."""
+        subnet = RigThing(self.new_id("subnet"), zone[:-1], zone, "subnet", extra={"vpc": vpc})
+        self.own_subnets.append(subnet)
+        return subnet.id
+
+    def add_security_group(self, region, vpc="vpc-0000000000000beef"):
+        made = self.create_security_group(region, {"GroupName": self.new_id("theirs"), "VpcId": vpc})
+        self.helper_by_id[made["GroupId"]].extra["planted"] = True
+        return made["GroupId"]
+
+    def subnets_in(self, region):
+        extra = {"vpc": fixed_id("vpc", region), "default": True}
+        zones = self.zones_of(region) if self.default_vpc else ()
+        defaults = [RigThing(fixed_id("subnet", zone), region, zone, "subnet", extra=extra) for zone in zones]
+        return defaults + [subnet for subnet in self.own_subnets if subnet.region == region]
+
+    def helpers_in(self, region, kind):
+        return [each for each in self.helper_by_id.values() if (each.region, each.kind) == (region, kind)]
+
+    @action("read")
+    def describe_vpcs(self, region, params):
+        vpc = {"VpcId": fixed_id("vpc", region), "IsDefault": True, "State": "available"}
+        return {"Vpcs": [vpc] if self.default_vpc else []}
+
+    @action("read")
+    def describe_route_tables(self, region, params):
+        route = {"DestinationCidrBlock": "0.0.0.0/0", "GatewayId": fixed_id("igw", region), "State": "active"}
+        table = {"RouteTableId": fixed_id("rtb", region), "VpcId": fixed_id("vpc", region), "Routes": [route]}
+        return {"RouteTables": [{**table, "Associations": [{"Main": True}]}]}
+
+    @action("availability")
+    def describe_subnets(self, region, params):
+        fields = {
+            "subnet-id": lambda subnet: subnet.id,
+            "vpc-id": lambda subnet: subnet.extra["vpc"],
+            "availability-zone": lambda subnet: subnet.zone,
+            "default-for-az": lambda subnet: str("default" in subnet.extra).lower(),
+        }
+        subnets = named(self.subnets_in(region), params.get("SubnetIds"), "InvalidSubnetID.NotFound")
+        return {
+            "Subnets": [
+                {
+                    "SubnetId": subnet.id,
+                    "VpcId": subnet.extra["vpc"],
+                    "AvailabilityZone": subnet.zone,
+                    "DefaultForAz": "default" in subnet.extra,
+                    "MapPublicIpOnLaunch": "default" in subnet.extra,
+                    "State": "available",
+                }
+                for subnet in select(subnets, params, fields)
+            ]
+        }
+
+    def security_groups(self, region, ids=None):
+        return named(self.helpers_in(region, "security-group"), ids, "InvalidGroup.NotFound")
+
+    @action("create_helper")
+    def create_security_group(self, region, params):
+        identity = {"name": params["GroupName"], "vpc": params.get("VpcId", fixed_id("vpc", region))}
+        if any(identity.items() <= group.extra.items() for group in self.security_groups(region)):
+            raise invalid("InvalidGroup.Duplicate", f"{params['GroupName']} already exists")
+        extra = {**identity, "ingress": [], "egress": [ALL_OUT]}
+        group = RigThing(
+            self.new_id("sg"), region, "", "security-group", tags_for(params, "security-group"), extra
+        )
+        self.helper_by_id[group.id] = group
+        return {"GroupId": group.id}
+
+    @action("helpers")
+    def describe_security_groups(self, region, params):
+        fields = {
+            "group-id": lambda group: group.id,
+            "group-name": lambda group: group.extra["name"],
+            "vpc-id": lambda group: group.extra["vpc"],
+        }
+        return {
+            "SecurityGroups": [
+                {
+                    "GroupId": group.id,
+                    "GroupName": group.extra["name"],
+                    "VpcId": group.extra["vpc"],
+                    "OwnerId": ACCOUNT_ID,
+                    "IpPermissions": group.extra["ingress"],
+                    "IpPermissionsEgress": group.extra["egress"],
+                    "Tags": tag_list(group.tags),
+                }
+                for group in select(self.security_groups(region, params.get("GroupIds")), params, fields)
+            ]
+        }
+
+    @action("change_helper")
+    def authorize_security_group_ingress(self, region, params):
+        return self._authorize(region, params, "ingress")
+
+    @action("change_helper")
+    def authorize_security_group_egress(self, region, params):
+        return self._authorize(region, params, "egress")
+
+    def _authorize(self, region, params, direction):
+        rules = self.security_groups(region, [params["GroupId"]])[0].extra[direction]
+        if any(rule in rules for rule in params["IpPermissions"]):
+            raise invalid("InvalidPermission.Duplicate", "the rule already exists")
+        rules += params["IpPermissions"]
+        return {"Return": True}
+
+    @action("delete_helper")
+    def delete_security_group(self, region, params):
+        [group] = self.security_groups(region, [params["GroupId"]])
+        if any(group.id in machine.extra["groups"] for machine in self.live_machines()):
+            raise Refusal("in-use", f"resource {group.id} has a dependent object", "DependencyViolation")
+        del self.helper_by_id[group.id]
+
+    def _addresses(self, region, ids=None):
+        return named(self.helpers_in(region, "address"), ids, "InvalidAllocationID.NotFound")
+
+    @action("create_helper")
+    def allocate_address(self, region, params):
+        if len(self._addresses(region)) >= self.address_quota:
+            raise Refusal("no-quota", "The maximum number of addresses is reached.", "AddressLimitExceeded")
+        address = RigThing(self.new_id("eipalloc"), region, "", "address", tags_for(params, "elastic-ip"))
+        address.extra["ip"] = "127.78.{}.{}".format(*divmod(self.serial() % 65536, 256))
+        self.helper_by_id[address.id] = address
+        return {"AllocationId": address.id, "PublicIp": address.extra["ip"], "Domain": "vpc"}
+
+    @action("change_helper")
+    def associate_address(self, region, params):
+        [address] = self._addresses(region, [params["AllocationId"]])
+        primaries = {machine.extra["interfaces"][0].id: machine for machine in self.live_machines()}
+        if not (machine := primaries.get(params.get("NetworkInterfaceId"))):
+            raise invalid("InvalidNetworkInterfaceID.NotFound", "not the primary interface of a machine")
+        # Connections must reach the machine's test host, so the address becomes that host's.
+        address.extra.update(machine=machine.id, association=self.new_id("eipassoc"), ip=machine.address)
+        machine.extra["public"] = True
+        return {"AssociationId": address.extra["association"]}
+
+    @action("change_helper")
+    def disassociate_address(self, region, params):
+        for address in self._addresses(region):
+            if address.extra.get("association") == params["AssociationId"]:
+                return self.free_address(address)
+        raise Refusal("not-found", "no such association", "InvalidAssociationID.NotFound")
+
+    def free_address(self, address):
+        if address.extra.pop("association", None):
+            self.machine_by_id[address.extra.pop("machine")].extra["public"] = False
+
+    @action("delete_helper")
+    def release_address(self, region, params):
+        [address] = self._addresses(region, [params["AllocationId"]])
+        self.free_address(address)  # as in a default VPC
+        del self.helper_by_id[address.id]
+
+    @action("helpers")
+    def describe_addresses(self, region, params):
+        fields = {"instance-id": lambda address: address.extra.get("machine")}
+        return {
+            "Addresses": [
+                {
+                    "AllocationId": address.id,
+                    "PublicIp": address.extra["ip"],
+                    "AssociationId": address.extra.get("association"),
+                    "InstanceId": address.extra.get("machine"),
+                    "Tags": tag_list(address.tags),
+                }
+                for address in select(self._addresses(region, params.get("AllocationIds")), params, fields)
+            ]
+        }
+
+    def placement_groups(self, region, names=None):
+        groups = [group for group in self.group_by_id.values() if group.region == region]
+        return named(groups, names, "InvalidPlacementGroup.Unknown")
+
+    @action("create_group")
+    def create_placement_group(self, region, params):
+        name = params["GroupName"]
+        if name in self.group_by_id:
+            raise invalid("InvalidPlacementGroup.Duplicate", f"{name} already exists")
+        self.group_by_id[name] = RigThing(name, region, tags=tags_for(params, "placement-group"))
+        return {"PlacementGroup": _placement_group(self.group_by_id[name])}
+
+    @action("groups")
+    def describe_placement_groups(self, region, params):
+        groups = select(self.placement_groups(region, params.get("GroupNames")), params, {})
+        return {"PlacementGroups": [_placement_group(group) for group in groups]}
+
+    @action("delete_group")
+    def delete_placement_group(self, region, params):
+        self.remove_group(*self.placement_groups(region, [params["GroupName"]]))
+
+
+def _placement_group(group):
+    return {"GroupName": group.id, "State": "available", "Strategy": "cluster", "Tags": tag_list(group.tags)}

@@ -1,0 +1,207 @@
+"""Resource groups, tags, network parts, placement groups and scale sets."""
+
+import time
+
+from tests.rigs.azure.wire import (
+    SCOPE,
+    USERS_GROUP,
+    check_tags,
+    document,
+    group_of,
+    link,
+    require,
+    shouted,
+)
+from tests.rigs.cloud import Reply
+from tests.rigs.cloud_state import Refusal, RigThing
+
+_IN_USE_CODES = {
+    "interface": "NicInUse",
+    "address": "PublicIPAddressCannotBeDeleted",
+    "security-group": "InUseNetworkSecurityGroupCannotBeDeleted",
+}
+
+
+class Resources:
+    def things(self):
+        machines = {machine.id: machine for machine in self.live_machines()}
+        return {**machines, **self.disk_by_id, **self.group_by_id, **self.helper_by_id}
+
+    def need(self, resource_id):
+        self.need_group(resource_id)
+        if (thing := self.things().get(resource_id)) is None:
+            raise Refusal("not-found", f"The Resource '{resource_id}' was not found.")
+        return thing
+
+    def need_group(self, resource_id):
+        group = group_of(resource_id)
+        if "/resourcegroups/" in group and group != USERS_GROUP.lower() and group not in self.helper_by_id:
+            raise Refusal(
+                "not-found", f"Resource group '{group}' could not be found.", "ResourceGroupNotFound"
+            )
+
+    def place(self, ask):
+        """The region, zone and tags of something that is being made."""
+        self.need_group(ask.id)
+        region, zones = ask.body.get("location"), ask.body.get("zones") or [""]
+        require(region in self.regions, f"{region} is not available.", "LocationNotAvailableForResourceType")
+        require(
+            "zones" not in ask.body
+            or (len(zones) == 1 and zones[0] and zones[0] in self.zones_by_region[region]),
+            f"The zones {zones} are not supported in {region}.",
+            "AvailabilityZoneNotSupported",
+        )
+        old = self.things().get(ask.id)
+        require(old is None or old.region == region, f"{ask.id} exists elsewhere.", "InvalidResourceLocation")
+        return region, zones[0], check_tags(ask.body.get("tags", {}))
+
+    def add_helper(self, kind, resource_id, region, zone, tags, **extra):
+        thing = RigThing(resource_id.lower(), region, zone, kind, dict(tags), extra)
+        self.helper_by_id[thing.id] = thing
+        return thing
+
+    def helpers_of(self, kind):
+        return [thing for thing in self.helper_by_id.values() if thing.kind == kind]
+
+    def put_resource_group(self, ask):
+        name = ask.path.rsplit("/", 1)[-1]
+        require(len(name) <= 90, "The name is too long.", "InvalidResourceGroup")
+        tags = check_tags(ask.body.get("tags", {}))
+        group = self.add_helper("resource-group", ask.id, ask.body["location"], "", tags, name=name)
+        return Reply.json(document(group, {}), 201)
+
+    def list_resource_groups(self, ask):
+        users = {"id": USERS_GROUP, "name": "Research", "location": self.region}
+        return self.page(ask, [users, *(document(group, {}) for group in self.helpers_of("resource-group"))])
+
+    def list_contents(self, ask):
+        group = group_of(ask.id)
+        self.need_group(group)
+        inside = [thing for thing in self.things().values() if thing.id.startswith(f"{group}/")]
+        return self.page(ask, [] if self.index_lags else [document(thing, {}) for thing in inside])
+
+    def delete_resource_group(self, ask):
+        """Takes all that it holds with it, without asking."""
+        self.need_group(ask.id)
+        for machine in self.live_machines():
+            if group_of(machine.id) == ask.id:
+                self._finish_termination(machine)
+        for table in (self.disk_by_id, self.group_by_id, self.helper_by_id):
+            for resource_id in [key for key in table if group_of(key) == ask.id]:
+                del table[resource_id]
+        return self.accepted()
+
+    def _tagged(self, ask):
+        return self.need(ask.id.removesuffix("/providers/microsoft.resources/tags/default"))
+
+    def get_tags(self, ask):
+        return Reply.json({"id": ask.path, "name": "default", "properties": {"tags": self._tagged(ask).tags}})
+
+    def patch_tags(self, ask):
+        require(ask.body["operation"] == "Replace", "Only Replace is emulated.")
+        self._tagged(ask).tags = check_tags(ask.body["properties"]["tags"])
+        return self.get_tags(ask)
+
+    def put_security_group(self, ask):
+        rules = ask.body["properties"]["securityRules"]
+        require(all(100 <= rule["properties"]["priority"] <= 4096 for rule in rules), "Bad priority.")
+        group = self.add_helper("security-group", ask.id, *self.place(ask), rules=rules)
+        group.extra["ready_at"] = time.time() + self.operation_seconds
+        return self.accepted(self.helper_document(group), 201)
+
+    def put_scale_set(self, ask):
+        properties = ask.body["properties"]
+        require(properties["orchestrationMode"] == "Flexible", "Uniform needs a virtualMachineProfile.")
+        require(properties["platformFaultDomainCount"] == 1, "A zonal scale set has one fault domain.")
+        if group := link(properties, "proximityPlacementGroup"):
+            self.allow("Microsoft.Compute/proximityPlacementGroups/write")
+            self.need(group)
+        scale_set = self.add_helper("scale-set", ask.id, *self.place(ask), properties=properties, group=group)
+        return self.accepted(self.helper_document(scale_set), 201)
+
+    def helper_document(self, thing):
+        extra, properties = thing.extra, {}
+        if thing.kind == "interface":
+            ip = {"privateIPAddress": extra["private"], "subnet": {"id": extra["subnet"]}}
+            ip |= {"publicIPAddress": {"id": shouted(extra["address"])}} if extra["address"] else {}
+            properties = {"primary": True, "ipConfigurations": [{"name": "primary", "properties": ip}]}
+            properties |= {"virtualMachine": {"id": shouted(extra["vm"])}} if extra["vm"] else {}
+        elif thing.kind == "address":
+            properties = {"ipAddress": extra["ip"]}
+        elif time.time() < extra.get("ready_at", 0):
+            properties = {"provisioningState": "Updating"}
+        return document(thing, properties)
+
+    def get_helper(self, ask):
+        return Reply.json(self.helper_document(self.need(ask.id)))
+
+    def list_helpers(self, ask):
+        self.need_group(ask.id)
+        return self.page(ask, [self.helper_document(t) for t in ask.among(self.helper_by_id.values())])
+
+    def delete_helper(self, ask):
+        self.need_group(ask.id)
+        if (thing := self.helper_by_id.get(ask.id)) is None:
+            return Reply(204)
+        users = [
+            n for n in self.helpers_of("interface") if thing.id in (n.extra["address"], n.extra["guard"])
+        ]
+        if users or thing.extra.get("vm"):
+            raise Refusal("in-use", f"{thing.id} is in use.", _IN_USE_CODES[thing.kind])
+        if time.time() < thing.extra.get("reserved_until", 0):
+            raise Refusal("in-use", "The Nic is reserved for 180 seconds.", "NicReservedForAnotherVm")
+        for vm in self.vms():
+            if link(vm.extra["properties"], "virtualMachineScaleSet") == thing.id:
+                self.delete_vm_now(vm)
+        del self.helper_by_id[thing.id]
+        return self.accepted()
+
+    def put_group(self, ask):
+        region, zone, tags = self.place(ask)
+        sizes = ask.body["properties"].get("intent", {}).get("vmSizes")
+        require(sizes or not zone, "A proximity placement group with a zone needs an intent.")
+        self.group_by_id[ask.id] = RigThing(ask.id, region, zone, tags=tags)
+        return self.get_group(ask)
+
+    def _group_document(self, group):
+        vms = [vm for vm in self.vms() if link(vm.extra["properties"], "proximityPlacementGroup") == group.id]
+        sets = [s for s in self.helpers_of("scale-set") if s.extra["group"] == group.id]
+        members = {"virtualMachines": vms, "virtualMachineScaleSets": sets}
+        return document(
+            group, {key: [{"id": shouted(t.id)} for t in things] for key, things in members.items()}
+        )
+
+    def get_group(self, ask):
+        return Reply.json(self._group_document(self.need(ask.id)))
+
+    def list_groups(self, ask):
+        return self.page(ask, [self._group_document(group) for group in self.group_by_id.values()])
+
+    def delete_group(self, ask):
+        if (group := self.group_by_id.get(ask.id)) is None:
+            return Reply(204)
+        members = self._group_document(group)["properties"]
+        if members["virtualMachines"] or members["virtualMachineScaleSets"]:
+            raise Refusal(
+                "not-allowed", "The group cannot be deleted as it contains one or more VMs or sets."
+            )
+        self.remove_group(group)
+        return Reply(200)
+
+    def accepted(self, body=None, status=202, done=None, error=None):
+        """The reply that starts a long-running operation."""
+        ends_at, number = time.time() + self.operation_seconds, str(self.serial())
+        self.operations[number] = done or (lambda: time.time() >= ends_at), error, body
+        url = f"{self.url}{SCOPE}/providers/Microsoft.Compute/locations/{self.region}/operations/{number}"
+        headers = {"Azure-AsyncOperation": f"{url}?api-version=2026-04-01"}
+        if status == 202:
+            return Reply(202, headers=headers | {"Location": f"{url}?monitor=true&api-version=2026-04-01"})
+        return Reply.json(body, status, headers)
+
+    def get_operation(self, ask):
+        done, error, result = self.operations[ask.id.rsplit("/", 1)[-1]]
+        if "monitor" in ask.query:
+            return Reply.json(result or {}) if done() else Reply(202)
+        if not done():
+            return Reply.json({"status": "InProgress"})
+        return Reply.json({"status": "Failed", "error": error} if error else {"status": "Succeeded"})

@@ -1,0 +1,156 @@
+"""The emulator's front: logging in, routing, permissions and paging."""
+
+from dataclasses import dataclass
+from email.message import Message
+from urllib.parse import parse_qsl, urlencode
+
+from gpufleet.planning.model.cloud import Network
+from tests.rigs.azure.certificate import Certificate
+from tests.rigs.azure.disks import Disks
+from tests.rigs.azure.market import Market
+from tests.rigs.azure.resources import Resources
+from tests.rigs.azure.routes import ROUTES
+from tests.rigs.azure.vms import VirtualMachines
+from tests.rigs.azure.wire import SCOPE, SUBSCRIPTION, USERS_GROUP, error_reply, require
+from tests.rigs.cloud import Call, CloudRig, Reply
+from tests.rigs.cloud_state import MachineType, Refusal
+
+SECRET, TOKEN = "rig-client-secret", "rig-access-token"
+
+
+@dataclass
+class Ask:
+    path: str
+    query: dict
+    headers: Message
+    body: dict
+
+    @property
+    def id(self):
+        return self.path.lower()
+
+    def among(self, things):
+        """Those that a listing at this path covers."""
+        scope, _, kind = self.id.partition("/providers/")
+        return [thing for thing in things if thing.id.startswith(f"{scope}/") and f"/{kind}/" in thing.id]
+
+
+class AzureRig(VirtualMachines, Disks, Resources, Market, CloudRig):
+    backend = "azure"
+    # Every region counts its zones from 1. These differ because capacity is set by a zone's name alone.
+    zones_by_region = {"eastus": ("1", "2"), "eastus2": ("3", "4")}  # noqa: RUF012
+    cpu_type = MachineType("Standard_D2s_v5", 2, 8, 0.096)
+    gpu_type = MachineType("Standard_NC4as_T4_v3", 4, 28, 0.526, 1, "T4", 16)
+    dear_gpu_type = MachineType("Standard_NC24ads_A100_v4", 24, 220, 3.673, 1, "A100", 80)
+    cluster_type = MachineType("Standard_ND96isr_H100_v5", 96, 1900, 98.32, 8, "H100", 80)
+    multi_attach_disk_type = "Premium_LRS"
+
+    def __enter__(self):
+        self._certificate = Certificate()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        self._certificate.close()
+
+    def reset(self):
+        super().reset()
+        self.operations = {}
+        self.page_size = 50
+        self.full_subnets = set()  # by name
+        self.role = None  # the permitted actions, in lower case; None permits all
+        self.allocation_errors = []  # error bodies, with which the next VMs fail after being accepted
+        self.strand_parts_seconds = None  # if set, a VM's parts outlive it, and its NIC is reserved so long
+        self.index_lags = False  # a resource group's general listing shows nothing
+
+    def tls_context(self):
+        return self._certificate.context
+
+    def env(self):
+        # The tenant "adfs" is Azure Stack's: with it the login library asks Microsoft's own hosts nothing.
+        return {
+            "AZURE_AUTHORITY_HOST": self.url,
+            "AZURE_RESOURCE_MANAGER_URL": self.url,
+            "AZURE_TENANT_ID": "adfs",
+            "AZURE_CLIENT_ID": "rig-client",
+            "AZURE_CLIENT_SECRET": SECRET,
+            "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
+            "REQUESTS_CA_BUNDLE": self._certificate.path,
+        }
+
+    def options(self):
+        return {"subscription_id": SUBSCRIPTION}
+
+    def subnet(self, region, name="nodes"):
+        return f"{USERS_GROUP}/providers/Microsoft.Network/virtualNetworks/{region}/subnets/{name}"
+
+    def security_group(self, region):
+        """One of the user's own."""
+        return f"{USERS_GROUP}/providers/Microsoft.Network/networkSecurityGroups/{region}"
+
+    def account(self, **changes):
+        networks = {region: Network((self.subnet(region),)) for region in self.regions}
+        return super().account(**{"networks": networks, **changes})
+
+    def backend_config(self):
+        network = {region: {"subnets": [self.subnet(region)]} for region in self.regions}
+        return {**super().backend_config(), "network": network}
+
+    def new_disk_id(self, region, zone):
+        return f"{USERS_GROUP}/providers/Microsoft.Compute/disks/data-{self.serial()}".lower()
+
+    def route(self, request):
+        if request.path.startswith("/adfs/"):
+            return Call("auth", "login", lambda: self._log_in(request))
+        ask = Ask(request.path, request.query, request.headers, request.json())
+        below = "/" + "/".join(request.path.split("/")[3:])
+        route = next((route for route in ROUTES if route.matches(request.method, below)), None)
+        params = {"route": route, "path": ask.path, "body": ask.body}
+        if route is None:
+            return Call("read", "unknown", lambda: require(False, f"{below} is not emulated."), params=params)
+        run = lambda: self._answer(route, ask)  # noqa: E731
+        return Call(self._op(route, ask), route.handler, run, ask.body.get("location", ""), params)
+
+    def _op(self, route, ask):
+        if route.op == "machines" and (
+            "/resourcegroups/" in ask.id or {"statusOnly", "$skip"} & set(ask.query)
+        ):
+            return "read"  # so that one look at the machines counts as one poll
+        if route.op == "retag" and "/disks/" in ask.id:
+            return "retag_disk"
+        return "detach" if "dataDisksToDetach" in ask.body else route.op
+
+    def _answer(self, route, ask):
+        if ask.headers.get("Authorization") != f"Bearer {TOKEN}":
+            raise Refusal("unauthenticated", "it was not issued here")
+        if not ask.id.startswith(f"{SCOPE}/"):
+            raise Refusal("not-found", "The subscription could not be found.", "SubscriptionNotFound")
+        require("api-version" in ask.query, "api-version is required.", "MissingApiVersionParameter")
+        self.allow(route.permission)
+        return getattr(self, route.handler)(ask)
+
+    def allow(self, action):
+        if self.role is not None and action.lower() not in self.role:
+            raise Refusal("denied", f"'{action}'")
+
+    def _log_in(self, request):
+        base = f"{self.url}/adfs"
+        if request.method == "GET":
+            endpoints = {f"{name}_endpoint": f"{base}/oauth2/{name}" for name in ("authorization", "token")}
+            return Reply.json({"issuer": base, **endpoints})
+        if dict(parse_qsl(request.body.decode())).get("client_secret") != SECRET:
+            raise Refusal("unauthenticated", "AADSTS7000215: Invalid client secret provided.")
+        return Reply.json({"token_type": "Bearer", "expires_in": 3599, "access_token": TOKEN})
+
+    def refusal_reply(self, call, refusal):
+        if call.op == "auth" and refusal.kind in ("unauthenticated", "denied"):
+            return Reply.json({"error": "invalid_client", "error_description": refusal.message}, 401)
+        return error_reply(refusal)
+
+    def page(self, ask, items):
+        start = int(ask.query.get("$skip", 0))
+        end = start + self.page_size
+        body = {"value": items[start:end]}
+        if end < len(items):
+            body["nextLink"] = f"{self.url}{ask.path}?{urlencode({**ask.query, '$skip': end})}"
+        return Reply.json(body)

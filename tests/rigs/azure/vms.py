@@ -1,0 +1,262 @@
+"""Virtual machines. One whose allocation failed is a helper of the kind "failed-vm" until it is deleted."""
+
+import re
+import time
+
+from tests.rigs.azure.wire import document, group_of, link, require, shouted, timestamp
+from tests.rigs.cloud import Reply
+from tests.rigs.cloud_state import Refusal, RigMachine
+
+_RESERVED_USERS = {"root", "admin", "administrator", "user", "test", "guest"}
+_POWER = {"pending": "starting", "running": "running", "stopped": "stopped", "terminating": "stopping"}
+NO_ROOM = "Allocation failed. We do not have sufficient capacity for the requested VM size in this zone."
+
+
+class VirtualMachines:
+    def vms(self):
+        return [*self.live_machines(), *self.helpers_of("failed-vm")]
+
+    def preempt(self, machine_id):
+        with self.lock:
+            machine = self.machine_by_id[machine_id]
+            if machine.extra["properties"].get("evictionPolicy") == "Delete":
+                super().preempt(machine_id)
+                return
+            machine.preempted = True
+            self._move(machine, "stopped")
+            if self.on_terminate:
+                self.on_terminate(machine_id)
+
+    def _finish_termination(self, machine):
+        hook = self.on_terminate
+        if machine.preempted and machine.extra["properties"].get("evictionPolicy") != "Delete":
+            self.on_terminate = None  # its host ended at the eviction
+        try:
+            super()._finish_termination(machine)
+        finally:
+            self.on_terminate = hook
+
+    def put_vm(self, ask):
+        region, zone, tags = self.place(ask)
+        if ask.id in self.things():
+            require(ask.headers.get("If-None-Match") == "*", "Immutable fields.", "PropertyChangeNotAllowed")
+            raise Refusal("exists", f"{ask.id} exists already.")
+        properties = ask.body["properties"]
+        self._check_profile(ask.path.rsplit("/", 1)[-1], properties)
+        self._check_network(region, properties["networkProfile"])
+        self._check_placement(zone, properties)
+        size, spot = properties["hardwareProfile"]["vmSize"], properties.get("priority") == "Spot"
+        reservation = self._reservation_for(zone, size, properties)
+        extra = {"properties": properties, "created_at": time.time(), "data_disks": {}}
+        extra["ready_at"] = time.time() + self.operation_seconds
+        try:
+            # A full reservation is no obstacle: the VM is then bought like any other.
+            if not reservation or self.reservation_used(reservation) >= reservation.count:
+                self.grant(region, zone, size, 1, 1, spot)
+            error = self.allocation_errors.pop(0) if self.allocation_errors else None
+        except Refusal as refusal:
+            if refusal.kind != "no-capacity" or spot:
+                raise
+            error = {"code": "ZonalAllocationFailed" if zone else "AllocationFailed", "message": NO_ROOM}
+        if error:
+            vm = self.add_helper("failed-vm", ask.id, region, zone, tags, **extra, error=error)
+        else:
+            key = properties["osProfile"]["linuxConfiguration"]["ssh"]["publicKeys"][0]["keyData"]
+            vm = RigMachine(ask.id, region, zone, size, tags, key, spot, extra=extra)
+            vm.disk_gb = properties["storageProfile"]["osDisk"].setdefault("diskSizeGB", 64)
+            vm.reservation = reservation.id if reservation else None
+            vm.group = link(properties, "proximityPlacementGroup") or None
+            self.start_machine(vm)
+        self._make_parts(vm)
+        return self.accepted(self.vm_document(vm), 201, error=error)
+
+    def _check_profile(self, name, properties):
+        require(re.fullmatch(r"[a-zA-Z0-9]([\w.-]{0,62}\w)?", name), f"The entity name {name} is invalid.")
+        require(properties["hardwareProfile"]["vmSize"] in self.types, "The VM size is not valid.")
+        login = properties["osProfile"]
+        require(re.fullmatch(r"[a-zA-Z0-9-]{1,64}", login["computerName"]), "The host name is invalid.")
+        require(login["adminUsername"] not in _RESERVED_USERS, "The Admin Username specified is not allowed.")
+        for key in login["linuxConfiguration"]["ssh"]["publicKeys"]:
+            require(key["keyData"].startswith(("ssh-rsa ", "ssh-ed25519 ")), "keyData is invalid.")
+            require(key["path"] == f"/home/{login['adminUsername']}/.ssh/authorized_keys", "Bad key path.")
+        require("evictionPolicy" not in properties or properties.get("priority") == "Spot", "It is not spot.")
+        storage = properties["storageProfile"]
+        image = storage["imageReference"]
+        if "id" in image:
+            self.allow("Microsoft.Compute/galleries/images/versions/read")
+        elif image.get("publisher", "Canonical") not in ("microsoft-dsvm", "Canonical"):
+            raise Refusal("not-found", "The platform image is not available.", "PlatformImageNotFound")
+        require(30 <= storage["osDisk"].get("diskSizeGB", 64) <= 4095, "The OS disk's size is out of range.")
+        premium = storage["osDisk"]["managedDisk"]["storageAccountType"].startswith("Premium")
+        able = self.capabilities(properties["hardwareProfile"]["vmSize"])
+        require(able["PremiumIO"] == "True" or not premium, "The size doesn't support premium storage.")
+        self.allow("Microsoft.Compute/disks/write")
+
+    def _check_network(self, region, profile):
+        require(profile.get("networkApiVersion"), "networkApiVersion is required.")
+        (nic,) = profile["networkInterfaceConfigurations"]
+        ip = nic["properties"]["ipConfigurations"][0]["properties"]
+        for action in ("networkInterfaces/write", "networkInterfaces/join/action"):
+            self.allow(f"Microsoft.Network/{action}")
+        self.allow("Microsoft.Network/virtualNetworks/subnets/join/action")
+        subnet = link(ip, "subnet")
+        require(
+            subnet.startswith(self.subnet(region, "").lower()), "No such subnet.", "InvalidResourceReference"
+        )
+        require(
+            subnet.rsplit("/", 1)[-1] not in self.full_subnets, "It has no addresses left.", "SubnetIsFull"
+        )
+        if guard := link(nic["properties"], "networkSecurityGroup"):
+            self.allow("Microsoft.Network/networkSecurityGroups/join/action")
+            known = guard in self.helper_by_id or guard == self.security_group(region).lower()
+            require(known, "No such security group.", "InvalidResourceReference")
+        if address := ip.get("publicIPAddressConfiguration"):
+            self.allow("Microsoft.Network/publicIPAddresses/write")
+            self.allow("Microsoft.Network/publicIPAddresses/join/action")
+            require(address["sku"]["name"] == "Standard", "Basic addresses are retired.")
+            require(address["properties"]["publicIPAllocationMethod"] == "Static", "It must be static.")
+
+    def _check_placement(self, zone, properties):
+        if group := link(properties, "proximityPlacementGroup"):
+            self.allow("Microsoft.Compute/proximityPlacementGroups/write")
+            require(self.need(group).zone in ("", zone), "The placement group is in another zone.")
+        if scale_set := link(properties, "virtualMachineScaleSet"):
+            found = self.need(scale_set)
+            require((found.zone, found.extra["group"]) == (zone, group), "It differs from its scale set.")
+
+    def _reservation_for(self, zone, size, properties):
+        if not (wanted := link(properties.get("capacityReservation", {}), "capacityReservationGroup")):
+            return None
+        self.allow("Microsoft.Compute/capacityReservationGroups/deploy/action")
+        for key in ("priority", "proximityPlacementGroup", "availabilitySet"):
+            require(key not in properties, f"{key} cannot be used in a reservation.")
+        found = self.reservation_at(wanted)
+        if (self.reservation_zone(found), found.instance_type, found.state) != (zone, size, "active"):
+            raise Refusal("reservation-full", f"none for {size} in zone {zone}")
+        return found
+
+    def _make_parts(self, vm):
+        properties, where = vm.extra["properties"], (vm.region, vm.zone)
+        home = f"{group_of(vm.id)}/providers"
+        (nic,) = properties["networkProfile"]["networkInterfaceConfigurations"]
+        ip = nic["properties"]["ipConfigurations"][0]["properties"]
+        disk, address = properties["storageProfile"]["osDisk"], None
+        parts = []
+        if wanted := ip.get("publicIPAddressConfiguration"):
+            address_id = f"{home}/Microsoft.Network/publicIPAddresses/{wanted['name']}-{self.serial():08x}"
+            ip_address = getattr(vm, "address", "127.0.0.9")
+            address = self.add_helper("address", address_id, *where, wanted.get("tags", {}), ip=ip_address)
+            parts.append((address, wanted["properties"]))
+        interface = self.add_helper(
+            "interface",
+            f"{home}/Microsoft.Network/networkInterfaces/{nic['name']}-{self.serial():08x}",
+            vm.region,
+            "",
+            nic.get("tags", {}),
+            vm=vm.id,
+            private=getattr(vm, "private_address", "127.0.0.9"),
+            subnet=link(ip, "subnet"),
+            guard=link(nic["properties"], "networkSecurityGroup"),
+            address=address.id if address else None,
+        )
+        disk_id = f"{home}/Microsoft.Compute/disks/{disk['name']}"
+        os_disk = self.add_helper("os-disk", disk_id, *where, vm.tags, vm=vm.id)
+        vm.extra["parts"] = [*parts, (interface, nic["properties"]), (os_disk, disk)]
+
+    def machine_ended(self, machine):
+        for part, settings in machine.extra["parts"]:
+            part.extra["vm"] = None
+            if self.strand_parts_seconds is not None:
+                part.extra["reserved_until"] = time.time() + self.strand_parts_seconds * (
+                    part.kind == "interface"
+                )
+            elif settings.get("deleteOption") == "Delete":
+                self.helper_by_id.pop(part.id, None)
+        for disk_id, entry in machine.extra["data_disks"].items():
+            if entry.get("deleteOption") == "Delete":
+                self.disk_by_id.pop(disk_id, None)
+
+    def delete_vm_now(self, vm):
+        if "error" in vm.extra:
+            del self.helper_by_id[vm.id]
+            self.machine_ended(vm)
+        else:
+            self._finish_termination(vm)
+
+    def delete_vm(self, ask):
+        self.need_group(ask.id)
+        if (vm := self.things().get(ask.id)) is None:
+            return Reply(204)
+        if "error" not in vm.extra:
+            self.end_machine(vm)
+        if "error" in vm.extra or ask.query.get("forceDeletion") == "true":
+            vm.extra.setdefault("gone_at", time.time() + self.operation_seconds)
+        return self.accepted(done=lambda: ask.id not in self.things())
+
+    def settle(self):
+        super().settle()
+        for vm in self.vms():
+            if time.time() >= vm.extra.get("gone_at", float("inf")):
+                self.delete_vm_now(vm)
+
+    def provisioning(self, vm):
+        if "gone_at" in vm.extra or getattr(vm, "state", "") == "terminating":
+            return "Deleting"
+        if time.time() < vm.extra["ready_at"]:
+            return "Creating"
+        if "error" in vm.extra or "update_error" in vm.extra:
+            return "Failed"
+        return "Updating" if any(a.state != "attached" for _, a in self.attached_to(vm)) else "Succeeded"
+
+    def vm_document(self, vm):
+        properties = vm.extra["properties"]
+        storage = {**properties["storageProfile"], "dataDisks": self.data_disks(vm)}
+        more = {"provisioningState": self.provisioning(vm), "timeCreated": timestamp(vm.extra["created_at"])}
+        return document(vm, {**properties, **more, "storageProfile": storage})
+
+    def instance_view(self, vm):
+        provisioning = self.provisioning(vm)
+        statuses = [{"code": f"ProvisioningState/{provisioning.lower()}", "level": "Info"}]
+        if provisioning == "Failed":
+            error = vm.extra.get("error") or vm.extra["update_error"]
+            code = f"ProvisioningState/failed/{error['code']}"
+            statuses = [{"code": code, "level": "Error", "message": error["message"]}]
+        if "error" not in vm.extra:
+            statuses.append({"code": f"PowerState/{'deallocated' if vm.preempted else _POWER[vm.state]}"})
+        words = {"attaching": "updating", "attached": "succeeded", "detaching": "updating"}
+        disks = [
+            {
+                "name": disk.id.rsplit("/", 1)[-1],
+                "statuses": [{"code": f"ProvisioningState/{words[a.state]}"}],
+            }
+            for disk, a in self.attached_to(vm)
+        ]
+        return {"statuses": statuses, "disks": disks}
+
+    def get_vm(self, ask):
+        vm = self.need(ask.id)
+        body = self.vm_document(vm)
+        if ask.query.get("$expand") == "instanceView":
+            body["properties"]["instanceView"] = self.instance_view(vm)
+        return Reply.json(body)
+
+    def patch_vm(self, ask):
+        vm = self.need(ask.id)
+        for entry in ask.body["properties"]["storageProfile"]["dataDisks"]:
+            vm.extra["data_disks"][link(entry, "managedDisk")]["deleteOption"] = entry["deleteOption"]
+        return self.accepted(self.vm_document(vm), 200)
+
+    def list_vms(self, ask):
+        self.need_group(ask.id)
+        require("$expand" not in ask.query, "Expand Instance View needs a scale set filter.", "BadRequest")
+        vms = [vm for vm in ask.among(self.vms()) if "error" in vm.extra or self.visible(vm)]
+        if ask.query.get("statusOnly") != "true":
+            return self.page(ask, [self.vm_document(vm) for vm in vms])
+        views = [{"id": shouted(vm.id), "properties": {"instanceView": self.instance_view(vm)}} for vm in vms]
+        return self.page(ask, views)
+
+    def get_health(self, ask):
+        self.allow("Microsoft.ResourceHealth/availabilityStatuses/read")
+        vm = self.need(ask.id.split("/providers/microsoft.resourcehealth")[0])
+        state = "Unavailable" if getattr(vm, "impaired", False) else "Available"
+        return Reply.json({"id": ask.path, "name": "current", "properties": {"availabilityState": state}})

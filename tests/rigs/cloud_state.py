@@ -1,0 +1,333 @@
+"""What an emulated cloud holds and how it changes, in no cloud's own words."""
+
+import itertools
+import threading
+import time
+from dataclasses import dataclass, field
+
+
+class Refusal(Exception):
+    """A cloud's "no". Each emulator words it as its cloud does.
+
+    Kinds: no-capacity, not-in-zone, no-quota, reservation-full, not-found, in-use, not-ready, invalid,
+    throttled, denied, unauthenticated, server-error. `code` is the cloud's own, where the raiser knows it.
+    """
+
+    def __init__(self, kind, message="", code=None):
+        super().__init__(message or kind)
+        self.kind, self.message, self.code = kind, message or kind, code
+
+
+@dataclass(frozen=True)
+class MachineType:
+    name: str
+    cpus: int
+    memory_gib: float
+    price: float  # on demand in the first region
+    gpu_count: int = 0
+    gpu_name: str = ""
+    gpu_memory_gib: float | None = None
+    arch: str = "x86"
+
+
+@dataclass(eq=False)
+class RigMachine:
+    id: str  # equals the adapter's Ref.id, as for disks and groups
+    region: str
+    zone: str
+    instance_type: str
+    tags: dict = field(default_factory=dict)
+    public_key: str = ""
+    spot: bool = False
+    disk_gb: int | None = None
+    reservation: str | None = None  # the one whose slot it holds
+    group: str | None = None
+    extra: dict = field(default_factory=dict)  # for one cloud's own details
+    state: str = "pending"  # running, stopped, terminating, terminated
+    address: str = ""
+    private_address: str = ""
+    preempted: bool = False
+    impaired: bool = False
+    launched_at: float = 0.0
+    changed_at: float = 0.0
+    changed_at_poll: int = 0
+    visible_at_poll: int = 0
+
+
+@dataclass(eq=False)
+class RigAttachment:
+    machine: str
+    name: str
+    links: tuple = ()
+    read_only: bool = False
+    state: str = "attaching"  # attached, detaching
+    changed_at: float = 0.0
+
+
+@dataclass(eq=False)
+class RigDisk:
+    id: str
+    region: str
+    zone: str
+    size_gb: int
+    type: str = ""
+    tags: dict = field(default_factory=dict)
+    multi_attach: bool = False
+    encrypted: bool = True
+    extra: dict = field(default_factory=dict)
+    attachments: dict = field(default_factory=dict)  # by machine id
+
+
+@dataclass(eq=False)
+class RigThing:
+    """A placement group, or a helper such as an address, an interface or a firewall."""
+
+    id: str
+    region: str
+    zone: str = ""
+    kind: str = "group"
+    tags: dict = field(default_factory=dict)
+    extra: dict = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class RigReservation:
+    id: str  # as a user would write it
+    region: str
+    zone: str
+    instance_type: str
+    count: int
+    state: str = "active"  # not-started, expired, unusable
+    starts_at: float | None = None
+    ends_at: float | None = None
+    own_placement: bool = False
+    used_by_others: int = 0
+    extra: dict = field(default_factory=dict)
+
+
+class CloudState:
+    """Tests set the plain attributes and call the first two groups of methods; emulators call the rest."""
+
+    def __init__(self):
+        self.lock = threading.RLock()
+        self._serial = itertools.count(1)
+        self.reset()
+
+    def reset(self):
+        """Forget everything, hooks included, without calling them."""
+        with self.lock:
+            self.machine_by_id, self.disk_by_id, self.group_by_id, self.helper_by_id = {}, {}, {}, {}
+            self.reservation_by_id = {}
+            self.capacity, self.quota, self.unsold = {}, {}, set()
+            self.polls = 0  # listings of machines so far
+            self.boot_seconds = 0.0
+            self.boot_polls = 0  # so many listings show a new machine as pending
+            self.hidden_polls = 0  # so many listings leave a new machine out
+            self.terminate_polls = 0  # so many listings show an ending machine as terminating
+            self.operation_seconds = 0.0  # for terminating, attaching, detaching and long-running operations
+            self.quotas_readable = True
+            self.stuck_detach = False  # only force ends a detach
+            self.on_launch = None  # (machine id, public key) -> a loopback address
+            self.on_terminate = None  # (machine id)
+            self.on_attach = None  # (disk id, machine id, device links)
+            self.on_detach = None  # (disk id, machine id) -> False to refuse for now, as while mounted
+            self.on_resize = None  # (disk id, size in GB)
+
+    # Setting the scene
+
+    def set_capacity(self, zone, instance_type, machines):
+        """How many can exist at once outside reservations. Unlimited until set."""
+        self.capacity[zone, instance_type] = machines
+
+    def set_quota(self, region, instance_type, machines, spot=False):
+        """Emulators report it in their cloud's unit. Ample until set."""
+        self.quota[region, instance_type, spot] = machines
+
+    def stop_selling(self, zone, instance_type):
+        self.unsold.add((zone, instance_type))
+
+    def preempt(self, machine_id):
+        with self.lock:
+            machine = self.machine_by_id[machine_id]
+            machine.preempted = True
+            self._finish_termination(machine)
+
+    def stop(self, machine_id):
+        with self.lock:
+            self._move(self.machine_by_id[machine_id], "stopped")
+
+    def impair(self, machine_id):
+        self.machine_by_id[machine_id].impaired = True
+
+    def vanish(self, machine_id):
+        """As if someone ended it long ago."""
+        with self.lock:
+            self._finish_termination(self.machine_by_id[machine_id])
+            del self.machine_by_id[machine_id]
+
+    # Inspection
+
+    def machines(self):
+        """Those that are not terminated, oldest first."""
+        with self.lock:
+            self.settle()
+            return self.live_machines()
+
+    def disks(self):
+        with self.lock:
+            self.settle()
+            return list(self.disk_by_id.values())
+
+    def groups(self):
+        with self.lock:
+            return list(self.group_by_id.values())
+
+    def helpers(self):
+        with self.lock:
+            return list(self.helper_by_id.values())
+
+    def everything(self):
+        """All that clients made and that is left, tagged or not. What a test planted is not among it."""
+        things = [*self.machines(), *self.disks(), *self.groups(), *self.helpers()]
+        return [thing for thing in things if not thing.extra.get("planted")]
+
+    # For emulators, which hold the lock
+
+    def serial(self):
+        return next(self._serial)
+
+    def live_machines(self):
+        return [machine for machine in self.machine_by_id.values() if machine.state != "terminated"]
+
+    def visible(self, machine):
+        return self.polls >= machine.visible_at_poll
+
+    def reservation_used(self, reservation):
+        ours = sum(machine.reservation == reservation.id for machine in self.live_machines())
+        return ours + reservation.used_by_others
+
+    def quota_used(self, region, instance_type, spot=False):
+        return sum(
+            (machine.region, machine.instance_type, machine.spot) == (region, instance_type, spot)
+            for machine in self.live_machines()
+            if not machine.reservation
+        )
+
+    def grant(self, region, zone, instance_type, least, most, spot=False, reservation=None):
+        """How many machines can be had, from `least` to `most`. `reservation` is a RigReservation."""
+        if (zone, instance_type) in self.unsold:
+            raise Refusal("not-in-zone", f"{instance_type} is not sold in {zone}")
+        if reservation:
+            room = reservation.count - self.reservation_used(reservation)
+            if reservation.state != "active" or room < least:
+                raise Refusal("reservation-full", f"{reservation.id} has no room for {least}")
+            return min(most, room)
+        if (quota := self.quota.get((region, instance_type, spot))) is not None:
+            most = min(most, quota - self.quota_used(region, instance_type, spot))
+            if most < least:
+                raise Refusal("no-quota", f"the quota for {instance_type} in {region} is exceeded")
+        if (capacity := self.capacity.get((zone, instance_type))) is not None:
+            used = sum(
+                (machine.zone, machine.instance_type, machine.reservation) == (zone, instance_type, None)
+                for machine in self.live_machines()
+            )
+            most = min(most, capacity - used)
+            if most < least:
+                raise Refusal("no-capacity", f"{zone} has too few {instance_type}")
+        return most
+
+    def start_machine(self, machine):
+        high, low = divmod(self.serial() % 60000, 250)
+        machine.address = machine.private_address = f"127.77.{high}.{low + 1}"
+        if self.on_launch:
+            machine.address = machine.private_address = self.on_launch(machine.id, machine.public_key)
+            assert machine.address.startswith("127."), "machines stay on loopback"
+        machine.launched_at = time.time()
+        machine.visible_at_poll = self.polls + self.hidden_polls + 1 if self.hidden_polls else 0
+        self._move(machine, "pending")
+        self.machine_by_id[machine.id] = machine
+        return machine
+
+    def end_machine(self, machine):
+        if machine.state not in ("terminating", "terminated"):
+            self._move(machine, "terminating")
+
+    def machine_ended(self, machine):
+        """Emulators free here what goes with a machine."""
+
+    def remove_group(self, group):
+        if any(machine.group == group.id for machine in self.live_machines()):
+            raise Refusal("in-use", f"{group.id} is in use")
+        del self.group_by_id[group.id]
+
+    def start_attach(self, disk, machine, name, links, read_only=False):
+        if machine.state not in ("running", "stopped"):
+            raise Refusal("not-ready", f"{machine.id} is not 'running'")
+        if machine.id in disk.attachments or (disk.attachments and not disk.multi_attach):
+            raise Refusal("in-use", f"{disk.id} is already attached")
+        if disk.zone != machine.zone:
+            raise Refusal("invalid", f"{disk.id} is not in the zone of {machine.id}")
+        attachment = RigAttachment(machine.id, name, tuple(links), read_only, changed_at=time.time())
+        if self.on_attach:
+            self.on_attach(disk.id, machine.id, attachment.links)
+        disk.attachments[machine.id] = attachment
+        return attachment
+
+    def start_detach(self, disk, machine_id, force=False):
+        attachment = disk.attachments[machine_id]
+        attachment.state, attachment.changed_at = "detaching", time.time()
+        if force:
+            self._release(disk, machine_id, force=True)
+
+    def resize_disk(self, disk, size_gb):
+        if size_gb < disk.size_gb:
+            raise Refusal("invalid", f"{disk.id} cannot shrink")
+        disk.size_gb = size_gb
+        if self.on_resize:
+            self.on_resize(disk.id, size_gb)
+
+    def remove_disk(self, disk):
+        if disk.attachments:
+            raise Refusal("in-use", f"{disk.id} is attached")
+        del self.disk_by_id[disk.id]
+
+    def settle(self):
+        """Finish the changes whose time has come. It runs before each call and each inspection."""
+        now = time.time()
+        for machine in list(self.machine_by_id.values()):
+            if machine.state == "pending" and self._waited(machine, now, self.boot_seconds, self.boot_polls):
+                self._move(machine, "running")
+            elif machine.state == "terminating" and self._waited(
+                machine, now, self.operation_seconds, self.terminate_polls
+            ):
+                self._finish_termination(machine)
+        for disk in self.disk_by_id.values():
+            for attachment in list(disk.attachments.values()):
+                if now < attachment.changed_at + self.operation_seconds:
+                    continue
+                if attachment.state == "attaching":
+                    attachment.state = "attached"
+                elif attachment.state == "detaching" and not self.stuck_detach:
+                    self._release(disk, attachment.machine, force=False)
+
+    def _waited(self, machine, now, seconds, polls):
+        return now >= machine.changed_at + seconds and self.polls >= machine.changed_at_poll + polls
+
+    def _move(self, machine, state):
+        machine.state, machine.changed_at, machine.changed_at_poll = state, time.time(), self.polls
+
+    def _release(self, disk, machine_id, force):
+        refused = self.on_detach and self.on_detach(disk.id, machine_id) is False
+        if force or not refused:
+            del disk.attachments[machine_id]
+
+    def _finish_termination(self, machine):
+        if machine.state == "terminated":
+            return
+        self._move(machine, "terminated")
+        if self.on_terminate:
+            self.on_terminate(machine.id)
+        for disk in self.disk_by_id.values():
+            if machine.id in disk.attachments:
+                self._release(disk, machine.id, force=True)
+        self.machine_ended(machine)

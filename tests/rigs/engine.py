@@ -1,0 +1,183 @@
+"""A user's own Pulumi project in a scratch folder, driven through the real CLI."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from tests.rigs.processes import end, families
+
+PROGRAM = "import pulumi_gpufleet\n\npulumi_gpufleet.from_config()\n"
+STACK = "dev"
+PASSPHRASE = "testing"
+
+
+@dataclass
+class Outcome:
+    status: int
+    text: str  # all that the user sees
+    events: list
+
+    @property
+    def steps(self):
+        """What changed, as {"create": ["Job count", ...]}. A replacement is one step."""
+        steps = {}
+        for event in self.events:
+            step = event.get("resourcePreEvent", {}).get("metadata")
+            if step and "dynamic" in step["type"] and step["op"] in ("create", "update", "replace", "delete"):
+                name = step["urn"].rpartition("::")[2].removeprefix("gpufleet").lstrip("-")
+                steps.setdefault(step["op"], []).append(f"{step['type'].rpartition(':')[2]} {name}".strip())
+        return {op: sorted(names) for op, names in steps.items()}
+
+    def steps_of(self, *kinds):
+        chosen = {
+            op: [name for name in names if name.split()[0] in kinds] for op, names in self.steps.items()
+        }
+        return {op: names for op, names in chosen.items() if names}
+
+
+class Project:
+    """`config` holds the stack file's keys without `gpufleet:`; edit it, and the next command writes it.
+
+    The project has an empty home folder and no SSH agent. On exit it ends what still runs from that home.
+    """
+
+    def __init__(self, folder, config=None, *, env=None, program=PROGRAM, backend=None):
+        self.folder = Path(folder)
+        self.home = self.folder / "home"
+        self.root = self.folder / "project"
+        self.config = config or {}
+        for path in (self.home, self.root, self.folder / "state"):
+            path.mkdir(parents=True, exist_ok=True)
+        self.env = {
+            **os.environ,
+            "HOME": str(self.home),
+            "PULUMI_BACKEND_URL": backend or (self.folder / "state").as_uri(),
+            "PULUMI_CONFIG_PASSPHRASE": PASSPHRASE,
+            "PULUMI_DEBUG_COMMANDS": "true",  # for --event-log
+            "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
+            "PULUMI_PYTHON_CMD": str(_python_without_plugin_search(self.folder)),
+            "PULUMI_SKIP_UPDATE_CHECK": "true",
+            **(env or {}),
+        }
+        self.stack_file = self.root / f"Pulumi.{STACK}.yaml"
+        (self.root / "Pulumi.yaml").write_text("name: mine\nruntime: python\n")
+        (self.root / "__main__.py").write_text(program)
+        self.pulumi("stack", "select", "--create", STACK)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        while processes := families(lambda process: f"HOME={self.home}" in process.words("environ")):
+            end(processes)
+
+    def up(self, *flags, fails=False):
+        return self._operate("up", "--yes", "--skip-preview", *flags, fails=fails)
+
+    def preview(self, *flags, fails=False):
+        return self._operate("preview", *flags, fails=fails)
+
+    def refresh(self, *flags, fails=False):
+        return self._operate("refresh", "--yes", "--skip-preview", *flags, fails=fails)
+
+    def destroy(self, *flags, fails=False):
+        return self._operate("destroy", "--yes", "--skip-preview", *flags, fails=fails)
+
+    def start_up(self):
+        """For `kill`."""
+        self.write_config()
+        command = ["pulumi", "--non-interactive", "up", "--yes", "--skip-preview"]
+        with (self.folder / "killed.log").open("w") as log:
+            return subprocess.Popen(
+                command, cwd=self.root, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+    def kill(self, engine):
+        """`kill -9` of the engine alone, and the `pulumi cancel` that unlocks the stack."""
+        engine.send_signal(signal.SIGKILL)
+        engine.wait()
+        # The file backend doesn't write this side file atomically, and an empty one hides the stack.
+        for side_file in (self.folder / "state").rglob("*.attrs"):
+            if not side_file.stat().st_size:
+                side_file.unlink()
+        self.pulumi("cancel", "--yes")
+
+    @property
+    def state(self):
+        """The resources of the last checkpoint, with secrets as they are stored."""
+        file = self.folder / "state/.pulumi/stacks/mine" / f"{STACK}.json"
+        checkpoint = json.loads(file.read_text())["checkpoint"]
+        latest = checkpoint.get("latest") or checkpoint.get("Latest") or {}  # as `stack import` spells it
+        return latest.get("resources") or []
+
+    @property
+    def kinds(self):
+        return Counter(item["type"].rpartition(":")[2] for item in self.state if "dynamic" in item["type"])
+
+    @property
+    def outputs(self):
+        return next(item for item in self.state if item["type"] == "pulumi:pulumi:Stack")["outputs"]
+
+    @property
+    def nodes(self):
+        return {node["name"]: node for fleet in self.outputs["fleets"].values() for node in fleet["nodes"]}
+
+    @property
+    def jobs(self):
+        return self.outputs["jobs"]
+
+    def set_secret(self, path, value):
+        """Like `secrets.TOKEN`. It is encrypted in the stack file, and kept in `config`."""
+        self.write_config()
+        self.pulumi("config", "set", "--secret", "--path", f"gpufleet:{path}", stdin=value)
+        key = path.partition(".")[0]
+        self.config[key] = yaml.safe_load(self.stack_file.read_text())["config"][f"gpufleet:{key}"]
+
+    def write_config(self):
+        content = (self.stack_file.exists() and yaml.safe_load(self.stack_file.read_text())) or {}
+        content["config"] = json.loads(
+            json.dumps({f"gpufleet:{k}": v for k, v in self.config.items()}, default=str)
+        )
+        self.stack_file.write_text(yaml.safe_dump(content))
+
+    def pulumi(self, *args, stdin=""):
+        done = self._run(["pulumi", "--non-interactive", *args], stdin)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def cli(self, *args, stdin=""):
+        """The `gpufleet` command, in the project's folder."""
+        return self._run([str(Path(sys.executable).with_name("gpufleet")), *map(str, args)], stdin)
+
+    def _operate(self, *args, fails):
+        self.write_config()
+        log = self.folder / "events.jsonl"
+        log.write_text("")
+        done = self._run(["pulumi", "--non-interactive", *args, "--event-log", str(log)])
+        events = [json.loads(line) for line in log.read_text().splitlines()]
+        outcome = Outcome(done.returncode, done.stdout + done.stderr, events)
+        assert "Traceback" not in outcome.text, outcome.text
+        assert bool(outcome.status) == fails, outcome.text
+        return outcome
+
+    def _run(self, command, stdin=""):
+        return subprocess.run(
+            command, cwd=self.root, env=self.env, input=stdin, capture_output=True, text=True
+        )
+
+
+def _python_without_plugin_search(folder):
+    """Pulumi runs `pip list` before each operation to find plugins. We need none, and it takes a second."""
+    script = folder / "python"
+    script.write_text(
+        f'#!/bin/sh\n[ "$1 $2 $3" = "-m pip list" ] && echo "[]" && exit\nexec "{sys.executable}" "$@"\n'
+    )
+    script.chmod(0o755)
+    return script

@@ -1,0 +1,164 @@
+"""VMs."""
+
+from tests.rigs.cloud_state import Refusal, RigMachine
+from tests.rigs.gcp import launch_rules, wire
+from tests.rigs.gcp.wire import require, route
+
+_STATUS = {"pending": "STAGING", "running": "RUNNING", "stopped": "TERMINATED", "terminating": "STOPPING"}
+_VM = "/zones/{zone}/instances/{name}"
+
+
+class Instances:
+    def machine_at(self, zone, name, tpu=False):
+        machine = self.machine_by_id.get(name)
+        if (
+            not machine
+            or machine.state == "terminated"
+            or (machine.zone, "tpu" in machine.extra) != (zone, tpu)
+        ):
+            raise wire.missing(f"zones/{zone}/instances/{name}")
+        return machine
+
+    def name_taken(self, name):
+        return name in self.machine_by_id and self.machine_by_id[name].state != "terminated"
+
+    def record(self, machine, kind, **details):
+        return self.begin(
+            f"zones/{machine.zone}",
+            kind,
+            f"instances/{machine.id}",
+            target_id=machine.extra["number"],
+            **details,
+        )
+
+    @route(
+        "instances.bulk_insert",
+        "launch",
+        "POST /zones/{zone}/instances/bulkInsert",
+        "compute.instances.create",
+    )
+    def bulk_insert(self, ask):
+        if earlier := self.replay(ask.query.get("requestId")):
+            return earlier
+        self.need("compute.instances.setLabels", "compute.instances.setMetadata", "compute.instances.setTags")
+        properties, names = ask.body["instanceProperties"], sorted(ask.body["perInstanceProperties"])
+        most = int(ask.body["count"])
+        least = int(ask.body.get("minCount", most))
+        require(1 <= least <= most == len(names), "count", "It must match the names given.")
+        for name in names:
+            wire.check_name(name)
+            if self.name_taken(name):
+                raise wire.taken(f"zones/{ask.zone}/instances/{name}")
+        reservation = launch_rules.check(self, ask.zone, properties)
+        spot = properties["scheduling"].get("provisioningModel") == "SPOT"
+        try:
+            count = self.grant(
+                ask.region, ask.zone, properties["machineType"], least, most, spot, reservation
+            )
+        except Refusal as refusal:
+            return self.failed_launch(ask, refusal)
+        for name in names[:count]:
+            self._start_vm(ask, name, spot, reservation)
+        return self.begin(
+            f"zones/{ask.zone}", "bulkInsert", "instances", request_id=ask.query.get("requestId")
+        )
+
+    def failed_launch(self, ask, refusal):
+        ask.call.refused = refusal.kind
+        request_id = ask.query.get("requestId")
+        return self.begin(
+            f"zones/{ask.zone}", "bulkInsert", "instances", failure=refusal, request_id=request_id
+        )
+
+    def _start_vm(self, ask, name, spot, reservation):
+        properties = ask.body["instanceProperties"]
+        metadata = {item["key"]: item["value"] for item in properties["metadata"]["items"]}
+        machine = RigMachine(name, ask.region, ask.zone, properties["machineType"], spot=spot)
+        machine.tags = dict(properties.get("labels", {}))
+        machine.public_key = metadata["ssh-keys"].partition(":")[2]
+        machine.disk_gb = int(properties["disks"][0]["initializeParams"]["diskSizeGb"])
+        machine.reservation = reservation and reservation.id
+        machine.group = None if reservation else next(iter(properties.get("resourcePolicies", ())), None)
+        machine.extra = {"number": 7_000_000_000_000_000_000 + self.serial(), "properties": properties}
+        self.start_machine(machine)
+
+    def _vm(self, machine):
+        properties = machine.extra["properties"]
+        first = {**properties["networkInterfaces"][0], "networkIP": machine.private_address}
+        if "accessConfigs" in first and machine.state == "running":
+            first["accessConfigs"] = [{**first["accessConfigs"][0], "natIP": machine.address}]
+        boot = {"boot": True, "deviceName": "persistent-disk-0", "diskSizeGb": str(machine.disk_gb)}
+        volumes = [
+            {
+                "source": self.disk_link(disk),
+                "deviceName": held.name,
+                "mode": "READ_ONLY" if held.read_only else "READ_WRITE",
+            }
+            for disk in self.disk_by_id.values()
+            if (held := disk.attachments.get(machine.id))
+        ]
+        return {
+            "id": str(machine.extra["number"]),
+            "name": machine.id,
+            "description": properties.get("description", ""),
+            "zone": wire.url(f"zones/{machine.zone}"),
+            "machineType": wire.url(f"zones/{machine.zone}/machineTypes/{machine.instance_type}"),
+            "status": "REPAIRING"
+            if machine.impaired and machine.state == "running"
+            else _STATUS[machine.state],
+            "creationTimestamp": wire.stamp(machine.launched_at),
+            "labels": machine.tags,
+            "labelFingerprint": wire.fingerprint(machine.tags),
+            "scheduling": properties["scheduling"],
+            "networkInterfaces": [first, *properties["networkInterfaces"][1:]],
+            "disks": [{**boot, "source": wire.url(f"zones/{machine.zone}/disks/{machine.id}")}, *volumes],
+        }
+
+    def live_vms(self):
+        return [machine for machine in self.live_machines() if "tpu" not in machine.extra]
+
+    @route("instances.aggregated_list", "machines", "GET /aggregated/instances", "compute.instances.list")
+    def list_instances(self, ask):
+        self.polls -= "pageToken" in ask.query  # one listing, however many pages
+        return self.aggregated(ask, "instances", map(self._vm, filter(self.visible, self.live_vms())))
+
+    @route("instances.get", "impaired", f"GET {_VM}", "compute.instances.get")
+    def get_instance(self, ask):
+        return self._vm(self.machine_at(ask.zone, ask.name))
+
+    @route("instances.delete", "terminate", f"DELETE {_VM}", "compute.instances.delete")
+    def delete_instance(self, ask):
+        machine = self.machine_at(ask.zone, ask.name)
+        if machine.state == "terminating":
+            raise Refusal("not-ready", f"The resource 'instances/{machine.id}' is not ready")
+        self.end_machine(machine)
+        return self.record(machine, "delete", until=lambda: machine.state == "terminated")
+
+    @route("instances.set_labels", "retag", f"POST {_VM}/setLabels", "compute.instances.setLabels")
+    def label_instance(self, ask):
+        machine = self.machine_at(ask.zone, ask.name)
+        wire.set_labels(machine, ask.body)
+        return self.record(machine, "setLabels")
+
+    @route("instances.attach_disk", "attach", f"POST {_VM}/attachDisk", "compute.instances.attachDisk")
+    def attach_disk(self, ask):
+        machine, name = self.machine_at(ask.zone, ask.name), ask.body["deviceName"]
+        wire.check_name(name, "deviceName")
+        require(not ask.body.get("autoDelete"), "autoDelete", "The rig keeps no disk that dies with its VM.")
+        require(
+            all(disk["deviceName"] != name for disk in self._vm(machine)["disks"]), "deviceName", "In use."
+        )
+        self.plug(ask.body["source"], machine, name, ask.body.get("mode") == "READ_ONLY")
+        return self.record(machine, "attachDisk")
+
+    @route("instances.detach_disk", "detach", f"POST {_VM}/detachDisk", "compute.instances.detachDisk")
+    def detach_disk(self, ask):
+        machine = self.machine_at(ask.zone, ask.name)
+        held = [
+            disk
+            for disk in self.disks_of(machine)
+            if disk.attachments[machine.id].name == ask.query["deviceName"]
+        ]
+        require(held, "deviceName", "No attached disk found with that device name.")
+        self.start_detach(held[0], machine.id, force=not self.stuck_detach)  # GCP doesn't ask the guest
+        return self.record(machine, "detachDisk")

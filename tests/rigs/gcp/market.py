@@ -1,0 +1,202 @@
+"""Regions, quotas, machine types, images and reservations."""
+
+from tests.rigs.cloud_state import MachineType
+from tests.rigs.gcp import wire
+from tests.rigs.gcp.wire import PROJECT, route
+
+# Sold, but kept out of the rig's price catalog, where they would undercut the four standard types.
+UNLISTED_TYPES = {
+    kind.name: kind
+    for kind in (
+        MachineType("e2-standard-2", 2, 8, 0.07),
+        MachineType("n1-standard-8", 8, 30, 0.38),
+        MachineType("n4-standard-2", 2, 8, 0.09),
+        MachineType("a3-megagpu-8g", 208, 1872, 92.0, 8, "H100", 80),
+        MachineType("a4-highgpu-8g", 224, 3968, 90.0, 8, "B200", 180),
+    )
+}
+ACCELERATORS = ("nvidia-tesla-t4", "nvidia-tesla-v100")
+_PUBLIC_IMAGES = {
+    ("deeplearning-platform-release", "common-cu129-ubuntu-2404-nvidia-580"): 50,
+    ("ubuntu-os-cloud", "ubuntu-2404-lts-amd64"): 10,
+    ("ubuntu-os-cloud", "ubuntu-2404-lts-arm64"): 10,
+}
+_STATUS = {"active": "READY", "expired": "DELETING", "unusable": "READY"}
+_OTHERS_USE = 8  # of each quota, so that one with no room left is still not one that was never granted
+
+
+def reservation_home(reservation):
+    """Its project and its name."""
+    parts = reservation.id.split("/")
+    return (parts[1] if len(parts) > 1 else PROJECT), parts[-1]
+
+
+class Market:
+    def reset_market(self):
+        self.images = {}
+        self.raw_quotas = {}  # metric -> (limit, usage), over those that set_quota gives
+        for (project, family), size_gb in _PUBLIC_IMAGES.items():
+            self.add_image(f"{family}-v1", family, size_gb, project)
+
+    def add_image(self, name, family=None, size_gb=10, project=PROJECT):
+        link = wire.url(f"global/images/{name}", project)
+        self.images[link] = {"name": name, "family": family, "diskSizeGb": str(size_gb), "selfLink": link}
+
+    @property
+    def vm_types(self):
+        return UNLISTED_TYPES | self.types
+
+    @property
+    def all_zones(self):
+        return [zone for zones in self.zones_by_region.values() for zone in zones]
+
+    def _quotas(self, region):
+        quotas = {}
+        for kind in self.types.values():
+            if kind.gpu_name == "H100":  # newer GPUs are counted by another service
+                continue
+            for spot in (False, True):
+                cpus = "CPUS" if spot else f"{kind.name.split('-')[0].upper()}_CPUS"
+                metric = "PREEMPTIBLE_" * spot + (f"NVIDIA_{kind.gpu_name}_GPUS" if kind.gpu_count else cpus)
+                machines = (
+                    self.quota.get((region, kind.name, spot), 10_000),
+                    self.quota_used(region, kind.name, spot),
+                )
+                quotas[metric] = [count * (kind.gpu_count or kind.cpus) + _OTHERS_USE for count in machines]
+        return _quota_list(quotas | {k: v for k, v in self.raw_quotas.items() if k != "GPUS_ALL_REGIONS"})
+
+    def _region(self, region):
+        zones = [wire.url(f"zones/{zone}") for zone in self.zones_by_region[region]]
+        quotas = self._quotas(region) if self.quotas_readable else []
+        return {"name": region, "status": "UP", "zones": zones, "quotas": quotas}
+
+    @route("regions.list", "regions", "GET /regions", "compute.regions.list")
+    def list_regions(self, ask):
+        return self.listing(ask, map(self._region, self.regions))
+
+    @route("regions.get", "availability", "GET /regions/{region}", "compute.regions.get")
+    def get_region(self, ask):
+        return self._region(ask.region)
+
+    @route("projects.get", "quotas", "GET ", "compute.projects.get")
+    def get_project(self, ask):
+        quota = self.raw_quotas.get("GPUS_ALL_REGIONS", (-1, 0))
+        return {"name": PROJECT, "quotas": _quota_list({"GPUS_ALL_REGIONS": quota})}
+
+    def _sold(self, names):
+        return [(zone, name) for zone in self.all_zones for name in names if (zone, name) not in self.unsold]
+
+    @route(
+        "machine_types.aggregated_list",
+        "availability",
+        "GET /aggregated/machineTypes",
+        "compute.machineTypes.list",
+    )
+    def list_machine_types(self, ask):
+        types = [{"name": name, "zone": zone} for zone, name in self._sold(self.vm_types)]
+        return self.aggregated(ask, "machineTypes", types)
+
+    @route(
+        "accelerator_types.aggregated_list",
+        "availability",
+        "GET /aggregated/acceleratorTypes",
+        "compute.acceleratorTypes.list",
+    )
+    def list_accelerator_types(self, ask):
+        types = [{"name": name, "zone": wire.url(f"zones/{zone}")} for zone, name in self._sold(ACCELERATORS)]
+        return self.aggregated(ask, "acceleratorTypes", types)
+
+    @route(
+        "images.get_from_family", "images", "GET /global/images/family/{name}", "compute.images.getFromFamily"
+    )
+    def get_image_of_family(self, ask):
+        for link, image in reversed(self.images.items()):
+            if image["family"] == ask.name and link.startswith(wire.url("", ask.project)):
+                return image
+        raise wire.missing(f"global/images/family/{ask.name}", ask.project)
+
+    @route("images.get", "images", "GET /global/images/{name}", "compute.images.get")
+    def get_image(self, ask):
+        if image := self.images.get(wire.url(f"global/images/{ask.name}", ask.project)):
+            return image
+        raise wire.missing(f"global/images/{ask.name}", ask.project)
+
+    def _owned(self, project, started=True):
+        owned = [each for each in self.reservation_by_id.values() if reservation_home(each)[0] == project]
+        return [each for each in owned if (each.state != "not-started") == started]
+
+    def reservation_at(self, project, zone, name):
+        for reservation in self._owned(project):
+            if (wire.last(reservation.id), reservation.zone) == (name, zone):
+                return reservation
+        raise wire.missing(f"zones/{zone}/reservations/{name}", project)
+
+    def _reservation(self, reservation):
+        """`extra` may have `properties` (of its machines), `assured`, `dense` and `calendar`."""
+        (project, name), extra = reservation_home(reservation), reservation.extra
+        shown = {
+            "name": name,
+            "zone": wire.url(f"zones/{reservation.zone}", project),
+            "status": _STATUS[reservation.state],
+            "specificReservationRequired": reservation.state != "unusable",
+            "specificReservation": {
+                "count": str(reservation.count),
+                "assuredCount": str(extra.get("assured", reservation.count)),
+                "inUseCount": str(self.reservation_used(reservation)),
+                "instanceProperties": {
+                    "machineType": reservation.instance_type,
+                    **extra.get("properties", {}),
+                },
+            },
+        }
+        if reservation.ends_at:
+            shown["deleteAtTime"] = wire.stamp(reservation.ends_at)
+        if reservation.own_placement:
+            shown["resourcePolicies"] = {
+                "any-key": wire.url(f"regions/{reservation.region}/resourcePolicies/{name}-policy")
+            }
+        return shown | ({"deploymentType": "DENSE"} if extra.get("dense") else {})
+
+    @route(
+        "reservations.aggregated_list",
+        "reservations",
+        "GET /aggregated/reservations",
+        "compute.reservations.list",
+    )
+    def list_reservations(self, ask):
+        return self.aggregated(ask, "reservations", map(self._reservation, self._owned(ask.project)))
+
+    @route(
+        "future_reservations.aggregated_list",
+        "reservations",
+        "GET /aggregated/futureReservations",
+        "compute.futureReservations.list",
+    )
+    def list_orders(self, ask):
+        orders = [
+            {
+                "reservationName": wire.last(each.id),
+                "zone": wire.url(f"zones/{each.zone}", ask.project),
+                "status": {"procurementStatus": "APPROVED"},
+                "timeWindow": {"startTime": wire.stamp(each.starts_at), "endTime": wire.stamp(each.ends_at)},
+                "specificSkuProperties": {
+                    "totalCount": str(each.count),
+                    "instanceProperties": {"machineType": each.instance_type},
+                },
+            }
+            for each in self._owned(ask.project, started=False)
+        ]
+        return self.aggregated(ask, "futureReservations", orders)
+
+    @route(
+        "reservations.get",
+        "reservations",
+        "GET /zones/{zone}/reservations/{name}",
+        "compute.reservations.get",
+    )
+    def get_reservation(self, ask):
+        return self._reservation(self.reservation_at(ask.project, ask.zone, ask.name))
+
+
+def _quota_list(quotas):
+    return [{"metric": metric, "limit": limit, "usage": usage} for metric, (limit, usage) in quotas.items()]

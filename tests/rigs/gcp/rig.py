@@ -1,0 +1,210 @@
+"""The server's front: routing, logins, permissions, paging and errors."""
+
+import base64
+import functools
+import json
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+
+from gpufleet.planning.model.hardware import Gpu, Shape
+from gpufleet.planning.model.offers import Offer
+from tests.rigs.cloud import Call, CloudRig, Reply
+from tests.rigs.cloud_state import MachineType, Refusal
+from tests.rigs.gcp import wire
+from tests.rigs.gcp.disks import Disks
+from tests.rigs.gcp.instances import Instances
+from tests.rigs.gcp.market import Market
+from tests.rigs.gcp.networks import Networks
+from tests.rigs.gcp.operations import Operations
+from tests.rigs.gcp.tpus import Tpus
+from tests.rigs.gcp.wire import PROJECT
+
+_EMAIL = f"deployer@{PROJECT}.iam.gserviceaccount.com"
+_ACCESS_TOKEN = "rig-access-token"
+_LONGEST_WAIT = 2  # the real server gives up on a `wait` too, after two minutes
+_SHARED_BY_OTHERS = ("images.", "reservations.", "future_reservations.", "subnetworks.", "networks.")
+
+
+@functools.cache
+def _private_key():
+    key = rsa.generate_private_key(65537, 2048)
+    form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    return key.private_bytes(*form).decode()
+
+
+def _logged_in(request):
+    """Clients send a token that they were given, or one that they signed themselves."""
+    token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+    if token.count(".") == 2:
+        return json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["iss"] == _EMAIL
+    return token == _ACCESS_TOKEN
+
+
+class GcpRig(Operations, Market, Networks, Instances, Disks, Tpus, CloudRig):
+    backend = "gcp"
+    zones_by_region = {  # noqa: RUF012
+        "us-central1": ("us-central1-a", "us-central1-b"),
+        "europe-west4": ("europe-west4-a", "europe-west4-b"),
+    }
+    cpu_type = MachineType("n2-standard-4", 4, 16, 0.21)
+    gpu_type = MachineType("g2-standard-4", 4, 16, 0.9, 1, "L4", 24)
+    dear_gpu_type = MachineType("a2-highgpu-1g", 12, 85, 3.7, 1, "A100", 40)
+    cluster_type = MachineType("a3-highgpu-8g", 208, 1872, 88.0, 8, "H100", 80)
+    multi_attach_disk_type = "pd-balanced"  # among readers
+    catalog_by_zone = True
+    provider_data = '{"is_dws_calendar_mode": false}'
+
+    def __enter__(self):
+        super().__enter__()
+        self._folder = tempfile.TemporaryDirectory(prefix="gcp-rig-")
+        self.key_file = Path(self._folder.name, "key.json")
+        account = {"type": "service_account", "project_id": PROJECT, "client_email": _EMAIL}
+        self.key_file.write_text(
+            json.dumps({**account, "private_key": _private_key(), "token_uri": f"{self.url}/token"})
+        )
+        return self
+
+    def __exit__(self, *details):
+        super().__exit__(*details)
+        self._folder.cleanup()
+
+    def reset(self):
+        super().reset()
+        self.operations = {}
+        self.page_size = 500
+        self.tpu_api_enabled = True
+        self.unreachable_zones = set()
+        self.granted = None  # the caller's permissions; None is all
+        self.reset_market()
+        self.reset_networks()
+
+    def env(self):
+        return {
+            "GOOGLE_APPLICATION_CREDENTIALS": str(self.key_file),
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"{self.url}/compute/v1/",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"{self.url}/",
+            "NO_GCE_CHECK": "true",
+        }
+
+    def options(self):
+        return {"project": PROJECT}
+
+    def new_reservation_id(self, region, zone):
+        return f"reserved-{self.serial()}"
+
+    def new_disk_id(self, region, zone):
+        return f"disk-{self.serial()}"
+
+    def tpu_offer(self, name="v5litepod-8", **changes):
+        shape = Shape(224, 384 * 1024, (Gpu("google", name, 128 * 1024),), disk_gb=100)
+        return replace(Offer("gcp", self.region, name, shape, 9.6), **changes)
+
+    def preempt(self, machine_id):
+        """Unless it asked to be deleted, a spot machine stays, stopped, and keeps its disks."""
+        with self.lock:
+            machine = self.machine_by_id[machine_id]
+            self.record(machine, "compute.instances.preempted")
+            scheduling = machine.extra.get("properties", {}).get("scheduling", {})
+            if scheduling.get("instanceTerminationAction") == "DELETE":
+                super().preempt(machine_id)
+                return
+            machine.preempted = True
+            super().stop(machine_id)
+            if self.on_terminate:
+                self.on_terminate(machine_id)
+
+    def _finish_termination(self, machine):
+        hook = self.on_terminate
+        if machine.preempted and machine.state == "terminating":
+            self.on_terminate = None  # its host went when it was preempted
+        try:
+            super()._finish_termination(machine)
+        finally:
+            self.on_terminate = hook
+
+    def stop(self, machine_id):
+        with self.lock:
+            self.record(self.machine_by_id[machine_id], "stop")
+            super().stop(machine_id)
+
+    def need(self, *permissions):
+        for permission in permissions:
+            if self.granted is not None and permission not in self.granted:
+                raise Refusal("denied", f"Required '{permission}' permission for 'projects/{PROJECT}'")
+
+    def listing(self, ask, items):
+        return wire.page(items, ask.query, self.page_size)
+
+    def aggregated(self, ask, key, items):
+        page = self.listing(
+            ask, [item for item in items if wire.last(item["zone"]) not in self.unreachable_zones]
+        )
+        scopes = {}
+        for zone in self.all_zones:
+            here = [item for item in page["items"] if wire.last(item["zone"]) == zone]
+            code = "UNREACHABLE" if zone in self.unreachable_zones else "NO_RESULTS_ON_PAGE"
+            scopes[f"zones/{zone}"] = {key: here} if here else {"warning": {"code": code}}
+        return {**page, "items": scopes}
+
+    def serve(self, request):
+        if request.path.endswith("/wait") and (operation := self.operations.get(request.path.split("/")[-2])):
+            time.sleep(min(max(operation.ends_at - time.time(), 0), _LONGEST_WAIT))
+        return super().serve(request)
+
+    def route(self, request):
+        if request.path == "/token":
+            return Call(
+                "auth", "token", lambda: Reply.json({"access_token": _ACCESS_TOKEN, "expires_in": 3600})
+            )
+        for route in wire.ROUTES:
+            if route.method == request.method and (match := route.pattern.fullmatch(request.path)):
+                return self._call(route, request, match.groupdict())
+        return Call("read", request.path, lambda: Reply(404, b"Not Found"))
+
+    def _call(self, route, request, parts):
+        parts.setdefault("region", parts.get("zone", "")[:-2])
+        ask = SimpleNamespace(**parts, query=request.query, body=request.json())
+
+        def run():
+            if not _logged_in(request):
+                raise Refusal("unauthenticated", "Request had invalid authentication credentials.")
+            self._check_place(route, parts)
+            self.need(route.permission)
+            return Reply.json(getattr(self, route.handler)(ask))
+
+        op = route.op
+        if route.action == "tpu.update_node" and request.query.get("updateMask") == "dataDisks":
+            machine = self.machine_by_id.get(ask.name)
+            op = (
+                "attach"
+                if machine and len(ask.body.get("dataDisks", ())) > len(self.disks_of(machine))
+                else "detach"
+            )
+        ask.call = Call(op, route.action, run, ask.region, {"ask": ask, **ask.body})
+        return ask.call
+
+    def _check_place(self, route, parts):
+        if parts["project"] != PROJECT and not route.action.startswith(_SHARED_BY_OTHERS):
+            raise Refusal("not-found", f"The resource 'projects/{parts['project']}' was not found")
+        if route.action.startswith("tpu.") and not self.tpu_api_enabled:
+            raise Refusal(
+                "disabled", f"Cloud TPU API has not been used in project {PROJECT} before or it is disabled."
+            )
+        if "zone" in parts and parts["zone"] not in self.all_zones:
+            raise Refusal("invalid", f"Invalid value for field 'zone': '{parts['zone']}'. Unknown zone.")
+        if parts["region"] not in ("", *self.regions):
+            raise Refusal(
+                "invalid", f"Invalid value for field 'region': '{parts['region']}'. Unknown region."
+            )
+
+    def refusal_reply(self, call, refusal):
+        if call.action == "instances.bulk_insert" and refusal.kind in ("no-capacity", "no-quota"):
+            return Reply.json(self.failed_launch(call.params["ask"], refusal))
+        status, body = wire.error_reply(refusal, tpu=call.action.startswith("tpu."))
+        return Reply.json(body, status)

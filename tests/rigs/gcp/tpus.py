@@ -1,0 +1,125 @@
+"""The Cloud TPU API."""
+
+import itertools
+
+from tests.rigs.cloud_state import Refusal, RigMachine
+from tests.rigs.gcp import wire
+from tests.rigs.gcp.wire import PROJECT, require, route
+
+RUNTIMES = {
+    "v5litepod-8": "v2-alpha-tpuv5-lite",
+    "v5litepod-16": "v2-alpha-tpuv5-lite",
+    "v6e-4": "v2-alpha-tpuv6e",
+}
+_STATES = {"pending": "CREATING", "running": "READY", "stopped": "STOPPED", "terminating": "DELETING"}
+_NODE = "/locations/{zone}/nodes/{name}"
+_READ_ONLY = 2  # this API sends enums as numbers
+
+
+class Tpus:
+    def _tpu_operation(self, zone, **details):
+        name = self.begin(f"locations/{zone}", "tpu", "nodes", **details)["name"]
+        return {"name": f"projects/{PROJECT}/locations/{zone}/operations/{name}"}
+
+    def _node(self, machine):
+        node = machine.extra["tpu"]
+        public = (
+            {"accessConfig": {"externalIp": machine.address}}
+            if node["networkConfig"].get("enableExternalIps")
+            else {}
+        )
+        return {
+            **node,
+            "name": f"projects/{PROJECT}/locations/{machine.zone}/nodes/{machine.id}",
+            "state": "PREEMPTED"
+            if machine.preempted and machine.state == "stopped"
+            else _STATES[machine.state],
+            "health": "TIMEOUT" if machine.impaired else "HEALTHY",
+            "createTime": wire.stamp(machine.launched_at),
+            "labels": machine.tags,
+            "networkEndpoints": []
+            if machine.state == "pending"
+            else [{"ipAddress": machine.private_address, **public}],
+        }
+
+    @route("tpu.get_operation", "operation", "GET /locations/{zone}/operations/{name}", "tpu.operations.get")
+    def get_tpu_operation(self, ask):
+        operation = self.operation_at(f"locations/{ask.zone}", ask.name)
+        failure = wire.tpu_operation_error(operation.failure) if operation.done and operation.failure else {}
+        name = f"projects/{PROJECT}/locations/{ask.zone}/operations/{ask.name}"
+        return {"name": name, "done": operation.done, **failure}
+
+    @route(
+        "tpu.list_accelerator_types",
+        "availability",
+        "GET /locations/{zone}/acceleratorTypes",
+        "tpu.acceleratortypes.list",
+    )
+    def list_tpu_types(self, ask):
+        types = [{"type": name} for name in RUNTIMES if (ask.zone, name) not in self.unsold]
+        return wire.page(types, ask.query, self.page_size, "acceleratorTypes")
+
+    @route("tpu.create_node", "launch", "POST /locations/{zone}/nodes", "tpu.nodes.create")
+    def create_node(self, ask):
+        self.need("iam.serviceAccounts.actAs")
+        node, name, kind = ask.body, ask.query["nodeId"], ask.body["acceleratorType"]
+        wire.check_name(name)
+        if kind not in RUNTIMES or (ask.zone, kind) in self.unsold:
+            raise Refusal("not-in-zone", f"Accelerator type {kind} was not found in {ask.zone}")
+        require(node["runtimeVersion"] == RUNTIMES[kind], "runtimeVersion", "It does not suit the TPU.")
+        require(len(node.get("description", "")) <= 512, "description", "At most 512 characters.")
+        self.check_link(node["networkConfig"], ask.region)
+        if self.name_taken(name):
+            raise wire.taken(f"locations/{ask.zone}/nodes/{name}")
+        spot = node.get("schedulingConfig", {}).get("spot", False)
+        try:
+            self.grant(ask.region, ask.zone, kind, 1, 1, spot)
+        except Refusal as refusal:
+            if refusal.kind == "no-quota":
+                raise
+            return self._tpu_operation(ask.zone, failure=refusal)
+        machine = RigMachine(name, ask.region, ask.zone, kind, wire.check_labels(node["labels"]), spot=spot)
+        machine.public_key = node["metadata"]["ssh-keys"].partition(":")[2]
+        machine.disk_gb, machine.extra = 100, {"number": self.serial(), "tpu": node}
+        self.start_machine(machine)
+        return self._tpu_operation(ask.zone)
+
+    @route("tpu.list_nodes", "read", "GET /locations/-/nodes", "tpu.nodes.list")
+    def list_nodes(self, ask):
+        nodes = [self._node(machine) for machine in self.live_machines() if "tpu" in machine.extra]
+        return wire.page(nodes, ask.query, self.page_size, "nodes") | {
+            "unreachable": sorted(self.unreachable_zones)
+        }
+
+    @route("tpu.get_node", "read", f"GET {_NODE}", "tpu.nodes.get")
+    def get_node(self, ask):
+        return self._node(self.machine_at(ask.zone, ask.name, tpu=True))
+
+    @route("tpu.delete_node", "terminate", f"DELETE {_NODE}", "tpu.nodes.delete")
+    def delete_node(self, ask):
+        machine = self.machine_at(ask.zone, ask.name, tpu=True)
+        if machine.state == "terminating":
+            raise Refusal("not-ready", "unable to queue the operation")
+        self.end_machine(machine)
+        return self._tpu_operation(ask.zone, until=lambda: machine.state == "terminated")
+
+    @route("tpu.update_node", "retag", f"PATCH {_NODE}", "tpu.nodes.update")
+    def update_node(self, ask):
+        machine, field = self.machine_at(ask.zone, ask.name, tpu=True), ask.query["updateMask"]
+        require(field in ("labels", "dataDisks"), "updateMask", "Unsupported field.")
+        if field == "labels":
+            machine.tags = wire.check_labels(ask.body.get("labels", {}))
+        else:
+            self._set_data_disks(machine, ask.body.get("dataDisks", []))
+        return self._tpu_operation(ask.zone)
+
+    def _set_data_disks(self, machine, entries):
+        wanted = {wire.last(entry["sourceDisk"]): entry for entry in entries}
+        for disk in self.disks_of(machine):
+            if not wanted.pop(disk.id, None):
+                self.start_detach(disk, machine.id, force=True)
+        for entry in wanted.values():
+            used = {disk.attachments[machine.id].name for disk in self.disks_of(machine)}
+            name = next(name for n in itertools.count(1) if (name := f"persistent-disk-{n}") not in used)
+            self.plug(entry["sourceDisk"], machine, name, entry.get("mode") == _READ_ONLY)
+        machine.extra["tpu"]["dataDisks"] = entries
