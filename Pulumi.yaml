@@ -1,0 +1,8 @@
+name: gpufleet
+description: GPU fleets as code
+main: stacks/
+stackConfigDir: stacks/
+runtime:
+  name: python
+  options:
+    virtualenv: .venv

@@ -1,0 +1,81 @@
+"""The `gpufleet` command. Each subcommand is the function `command` of the module with its name."""
+
+import atexit
+import gc
+import importlib
+import importlib.util
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from gpufleet.errors import GpufleetError
+
+COMMANDS = (
+    "init", "validate", "plan", "offers", "status", "logs", "ssh", "ssh-config", "forward", "orphans",
+    "cost-diff", "schema",
+)  # fmt: skip
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"gpufleet {version('pulumi-gpufleet')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """GPU fleets as code. `pulumi up` deploys a stack; these commands write, check and inspect one.
+
+    Example: gpufleet plan Pulumi.dev.yaml
+    """
+
+
+def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
+    # Help is plain text: rich would take the brackets in examples for markup, and is slow to import.
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for name in names:
+        path = f"{__name__}.{name.replace('-', '_')}"
+        if importlib.util.find_spec(path):
+            module = importlib.import_module(path)
+            app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+    return app
+
+
+def _tune_for_a_short_run() -> None:
+    """Nearly all that these commands make lives until the exit, so collecting garbage only costs time."""
+    gc.disable()
+    atexit.register(gc.freeze)  # the interpreter collects once more as it ends
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # highspy loads numpy, whose threads spin unused
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking reads every installed package
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Always ends in SystemExit: 0, 1 for a fault, or 2 for wrong usage."""
+    args = list(sys.argv[1:] if argv is None else argv)
+    if argv is None and args[:1] in (["offers"], ["plan"], ["validate"]):
+        _tune_for_a_short_run()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text, in a locale that lacks it
+    # Only the invoked command is imported, to start quickly.
+    names = args[:1] if args and args[0] in (*COMMANDS, "--version") else COMMANDS
+    try:
+        build_app([name for name in names if name in COMMANDS])(args, prog_name="gpufleet")
+    except GpufleetError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,84 @@
+"""The `pulumi` command, for one stack."""
+
+import json
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpufleet.errors import GpufleetError
+from pulumi_gpufleet.project import find_project
+
+_ADVICE = (
+    (
+        "passphrase",
+        "Set PULUMI_CONFIG_PASSPHRASE or PULUMI_CONFIG_PASSPHRASE_FILE to the stack's passphrase.",
+    ),
+    ("no Pulumi.yaml", "Run this in the Pulumi project's folder, or name that with --cwd."),
+    ("no stack selected", "Name one with --stack."),
+    ("no stack named", "`pulumi stack ls` lists the stacks."),
+    ("PULUMI_ACCESS_TOKEN", "Run `pulumi login` for the backend that holds the stack."),
+)
+
+
+@dataclass(frozen=True)
+class Engine:
+    stack: str | None = None
+    folder: Path | None = None
+
+    def export(self) -> dict[str, Any]:
+        """The state, with its secrets in the clear."""
+        deployment = json.loads(self._run("stack", "export", "--show-secrets", *self._stack))["deployment"]
+        return dict(deployment or {})
+
+    def stacks(self) -> list[dict[str, Any]]:
+        """Those of every project in the backend."""
+        return list(json.loads(self._run("stack", "ls", "--all", "--json")))
+
+    def is_this(self, listed: dict[str, Any]) -> bool:
+        if self.stack is None:
+            return bool(listed.get("current"))
+        theirs, ours = listed["name"].split("/"), self.stack.split("/")
+        projects = (parts[1] if len(parts) == 3 else self.project().get("name") for parts in (theirs, ours))
+        return theirs[-1] == ours[-1] and len(set(projects)) == 1
+
+    def check_at_rest(self, root_urn: str | None) -> None:
+        """Raises unless it is certain that no operation holds the stack.
+
+        Pulumi Cloud lists what is in progress. The other backends show their lock only to a command that
+        wants it, and a previewed refresh of the root resource alone is the one that then does nothing.
+        """
+        if any(listed.get("updateInProgress") and self.is_this(listed) for listed in self.stacks()):
+            raise GpufleetError("pulumi: an update of the stack is in progress.")
+        self._run("refresh", "--preview-only", *(("--target", root_urn) if root_urn else ()), *self._stack)
+
+    def project(self) -> dict[str, Any]:
+        """Pulumi.yaml's keys, with `main` as the folder that the program runs in."""
+        folder, keys = find_project((self.folder or Path()).resolve())
+        main = folder / str(keys.get("main") or "")
+        return {**keys, "main": main if main.is_dir() else main.parent}
+
+    @property
+    def _stack(self) -> tuple[str, ...]:
+        return (f"--stack={self.stack}",) if self.stack else ()
+
+    def _run(self, *args: str) -> bytes:
+        try:
+            done = subprocess.run(
+                ["pulumi", "--non-interactive", "--color=never", *args],
+                cwd=self.folder,
+                env={**os.environ, "PULUMI_SKIP_UPDATE_CHECK": "true"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+            )
+        except FileNotFoundError:
+            raise GpufleetError(
+                "`pulumi` is not on PATH. Install it from https://www.pulumi.com/docs/install/."
+            ) from None
+        if done.returncode:
+            # Standard output is never shown: it may be a part of the state.
+            said = done.stderr.decode(errors="replace").strip().removeprefix("error: ")
+            advice = [fix for sign, fix in _ADVICE if sign in said][:1]
+            raise GpufleetError("\n".join([f"pulumi: {said or f'exit status {done.returncode}'}", *advice]))
+        return done.stdout

@@ -1,0 +1,122 @@
+"""`gpufleet forward`."""
+
+import re
+import socket
+from contextlib import closing, suppress
+from threading import Lock, Thread
+from typing import Annotated
+
+import typer
+
+from gpufleet.errors import GpufleetError
+from gpufleet.hosts.client import ShimClient
+from gpufleet.hosts.errors import HostError
+from gpufleet.hosts.transport import CHUNK_BYTES, Tunnel
+from gpufleet.planning.model.tasks import HostReport
+from pulumi_gpufleet.cli import targets
+from pulumi_gpufleet.cli.drawing import warn
+from pulumi_gpufleet.cli.options import JobName, ProjectFolder, RankNumber, StackName
+
+LOOPBACK = "127.0.0.1"
+
+
+def command(
+    job: JobName,
+    ports: Annotated[str, typer.Argument(metavar="PORT|LOCAL:REMOTE", show_default=False)],
+    rank: RankNumber = 0,
+    stack: StackName = None,
+    cwd: ProjectFolder = None,
+) -> None:
+    """Make a job's port reachable on this machine's loopback address, until Ctrl-C.
+
+    REMOTE is the port that the job's program listens on. A LOCAL of 0 takes any free port.
+
+    Example: gpufleet forward notebook 9000:8888
+    """
+    local, remote = _ports(ports)
+    target = targets.find_job(targets.load(stack, cwd), job, rank)
+    with closing(_Link(target)) as link:
+        published = _host_port(target, ShimClient(link.transport).observe(), remote)
+        if target.route.target is None and local == published:
+            print(f"Port {remote} of {job} is at {LOOPBACK}:{local} already: it runs on this machine.")
+            return
+        with _listen(local, remote) as listener:
+            address = f"{LOOPBACK}:{listener.getsockname()[1]}"
+            print(f"Forwarding {address} to port {remote} of {job}. Stop with Ctrl-C.", flush=True)
+            while True:
+                Thread(target=_serve, args=(listener.accept()[0], link, published), daemon=True).start()
+
+
+def _ports(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text.strip())
+    if not found or int(found[1] or 0) > 65535 or not 0 < int(found[2]) <= 65535:
+        raise typer.BadParameter(f"{text!r} is not a port. Write 8888 or 9000:8888.", param_hint="PORT")
+    return int(found[1] or found[2]), int(found[2])
+
+
+def _host_port(target: targets.Target, report: HostReport, port: int) -> int:
+    assert target.job
+    task = next((t for t in report.tasks if (t.owner, t.id) == (target.owner, target.task_id)), None)
+    if task is None or task.state != "running":
+        raise GpufleetError(f"Job {target.job.name} is not running: it is {task.state if task else 'gone'}.")
+    published = {each.container: each.host for each in task.ports}.get(port)
+    if not published and target.job.container and not task.share.whole_host:
+        raise GpufleetError(
+            f"Job {target.job.name} shares its host, so only the ports that it lists can be reached. "
+            f"Add {port} to jobs.{target.job.name}.ports, and run `pulumi up`."
+        )
+    return published or port
+
+
+def _listen(local: int, remote: int) -> socket.socket:
+    try:
+        return socket.create_server((LOOPBACK, local))
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise GpufleetError(
+            f"Cannot listen on port {local}: {cause}. Write 0:{remote} for a free one."
+        ) from None
+
+
+class _Link:
+    """One login serves every connection, and is made again when it has dropped."""
+
+    def __init__(self, target: targets.Target) -> None:
+        self._target, self._lock = target, Lock()
+        self.transport = target.connect()
+
+    def open(self, port: int) -> Tunnel:
+        with suppress(HostError):
+            return self.transport.open_tunnel("localhost", port)
+        with self._lock:
+            try:
+                self.transport.run(["true"])
+            except HostError:
+                dropped, self.transport = self.transport, self._target.connect()
+                dropped.close()
+        return self.transport.open_tunnel("localhost", port)
+
+    def close(self) -> None:
+        self.transport.close()
+
+
+def _serve(client: socket.socket, link: _Link, port: int) -> None:
+    try:
+        with client, closing(link.open(port)) as tunnel:
+            upstream = Thread(target=_pump, args=(client, tunnel), daemon=True)
+            upstream.start()
+            _pump(tunnel, client)
+            upstream.join()
+    except HostError as error:
+        warn(str(error))
+
+
+def _pump(source: Tunnel, sink: Tunnel) -> None:
+    """The end of one direction is passed on alone, since the other may still carry a reply."""
+    how = socket.SHUT_RDWR
+    with suppress(OSError, EOFError):
+        while chunk := source.recv(CHUNK_BYTES):
+            sink.sendall(chunk)
+        how = socket.SHUT_WR
+    with suppress(OSError, EOFError):
+        sink.shutdown(how)

@@ -1,0 +1,101 @@
+"""`gpufleet init`."""
+
+import importlib.util
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpufleet.errors import GpufleetError
+
+PROGRAM = "import pulumi_gpufleet\n\npulumi_gpufleet.from_config()\n"
+
+
+class Kind(str, Enum):
+    local = "local"
+    ssh = "ssh"
+    cloud = "cloud"
+
+
+def command(
+    folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="It is made if missing.")] = Path(),
+    kind: Annotated[
+        Kind, typer.Option(case_sensitive=False, help="This machine, your SSH hosts, or a cloud.")
+    ] = Kind.local,
+    stack: Annotated[str, typer.Option("--stack", "-s", metavar="NAME", help="The stack's name.")] = "dev",
+) -> None:
+    """Write a Pulumi project with one fleet and one job. No file is overwritten.
+
+    The project runs in the Python that this command is installed in.
+
+    Example: gpufleet init lab --kind ssh
+    """
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", stack, re.ASCII):
+        raise typer.BadParameter("use letters, digits, dots, hyphens and underscores.", param_hint="--stack")
+    stack_file = f"Pulumi.{stack}.yaml"
+    files = {
+        "Pulumi.yaml": _project(Path(os.path.abspath(folder))),
+        "__main__.py": PROGRAM,
+        stack_file: (Path(__file__).with_name("templates") / f"{kind.value}.yaml").read_text("utf-8"),
+    }
+    _write(folder, files)
+    print(f"Wrote {', '.join(files)}. Next:\n")
+    for step in _steps(folder, kind, stack, stack_file):
+        print(f"  {step}")
+
+
+def _project(folder: Path) -> str:
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", folder.name).strip("-.")[:100] or "fleet"
+    # Pulumi keeps a project's own keys under its name, and refuses the name `pulumi`.
+    name = f"{name}-project" if name == "pulumi" else name
+    text = f"name: {json.dumps(name)}\nruntime:\n  name: python\n"
+    if sys.prefix == sys.base_prefix:
+        return text
+    prefix = Path(sys.prefix)
+    near = prefix.parent in (folder, folder.parent) and not folder.is_symlink()
+    path = os.path.relpath(prefix, folder) if near else sys.prefix
+    return f"{text}  options:\n    virtualenv: {json.dumps(path, ensure_ascii=False)}\n"
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
+    if taken := [name for name in (*files, "Pulumi.yml") if os.path.lexists(folder / name)]:
+        raise GpufleetError(f"{folder} has {', '.join(taken)} already. Name another folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            with (folder / name).open("x", encoding="utf-8") as file:
+                file.write(text)
+    except OSError as error:
+        raise GpufleetError(f"Cannot write to {folder}: {error.strerror}. Name another folder.") from None
+
+
+def _steps(folder: Path, kind: Kind, stack: str, stack_file: str) -> list[str]:
+    python = shlex.quote(sys.executable)
+    on_path = shutil.which("python3")
+    found = sys.prefix != sys.base_prefix or (on_path and os.path.samefile(on_path, sys.executable))
+    steps = [
+        (folder != Path(), f"cd {shlex.quote(str(folder))}"),
+        (not shutil.which("pulumi"), "# install Pulumi: https://www.pulumi.com/docs/install/"),
+        (not importlib.util.find_spec("pip"), f"{python} -m ensurepip  # Pulumi lists packages with pip"),
+        (not found, f"export PULUMI_PYTHON_CMD={python}"),
+        (
+            kind is Kind.cloud and not importlib.util.find_spec("boto3"),
+            f"{python} -m pip install 'pulumi-gpufleet[aws]'",
+        ),
+        (kind is Kind.ssh, f"# put your hosts in {stack_file}"),
+        (kind is Kind.cloud, f"gpufleet plan {stack_file}  # the price, with no credentials"),
+        (True, "pulumi login --local  # unless you have a backend for Pulumi's state"),
+        (True, f"pulumi stack init {stack}"),
+        (True, "export PULUMI_CONFIG_PASSPHRASE=...  # the one that you chose, if it asked"),
+        (True, "pulumi up"),
+        (True, "gpufleet logs hello"),
+        (True, "pulumi destroy"),
+    ]
+    return [step for needed, step in steps if needed]

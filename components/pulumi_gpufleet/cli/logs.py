@@ -1,0 +1,29 @@
+"""`gpufleet logs`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from gpufleet.hosts.client import ShimClient
+from pulumi_gpufleet.cli import targets
+from pulumi_gpufleet.cli.options import JobName, ProjectFolder, RankNumber, StackName
+
+
+def command(
+    job: JobName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    tail: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the last N lines.")] = None,
+    rank: RankNumber = 0,
+    stack: StackName = None,
+    cwd: ProjectFolder = None,
+) -> None:
+    """Print what a job wrote to standard output and standard error, byte for byte.
+
+    Example: gpufleet logs train --tail 20 -f
+    """
+    target = targets.find_job(targets.load(stack, cwd), job, rank)
+    with target.connect() as transport:
+        for chunk in ShimClient(transport).logs(target.owner, target.task_id, follow, tail):
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.buffer.flush()

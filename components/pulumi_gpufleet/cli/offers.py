@@ -1,0 +1,209 @@
+"""`gpufleet offers`."""
+
+import json
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gpufleet.clouds.catalog import catalog_folder_from_environment, load_catalog
+from gpufleet.clouds.market import find_offers
+from gpufleet.clouds.patience import SYSTEM_CLOCK
+from gpufleet.clouds.registry import connect
+from gpufleet.errors import GpufleetError
+from gpufleet.planning.matching import nominal_memory_mib
+from gpufleet.planning.model.cloud import Account
+from gpufleet.planning.model.offers import Offer
+from gpufleet.planning.model.requirements import Filters, Requirements, Span, SpotPolicy
+from gpufleet.planning.model.wants import CloudFleet
+
+Row = dict[str, Any]
+
+BACKENDS = ("aws", "gcp", "azure")
+# What each word of --group-by keeps of a row.
+GROUPINGS = {
+    "gpu": ("gpu", "gpu_memory_gb"),
+    "count": ("gpu_count",),
+    "backend": ("backend",),
+    "region": ("backend", "region"),
+}
+
+
+def command(
+    gpu: Annotated[
+        str | None, typer.Option(metavar="SPEC", help="As in a stack file: H100:8, 24GB.., A10G,L4.")
+    ] = None,
+    backend: Annotated[
+        list[str] | None, typer.Option("--backend", "-b", metavar="NAME", help="aws, gcp or azure.")
+    ] = None,
+    region: Annotated[
+        list[str] | None, typer.Option("--region", "-r", metavar="NAME", help="Only this region.")
+    ] = None,
+    spot: Annotated[
+        bool | None, typer.Option("--spot/--on-demand", help="Only one kind. [default: both]")
+    ] = None,
+    max_price: Annotated[
+        float | None, typer.Option(min=0, metavar="DOLLARS", help="For one machine and hour.")
+    ] = None,
+    reservation: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Only what it holds. Needs credentials.")
+    ] = None,
+    catalog: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="gpuhunt CSV files, in place of the published ones.")
+    ] = None,
+    group_by: Annotated[
+        list[str] | None, typer.Option(metavar="KEYS", help="Any of gpu, count, backend and region.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=0, metavar="N", help="Rows in the table; 0 for all.")] = 50,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every row as JSON.")] = False,
+) -> None:
+    """List what the clouds sell, cheapest first.
+
+    It needs no stack, and no credentials except for --reservation. An option that takes names can be
+    repeated, or given a list with commas. The exit status is 1 if nothing matches.
+
+    Example: gpufleet offers --gpu H100:8 --on-demand --group-by gpu,backend
+    """
+    keys = _chosen("--group-by", group_by, GROUPINGS)
+    regions = tuple(name.lower() for name in _listed(region)) or None
+    reservations = _listed(reservation) or None
+    catalog = catalog or catalog_folder_from_environment()
+    backends = _chosen("--backend", backend, BACKENDS) or _implied_backends(catalog, reservations)
+    policy: SpotPolicy = "auto" if spot is None else "spot" if spot else "on-demand"
+    filters = Filters(regions=regions, spot_policy=policy, max_price=max_price, reservations=reservations)
+    fleet = CloudFleet("offers", requirements=_requirements(gpu), filters=filters)
+
+    accounts = {name: Account(name) for name in backends}
+    clouds = {name: connect(account) for name, account in accounts.items()} if reservations else None
+    prices = load_catalog(backends, catalog)
+    found = find_offers(fleet, accounts, prices, clouds, SYSTEM_CLOCK.now())
+    for note in (*prices.notes, *found.warnings):
+        if found.offers or note not in found.explanation:
+            typer.echo(f"warning: {note}", err=True)
+
+    rows = _grouped(found.offers, keys) if keys else found.offers
+    to_row: Callable[[Any], Row] = dict if keys else _row
+    if as_json:
+        print("[" + ",\n ".join(json.dumps(to_row(row)) for row in rows) + "]")
+    elif rows:
+        _print_table([_cells(to_row(row)) for row in rows[: limit or None]])
+        if 0 < limit < len(rows):
+            typer.echo(f"{limit} of {len(rows)} rows. Show all with --limit 0.", err=True)
+    if not rows:
+        raise GpufleetError(f"nothing matches. {found.explanation}")
+
+
+def _listed(values: Sequence[str] | None) -> tuple[str, ...]:
+    words = (word.strip() for value in values or () for word in value.split(","))
+    return tuple(dict.fromkeys(filter(None, words)))
+
+
+def _chosen(option: str, values: Sequence[str] | None, choices: Collection[str]) -> tuple[str, ...]:
+    words = tuple(dict.fromkeys(word.lower() for word in _listed(values)))
+    for word in words:
+        if word not in choices:
+            raise typer.BadParameter(f"{word!r} is not one of {', '.join(choices)}.", param_hint=option)
+    return words
+
+
+def _implied_backends(catalog: Path | None, reservations: Sequence[str] | None) -> tuple[str, ...]:
+    if reservations:
+        if not all(name.lower().startswith("cr-") for name in reservations):
+            raise typer.BadParameter("add --backend, to say which cloud has it.", param_hint="--reservation")
+        return ("aws",)
+    return tuple(name for name in BACKENDS if catalog and (catalog / f"{name}.csv").exists()) or BACKENDS
+
+
+def _requirements(gpu: str | None) -> Requirements:
+    if gpu is None:
+        return Requirements()
+    from pydantic import ValidationError
+
+    from gpufleet.planning.from_spec import requirements_of
+    from gpufleet.spec.faults import notes_of
+    from gpufleet.spec.resources import GpuSpec, ResourcesSpec
+
+    try:
+        resources = ResourcesSpec.model_construct(gpu=GpuSpec.model_validate(gpu))
+    except ValidationError as failure:
+        raise typer.BadParameter("; ".join(map(str, notes_of(failure))), param_hint="--gpu") from failure
+    for note in resources.advice():
+        typer.echo(f"warning: --gpu {note.text}", err=True)
+    return replace(requirements_of(resources), cpus=Span(), memory_mib=Span())
+
+
+def _row(offer: Offer) -> Row:
+    gpus, held = offer.shape.gpus, offer.reservation
+    return {
+        "backend": offer.backend,
+        "region": offer.region,
+        "zones": offer.zones,
+        "instance_type": offer.instance_type,
+        "cpus": offer.shape.cpus,
+        "arch": offer.shape.arch,
+        "memory_gb": offer.shape.memory_mib / 1024,
+        "gpu": gpus[0].name if gpus else None,
+        "gpu_memory_gb": nominal_memory_mib(gpus[0].memory_mib) / 1024 if gpus else None,
+        "gpu_count": len(gpus),
+        "spot": offer.spot,
+        "price": offer.price,
+        **({"reservation": held.id, "free": held.free, "total": held.total} if held else {}),
+    }
+
+
+def _grouped(offers: Sequence[Offer], keys: Sequence[str]) -> list[Row]:
+    fields = list(dict.fromkeys(field for key in keys for field in GROUPINGS[key]))
+    groups: dict[tuple[Any, ...], list[Offer]] = {}
+    for offer in offers:
+        groups.setdefault(tuple(map(_row(offer).get, fields)), []).append(offer)
+    rows = [{**dict(zip(fields, key, strict=True)), **_summary(group)} for key, group in groups.items()]
+    return sorted(rows, key=lambda row: row["min_price"])
+
+
+def _summary(offers: Sequence[Offer]) -> Row:
+    prices = [offer.price for offer in offers]
+    per_gpu = [offer.price / len(offer.shape.gpus) for offer in offers if offer.shape.gpus]
+    return {
+        "offers": len(offers),
+        "kinds": sorted({"spot" if offer.spot else "on-demand" for offer in offers}),
+        "min_price": min(prices),
+        "max_price": max(prices),
+        "min_price_per_gpu": round(min(per_gpu), 6) if per_gpu else None,
+        "max_price_per_gpu": round(max(per_gpu), 6) if per_gpu else None,
+    }
+
+
+def _cells(row: Row) -> dict[str, str]:
+    """By heading, for the fields that the row has."""
+    cells: dict[str, tuple[str, Callable[[], object]]] = {
+        "BACKEND": ("backend", lambda: row["backend"]),
+        "REGION": ("region", lambda: row["region"]),
+        "INSTANCE": ("instance_type", lambda: row["instance_type"]),
+        "CPUS": ("cpus", lambda: row["cpus"]),
+        "MEMORY": ("memory_gb", lambda: f"{row['memory_gb']:g}GB"),
+        "GPU": ("gpu", lambda: row["gpu"] and f"{row['gpu']}:{row['gpu_memory_gb']:g}GB"),
+        "COUNT": ("gpu_count", lambda: row["gpu_count"]),
+        "SPOT": ("spot", lambda: "yes" if row["spot"] else "no"),
+        "OFFERS": ("offers", lambda: row["offers"]),
+        "KINDS": ("kinds", lambda: ",".join(row["kinds"])),
+        "$/HOUR": ("price" if "price" in row else "min_price", lambda: _prices(row, "price")),
+        "$/GPU-HOUR": ("min_price_per_gpu", lambda: _prices(row, "price_per_gpu")),
+        "RESERVATION": ("reservation", lambda: row["reservation"]),
+        "FREE": ("free", lambda: f"{row['free']}/{row['total']}"),
+    }
+    return {heading: str(cell() or "-") for heading, (field, cell) in cells.items() if field in row}
+
+
+def _prices(row: Row, field: str) -> str:
+    ends = (row.get(name) for name in (field, f"min_{field}", f"max_{field}"))
+    return "..".join(dict.fromkeys(f"{price:.4f}" for price in ends if price is not None))
+
+
+def _print_table(rows: Sequence[dict[str, str]]) -> None:
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    heading, *body = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    typer.secho(heading, bold=True)
+    typer.echo("\n".join(body))

@@ -1,0 +1,146 @@
+"""`gpufleet orphans`."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpufleet.errors import GpufleetError
+from gpufleet.planning.model.cloud import Disk, Machine
+from gpufleet.planning.orphans import Thing, kind_of
+from gpufleet.planning.wording import dollars
+from gpufleet.spec.faults import shown
+from pulumi_gpufleet.cli import drawing
+from pulumi_gpufleet.cli.engine import Engine
+from pulumi_gpufleet.cli.options import AsJson, ProjectFolder, StackName
+
+
+def command(
+    delete: Annotated[bool, typer.Option("--delete", help="Delete them, but no volume.")] = False,
+    volume: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="With --delete: this volume and its data too.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")] = False,
+    all_stacks: Annotated[
+        bool, typer.Option("--all-stacks", help="Also list what other or lost stacks own.")
+    ] = False,
+    owner: Annotated[str | None, typer.Option(metavar="ID", help="A lost stack's, not this one's.")] = None,
+    stack_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also look in this stack file's backends.")
+    ] = None,
+    as_json: AsJson = False,
+    stack: StackName = None,
+    cwd: ProjectFolder = None,
+) -> None:
+    """List what carries the stack's tags but is not in its state, with its hourly cost.
+
+    An interrupted `pulumi up` leaves such things. The next `up` adopts or removes them, and so does
+    `destroy`. Nothing is deleted while an `up` may be running, and a retained volume never is.
+
+    Example: gpufleet orphans --delete
+    """
+    _check_usage(delete, bool(volume), yes, all_stacks, owner)
+    from pulumi_gpufleet.cli.sweeping import Sweep
+
+    sweep = Sweep(Engine(stack, cwd), stack_file, owner and owner.lower(), all_stacks)
+    found = sweep.orphans()
+    rows = [_row(thing, sweep.price(thing), sweep.stack_of(thing)) for thing in found]
+    if not as_json and (rows or not sweep.faults):
+        drawing.echo(_text(rows, others=bool(all_stacks or owner)))
+    deleted: list[Thing] = []
+    if delete and (chosen := _chosen(found, volume or ())):
+        if not yes:
+            sweep.check_safe(chosen)  # not worth asking otherwise
+            _confirm(chosen, owner)
+        deleted = sweep.delete(chosen)
+    if as_json:
+        print(
+            json.dumps([{**row, "deleted": thing in deleted} for row, thing in zip(rows, found, strict=True)])
+        )
+    for thing in deleted if not as_json else ():
+        drawing.echo([f"Deleted {kind_of(thing)} {thing.ref.id}."])
+    if sweep.faults:
+        raise GpufleetError("\n".join(sweep.faults))
+
+
+def _check_usage(delete: bool, volumes: bool, yes: bool, all_stacks: bool, owner: str | None) -> None:
+    if all_stacks and (delete or owner):
+        raise typer.BadParameter(
+            "it only lists. For one stack, use --owner alone.", param_hint="--all-stacks"
+        )
+    if (volumes or yes) and not delete:
+        raise typer.BadParameter("it needs --delete.", param_hint="--volume" if volumes else "--yes")
+    if owner is not None and not re.fullmatch("[0-9a-fA-F]{12}", owner):
+        advice = "Copy the 12 digits that --all-stacks shows."
+        raise typer.BadParameter(f"{owner!r} is not an owner's id. {advice}", param_hint="--owner")
+
+
+def _row(thing: Thing, price: float | None, stack: str | None) -> dict[str, object]:
+    detail = ""
+    if isinstance(thing, Machine):
+        detail = f"{thing.instance_type}{' spot' if thing.spot else ''}, {thing.state}"
+    elif isinstance(thing, Disk):
+        detail = f"{thing.size_gb}GB {thing.type}{', retained' if thing.retained else ''}"
+    return {
+        "kind": kind_of(thing),
+        "id": thing.ref.id,
+        "name": getattr(thing, "name", None) or getattr(thing, "fleet", None),
+        "backend": thing.ref.backend,
+        "region": thing.ref.region,
+        "zone": thing.ref.zone or None,
+        "owner": thing.owner,
+        "stack": stack,
+        "detail": detail,
+        "retained": isinstance(thing, Disk) and thing.retained,
+        "hourly_cost": price,
+    }
+
+
+def _text(rows: Sequence[drawing.Outputs], others: bool) -> list[str]:
+    if not rows:
+        return ["No orphans."]
+    cells = [
+        (
+            *((row["owner"], row["stack"] or "-") if others else ("", "")),
+            row["kind"],
+            row["name"] or "-",
+            f"{row['backend']} {row['zone'] or row['region']}",
+            "-" if row["hourly_cost"] is None else dollars(row["hourly_cost"]),
+            row["detail"],
+            row["id"],
+        )
+        for row in rows
+    ]
+    cost = dollars(sum(row["hourly_cost"] or 0 for row in rows))
+    unpriced = ", not counting what has no price here" if any(r["hourly_cost"] is None for r in rows) else ""
+    return [
+        *drawing.listing(("OWNER", "STACK", "KIND", "NAME", "WHERE", "PRICE", "DETAIL", "ID"), cells),
+        f"Not in this stack's state: {len(rows)}, at {cost}{unpriced}.",
+    ]
+
+
+def _chosen(found: Sequence[Thing], volumes: Sequence[str]) -> list[Thing]:
+    disks = {thing.ref.id: thing for thing in found if isinstance(thing, Disk)}
+    for volume in volumes:
+        if volume not in disks:
+            raise GpufleetError(
+                f"--volume {shown(volume)} is not among the orphans. Copy its id from the list."
+            )
+        if disks[volume].retained:
+            raise GpufleetError(f"--volume {volume} is retained. Only the cloud's own tools delete it.")
+    for spared in (disk for disk in disks.values() if not disk.retained and disk.ref.id not in volumes):
+        drawing.warn(f"volume {spared.name} stays. To delete it and its data, add --volume {spared.ref.id}")
+    return [thing for thing in found if not isinstance(thing, Disk) or thing.ref.id in volumes]
+
+
+def _confirm(chosen: Sequence[Thing], owner: str | None) -> None:
+    if not sys.stdin.isatty():
+        raise GpufleetError("Nothing was deleted. With no terminal to ask at, add --yes.")
+    machines, volumes = (sum(isinstance(thing, kind) for thing in chosen) for kind in (Machine, Disk))
+    lost = f"Make sure that no stack in another backend is {owner}. " if owner else ""
+    counts = f"machines: {machines}, volumes: {volumes}, others: {len(chosen) - machines - volumes}"
+    typer.confirm(f"{lost}Delete them ({counts})?", abort=True, err=True)

@@ -1,0 +1,152 @@
+"""`gpufleet plan`."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gpufleet.clouds.patience import SYSTEM_CLOCK
+from gpufleet.clouds.shopping import Shop
+from gpufleet.errors import GpufleetError
+from gpufleet.planning.forecasting import Forecast, forecast
+from gpufleet.planning.from_spec import wants_of
+from gpufleet.planning.inventory import EXAMPLE, Inventory, parse_inventory, supposed_nodes, without_stood_for
+from gpufleet.planning.model.hardware import HostFacts
+from gpufleet.planning.model.nodes import Node
+from gpufleet.planning.model.wants import Wants
+from gpufleet.planning.releasing import unschedulable
+from gpufleet.planning.roster import own_nodes
+from gpufleet.planning.wording import dollars
+from gpufleet.spec import load_stack_file
+from gpufleet.spec.faults import shown
+from pulumi_gpufleet.cli import drawing
+from pulumi_gpufleet.cli.options import AsJson, Limit
+from pulumi_gpufleet.summary import job_rows, printable
+
+MOST_INVENTORY_BYTES = 16 * 1024**2
+_JSON_ADVICE = "Write one list, with plain double quotes, no comments or ``` lines and no trailing comma."
+
+
+def command(
+    stack_file: Annotated[Path, typer.Argument(metavar="STACK_FILE", help="A Pulumi.<stack>.yaml.")],
+    inventory: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A JSON list of hosts to suppose that we had.")
+    ] = None,
+    limit: Limit = 50,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a first `pulumi up` would buy, and where each job would run.
+
+    It needs no Pulumi, credentials or SSH. Pending jobs are no error; the exit status is 1 if a job fits
+    nothing that the stack has or may buy.
+
+    \b
+    An inventory:
+      [{"name": "a", "cpus": 96, "memory_mib": 786432, "blocks": "auto",
+        "gpus": [{"name": "H100", "memory_mib": 81920}]}]
+
+    Example: gpufleet plan Pulumi.dev.yaml --inventory hosts.json
+    """
+    plan = _plan(stack_file, _read_inventory(inventory) if inventory else Inventory())
+    if as_json:
+        print(json.dumps(plan.outputs))
+    else:
+        drawing.echo(_text(plan, limit))
+    if faults := unschedulable(plan.decision.unplaced):
+        raise GpufleetError("\n".join(map(printable, faults)))
+
+
+def _plan(stack_file: Path, inventory: Inventory) -> Forecast:
+    spec = load_stack_file(stack_file, other_fleets=inventory.fleets)
+    wants = wants_of(spec)
+    hosts = supposed_nodes(inventory, wants)
+    wants = without_stood_for(wants, inventory)
+    for warning in (*spec.warnings, *_guesses(wants)):
+        drawing.warn(warning)
+    hosts += _own_hosts(wants)
+    shop = Shop(wants.accounts, spec.catalog, None, SYSTEM_CLOCK)
+    plan = forecast(wants, hosts, shop.search, SYSTEM_CLOCK.now())
+    for warning in dict.fromkeys((*plan.decision.warnings, *shop.notes)):
+        drawing.warn(warning)
+    return plan
+
+
+def _guesses(wants: Wants) -> list[str]:
+    return [
+        f"fleets.{fleet.name}: its hosts are not contacted, so no job is placed on them. "
+        f'Describe them in an inventory, with "fleet": "{fleet.name}".'
+        for fleet in wants.host_fleets
+        if fleet.hosts[0].route.target
+    ]
+
+
+def _own_hosts(wants: Wants) -> list[Node]:
+    return [
+        replace(node, status="idle", facts=_local_facts(), reachable=True)
+        if node.backend == "local"
+        else replace(node, reason="not contacted")
+        for fleet in wants.host_fleets
+        for node in own_nodes(fleet, ())
+    ]
+
+
+def _local_facts() -> HostFacts:
+    from gpufleet.planning.codec import decode
+    from gpufleet.shim import facts, inventory
+    from gpufleet.shim.errors import Refusal
+    from gpufleet.shim.folder import Folder
+
+    folder = Folder.of_user()
+    try:
+        return decode(json.dumps(facts.gather(folder, inventory.take(folder).gpus)), HostFacts)
+    except Refusal as refusal:
+        raise GpufleetError(f"this machine: {refusal}") from None
+
+
+def _read_inventory(path: Path) -> Inventory:
+    def unique(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise GpufleetError(f"{path}: {shown(found.get('name'))} has {shown(key)} twice. Remove one.")
+        return found
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_INVENTORY_BYTES + 1)
+        if len(data) > MOST_INVENTORY_BYTES:
+            raise GpufleetError(f"{path}: is larger than {MOST_INVENTORY_BYTES >> 20} MiB. List fewer hosts.")
+        if not data.strip():
+            raise GpufleetError(f"{path}: is empty. Write [{EXAMPLE}].")
+        return parse_inventory(json.loads(data, object_pairs_hook=unique), f"{path}: ")
+    except OSError as error:
+        fault = f"cannot read it: {error.strerror}. Check the path."
+    except json.JSONDecodeError as error:
+        fault = f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}. {_JSON_ADVICE}"
+    except UnicodeDecodeError as error:
+        fault = f"byte {error.start} is not valid text. Save the file as UTF-8."
+    except (RecursionError, ValueError):
+        fault = "is nested too deeply, or holds a number that is too long. Write a flat list of hosts."
+    raise GpufleetError(f"{path}: {fault}")
+
+
+def _text(plan: Forecast, limit: int) -> list[str]:
+    outputs, decision = plan.outputs, plan.decision
+    jobs = job_rows(drawing.troubled_first(outputs["jobs"], limit))
+    proof = (
+        "This plan is optimal."
+        if decision.optimal
+        else f"This is the best plan found. None places more than {decision.gpu_bound:,} requested GPUs"
+        + (f", or as many for less than {dollars(decision.cost_bound)}." if decision.cost_bound else ".")
+    )
+    return [
+        *drawing.node_table(outputs, {node.name: node.shape for node in plan.nodes}, limit),
+        *drawing.listing(("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "CPUS", "REASON"), jobs, limit),
+        *drawing.volume_table(outputs["volumes"], limit),
+        drawing.totals(outputs),
+        *([proof] if jobs else []),
+        *map(printable, decision.notes),
+    ]

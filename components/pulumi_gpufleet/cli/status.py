@@ -1,0 +1,102 @@
+"""`gpufleet status`."""
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from gpufleet.clouds.patience import in_parallel
+from gpufleet.hosts.survey import survey
+from gpufleet.planning.deployed import Deployed, Estate, current_status, worth_asking
+from gpufleet.planning.model.nodes import Node, Sightings
+from gpufleet.planning.wording import ranges
+from pulumi_gpufleet.cli import drawing, targets
+from pulumi_gpufleet.cli.drawing import Outputs
+from pulumi_gpufleet.cli.options import AsJson, Limit, ProjectFolder, StackName
+
+WATCH_SECONDS = 5
+LATEST_EVENTS = 10
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def command(
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Show it anew every 5 s, until Ctrl-C.")
+    ] = False,
+    limit: Limit = 50,
+    as_json: AsJson = False,
+    stack: StackName = None,
+    cwd: ProjectFolder = None,
+) -> None:
+    """Ask the stack's hosts, and show its nodes, jobs, volumes and events.
+
+    It changes nothing. A host that doesn't answer is shown as unreachable, and is no error.
+
+    Example: gpufleet status --stack dev --watch
+    """
+    while True:
+        deployed = targets.load(stack, cwd)
+        nodes, outputs = current_status(deployed, _ask(deployed), time.time())
+        if as_json:
+            print(json.dumps(outputs), flush=True)
+        else:
+            lead = "" if not watch else _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
+            heading = [f"{lead}At {_time(time.time())}", ""] if watch else []
+            drawing.echo([*heading, *_text(nodes, outputs, limit)])
+        if not watch:
+            return
+        time.sleep(WATCH_SECONDS)
+
+
+def _ask(deployed: Deployed) -> Sightings:
+    def ask(estate: Estate) -> Sightings:
+        nodes = [node for own, node in deployed.nodes.values() if own is estate and worth_asking(node)]
+        return survey(nodes, estate.keyring, estate.wants.timeouts.connect)
+
+    return {place: seen for found in in_parallel(ask, deployed.estates) for place, seen in found.items()}
+
+
+def _text(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[str]:
+    troubles = [
+        (node["name"], node["reason"])
+        for node in drawing.listed_nodes(outputs)
+        if node["health"] not in ("healthy", "unknown") or node["status"] not in ("idle", "busy")
+    ]
+    events = outputs["events"][-LATEST_EVENTS if limit else 0 :]
+    jobs = _job_rows(drawing.troubled_first(outputs["jobs"], limit))
+    return [
+        *drawing.node_table(outputs, {node.name: node.shape for node in nodes}, limit),
+        *drawing.listing(("NODE", "TROUBLE"), troubles, limit),
+        *drawing.listing(("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "EXIT", "PORTS", "REASON"), jobs, limit),
+        *drawing.volume_table(outputs["volumes"], limit),
+        *drawing.listing(("TIME", "NODE", "EVENT"), [(_time(e["at"]), e["node"], e["text"]) for e in events]),
+        drawing.totals(outputs),
+    ]
+
+
+def _job_rows(jobs: Outputs) -> list[Sequence[str]]:
+    rows: list[Sequence[str]] = []
+    for name, job in jobs.items():
+        first, *others = [_rank_cells(placement) for placement in job["placements"]] or [
+            ("-", "-", "", "", "")
+        ]
+        rows += [(name, job["status"], *first, job["reason"]), *(("", "", *cells, "") for cells in others)]
+    return rows
+
+
+def _rank_cells(placement: Outputs) -> tuple[str, ...]:
+    return (
+        placement["node"],
+        ranges(placement["blocks"]),
+        ranges(placement["gpus"]),
+        "" if placement["exit_code"] is None else str(placement["exit_code"]),
+        ",".join(f"{port['host']}:{port['container']}" for port in placement["ports"]),
+    )
+
+
+def _time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"

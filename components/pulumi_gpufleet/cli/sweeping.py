@@ -1,0 +1,188 @@
+"""Finds orphans in the clouds, and deletes them when that is safe."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from gpufleet.clouds import teardown
+from gpufleet.clouds.attaching import delete_disk
+from gpufleet.clouds.errors import InUse
+from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel, patiently
+from gpufleet.clouds.shopping import Shop
+from gpufleet.errors import GpufleetError
+from gpufleet.planning.model.cloud import Account, Disk, Group, Leftover, Machine
+from gpufleet.planning.model.decision import Territory
+from gpufleet.planning.model.wants import Timeouts
+from gpufleet.planning.orphans import Stock, Thing, freed_since, kind_of, orphans_in
+from gpufleet.planning.roster import bought_as
+from gpufleet.resources.clouds import cloud_of, login_only
+from pulumi_gpufleet.cli.drawing import warn
+from pulumi_gpufleet.cli.engine import Engine
+from pulumi_gpufleet.cli.state import State
+from pulumi_gpufleet.project import stack_label
+
+Site = tuple[Account, str]  # and a region
+
+_FREE_KINDS = ("group", "security-group", "firewall", "interface", "scale-set", "resource-group")
+
+
+class Sweep:
+    """The clouds are listed first and the state is read again before a delete.
+
+    Whatever an `up` had made by the time of the listing is by then in state, or that `up` holds the lock.
+    """
+
+    def __init__(self, engine: Engine, stack_file: Path | None, owner: str | None, anybody: bool) -> None:
+        self._engine, self._state = engine, State(engine.export())
+        estates = self._state.deployed.estates
+        self._ours = {estate.owner for estate in estates}
+        self._owners = None if anybody else {owner} if owner else self._ours
+        self._timeouts = estates[0].wants.timeouts if estates else Timeouts()
+        self._catalog = next((engine.project()["main"] / e.catalog for e in estates if e.catalog), None)
+        self._prices: dict[tuple[object, ...], float | None] = {}
+        self.faults: list[str] = []
+
+        accounts = [a for estate in estates for a in estate.wants.accounts] if anybody or owner else []
+        if stack_file:
+            accounts += self._accounts_in(stack_file)
+        if not estates and not (stack_file and (anybody or owner)):
+            raise GpufleetError(
+                "The stack has no gpufleet resources, and so no tag or cloud to look for. "
+                "To find what a lost stack left, add: --all-stacks --stack-file Pulumi.<stack>.yaml"
+            )
+        territories = [t for e in estates for t in (*e.decision.territories, *e.decision.abandoned)]
+        sites = _sites([*territories, *map(_whole, accounts)])
+        self._stocks = list(zip(sites, in_parallel(self._look, sites), strict=True))
+        self._stacks = {m.owner: m.stack for _, stock in self._stocks for m in stock.machines if m.stack}
+
+    def _accounts_in(self, stack_file: Path) -> Sequence[Account]:
+        from gpufleet.planning.from_spec import wants_of
+        from gpufleet.spec import load_stack_file
+
+        spec = load_stack_file(stack_file)
+        self._catalog = self._catalog or spec.catalog
+        return wants_of(spec).accounts
+
+    def _look(self, site: Site) -> Stock:
+        """A region that can't be listed is a fault, but must not hide what bills in the others."""
+        account, region = site
+        only = next(iter(self._owners)) if self._owners and len(self._owners) == 1 else None
+        try:
+            cloud = cloud_of(account)
+            return Stock(
+                tuple(patiently(partial(cloud.machines, region, only), SYSTEM_CLOCK)),
+                tuple(patiently(partial(cloud.disks, region, only), SYSTEM_CLOCK)),
+                tuple(patiently(partial(cloud.groups, region, only), SYSTEM_CLOCK)),
+                tuple(patiently(partial(cloud.leftovers, region, only), SYSTEM_CLOCK)),
+            )
+        except GpufleetError as error:
+            self.faults.append(f"Could not look in {account.backend} {region}: {error}")
+            return Stock()
+
+    def orphans(self) -> list[Thing]:
+        return [thing for _, stock in self._stocks for thing in self._orphans_in(stock)]
+
+    def _orphans_in(self, stock: Stock) -> list[Thing]:
+        deployed = self._state.deployed
+        nodes = [node.machine for _, node in deployed.nodes.values() if node.machine]
+        return orphans_in(stock, deployed.owned, self._owners, nodes)
+
+    def stack_of(self, thing: Thing) -> str | None:
+        return self._stacks.get(thing.owner or "")
+
+    def price(self, thing: Thing) -> float | None:
+        """Catalogs price only machines."""
+        if not isinstance(thing, Machine):
+            return 0.0 if kind_of(thing) in _FREE_KINDS else None
+        if thing.state == "stopped":
+            return 0.0
+        kind = thing.ref.backend, thing.ref.region, thing.ref.zone, thing.offer_key, thing.spot
+        if kind not in self._prices:
+            self._prices[kind] = self._price_of(thing)
+        return self._prices[kind]
+
+    def _price_of(self, machine: Machine) -> float | None:
+        orders = (order for e in self._state.deployed.estates for order in e.decision.orders.values())
+        ordered = (offer for order in orders for batch in order.batches for offer in batch.offers)
+        try:
+            shop = Shop((), self._catalog, None, SYSTEM_CLOCK)
+            return (bought_as(machine, ordered) or shop.offer_of(machine)).price
+        except GpufleetError:
+            warn(f"the price of {machine.instance_type} in {machine.ref.region} is not in a catalog at hand.")
+            return None
+
+    def check_safe(self, chosen: Sequence[Thing]) -> None:
+        try:
+            self._engine.check_at_rest(self._state.root_urn)
+        except GpufleetError as error:
+            raise GpufleetError(
+                f"Nothing was deleted, since a `pulumi up` may be running and about to record it.\n{error}"
+            ) from error
+        if labels := {self.stack_of(thing) for thing in chosen if thing.owner not in self._ours}:
+            project = self._engine.project().get("name", "")
+            for listed in self._engine.stacks():
+                *prefix, name = listed["name"].split("/")
+                label = stack_label(prefix[1] if len(prefix) == 2 else project, name)
+                if label in labels and listed.get("resourceCount") and not self._engine.is_this(listed):
+                    raise GpufleetError(
+                        f"Nothing was deleted: it carries the name of stack {listed['name']}, which has "
+                        "resources. Run this with that --stack, so that what is in its state is spared."
+                    )
+
+    def delete(self, chosen: Sequence[Thing]) -> list[Thing]:
+        """Returns what went. A stuck thing joins `faults`, and doesn't leave the others billing."""
+        self.check_safe(chosen)
+        self._state = State(self._engine.export())
+        if self._state.interrupted:
+            warn("an earlier `pulumi up` was interrupted. The next one buys again what it still needs.")
+        cleared = in_parallel(lambda found: self._clear(*found, chosen), self._stocks)
+        return [thing for things in cleared for thing in things]
+
+    def _clear(self, site: Site, stock: Stock, chosen: Sequence[Thing]) -> list[Thing]:
+        things = [thing for thing in self._orphans_in(stock) if thing in chosen]
+        machines = [thing for thing in things if isinstance(thing, Machine)]
+        others: list[Thing] = [thing for thing in things if not isinstance(thing, Machine)]
+        if machines:
+            if not self._attempt(site, machines):
+                return []  # they still need their helpers
+            freed = freed_since(stock, self._look(site), {machine.owner for machine in machines})
+            others += [item for item in freed if all(item.ref != thing.ref for thing in things)]
+        return [*machines, *(thing for thing in others if self._attempt(site, [thing]))]
+
+    def _attempt(self, site: Site, things: Sequence[Thing]) -> bool:
+        try:
+            _remove(site[0], things, self._timeouts)
+        except GpufleetError as error:
+            self.faults.append(f"{kind_of(things[0])} {things[0].ref.id}: {error}")
+            return False
+        return True
+
+
+def _remove(account: Account, things: Sequence[Thing], timeouts: Timeouts) -> None:
+    """Machines go together, and anything else alone."""
+    cloud, first = cloud_of(account), things[0]
+    if isinstance(first, Disk):
+        delete_disk(cloud, first.ref, timeouts, SYSTEM_CLOCK)
+    elif isinstance(first, Group):
+        teardown.delete_group(cloud, first.ref, timeouts, SYSTEM_CLOCK)
+    elif isinstance(first, Leftover):
+        patiently(partial(cloud.delete_leftover, first), SYSTEM_CLOCK, also=(InUse,))
+    else:
+        names = [thing.name for thing in things if isinstance(thing, Machine)]
+        teardown.terminate(cloud, [thing.ref for thing in things], names, timeouts, SYSTEM_CLOCK, wait=True)
+
+
+def _whole(account: Account) -> Territory:
+    regions = account.regions
+    return Territory(
+        account, tuple(patiently(cloud_of(account).regions, SYSTEM_CLOCK)) if regions is None else regions
+    )
+
+
+def _sites(territories: Sequence[Territory]) -> list[Site]:
+    sites = {
+        (repr(login_only(territory.account)), region): (login_only(territory.account), region)
+        for territory in territories
+        for region in territory.regions
+    }
+    return list(sites.values())

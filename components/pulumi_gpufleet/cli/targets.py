@@ -1,0 +1,74 @@
+"""From a name that a user typed to a way into its host."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpufleet.errors import GpufleetError
+from gpufleet.hosts.transport import Transport, open_transport
+from gpufleet.planning.deployed import Deployed, Estate
+from gpufleet.planning.model.access import Route
+from gpufleet.planning.model.nodes import Node
+from gpufleet.planning.model.wants import Job
+from gpufleet.planning.wording import some
+from gpufleet.spec.faults import shown, suggest
+from pulumi_gpufleet.cli.engine import Engine
+from pulumi_gpufleet.summary import printable
+
+
+@dataclass(frozen=True)
+class Target:
+    """A node, or one rank of a job on it."""
+
+    estate: Estate
+    node: Node
+    job: Job | None = None
+    owner: str = ""  # of the task: a Scheduler's is not its fleet's
+    task_id: str = ""
+
+    @property
+    def route(self) -> Route:
+        if self.node.route is None:
+            raise GpufleetError(f"{self.node.name} has no address yet. Run `pulumi up`.")
+        return self.node.route
+
+    def connect(self) -> Transport:
+        return open_transport(self.route, self.estate.keyring, self.estate.wants.timeouts.connect)
+
+
+def load(stack: str | None, folder: Path | None) -> Deployed:
+    from pulumi_gpufleet.cli.state import read_deployed  # it imports Pulumi, which --help can do without
+
+    return read_deployed(Engine(stack, folder))
+
+
+def find_job(deployed: Deployed, name: str, rank: int) -> Target:
+    if name not in deployed.jobs:
+        raise _unknown("job", name, list(deployed.jobs))
+    board, job = deployed.jobs[name]
+    run = board.timetable.runs.get(job.name)
+    if run is None:
+        why = board.timetable.unplaced.get(job.name)
+        raise GpufleetError(f"Job {name} has not started" + (f": {printable(why.reason)}" if why else "."))
+    if rank >= len(run.ranks):
+        raise GpufleetError(f"--rank {rank}: the last rank of job {name} is {len(run.ranks) - 1}.")
+    found = deployed.node_at(board, run.ranks[rank].place, run.ranks[rank].node)
+    if found is None:
+        raise GpufleetError(f"Job {name} ran on {run.ranks[rank].node}, which is gone, and its log with it.")
+    return Target(*found, job, board.agenda.owner, run.task_id(rank))
+
+
+def find_node_or_job(deployed: Deployed, name: str, rank: int | None) -> Target:
+    """A rank picks the job, where a node has the same name."""
+    if rank is None and name in deployed.nodes:
+        return Target(*deployed.nodes[name])
+    if rank is None and name not in deployed.jobs:
+        raise _unknown("node or job", name, [*deployed.nodes, *deployed.jobs])
+    return find_job(deployed, name, rank or 0)
+
+
+def _unknown(what: str, name: str, names: list[str]) -> GpufleetError:
+    shared = [label for label in names if label.endswith(f".{name}")]
+    if shared:
+        return GpufleetError(f"Several components have a {what} {shown(name)}. Use one of: {some(shared)}.")
+    advice = suggest(name, names, f"It has {some(names, 12)}." if names else "It has none.")
+    return GpufleetError(f"The stack has no {what} {shown(name)}. {advice}")

@@ -1,0 +1,10 @@
+config:
+  gpufleet:fleets:
+    here:
+      local: true
+      blocks: auto  # one for each GPU, or for each CPU where there is none
+  gpufleet:jobs:
+    hello:
+      resources: {cpu: 1.., memory: 256MB..}  # for a GPU, add gpu: 1
+      commands:
+        - echo "Hello from $DSTACK_RUN_NAME, on $(nproc) CPU(s)"

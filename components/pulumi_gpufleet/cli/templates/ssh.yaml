@@ -1,0 +1,17 @@
+config:
+  gpufleet:fleets:
+    lab:
+      blocks: auto  # one for each GPU
+      ssh_config:
+        user: ubuntu
+        # With no identity_file, your SSH agent and ~/.ssh/config are used.
+        # identity_file: ~/.ssh/id_ed25519
+        # proxy_jump: {hostname: gate.example.com, user: jump}
+        hosts:
+          - gpu1.example.com
+          - gpu2.example.com
+  gpufleet:jobs:
+    hello:
+      resources: {gpu: 1}
+      commands:
+        - echo "Hello from $DSTACK_RUN_NAME, on GPU $CUDA_VISIBLE_DEVICES"

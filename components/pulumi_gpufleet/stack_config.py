@@ -1,0 +1,62 @@
+"""Reads a Deployment from the stack's configuration."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pulumi
+
+from gpufleet.spec.load import PREFIX
+from gpufleet.spec.stack import StackKeys
+from gpufleet.spec.yaml_file import read_yaml
+from pulumi_gpufleet.components import Deployment
+from pulumi_gpufleet.project import find_project
+
+
+def from_config() -> Deployment:
+    """Deploy what the stack's `gpufleet:` keys describe, and export the outputs."""
+    settings, folder = _settings(), _stack_file_folder()
+    for suffix in ("yaml", "yml"):
+        _mark_secure_env(settings, folder / f"Pulumi.{pulumi.get_stack()}.{suffix}")
+    deployment = Deployment("gpufleet", settings, base_dir=folder)
+    for key in ("hourly_cost", "fleets", "volumes", "jobs"):
+        pulumi.export(key, getattr(deployment, key))
+    return deployment
+
+
+def _settings() -> dict[str, Any]:
+    present = [key.removeprefix(PREFIX) for key in pulumi.runtime.get_config_env() if key.startswith(PREFIX)]
+    settings = {}
+    for key in sorted({*StackKeys.model_fields, *present}):
+        if (text := pulumi.runtime.get_config(PREFIX + key)) is not None:
+            settings[key] = text
+            if text.startswith(("{", "[")):  # Pulumi hands maps and lists over as JSON, and all else as text
+                with suppress(json.JSONDecodeError):
+                    settings[key] = json.loads(text)
+    return settings
+
+
+def _mark_secure_env(settings: dict[str, Any], stack_file: Path) -> None:
+    """Pulumi says only that a whole key has a secret in it. The stack file says which value that is."""
+    sections = [key for key in ("fleets", "jobs") if pulumi.runtime.is_config_secret(PREFIX + key)]
+    if not (sections and stack_file.exists()):
+        return
+    written = _as_map(read_yaml(stack_file, f"{stack_file}: ")[0]).get("config", {})
+    for section in sections:
+        for name, entry in _as_map(written.get(PREFIX + section)).items():
+            for variable, value in _as_map(_as_map(entry).get("env")).items():
+                env = _as_map(_as_map(_as_map(settings[section]).get(name)).get("env"))
+                if "secure" in _as_map(value) and variable in env:
+                    env[variable] = pulumi.Output.secret(env[variable])
+
+
+def _as_map(value: Any) -> dict[str, Any]:
+    """Values of the wrong shape are reported later, with all the other faults."""
+    return value if isinstance(value, dict) else {}
+
+
+def _stack_file_folder() -> Path:
+    """The program runs in the project's `main` folder, and older engines don't say where the project is."""
+    folder, keys = find_project(Path(pulumi.runtime.get_root_directory() or Path.cwd()))
+    return folder / str(keys.get("stackConfigDir", ""))

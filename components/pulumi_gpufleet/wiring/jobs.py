@@ -1,0 +1,201 @@
+"""Schedule, then the volumes, their attachments and the jobs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import pulumi
+
+from gpufleet.errors import GpufleetError
+from gpufleet.planning.codec import encode
+from gpufleet.planning.ledger import refreshed
+from gpufleet.planning.model import wants
+from gpufleet.planning.model.cloud import RETAIN_TAG, Account, Disk
+from gpufleet.planning.model.decision import Decision
+from gpufleet.planning.model.runs import Run, Timetable
+from gpufleet.planning.model.tasks import TaskReport
+from gpufleet.planning.mounting import zones_beside
+from gpufleet.planning.releasing import ended_by_launch, ended_by_offers
+from gpufleet.planning.tasks import task_of
+from gpufleet.planning.timetabling import Agenda
+from gpufleet.resources.clouds import login_only
+from gpufleet.resources.job import Job, JobArgs
+from gpufleet.resources.schedule import Schedule, ScheduleArgs
+from gpufleet.resources.visits import address_of, keys_for
+from gpufleet.resources.volume import Volume, VolumeArgs
+from gpufleet.resources.volume_attachment import Mounted, VolumeAttachment, VolumeAttachmentArgs
+from pulumi_gpufleet.wiring.capacity import Capacity
+from pulumi_gpufleet.wiring.engine import decided, result_of, under
+from pulumi_gpufleet.wiring.setup import Setup, stack_tag
+
+
+@dataclass
+class Scheduled:
+    timetable: Timetable = field(default_factory=Timetable)
+    disks: dict[str, Disk] = field(default_factory=dict)
+    devices: dict[tuple[str, str], str] = field(default_factory=dict)  # by volume and node
+
+
+async def schedule(
+    setup: Setup, parent: pulumi.Resource, capacities: Sequence[Capacity], decision: Decision | None
+) -> Scheduled:
+    """`decision` is that of an Offers which knew these jobs."""
+    return await _Wiring(setup, parent, capacities).run(decision)
+
+
+class _Wiring:
+    def __init__(self, setup: Setup, parent: pulumi.Resource, capacities: Sequence[Capacity]) -> None:
+        self.setup, self.parent, self.capacities = setup, parent, capacities
+        self.sources = {node.name: source for source in capacities for node in source.nodes if not node.bare}
+        self.offers = [source.offers for source in capacities]
+        self.done = Scheduled()
+
+    async def run(self, decision: Decision | None) -> Scheduled:
+        setup = self.setup
+        accounts = {
+            source.owner: {backend: login_only(account) for backend, account in source.accounts.items()}
+            for source in self.capacities
+        }
+        args = ScheduleArgs(self._agenda(decision), accounts, setup.wants.timeouts)
+        keys = {name: key for source in self.capacities for name, key in source.keyring.items()}
+        shims = [source.resources[node][-1] for node, source in self.sources.items()]
+        opts = under(self.parent, setup.claim, *self.offers, *shims)
+        self.schedule, timetable = await decided(
+            lambda box: Schedule(setup.name, args, opts, keys=keys, mailbox=box), Timetable
+        )
+        self.nodes = {node.place: node for node in timetable.nodes}
+        self.done = Scheduled(timetable, dict(args.agenda.disks))
+
+        volumes = await self._volumes()
+        attachments = self._attachments(volumes)
+        jobs = {
+            job.name: self._job(job, attachments) for job in setup.wants.jobs if job.name in timetable.runs
+        }
+        for key, attachment in attachments.items():
+            if mounted := await result_of(attachment, Mounted):
+                self.done.devices[key] = mounted.attachment.name
+        runs = {
+            job.name: await self._as_started(job, jobs[job.name])
+            for job in setup.wants.jobs
+            if job.name in jobs
+        }
+        self.done.timetable = replace(timetable, runs=runs)
+        return self.done
+
+    def _agenda(self, decision: Decision | None) -> Agenda:
+        setup = self.setup
+        everyone = [node for source in self.capacities for node in source.nodes]
+        nodes = tuple(node for node in everyone if not node.bare)
+        agenda = Agenda(setup.owner, setup.wants.jobs, nodes, fleet_envs=setup.env_fingerprints)
+        if decision is None:
+            return agenda
+        if decision.volumes != setup.wants.volumes:  # the engine skipped Offers, which judges such edits
+            raise GpufleetError("The stack's volumes have changed. Run without --target.")
+        ended = [node for node in decision.leaving if node.status == "terminated"]
+        ended += ended_by_offers(decision, setup.wants)
+        ended += [
+            node for fleet in setup.wants.cloud_fleets for node in ended_by_launch(decision, fleet.name)
+        ]
+        return replace(
+            agenda,
+            ended=tuple(node.place for node in ended),
+            volumes=setup.wants.volumes,
+            disks=decision.disks,
+            spare_zones=zones_beside(decision.spare_zones, setup.wants.volumes, everyone),
+            finished={job: run for job, run in decision.runs.items() if run.finished},
+            unplaced=decision.unplaced,
+        )
+
+    async def _volumes(self) -> dict[str, Volume]:
+        setup, volumes = self.setup, {}
+        accounts = {name: account for source in self.capacities for name, account in source.accounts.items()}
+        for volume in setup.wants.volumes:
+            if site := self.done.timetable.disks.get(volume.name):
+                found = self.done.disks.get(volume.name)
+                # A preview may not know the backend.
+                account = accounts.get(volume.backend) or Account(volume.backend)
+                tags = {
+                    **volume.tags,
+                    **account.tags,
+                    **stack_tag(),
+                    RETAIN_TAG: str(bool(volume.retain)).lower(),
+                }
+                args = VolumeArgs(
+                    setup.owner, volume, login_only(account), site, tags, setup.wants.timeouts, found
+                )
+                volumes[volume.name] = Volume(setup.child(volume.name), args, under(setup.root, *self.offers))
+        for name, resource in volumes.items():
+            if (disk := await result_of(resource, Disk)) and name not in self.done.disks:
+                self.done.disks[name] = disk
+        return volumes
+
+    def _attachments(self, volumes: Mapping[str, Volume]) -> dict[tuple[str, str], VolumeAttachment]:
+        specs = {volume.name: volume for volume in self.setup.wants.volumes}
+        attachments = {}
+        first: dict[str, VolumeAttachment] = {}  # the others wait for it, or two hosts would format one disk
+        for mount in self.done.timetable.mounts:
+            node, volume, disk = (
+                self.nodes[mount.place],
+                specs[mount.volume],
+                self.done.disks.get(mount.volume),
+            )
+            source = self.sources[node.name]
+            args = VolumeAttachmentArgs(
+                address=address_of(
+                    node, self.setup.owner, source.accounts[node.backend], self.setup.wants.timeouts
+                ),
+                volume=volume.name,
+                disk=disk.ref if disk else None,
+                size_gb=volume.size_gb or (disk.size_gb if disk else None),
+                ours=not volume.volume_id,
+                read_only=mount.read_only,
+                force_detach=volume.force_detach,
+                reachable=node.reachable is not False,
+                ready=mount.ready,
+            )
+            earlier = volumes[volume.name], first.get(volume.name), *source.resources[node.name]
+            opts = under(self.parent, self.schedule, *earlier)
+            name = self.setup.child(f"{volume.name}@{node.name}")
+            keys = keys_for(node.route, source.keyring)
+            attachments[volume.name, node.name] = VolumeAttachment(name, args, opts, keys=keys)
+            if args.reachable:
+                first.setdefault(volume.name, attachments[volume.name, node.name])
+        return attachments
+
+    def _job(self, job: wants.Job, attachments: Mapping[tuple[str, str], VolumeAttachment]) -> dict[int, Job]:
+        setup, run = self.setup, self.done.timetable.runs[job.name]
+        numbers = [number for number, rank in enumerate(run.ranks) if rank.place in self.nodes]
+        ranks: dict[int, Job] = {}
+        for number in reversed(numbers) if job.startup_order == "workers-first" else numbers:
+            rank = run.ranks[number]
+            node = self.nodes[rank.place]
+            source = self.sources[node.name]
+            payload = ""
+            if rank.active and not run.finished and run.fingerprint == job.fingerprint:
+                env = setup.envs[node.fleet].values
+                payload = encode(task_of(job, setup.programs[job.name], run, number, setup.owner, env))
+            address = address_of(node, setup.owner, source.accounts.get(node.backend), setup.wants.timeouts)
+            args = JobArgs(address, setup.owner, run.task_id(number), setup.files.get(job.name, ""))
+            earlier: list[Job | None] = []
+            if job.startup_order == "master-first":
+                earlier = [ranks.get(0)]
+            elif job.startup_order == "workers-first" and number == 0:
+                earlier = list(ranks.values())
+            mounts = [attachments.get((volume, node.name)) for volume in rank.volumes]
+            opts = under(
+                self.parent, self.schedule, *source.resources[node.name], *mounts, *earlier, *setup.sources
+            )
+            name = setup.child(f"{job.name}.{number}" if number else job.name)
+            ranks[number] = Job(name, args, opts, keys=keys_for(node.route, source.keyring), payload=payload)
+        return ranks
+
+    async def _as_started(self, job: wants.Job, ranks: Mapping[int, Job]) -> Run:
+        """A rank that Schedule has not seen yet, as the shim answered when it got it."""
+        run, seen = self.done.timetable.runs[job.name], {}
+        for number, resource in ranks.items():
+            report = await result_of(resource, TaskReport)
+            if report and run.ranks[number].state == "assigned" and report.id == run.task_id(number):
+                seen[number] = self.nodes[run.ranks[number].place], report
+        if not seen:
+            return run
+        started = refreshed(run, job, seen, now=0.0)
+        return replace(started, reason=run.reason or started.reason)

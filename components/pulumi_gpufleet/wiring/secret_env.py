@@ -1,0 +1,38 @@
+"""Treats a secret written straight into `env` as one of `secrets`, so rotating it restarts nothing."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import pulumi
+
+
+async def with_env_secrets_named(config: Mapping[str, Any]) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+
+    async def reference(value: Any, *path: str) -> Any:
+        if not (isinstance(value, pulumi.Output) and await value.is_secret()):
+            return value
+        # A job's fingerprint covers this name.
+        name = "env-" + hashlib.sha256(repr(path).encode()).hexdigest()[:16]
+        named[name] = value
+        return f"${{{{ secrets.{name} }}}}"
+
+    async def entry(section: str, name: str, item: Any) -> Any:
+        if not (isinstance(item, Mapping) and isinstance(env := item.get("env"), Mapping)):
+            return item
+        return {
+            **item,
+            "env": {key: await reference(value, section, name, key) for key, value in env.items()},
+        }
+
+    result = dict(config)
+    for section in ("fleets", "jobs"):
+        if isinstance(entries := config.get(section), Mapping):
+            result[section] = {name: await entry(section, name, item) for name, item in entries.items()}
+    own = config.get("secrets") or {}
+    if named and isinstance(own, pulumi.Output):
+        result["secrets"] = own.apply(lambda values: {**values, **named})
+    elif named and isinstance(own, Mapping):
+        result["secrets"] = {**own, **named}
+    return result

@@ -1,0 +1,1 @@
+"""Dynamic resources. Pulumi state names these modules and classes, so they never move."""

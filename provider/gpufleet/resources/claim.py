@@ -1,0 +1,59 @@
+"""The stack's identity: made first and deleted last."""
+
+import importlib
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from gpufleet.resources.base import Props, Provider, Resource, pack
+from gpufleet.resources.declared import declare
+
+
+@dataclass(frozen=True)
+class ClaimArgs:
+    needs_key: bool = False
+    preview: bool = False
+    backends: tuple[str, ...] = ()  # that the fleets may buy from
+
+
+@dataclass(frozen=True)
+class Identity:
+    owner: str  # on every cloud resource and every task
+    salt: str = field(repr=False)  # keys the fingerprints, which would otherwise let `env` values be guessed
+    private_key: str | None = field(default=None, repr=False)
+
+
+class ClaimProvider(Provider[ClaimArgs]):
+    args_type = ClaimArgs
+
+    def decide(self, old: Props[ClaimArgs] | None, new: Props[ClaimArgs]) -> dict[str, str]:
+        identity = (
+            old.need("payload", Identity) if old else Identity(secrets.token_hex(6), secrets.token_hex(16))
+        )
+        if old:
+            declare("earlier claim", identity.owner)
+        if new.args.needs_key and not identity.private_key:
+            identity = replace(identity, private_key=_new_key(new.args))
+        return {"payload": pack(identity), "owner": identity.owner}
+
+    def has_work(self, old: Props[ClaimArgs], new: Props[ClaimArgs]) -> bool:
+        return old.differs(new, "payload")
+
+
+def _new_key(args: ClaimArgs) -> str:
+    if args.preview:  # a key takes long to make, and no machine could hold one that is never stored
+        return "made by the update"
+    from gpufleet.hosts.keys import new_private_key
+
+    with ThreadPoolExecutor(1) as pool:
+        key = pool.submit(new_private_key)
+        # That frees the interpreter, so what the launch needs can load meanwhile.
+        for module in ("resources.offers", *(f"clouds.{backend}" for backend in args.backends)):
+            with suppress(ImportError):  # a missing SDK is explained where it is used
+                importlib.import_module(f"gpufleet.{module}")
+    return key.result()
+
+
+class Claim(Resource, module="gpufleet", name="Claim"):
+    provider_type = ClaimProvider

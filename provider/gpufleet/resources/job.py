@@ -1,0 +1,75 @@
+"""One rank of one run of a job, on its node."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from gpufleet.hosts import uploads
+from gpufleet.hosts.errors import HostError, Unreachable
+from gpufleet.planning.model.tasks import Task, TaskReport
+from gpufleet.resources.base import Props, Provider, Resource, pack, say
+from gpufleet.resources.visits import Address, clean_up, visit
+
+
+@dataclass(frozen=True)
+class JobArgs:
+    address: Address
+    owner: str
+    task_id: str
+    files: str = ""  # a digest of the uploads
+
+
+class JobProvider(Provider[JobArgs]):
+    """The payload is the Task. It is empty where sending it could start what has ended, or is outdated."""
+
+    args_type = JobArgs
+    delete_first = True
+
+    def is_other(self, old: Props[JobArgs], new: Props[JobArgs]) -> bool:
+        return old.args.task_id != new.args.task_id
+
+    def has_work(self, old: Props[JobArgs], new: Props[JobArgs]) -> bool:
+        if old.args.address != new.args.address or old.keys != new.keys:
+            return True
+        task = new.get("payload", Task)
+        delivered = (
+            old.raw.get("result") and old.args.files == new.args.files and old.get("payload", Task) == task
+        )
+        return task is not None and not delivered
+
+    def apply(self, old: Props[JobArgs] | None, new: Props[JobArgs]) -> str | None:
+        """A task that the shim already has is not started again; it keeps the news for its next start."""
+        task = new.get("payload", Task)
+        if task is None:
+            return None
+        try:
+            with (
+                uploads.pack(task.program.uploads) if task.program.uploads else nullcontext() as files,
+                visit(new.args.address, new.keys) as shim,
+            ):
+                return pack(shim.start(task, files))
+        except Unreachable as error:
+            say(f"warning: job {task.job} was not sent, and waits for the next `up`: {error}")
+            return None
+
+    def remove(self, old: Props[JobArgs]) -> None:
+        args = old.args
+        clean_up(
+            args.address,
+            old.keys,
+            f"job {args.task_id}",
+            lambda shim: shim.remove(args.owner, [args.task_id]),
+        )
+
+    def refresh(self, old: Props[JobArgs]) -> dict[str, str]:
+        args, known = old.args, old.get("result", TaskReport)
+        try:
+            with visit(args.address, old.keys) as shim:
+                tasks = shim.observe().tasks
+        except HostError:
+            return {}  # its Shim says so
+        task = next((task for task in tasks if (task.owner, task.id) == (args.owner, args.task_id)), None)
+        return {"result": pack(task)} if task and known and not task.active else {}
+
+
+class Job(Resource, module="gpufleet", name="Job"):
+    provider_type = JobProvider

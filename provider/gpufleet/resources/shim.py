@@ -1,0 +1,65 @@
+"""Keeps the shim on one node."""
+
+from dataclasses import dataclass, replace
+
+from gpufleet.hosts.survey import sight
+from gpufleet.planning.model.nodes import Answer, holder
+from gpufleet.planning.roster import keeping_pins
+from gpufleet.resources.base import Props, Provider, Resource, pack
+from gpufleet.resources.declared import declare, is_declared
+from gpufleet.resources.visits import Address, clean_up, visit
+
+
+@dataclass(frozen=True)
+class ShimArgs:
+    address: Address
+    install: bool = False  # the node answers, and its shim is missing, of another version or down
+
+
+class ShimProvider(Provider[ShimArgs]):
+    args_type = ShimArgs
+
+    def decide(self, old: Props[ShimArgs] | None, new: Props[ShimArgs]) -> dict[str, str]:
+        address = new.args.address
+        declare("shim", address.owner, address.node, _home(address))
+        if old is None or address.machine is None or self.is_other(old, new):
+            return {}
+        route = keeping_pins(address.route, old.args.address.route)
+        return {"args": pack(replace(new.args, address=replace(address, route=route)))}
+
+    def is_other(self, old: Props[ShimArgs], new: Props[ShimArgs]) -> bool:
+        return _home(old.args.address) != _home(new.args.address)
+
+    def has_work(self, old: Props[ShimArgs], new: Props[ShimArgs]) -> bool:
+        return new.args.install or old.args.address != new.args.address or old.keys != new.keys
+
+    def apply(self, old: Props[ShimArgs] | None, new: Props[ShimArgs]) -> None:
+        address = new.args.address
+        if new.args.install:
+            with visit(address, new.keys) as shim:
+                shim.install(holder(address.owner, address.node))
+
+    def remove(self, old: Props[ShimArgs]) -> None:
+        address = old.args.address
+        if is_declared("shim", address.owner, address.node, _home(address)):
+            return
+        clean_up(
+            address, old.keys, "the shim", lambda shim: shim.uninstall(holder(address.owner, address.node))
+        )
+
+    def refresh(self, old: Props[ShimArgs]) -> dict[str, str]:
+        """A host that doesn't answer is marked, never dropped."""
+        address = old.args.address
+        sighting = address.route and sight(address.route, old.keys, address.timeouts.connect)
+        state = "reachable" if isinstance(sighting, Answer) else "unreachable"
+        return {} if state == old.raw.get("state", "reachable") else {"state": state}
+
+
+def _home(address: Address) -> tuple[str, str | None]:
+    """Each user of a host has a shim of their own."""
+    target = address.route.target if address.route and not address.machine else None
+    return address.place, target.user if target else None
+
+
+class Shim(Resource, module="gpufleet", name="Shim"):
+    provider_type = ShimProvider

@@ -1,0 +1,70 @@
+"""Removes what is made on the side, such as a security group, from places that end up with no machine."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+from gpufleet.clouds import teardown
+from gpufleet.clouds.errors import CloudError
+from gpufleet.clouds.launch_run import Site
+from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel, patiently
+from gpufleet.planning.model.cloud import Account
+from gpufleet.planning.model.decision import Decision
+from gpufleet.planning.model.wants import Wants
+from gpufleet.planning.releasing import ended_by_offers
+from gpufleet.planning.roster import has_ended
+from gpufleet.resources.base import say
+from gpufleet.resources.clouds import cloud_of
+
+_lock = threading.Lock()
+_launching: list[object] = []
+_to_clear: dict[tuple[str, Site], Account] = {}
+
+
+@contextmanager
+def clearing_after(owner: str, accounts: Mapping[str, Account]) -> Iterator[set[Site]]:
+    """Around a launch, which adds the sites that it tried in vain.
+
+    Fleets share their helpers, so the last launch to end clears up for all, and none starts meanwhile.
+    """
+    sites: set[Site] = set()
+    with _lock:
+        _launching.append(None)
+    try:
+        yield sites
+    finally:
+        with _lock:
+            _launching.pop()
+            _to_clear.update({(owner, site): accounts[site[0]] for site in sites})
+            if not _launching:
+                in_parallel(lambda key: _clear(_to_clear.pop(key), key[1][1], key[0]), list(_to_clear))
+
+
+def _clear(account: Account, region: str, owner: str) -> None:
+    cloud = cloud_of(account)
+    try:
+        if all(map(has_ended, patiently(partial(cloud.machines, region, owner), SYSTEM_CLOCK))):
+            for leftover in patiently(partial(cloud.leftovers, region, owner), SYSTEM_CLOCK):
+                if leftover.owner == owner and not leftover.in_use:
+                    patiently(partial(cloud.delete_leftover, leftover), SYSTEM_CLOCK)
+    except CloudError as error:
+        say(f"What the attempt in {region} made on the side stays until `pulumi destroy`: {error}")
+
+
+def dropped_clusters(before: Decision, wants: Wants) -> set[str]:
+    """Fleets that were removed since the last run ordered them, which may have been interrupted."""
+    fleets = {fleet.name for fleet in wants.cloud_fleets}
+    return {name for name, order in before.orders.items() if order.cluster and name not in fleets}
+
+
+def delete_unowned_groups(before: Decision, decision: Decision, wants: Wants, owner: str) -> None:
+    """Their groups, but for those whose machines an Instance ends later: they have a PlacementGroup too."""
+    ended = ended_by_offers(decision, wants)
+    fleets = dropped_clusters(before, wants) - {node.fleet for node in decision.leaving if node not in ended}
+    for territory in decision.territories if fleets else ():
+        cloud = cloud_of(territory.account)
+        for region in territory.regions:
+            for group in patiently(partial(cloud.groups, region, owner), SYSTEM_CLOCK):
+                if group.owner == owner and group.fleet in fleets:
+                    teardown.delete_group(cloud, group.ref, wants.timeouts, SYSTEM_CLOCK)

@@ -1,0 +1,3 @@
+import pulumi_gpufleet
+
+pulumi_gpufleet.from_config()

@@ -1,0 +1,19 @@
+from gpufleet.hosts.keys import public_key
+from gpufleet.resources.base import FORMAT, pack, unpack
+from gpufleet.resources.claim import ClaimArgs, ClaimProvider, Identity
+
+
+def checked(olds, **args):
+    return ClaimProvider().check(olds, {"format": FORMAT, "args": pack(ClaimArgs(**args))}).inputs
+
+
+def test_a_preview_makes_no_key_but_shows_that_the_update_will():
+    keyless = checked({})
+    previewed = checked(keyless, needs_key=True, preview=True)
+    assert "PRIVATE KEY" not in previewed["payload"]
+    assert ClaimProvider().diff("claim", keyless, previewed).changes
+
+    updated = checked(keyless, needs_key=True, backends=("aws", "not_installed"))
+    assert public_key(unpack(updated["payload"], Identity).private_key).startswith("ssh-rsa ")
+    again = checked(updated, needs_key=True, preview=True)
+    assert not ClaimProvider().diff("claim", updated, again).changes

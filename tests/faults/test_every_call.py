@@ -1,0 +1,146 @@
+"""Each changing cloud call of an `up` and of a `destroy` goes wrong, on every cloud.
+
+Every call fails, loses its reply and is followed by a crash; a quarter of them are also denied.
+The next command is `up` or `destroy` by turns. ALL_FAULTS=1 tries every fault at every call by itself, with
+both commands after it, which takes several times as long. FAULT_SEED=N varies the rest.
+"""
+
+import os
+
+import pytest
+
+from tests.faults.world import JOBS, NODES
+
+ALL = bool(os.environ.get("ALL_FAULTS"))
+SEED = int(os.environ.get("FAULT_SEED", 0))
+FEWEST_CALLS = 7  # of any cloud; a sweep that ends sooner has stopped reaching them
+MOST_CALLS = 40
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")]
+
+
+def recover_by_up(world, kind, number):
+    """Like its twin, it returns whether either command got as far as the fault."""
+    with world.disturbed(kind, number) as struck:
+        world.engine.up()
+        reached = struck()
+    assert world.engine.up() is None
+    world.assert_converged()
+    assert sorted(world.hosts.started) == JOBS
+
+    with world.disturbed(kind, number) as struck:
+        error = world.engine.destroy()
+        reached |= struck()
+    if error:
+        up_after_half_a_destroy(world)
+        assert world.engine.destroy() is None
+    world.assert_empty()
+    return reached
+
+
+def up_after_half_a_destroy(world):
+    disks = world.rig.disks()
+    error = world.engine.up()
+    if error and not disks:
+        # Jobs never get an empty disk in place of one that the stack remembers.
+        assert "volumes.data: its disk" in error and "no longer exists" in error
+        assert world.rig.disks() == []
+    else:
+        assert error is None
+        world.assert_converged()
+        assert disks in ([], world.rig.disks())
+
+
+def recover_by_destroy(world, kind, number):
+    with world.disturbed(kind, number) as struck:
+        world.engine.up()
+        reached = struck()
+    assert world.engine.destroy() is None
+    world.assert_empty()
+
+    assert world.engine.up() is None
+    with world.disturbed(kind, number) as struck:
+        error = world.engine.destroy()
+        reached |= struck()
+    if error:
+        assert world.engine.destroy() is None
+    world.assert_empty()
+    return reached
+
+
+def in_turn(new_world, kind, stride=1):
+    """Moves the fault on until no command reaches it, and returns that place."""
+    ways = [recover_by_up, recover_by_destroy]
+    for number in range(1, MOST_CALLS) if ALL else range(1 + SEED % stride, MOST_CALLS, stride):
+        reached = False
+        for recover in ways if ALL else [ways[(number + SEED) % 2]]:
+            print(f"--- {kind} at {number}: {recover.__name__}")
+            reached |= recover(new_world(f"{SEED} {kind} {number}"), kind, number)
+        if not reached:
+            return number
+    raise AssertionError(f"a command made {MOST_CALLS} changing calls")
+
+
+def test_a_crash_after_any_call_leaks_nothing(new_world):
+    assert in_turn(new_world, "crash") > FEWEST_CALLS
+
+
+@pytest.mark.parametrize("kind", ["deny", "fail", "lose"] if ALL else ["deny"])
+def test_one_bad_call_leaks_nothing(new_world, kind):
+    assert in_turn(new_world, kind, stride=4) > FEWEST_CALLS
+
+
+@pytest.mark.parametrize("backend", ["aws"])  # the steps are the same on every cloud
+def test_a_crash_before_any_step_is_recorded_leaks_nothing(new_world):
+    assert in_turn(new_world, "unrecorded") > 12
+
+
+@pytest.mark.parametrize("kind", ["fail", "lose"])
+def test_a_passing_fault_in_every_call_is_ridden_out(new_world, kind):
+    world = new_world(f"{SEED} {kind}")
+    struck = world.disturb_every_first_try(kind)
+
+    assert world.engine.up() is None
+    world.assert_converged()
+    assert len(world.rig.machine_by_id) == NODES, "none was bought twice"
+    assert sorted(world.hosts.started) == JOBS
+
+    assert world.engine.destroy() is None
+    world.assert_empty()
+    assert len(struck) >= 2 * FEWEST_CALLS
+
+
+def test_a_fleet_that_is_removed_after_a_crash_takes_its_machines_along(new_world):
+    world = new_world(SEED)
+    with world.disturbed("unrecorded", 3):
+        world.engine.up()
+    assert world.engine.steps[-1].startswith("create Launch") and len(world.rig.machines()) == NODES
+
+    world.rig.polls += world.rig.hidden_polls  # editing takes longer than listings lag
+    world.engine.config.update(fleets={}, jobs={}, volumes={})
+    assert world.engine.up() is None
+    assert (world.rig.machines(), world.rig.groups()) == ([], [])
+
+
+def test_machines_that_vanish_before_the_next_up_sees_them_are_replaced_by_others(new_world):
+    """The same order would make the same names, and so pass the new machines off as the old ones."""
+    world = new_world(SEED)
+    assert world.engine.up() is None
+    old = {machine.id for machine in world.rig.machines()}
+    for machine_id in old:
+        world.rig.vanish(machine_id)
+    getattr(world.rig, "operations", {}).clear()  # GCP forgets its request ids after a while
+
+    assert world.engine.up() is None
+    world.assert_converged()
+    assert old.isdisjoint(machine.id for machine in world.rig.machines())
+
+
+def test_up_ends_only_when_the_next_command_can_find_its_machines(new_world):
+    """A machine can answer SSH before the cloud lists it."""
+    world = new_world(SEED)
+    world.rig.hidden_polls, world.rig.boot_polls = 8, 0
+    assert world.engine.up() is None
+    assert all(map(world.rig.visible, world.rig.machines()))
+    assert world.engine.destroy() is None
+    world.assert_empty()
