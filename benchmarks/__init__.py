@@ -1,0 +1,1 @@
+"""Speed, memory and quality figures, each beside a reference from the same run."""

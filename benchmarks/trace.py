@@ -1,0 +1,100 @@
+"""Alibaba's GPU cluster trace (cluster-trace-gpu-v2023) as hosts and jobs, and as files to plan."""
+
+import csv
+import json
+import random
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+
+import yaml
+
+from gpufleet.planning.blocks import block_count
+from gpufleet.planning.model.hardware import Gpu, Shape
+from gpufleet.planning.model.placement import Host
+from gpufleet.planning.model.requirements import Requirements, Span
+from gpufleet.planning.model.wants import Job
+
+JOB_LISTS = ("default", "gpuspec33", "multigpu50")
+_GPU_MEMORY_MIB = 16384  # the trace gives none, and no job asks for any
+
+
+@dataclass(frozen=True)
+class Case:
+    hosts: tuple[Host, ...]
+    jobs: tuple[Job, ...]  # in the order of submission
+
+
+def cluster(data: Path, job_list: str, hosts: int, demand: float) -> Case:
+    """A seeded sample of the hosts, and jobs that ask for `demand` times their GPUs."""
+    machines = tuple(_host(row) for row in _shuffled(data / "trace/openb_node_list_gpu_node.csv")[:hosts])
+    wanted = demand * sum(len(host.shape.gpus) for host in machines)
+    jobs: list[Job] = []
+    for row in cycle(_job_rows(data, job_list)):
+        if wanted <= 0:
+            break
+        jobs.append(_job(row, len(jobs)))
+        wanted -= int(row["num_gpu"])
+    return Case(machines, tuple(jobs))
+
+
+def some_jobs(data: Path, job_list: str, count: int) -> tuple[Job, ...]:
+    return tuple(_job(row, number) for number, row in enumerate(_job_rows(data, job_list)[:count]))
+
+
+def write_case(case: Case, folder: Path) -> tuple[Path, Path]:
+    """Returns the stack file and the inventory."""
+    stack, inventory = folder / "Pulumi.trace.yaml", folder / "inventory.json"
+    jobs = {job.name: {"commands": ["true"], "resources": _resources(job.requirements)} for job in case.jobs}
+    stack.write_text(yaml.safe_dump({"config": {"gpufleet:jobs": jobs}}))
+    inventory.write_text(json.dumps([_entry(host) for host in case.hosts]))
+    return stack, inventory
+
+
+def _shuffled(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    random.Random(0).shuffle(rows)
+    return rows
+
+
+def _job_rows(data: Path, job_list: str) -> list[dict[str, str]]:
+    return _shuffled(data / f"trace/openb_pod_list_{job_list}.csv")
+
+
+def _host(row: dict[str, str]) -> Host:
+    gpus = tuple(Gpu("nvidia", row["model"], _GPU_MEMORY_MIB, index) for index in range(int(row["gpu"])))
+    shape = Shape(int(row["cpu_milli"]) // 1000, int(row["memory_mib"]), gpus)
+    return Host(row["sn"], "inventory", shape, block_count(shape, "auto"))
+
+
+def _job(row: dict[str, str], number: int) -> Job:
+    """A share of one GPU counts as the whole GPU."""
+    models = tuple(sorted(set(row["gpu_spec"].split("|")))) if row.get("gpu_spec") else None
+    requirements = Requirements(
+        cpus=Span(max(1, -(-int(row["cpu_milli"]) // 1000))),
+        memory_mib=Span(max(1, int(row["memory_mib"]))),
+        gpu_count=Span(int(row["num_gpu"])),
+        gpu_names=models,
+    )
+    return Job(f"job-{number}", requirements)
+
+
+def _resources(wanted: Requirements) -> dict[str, object]:
+    gpu = {
+        "count": f"{wanted.gpu_count.min}..",
+        **({"name": list(wanted.gpu_names)} if wanted.gpu_names else {}),
+    }
+    return {"cpu": f"{wanted.cpus.min}..", "memory": f"{wanted.memory_mib.min}MB..", "gpu": gpu}
+
+
+def _entry(host: Host) -> dict[str, object]:
+    shape = host.shape
+    gpus = [{"name": gpu.name, "memory_mib": gpu.memory_mib} for gpu in shape.gpus]
+    return {
+        "name": host.name,
+        "cpus": shape.cpus,
+        "memory_mib": shape.memory_mib,
+        "gpus": gpus,
+        "blocks": "auto",
+    }
