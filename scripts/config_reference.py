@@ -1,0 +1,244 @@
+"""Writes docs/configuration.md from the models: python scripts/config_reference.py"""
+
+from pathlib import Path
+
+from gpufleet.spec import yaml_file
+from gpufleet.spec.backends import CLOUDS, BackendSpec, NetworkIds
+from gpufleet.spec.buying import Buying, RetrySpec
+from gpufleet.spec.fleets import CLOUD_KEYS, FleetSpec
+from gpufleet.spec.forms import MOST_NODES
+from gpufleet.spec.job_parts import (
+    FileSpec,
+    FleetRef,
+    InstanceRef,
+    MountSpec,
+    PortSpec,
+    RegistryAuth,
+    RepoSpec,
+)
+from gpufleet.spec.jobs import JobSpec
+from gpufleet.spec.resources import CpuSpec, GpuSpec, ResourcesSpec
+from gpufleet.spec.section import Section
+from gpufleet.spec.ssh import HostSpec, JumpSpec, SshConfig
+from gpufleet.spec.stack import StackKeys, TimeoutsSpec
+from gpufleet.spec.volumes import VolumeSpec
+
+PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
+
+
+def table(model: type[Section], without: type[Section] = Section, prefix: str = "") -> str:
+    rows = ["| Key | Default | Meaning |", "|---|---|---|"]
+    for name, field in model.model_fields.items():
+        if name not in without.model_fields:
+            default = "required" if field.is_required() else written(field.json_schema_extra["written"])
+            rows.append(f"| `{prefix}{name}` | {default} | {field.description} |")
+    return "\n".join(rows)
+
+
+def written(default: object) -> str:
+    """A default of one word is a value, and a longer one is prose."""
+    if default is None:
+        return ""
+    text = str(default).lower() if isinstance(default, bool) else str(default)
+    return text if " " in text or "`" in text or text in ("all", "any", "detected") else f"`{text}`"
+
+
+def cloud_tables() -> str:
+    own_keys = {name: model for name, model in CLOUDS.items() if model is not BackendSpec}
+    return "\n\n".join(
+        f"`{name}` also has:\n\n{table(model, BackendSpec)}" for name, model in own_keys.items()
+    )
+
+
+def code(names) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def page() -> str:
+    return f"""\
+<!-- Written by scripts/config_reference.py. Edit that script or the models, then run it. -->
+
+# Configuration
+
+A stack is declared under `config:` in its `Pulumi.<stack>.yaml`. `gpufleet validate FILE` lists every fault in
+one, and `gpufleet schema` prints a JSON Schema for editors.
+
+```yaml
+config:
+  gpufleet:backends:
+    aws: {{regions: [us-west-2]}}
+  gpufleet:budget: 40
+  gpufleet:fleets:
+    pool:
+      nodes: 0..4
+      resources: {{gpu: "L40S:1..4"}}
+      blocks: auto
+  gpufleet:volumes:
+    corpus: {{backend: aws, region: us-west-2, size: 500GB}}
+  gpufleet:jobs:
+    embed:
+      image: pytorch/pytorch
+      commands: [python embed.py]
+      resources: {{gpu: 1}}
+      volumes: ["corpus:/corpus"]
+```
+
+## Top level
+
+{table(StackKeys, prefix="gpufleet:")}
+
+A relative path starts from the file that holds it. A key with no value is the same as no key. In a filter such
+as `regions`, no key allows anything and `[]` allows nothing.
+
+### `timeouts`
+
+{table(TimeoutsSpec)}
+
+## Forms
+
+| Form | Examples | Notes |
+|---|---|---|
+| Name | `train-2` | Up to 41 lower-case letters, digits and hyphens, starting with a letter |
+| Range | `4`, `2..8`, `2..`, `..8`, `{{min: 2, max: 8}}` | One number is exact |
+| Size | `512MB`, `24GB`, `1.5TiB`, `100` | A bare number is GB. Units step by 1024, with or without the `i`. Each end of a range has its own unit. |
+| Duration | `90`, `45s`, `1h30m`, `3d`, `2w` | A bare number is seconds |
+| Switch | `true`, `false`, `yes`, `no`, `on`, `off` | |
+| List | `[a, b]`, `a` | One item needs no brackets |
+| Tags | `{{team: vision}}` | Names: up to 60 letters, digits, `_`, `-`. Values: up to 256 letters, digits, spaces, `.:/=_-+@` |
+
+Any number may be quoted. Quote text that looks like a number or a date: Pulumi turns `3.10` into `3.1` and
+`010` into `8`. `validate` warns where that would change a variable, a secret, a tag or a command.
+
+### References
+
+| Reference | Allowed in | Gives |
+|---|---|---|
+| `${{{{ secrets.NAME }}}}` | `env`, `registry_auth`, `ssh_key`, `host_key` | An entry of `gpufleet:secrets` |
+| `${{{{ env.NAME }}}}` | `env`, `registry_auth` | A variable of the shell that runs `pulumi`. It is an error if unset. |
+| `${{{{ dstack.node_rank }}}}` | A mount's volume name | The rank, from 0 |
+
+Write `$${{{{` for a literal `${{{{`. Set a secret with `pulumi config set --secret --path gpufleet:secrets.NAME`.
+
+## Backends
+
+`gpufleet:backends` has an entry, which may be empty, for each cloud in use: {code(CLOUDS)}.
+
+{table(BackendSpec)}
+
+{cloud_tables()}
+
+The existing ids of one region in `network`:
+
+{table(NetworkIds)}
+
+## Fleets
+
+A fleet has exactly one of `nodes`, `ssh_config` and `local: true`. It also takes the
+[keys shared with jobs](#keys-of-fleets-and-jobs). Only a cloud fleet takes {code(CLOUD_KEYS)}.
+
+{table(FleetSpec, Buying)}
+
+### `ssh_config`
+
+{table(SshConfig)}
+
+A host and a `proxy_jump` have these keys. A jump host inherits nothing from the fleet.
+
+{table(JumpSpec)}
+
+A host also has:
+
+{table(HostSpec, JumpSpec)}
+
+## Volumes
+
+A volume needs `size` or `volume_id`.
+
+{table(VolumeSpec)}
+
+## Jobs
+
+A job needs `commands` or `image`. It also takes the [keys shared with fleets](#keys-of-fleets-and-jobs). In its
+`backends`, SSH hosts are `remote` and this machine is `local`.
+
+{table(JobSpec, Buying)}
+
+### What starts a job again
+
+| A change to | Effect |
+|---|---|
+| `commands`, `image`, `entrypoint`, `shell`, `user`, `working_dir`, `privileged`, `env` as written, `resources`, `nodes`, `ports`, `volumes`, the paths in `files` and `repos`, `revision` | The job starts again |
+| The value behind a reference or a bare `NAME`, the contents of files, and every other key | Applies at its next start |
+
+Another spelling of the same value, such as `1024GB` for `1TB`, is no change. A `secure:` value in the map
+form of `env` counts as a reference.
+
+### A mount in `volumes`
+
+{table(MountSpec)}
+
+### A port
+
+`8080` and `"*:8080"` take any free port of the host. `"80:8080"` takes port 80.
+
+{table(PortSpec)}
+
+### An entry of `files`
+
+{table(FileSpec)}
+
+### An entry of `repos`
+
+{table(RepoSpec)}
+
+### `registry_auth`
+
+{table(RegistryAuth)}
+
+### An entry of `fleets`
+
+A name, or:
+
+{table(FleetRef)}
+
+### An entry of `instances`
+
+A node's name or hostname, or:
+
+{table(InstanceRef)}
+
+## Keys of fleets and jobs
+
+{table(Buying)}
+
+### `resources`
+
+A fleet with no `resources` has no minimums. Otherwise, and for every job, these defaults apply.
+
+{table(ResourcesSpec)}
+
+`cpu` as a map:
+
+{table(CpuSpec)}
+
+`gpu` as a map:
+
+{table(GpuSpec)}
+
+### `retry`
+
+{table(RetrySpec)}
+
+## Limits
+
+| What | Limit |
+|---|---|
+| A file | {yaml_file.MOST_BYTES >> 20} MiB, and one YAML document |
+| A file with its aliases expanded | {yaml_file.MOST_VALUES:,} values and {yaml_file.MOST_CHARACTERS >> 20} MiB |
+| Nesting | {yaml_file.DEEPEST} levels |
+| `nodes` | {MOST_NODES:,} |
+"""  # noqa: E501
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
