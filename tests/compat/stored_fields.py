@@ -1,0 +1,109 @@
+"""Describes every stored field by where it is stored, since the names of record classes are free."""
+
+import dataclasses
+import types
+import typing
+from functools import cache
+
+from gpufleet.planning.model.access import Keyring, Route
+from gpufleet.planning.model.cloud import Disk
+from gpufleet.planning.model.decision import Decision
+from gpufleet.planning.model.runs import Timetable
+from gpufleet.planning.model.tasks import HostReport, Task, TaskReport, VolumeMount
+from gpufleet.resources.claim import ClaimProvider, Identity
+from gpufleet.resources.instance import InstanceProvider
+from gpufleet.resources.job import JobProvider
+from gpufleet.resources.launch import Delivery, LaunchProvider
+from gpufleet.resources.offers import OffersProvider
+from gpufleet.resources.placement_group import PlacementGroupProvider
+from gpufleet.resources.schedule import ScheduleProvider
+from gpufleet.resources.shim import ShimProvider
+from gpufleet.resources.volume import VolumeProvider
+from gpufleet.resources.volume_attachment import Mounted, VolumeAttachmentProvider
+
+# The props of each resource type, then what the shim's calls take and give, then the CLI's files.
+ROOTS = {
+    "Claim.args": ClaimProvider.args_type,
+    "Claim.payload": Identity,
+    "Offers.args": OffersProvider.args_type,
+    "Offers.keys": Keyring,
+    "Offers.decision": Decision,
+    "Launch.args": LaunchProvider.args_type,
+    "Launch.keys": Keyring,
+    "Launch.result": Delivery,
+    "PlacementGroup.args": PlacementGroupProvider.args_type,
+    "Instance.args": InstanceProvider.args_type,
+    "Shim.args": ShimProvider.args_type,
+    "Shim.keys": Keyring,
+    "Schedule.args": ScheduleProvider.args_type,
+    "Schedule.keys": Keyring,
+    "Schedule.decision": Timetable,
+    "Volume.args": VolumeProvider.args_type,
+    "Volume.result": Disk,
+    "VolumeAttachment.args": VolumeAttachmentProvider.args_type,
+    "VolumeAttachment.keys": Keyring,
+    "VolumeAttachment.result": Mounted,
+    "Job.args": JobProvider.args_type,
+    "Job.keys": Keyring,
+    "Job.payload": Task,
+    "Job.result": TaskReport,
+    "shim.observe.result": HostReport,
+    "shim.start.task": Task,
+    "shim.start.result": TaskReport,
+    "shim.mount.mount": VolumeMount,
+    "cli.ssh.pin": Route,
+}
+
+_hints = cache(typing.get_type_hints)
+
+
+def stored_fields(roots=ROOTS):
+    """Returns the type, allowed values and default of each field that these roots reach, by its path."""
+    return {path: entry for root, kind in roots.items() for path, entry in _entries(root, kind, {})}
+
+
+def _entries(path, kind, default):
+    allows, records = [], []
+    entry = {"type": _type_text(kind, allows, records), **default}
+    yield path, ({**entry, "allows": allows} if allows else entry)
+    assert len(records) <= 1, f"{path} holds several kinds of record, which one path cannot tell apart"
+    for record in records:
+        for field in dataclasses.fields(record):
+            default = _default(field)
+            facts = {"required": True} if default is dataclasses.MISSING else {"default": _plain(default)}
+            yield from _entries(f"{path}.{field.name}", _hints(record)[field.name], facts)
+
+
+def _type_text(kind, allows, records):
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        records.append(kind)
+        return "record"
+    if origin is typing.Literal:
+        allows += args
+        return "literal"
+    parts = ["..." if arg is ... else _type_text(arg, allows, records) for arg in args]
+    if origin in (typing.Union, types.UnionType):
+        return " | ".join(sorted(parts, key=lambda part: (part == "None", part)))
+    if origin:
+        return f"{origin.__name__}[{', '.join(parts)}]"
+    assert kind.__module__ in ("builtins", "pathlib", "pathlib._local"), f"say how {kind} is stored"
+    return "None" if kind is types.NoneType else kind.__name__
+
+
+def _default(field):
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def _plain(value):
+    """Returns a default as it would be stored: a record without its own defaults."""
+    if dataclasses.is_dataclass(value):
+        given = [
+            field.name for field in dataclasses.fields(value) if getattr(value, field.name) != _default(field)
+        ]
+        return {name: _plain(getattr(value, name)) for name in given}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, frozenset):
+        return sorted(map(_plain, value))
+    return [_plain(item) for item in value] if isinstance(value, tuple | list) else value

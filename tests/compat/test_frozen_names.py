@@ -1,0 +1,111 @@
+"""The names and ids by which a stack knows its things again. Each expected value is the first release's."""
+
+import asyncio
+import os
+import re
+from dataclasses import replace
+
+import pulumi
+
+from gpufleet.hosts import uploads
+from gpufleet.planning.failover import Attempt, Place
+from gpufleet.planning.ledger import labels
+from gpufleet.planning.model.access import Hop, Route, stack_key
+from gpufleet.planning.model.cloud import Machine, Ref
+from gpufleet.planning.model.hardware import Gpu, Shape
+from gpufleet.planning.model.nodes import Node, holder
+from gpufleet.planning.model.offers import Offer, Reservation
+from gpufleet.planning.model.orders import Order
+from gpufleet.planning.model.runs import Rank, Run
+from gpufleet.planning.model.tasks import Share, Upload
+from gpufleet.shim import claims, service
+from gpufleet.shim import tasks as shim_tasks
+from gpufleet.shim.folder import Folder
+from pulumi_gpufleet.wiring.secret_env import with_env_secrets_named
+
+OWNER = "0123456789ab"
+OFFER = Offer(
+    "aws", "us-east-1", "p5.48xlarge", Shape(192, 1, (Gpu("nvidia", "H100", 1),) * 8, disk_gb=100), 9
+)
+ROUTE = Route(Hop("GPU.example", "me"), Hop("jump.example", "you", 2222))
+
+
+def test_a_route_is_its_addresses_and_ports():
+    assert ROUTE.identity == "gpu.example:22 via jump.example:2222"
+    assert Route(ROUTE.target).identity == "gpu.example:22"
+    assert Route().identity == "this machine"
+
+
+def test_a_node_is_its_machine_or_else_its_route():
+    machine = Machine(Ref("aws", "r", "z", "i-1"), OWNER, "train", 3, "", "", "", "running", "me", 0)
+    assert machine.name == "train-3"
+    assert Node("train-3", "train", route=ROUTE, machine=machine, offer=OFFER).place == "aws:i-1"
+    assert Node("train-3", "train", offer=OFFER).place == "planned:train-3"
+    assert Node("lab-0", "lab", route=ROUTE).place == "gpu.example:22 via jump.example:2222"
+
+
+def test_offer_keys():
+    assert OFFER.key == "a7ab03ebdc"
+    assert replace(OFFER, shape=Shape(2, 1)).key == "98cd06806c"
+
+
+def test_launch_tokens():
+    def token(offer):
+        attempt = Attempt.of(dict.fromkeys((0, 3), Place(0, offer, "us-east-1a")))
+        return attempt.token(OWNER, Order("train", generation=2), 1)
+
+    held = Reservation("cr-1", "aws", "us-east-1", "us-east-1a", "p5.48xlarge", "active", 2, 2)
+    assert token(replace(OFFER, spot=True)) == "c5f54560d8839ff1892947f49ff6ebf1"
+    assert token(replace(OFFER, reservation=held)) == "4efc13030f3551caadb229c59ac22024"
+
+
+def test_task_ids_and_labels():
+    rank = Rank("train-0", "aws:i-1", Share((0,), (), (), 1), ("data", "logs"), fleet_env="e1")
+    run = Run("tune", "f1", (rank, rank), serial=7)
+    assert run.task_id(1) == "tune-7-1"
+    assert labels(run, 1) == {
+        "serial": "7",
+        "rank": "1",
+        "ranks": "2",
+        "fingerprint": "f1",
+        "fleet_env": "e1",
+        "volumes": '["data", "logs"]',
+    }
+
+
+def test_holders_and_the_name_of_a_stacks_key():
+    assert holder(OWNER, "train-0") == "0123456789ab/train-0"
+    assert stack_key(OWNER) == "stack-0123456789ab"
+
+
+def test_the_name_of_a_secret_in_env():
+    async def named():
+        return await with_env_secrets_named({"jobs": {"tune": {"env": {"KEY": pulumi.Output.secret("x")}}}})
+
+    assert asyncio.run(named())["jobs"]["tune"]["env"] == {"KEY": "${{ secrets.env-536a50bf8675d269 }}"}
+
+
+def test_the_digest_of_a_jobs_files(tmp_path):
+    (tmp_path / "notes").write_text("text")
+    (tmp_path / "run").touch(0o700)
+    (tmp_path / "link").symlink_to("notes")
+    digest = uploads.digest([Upload(str(tmp_path), "code")])
+    assert digest == "be2d3f691b351ae22806f6fcdc5ec792f1321edcc48c8690b14cd02baf9d3d0a"
+
+
+def test_the_shims_unit_folder_and_container_names():
+    folder = Folder("/home/me/.gpufleet")
+    task = shim_tasks.Task.named(folder, OWNER, "tune-7-1")
+    assert service.unit_name(folder) == "gpufleet-shim-fd25c2a295cf2c5e.service"
+    assert str(task.path) == "/home/me/.gpufleet/tasks/tune-7-1.f5b062073f059374"
+    assert task.unique_name == "gpufleet-4a3104afdd2c87d7"
+
+
+def test_the_name_of_a_claim_on_a_gpu():
+    (claim,) = claims.take([{"index": 0, "vendor": "nvidia", "uuid": "GPU-frozen", "bus": "none"}], OWNER)
+    with claim:
+        name = os.fsdecode(claim.getsockname())
+    assert (
+        re.sub(r"[0-9a-f]{16}$", "RANDOM", name)
+        == "\x00gpufleet-gpu-9da4c26979188dbe-e3bce473e5b593d0-RANDOM"
+    )
