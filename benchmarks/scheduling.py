@@ -13,14 +13,14 @@ from pathlib import Path
 from benchmarks import trace
 from benchmarks.report import Row, data_folder
 from gpufleet.clouds.catalog import load_catalog
-from gpufleet.planning.blocks import block_count, blocks_needed
-from gpufleet.planning.model.hardware import Shape
-from gpufleet.planning.model.offers import Offer
-from gpufleet.planning.model.placement import Pool, Problem, Solution
-from gpufleet.planning.model.requirements import Requirements
-from gpufleet.planning.model.wants import Job
-from gpufleet.planning.scheduling import solve
-from gpufleet.planning.scheduling.market import requested_gpus
+from gpufleet.model.desired import Job
+from gpufleet.model.hardware import Shape
+from gpufleet.model.offers import Offer
+from gpufleet.model.placement import Pool, Problem, Solution
+from gpufleet.model.requirements import Requirements
+from gpufleet.scheduler import solve
+from gpufleet.scheduler.blocks import block_count, blocks_needed
+from gpufleet.scheduler.reduction import requested_gpus
 
 ALL_HOSTS = 1213
 TOLERANCE = 0.001

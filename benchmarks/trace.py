@@ -9,11 +9,11 @@ from pathlib import Path
 
 import yaml
 
-from gpufleet.planning.blocks import block_count
-from gpufleet.planning.model.hardware import Gpu, Shape
-from gpufleet.planning.model.placement import Host
-from gpufleet.planning.model.requirements import Requirements, Span
-from gpufleet.planning.model.wants import Job
+from gpufleet.model.desired import Job
+from gpufleet.model.hardware import Gpu, Shape
+from gpufleet.model.placement import Host
+from gpufleet.model.requirements import Requirements, Span
+from gpufleet.scheduler.blocks import block_count
 
 JOB_LISTS = ("default", "gpuspec33", "multigpu50")
 _GPU_MEMORY_MIB = 16384  # the trace gives none, and no job asks for any

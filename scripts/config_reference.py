@@ -4,9 +4,8 @@ from pathlib import Path
 
 from gpufleet.spec import yaml_file
 from gpufleet.spec.backends import CLOUDS, BackendSpec, NetworkIds
-from gpufleet.spec.buying import Buying, RetrySpec
+from gpufleet.spec.base import Section
 from gpufleet.spec.fleets import CLOUD_KEYS, FleetSpec
-from gpufleet.spec.forms import MOST_NODES
 from gpufleet.spec.job_parts import (
     FileSpec,
     FleetRef,
@@ -17,8 +16,9 @@ from gpufleet.spec.job_parts import (
     RepoSpec,
 )
 from gpufleet.spec.jobs import JobSpec
+from gpufleet.spec.parsers import MOST_NODES
+from gpufleet.spec.provisioning import Buying, RetrySpec
 from gpufleet.spec.resources import CpuSpec, GpuSpec, ResourcesSpec
-from gpufleet.spec.section import Section
 from gpufleet.spec.ssh import HostSpec, JumpSpec, SshConfig
 from gpufleet.spec.stack import StackKeys, TimeoutsSpec
 from gpufleet.spec.volumes import VolumeSpec

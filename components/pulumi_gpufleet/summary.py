@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from gpufleet.planning.model.hardware import Shape
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.wording import dollars, ranges
+from gpufleet.model.hardware import Shape
+from gpufleet.model.nodes import Node
+from gpufleet.text import dollars, ranges
 
 MOST_ROWS = 60
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from gpufleet.clouds.errors import InUse, NoCapacity, OutcomeUnknown, TokenSpent
 from gpufleet.clouds.launching import launch
-from gpufleet.planning.model.access import Hop, Route
-from gpufleet.planning.model.cloud import Account, Attachment, Device, Disk, Group, Machine, Ref
-from gpufleet.planning.model.hardware import Gpu, HostFacts, Shape
-from gpufleet.planning.model.nodes import Silence
-from gpufleet.planning.model.offers import Offer, Reservation
-from gpufleet.planning.model.orders import Batch, Order
-from gpufleet.planning.model.wants import Timeouts
+from gpufleet.model.access import Hop, Route
+from gpufleet.model.cloud import Account, Attachment, Device, Disk, Group, Machine, Ref
+from gpufleet.model.desired import Timeouts
+from gpufleet.model.hardware import Gpu, HostFacts, Shape
+from gpufleet.model.nodes import Silence
+from gpufleet.model.offers import Offer, Reservation
+from gpufleet.model.orders import Batch, Order
 
 OWNER = "0123456789ab"
 START = 1_800_000_000.0

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from gpufleet.clouds.errors import AccessDenied, CloudError, NoCapacity, OutcomeUnknown, Throttled
 from gpufleet.clouds.teardown import sweep
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.orders import Batch, Order
-from gpufleet.planning.model.wants import Timeouts
+from gpufleet.model.desired import Timeouts
+from gpufleet.model.orders import Batch, Order
 from tests.capacity.memory import CHANGING, OWNER, After, MemoryCloud, lost_reply, offer, order
 
 OFFERS = (offer(), offer(price=5.0, region="west"))

@@ -4,9 +4,9 @@ import pytest
 
 from gpufleet.clouds.errors import AccessDenied, CloudError, NoCapacity, NoQuota, OutcomeUnknown, Throttled
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.cloud import Account
-from gpufleet.planning.model.orders import Batch, Order
-from gpufleet.planning.model.requirements import Retry
+from gpufleet.model.cloud import Account
+from gpufleet.model.orders import Batch, Order
+from gpufleet.model.requirements import Retry
 from tests.capacity.memory import OWNER, After, MemoryCloud, lost_reply, offer, order, reservation
 
 WEST = offer(price=5.0, region="west")

@@ -5,9 +5,9 @@ import pytest
 from gpufleet.clouds.catalog import Catalog
 from gpufleet.clouds.errors import AccessDenied, OutcomeUnknown
 from gpufleet.clouds.market import find_offers, reservation_warnings
-from gpufleet.planning.model.cloud import Account, Network
-from gpufleet.planning.model.requirements import Filters, Requirements, Span
-from gpufleet.planning.model.wants import CloudFleet
+from gpufleet.model.cloud import Account, Network
+from gpufleet.model.desired import CloudFleet
+from gpufleet.model.requirements import Filters, Requirements, Span
 from gpufleet.planning.offers import unmet
 from tests.capacity.memory import START, offer, reservation, shape
 

@@ -8,9 +8,9 @@ from gpufleet.clouds.launching import launch
 from gpufleet.clouds.market import find_offers
 from gpufleet.clouds.registry import connect
 from gpufleet.clouds.teardown import sweep
-from gpufleet.planning.model.orders import Batch, Order
-from gpufleet.planning.model.requirements import Filters
-from gpufleet.planning.model.wants import CloudFleet, Timeouts
+from gpufleet.model.desired import CloudFleet, Timeouts
+from gpufleet.model.orders import Batch, Order
+from gpufleet.model.requirements import Filters
 from tests.capacity.memory import FakeClock
 from tests.rigs.aws import AwsRig
 from tests.rigs.cloud import write_catalog

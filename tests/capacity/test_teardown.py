@@ -6,8 +6,8 @@ from gpufleet.clouds.attaching import attach, delete_disk, detach
 from gpufleet.clouds.errors import AccessDenied, CloudError, InUse, OutcomeUnknown, Throttled
 from gpufleet.clouds.patience import in_parallel, patiently
 from gpufleet.clouds.teardown import delete_group, sweep, terminate, tidy
-from gpufleet.planning.model.cloud import Leftover, Ref
-from gpufleet.planning.model.wants import Timeouts
+from gpufleet.model.cloud import Leftover, Ref
+from gpufleet.model.desired import Timeouts
 from tests.capacity.memory import OWNER, lost_reply, offer
 
 TIMEOUTS = Timeouts()

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpufleet.model.capacity import Decision
+from gpufleet.model.desired import Wants
+from gpufleet.model.nodes import Node
 from gpufleet.planning.deployed import Estate
-from gpufleet.planning.model.decision import Decision
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.wants import Wants
 from pulumi_gpufleet.cli.ssh_files import config_file
 from pulumi_gpufleet.cli.targets import Target
 from tests.rigs.containers import Podman

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from gpufleet.clouds.registry import connect
-from gpufleet.planning.model.cloud import OWNER_TAG, RETAIN_TAG, Leftover, Machine, Ref
+from gpufleet.model.cloud import OWNER_TAG, RETAIN_TAG, Leftover, Machine, Ref
 from gpufleet.planning.orphans import Stock, freed_since, orphans_in
 from tests.rigs.aws import AwsRig
 from tests.rigs.azure import AzureRig

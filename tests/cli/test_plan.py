@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gpufleet.planning.inventory import vendor_of
+from gpufleet.convert.inventory import vendor_of
 from pulumi_gpufleet.cli import COMMANDS
 from tests.rigs.aws import AwsRig
 from tests.rigs.cloud import write_catalog

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpufleet.clouds.errors import CloudError, InUse
-from gpufleet.planning.model.cloud import RETAIN_TAG
+from gpufleet.model.cloud import RETAIN_TAG
 from tests.rigs.cloud_user import OWNER, STRANGER
 
 

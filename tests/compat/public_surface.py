@@ -11,13 +11,13 @@ import pulumi
 import typer
 
 import pulumi_gpufleet
-from gpufleet.planning.codec import decode, encode
-from gpufleet.planning.from_spec import programs_of, wants_of
-from gpufleet.planning.model.runs import Timetable
+from gpufleet.convert import programs_of, wants_of
+from gpufleet.model.codec import decode, encode
+from gpufleet.model.runs import Timetable
 from gpufleet.planning.outputs import fleet_outputs, job_outputs, volume_outputs
 from gpufleet.spec import parse_stack
+from gpufleet.spec.base import Section
 from gpufleet.spec.schema import stack_file_schema
-from gpufleet.spec.section import Section
 from gpufleet.spec.stack import StackKeys
 from pulumi_gpufleet import stack_config
 from pulumi_gpufleet.cli import build_app

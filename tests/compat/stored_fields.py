@@ -5,11 +5,11 @@ import types
 import typing
 from functools import cache
 
-from gpufleet.planning.model.access import Keyring, Route
-from gpufleet.planning.model.cloud import Disk
-from gpufleet.planning.model.decision import Decision
-from gpufleet.planning.model.runs import Timetable
-from gpufleet.planning.model.tasks import HostReport, Task, TaskReport, VolumeMount
+from gpufleet.model.access import Keyring, Route
+from gpufleet.model.capacity import Decision
+from gpufleet.model.cloud import Disk
+from gpufleet.model.runs import Timetable
+from gpufleet.model.tasks import HostReport, Task, TaskReport, VolumeMount
 from gpufleet.resources.claim import ClaimProvider, Identity
 from gpufleet.resources.instance import InstanceProvider
 from gpufleet.resources.job import JobProvider

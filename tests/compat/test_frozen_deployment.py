@@ -9,7 +9,7 @@ import secrets
 
 import pytest
 
-from gpufleet.planning.model.cloud import RETAIN_TAG, STACK_TAG
+from gpufleet.model.cloud import RETAIN_TAG, STACK_TAG
 from tests.clouds.conftest import backend, cloud, rig, started_rig, user  # noqa: F401
 from tests.compat.stored_fields import ROOTS
 from tests.faults.conftest import new_world  # noqa: F401

@@ -8,16 +8,16 @@ from dataclasses import replace
 import pulumi
 
 from gpufleet.hosts import uploads
+from gpufleet.model.access import Hop, Route, stack_key
+from gpufleet.model.cloud import Machine, Ref
+from gpufleet.model.hardware import Gpu, Shape
+from gpufleet.model.nodes import Node, holder
+from gpufleet.model.offers import Offer, Reservation
+from gpufleet.model.orders import Order
+from gpufleet.model.runs import Rank, Run
+from gpufleet.model.tasks import Share, Upload
 from gpufleet.planning.failover import Attempt, Place
 from gpufleet.planning.ledger import labels
-from gpufleet.planning.model.access import Hop, Route, stack_key
-from gpufleet.planning.model.cloud import Machine, Ref
-from gpufleet.planning.model.hardware import Gpu, Shape
-from gpufleet.planning.model.nodes import Node, holder
-from gpufleet.planning.model.offers import Offer, Reservation
-from gpufleet.planning.model.orders import Order
-from gpufleet.planning.model.runs import Rank, Run
-from gpufleet.planning.model.tasks import Share, Upload
 from gpufleet.shim import claims, service
 from gpufleet.shim import tasks as shim_tasks
 from gpufleet.shim.folder import Folder

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from gpufleet.planning.model import wants
-from gpufleet.planning.model.cloud import Account
-from gpufleet.planning.model.decision import Decision
-from gpufleet.planning.model.hardware import Shape
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.offers import Offer
-from gpufleet.planning.model.placement import Unplaced
-from gpufleet.planning.model.runs import NewDisk, Rank, Run, Timetable
-from gpufleet.planning.model.tasks import Share
+from gpufleet.model import desired
+from gpufleet.model.capacity import Decision
+from gpufleet.model.cloud import Account
+from gpufleet.model.hardware import Shape
+from gpufleet.model.nodes import Node
+from gpufleet.model.offers import Offer
+from gpufleet.model.placement import Unplaced
+from gpufleet.model.runs import NewDisk, Rank, Run, Timetable
+from gpufleet.model.tasks import Share
 from gpufleet.resources.base import FORMAT, pack
 from gpufleet.resources.volume import VolumeArgs
 from pulumi_gpufleet.cli import main
@@ -109,7 +109,7 @@ def test_only_a_job_that_still_runs_is_said_to_stop(cost_diff):
 
 def test_a_volume_that_loses_its_data_says_so(cost_diff):
     def args(name, **fields):
-        volume = replace(wants.Volume(name, "aws", "us-east-1", size_gb=10), **fields)
+        volume = replace(desired.Volume(name, "aws", "us-east-1", size_gb=10), **fields)
         return VolumeArgs("owner", volume, Account("aws"), NewDisk("a"))
 
     pairs = [

@@ -6,7 +6,7 @@ import pytest
 
 from gpufleet.clouds.registry import connect
 from gpufleet.hosts.errors import HostError, Unreachable
-from gpufleet.planning.model.cloud import RETAIN_TAG, Ref
+from gpufleet.model.cloud import RETAIN_TAG, Ref
 from tests.faults.conftest import backend, new_world, rig, started_rig  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")

@@ -14,7 +14,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.hosts import keys
 from gpufleet.hosts.logins import Logins
 from gpufleet.hosts.transport import open_transport
-from gpufleet.planning.model.access import Hop, Route
+from gpufleet.model.access import Hop, Route
 from gpufleet.spec import UNKNOWN
 from gpufleet.spec.login import Login
 from tests.rigs.sshd import new_key

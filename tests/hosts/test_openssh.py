@@ -8,7 +8,7 @@ import pytest
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.keys import public_key
 from gpufleet.hosts.openssh import write_ssh_config
-from gpufleet.planning.model.access import Hop, Route
+from gpufleet.model.access import Hop, Route
 
 
 @pytest.fixture

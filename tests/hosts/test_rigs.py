@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpufleet.hosts.transport import open_transport
-from gpufleet.planning.model.access import Route
+from gpufleet.model.access import Route
 from tests.rigs.processes import families
 from tests.rigs.sshd import SshHost
 from tests.rigs.systemd import SystemdHost

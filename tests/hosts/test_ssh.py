@@ -14,7 +14,7 @@ from gpufleet.hosts.jumps import JumpPool
 from gpufleet.hosts.keys import find_public_key, fingerprint
 from gpufleet.hosts.ssh import SshTransport
 from gpufleet.hosts.transport import open_transport
-from gpufleet.planning.model.access import Route, stack_key
+from gpufleet.model.access import Route, stack_key
 from tests.rigs.latency import Relay
 from tests.rigs.processes import wait_until
 from tests.rigs.sshd import SshHost, new_key

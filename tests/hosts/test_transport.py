@@ -11,7 +11,7 @@ import pytest
 
 from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.hosts.transport import Completed, LocalTransport, open_transport
-from gpufleet.planning.model.access import Route
+from gpufleet.model.access import Route
 from tests.rigs.sshd import SshHost, free_port
 
 

@@ -8,7 +8,7 @@ import pytest
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts import uploads
 from gpufleet.hosts.uploads import digest, pack
-from gpufleet.planning.model.tasks import Upload
+from gpufleet.model.tasks import Upload
 
 
 def write(folder, files):

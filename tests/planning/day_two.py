@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
+from gpufleet.model.capacity import Decision, Observation, Territory
+from gpufleet.model.cloud import Account, Machine, Ref
+from gpufleet.model.desired import CloudFleet, Job, Wants
+from gpufleet.model.hardware import Gpu, HostFacts, Shape
+from gpufleet.model.nodes import Answer, Silence, holder
+from gpufleet.model.offers import Offer
+from gpufleet.model.requirements import Filters, Requirements, Span
+from gpufleet.model.runs import Timetable
+from gpufleet.model.tasks import HostReport, TaskReport
 from gpufleet.planning.deciding import Situation, decide
 from gpufleet.planning.ledger import labels
-from gpufleet.planning.model.cloud import Account, Machine, Ref
-from gpufleet.planning.model.decision import Decision, Observation, Territory
-from gpufleet.planning.model.hardware import Gpu, HostFacts, Shape
-from gpufleet.planning.model.nodes import Answer, Silence, holder
-from gpufleet.planning.model.offers import Offer
-from gpufleet.planning.model.requirements import Filters, Requirements, Span
-from gpufleet.planning.model.runs import Timetable
-from gpufleet.planning.model.tasks import HostReport, TaskReport
-from gpufleet.planning.model.wants import CloudFleet, Job, Wants
 from gpufleet.planning.offers import OfferSearch
 from gpufleet.planning.roster import cloud_nodes, worth_asking
 from gpufleet.planning.timetabling import Agenda, make_timetable

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpufleet.errors import GpufleetError
+from gpufleet.model.hardware import Gpu
+from gpufleet.model.nodes import Silence
+from gpufleet.model.requirements import Retry
+from gpufleet.model.tasks import HealthCheck
 from gpufleet.planning.lifecycle import MAX_EVENTS, gpu_shortfall
-from gpufleet.planning.model.hardware import Gpu
-from gpufleet.planning.model.nodes import Silence
-from gpufleet.planning.model.requirements import Retry
-from gpufleet.planning.model.tasks import HealthCheck
 from tests.planning.day_two import HOUR, SHAPE, World, job
 
 

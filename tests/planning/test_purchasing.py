@@ -7,11 +7,11 @@ import pytest
 from gpufleet.clouds.catalog import Catalog
 from gpufleet.clouds.market import find_offers
 from gpufleet.errors import GpufleetError
+from gpufleet.model.capacity import Decision, Observation
+from gpufleet.model.cloud import Account
+from gpufleet.model.desired import CloudFleet, Job, Volume, Wants
+from gpufleet.model.requirements import Filters, Requirements, Retry, Span
 from gpufleet.planning.deciding import Situation, decide
-from gpufleet.planning.model.cloud import Account
-from gpufleet.planning.model.decision import Decision, Observation
-from gpufleet.planning.model.requirements import Filters, Requirements, Retry, Span
-from gpufleet.planning.model.wants import CloudFleet, Job, Volume, Wants
 from gpufleet.planning.releasing import ended_by_launch, ended_by_offers, vacated
 from gpufleet.planning.roster import bought_as, cloud_nodes
 from gpufleet.planning.territories import accounts_in_use, with_territories

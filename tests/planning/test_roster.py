@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.access import Hop, Route
-from gpufleet.planning.model.hardware import HostFacts, Shape
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.wants import HostFleet, OwnHost
+from gpufleet.model.access import Hop, Route
+from gpufleet.model.desired import HostFleet, OwnHost
+from gpufleet.model.hardware import HostFacts, Shape
+from gpufleet.model.nodes import Node
 from gpufleet.planning.occupancy import total_blocks
 from gpufleet.planning.roster import internal_ip, own_nodes
 from gpufleet.spec import UNKNOWN

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
+from gpufleet.model.access import Hop, Route
+from gpufleet.model.cloud import Attachment, Device, Disk, Machine, Ref
+from gpufleet.model.desired import Volume, VolumeUse
+from gpufleet.model.hardware import HostFacts
+from gpufleet.model.nodes import Answer, Node, Silence
+from gpufleet.model.runs import Timetable
+from gpufleet.model.tasks import HostReport, MountReport, TaskReport
 from gpufleet.planning.ledger import labels
-from gpufleet.planning.model.access import Hop, Route
-from gpufleet.planning.model.cloud import Attachment, Device, Disk, Machine, Ref
-from gpufleet.planning.model.hardware import HostFacts
-from gpufleet.planning.model.nodes import Answer, Node, Silence
-from gpufleet.planning.model.runs import Timetable
-from gpufleet.planning.model.tasks import HostReport, MountReport, TaskReport
-from gpufleet.planning.model.wants import Volume, VolumeUse
 from gpufleet.planning.occupancy import sites_of
 from gpufleet.planning.timetabling import Agenda, make_timetable
-from tests.scheduling.build import job, mount, offer
+from tests.scheduler.build import job, mount, offer
 
 OWNER = "owner"
 DATA = Volume("data", "aws", "east", size_gb=20)

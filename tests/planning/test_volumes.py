@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.cloud import Disk, Ref
-from gpufleet.planning.model.wants import Volume
+from gpufleet.model.cloud import Disk, Ref
+from gpufleet.model.desired import Volume
 from gpufleet.planning.volumes import tagged_disk, unprotected, volume_faults
 from gpufleet.spec.unknown import UNKNOWN
 

@@ -23,9 +23,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
-from gpufleet.planning.model.cloud import Account
-from gpufleet.planning.model.hardware import Gpu, Shape
-from gpufleet.planning.model.offers import Offer
+from gpufleet.model.cloud import Account
+from gpufleet.model.hardware import Gpu, Shape
+from gpufleet.model.offers import Offer
 from tests.rigs.cloud_state import CloudState, MachineType, Refusal, RigDisk, RigReservation
 
 # The neutral names of calls. Reads with no name here are "read"; logins are "auth".

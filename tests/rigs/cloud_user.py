@@ -6,7 +6,7 @@ import uuid
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from gpufleet.planning.model.cloud import STACK_TAG, DiskRequest, LaunchRequest
+from gpufleet.model.cloud import STACK_TAG, DiskRequest, LaunchRequest
 
 OWNER, STRANGER = "0123456789ab", "ba9876543210"
 STACK = "demo-dev"

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from gpufleet.hosts.bundle import shim_version
 from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.hosts.transport import Completed
-from gpufleet.planning.codec import decode, encode
-from gpufleet.planning.model.hardware import Cpu, HostFacts
-from gpufleet.planning.model.tasks import HostReport, MountReport, Task, TaskReport
+from gpufleet.model.codec import decode, encode
+from gpufleet.model.hardware import Cpu, HostFacts
+from gpufleet.model.tasks import HostReport, MountReport, Task, TaskReport
 from gpufleet.shim.calls import REPLY
 
 

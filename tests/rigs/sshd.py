@@ -13,7 +13,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from gpufleet.planning.model.access import Hop, Route
+from gpufleet.model.access import Hop, Route
 from tests.rigs.processes import end, families, wait_until
 
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"

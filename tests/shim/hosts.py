@@ -10,7 +10,7 @@ from pathlib import Path
 from gpufleet.hosts import uploads
 from gpufleet.hosts.client import ShimClient
 from gpufleet.hosts.transport import LocalTransport
-from gpufleet.planning.model.tasks import Program, Share, Task
+from gpufleet.model.tasks import Program, Share, Task
 from tests.rigs.processes import end, families, wait_until
 from tests.rigs.sshd import SYSTEM_PATH
 

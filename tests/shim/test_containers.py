@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from gpufleet.planning.model.tasks import Bind, Port, Upload
+from gpufleet.model.tasks import Bind, Port, Upload
 from tests.rigs.containers import IMAGE, Podman
 from tests.rigs.gpus import FakeGpus
 from tests.rigs.processes import wait_until

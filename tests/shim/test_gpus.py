@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpufleet.planning.codec import decode
-from gpufleet.planning.model.hardware import Gpu
+from gpufleet.model.codec import decode
+from gpufleet.model.hardware import Gpu
 from gpufleet.shim import claims, commands, devices, gpu_parsers, health, inventory, kernel
 from gpufleet.shim.errors import Refusal
 from gpufleet.shim.folder import Folder

@@ -12,7 +12,7 @@ import pytest
 from gpufleet.hosts import bundle
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.transport import LocalTransport, open_transport
-from gpufleet.planning.model.tasks import Bind
+from gpufleet.model.tasks import Bind
 from tests.rigs.processes import wait_until
 from tests.rigs.sshd import SshHost
 from tests.shim.hosts import HOLDER, OWNER, Driver, is_alive, task

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from gpufleet.hosts.errors import HostError
-from gpufleet.planning.model.requirements import Retry
-from gpufleet.planning.model.tasks import Bind, Port, Upload
+from gpufleet.model.requirements import Retry
+from gpufleet.model.tasks import Bind, Port, Upload
 from tests.rigs.gpus import FakeGpus
 from tests.rigs.processes import wait_until
 from tests.shim.hosts import HOLDER, OWNER, is_alive, task

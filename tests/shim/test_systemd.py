@@ -4,9 +4,9 @@ from contextlib import contextmanager
 import pytest
 
 from gpufleet.hosts.transport import open_transport
-from gpufleet.planning.model.access import Route
-from gpufleet.planning.model.requirements import Retry
-from gpufleet.planning.model.tasks import Bind
+from gpufleet.model.access import Route
+from gpufleet.model.requirements import Retry
+from gpufleet.model.tasks import Bind
 from tests.rigs.processes import wait_until
 from tests.rigs.systemd import SystemdHost
 from tests.shim.hosts import HOLDER, OWNER, Driver, task

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from gpufleet.hosts.errors import HostError
-from gpufleet.planning.model.cloud import Device
-from gpufleet.planning.model.tasks import Bind, MountReport, VolumeMount
+from gpufleet.model.cloud import Device
+from gpufleet.model.tasks import Bind, MountReport, VolumeMount
 from gpufleet.shim import volumes
 from gpufleet.shim.errors import Refusal
 from tests.rigs.containers import IMAGE, Podman

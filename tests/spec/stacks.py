@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.planning.from_spec import programs_of, wants_of
+from gpufleet.convert import programs_of, wants_of
 from gpufleet.spec import SpecError, parse_stack
 
 ROOT = Path(__file__).parents[2]

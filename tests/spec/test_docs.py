@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from gpufleet.spec import check_file
-from gpufleet.spec.section import Section
+from gpufleet.spec.base import Section
 from tests.spec.stacks import ROOT
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.planning.from_spec import programs_of, wants_of
+from gpufleet.convert import programs_of, wants_of
 from gpufleet.spec import UNKNOWN, SpecError, check_file, load_stack_file, parse_stack
 from gpufleet.spec.backends import CLOUDS
 from gpufleet.spec.yaml_file import MOST_BYTES, read_yaml

@@ -5,7 +5,7 @@ from functools import reduce
 
 import pytest
 
-from gpufleet.planning.from_spec import fleet_envs, programs_of, wants_of
+from gpufleet.convert import fleet_envs, programs_of, wants_of
 from gpufleet.spec import UNKNOWN, is_unknown, parse_stack
 from tests.spec.stacks import (
     BASE,

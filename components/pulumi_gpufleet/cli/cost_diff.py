@@ -13,11 +13,11 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.decision import Decision
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.runs import Run, Timetable
+from gpufleet.model.capacity import Decision
+from gpufleet.model.nodes import Node
+from gpufleet.model.runs import Run, Timetable
 from gpufleet.planning.outputs import hourly_cost
-from gpufleet.planning.wording import dollars
+from gpufleet.text import dollars
 from pulumi_gpufleet.cli.options import AsJson
 from pulumi_gpufleet.summary import hardware, printable
 

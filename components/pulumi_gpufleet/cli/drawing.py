@@ -10,8 +10,8 @@ from typing import Any
 
 import typer
 
-from gpufleet.planning.model.hardware import Shape
-from gpufleet.planning.wording import dollars
+from gpufleet.model.hardware import Shape
+from gpufleet.text import dollars
 from pulumi_gpufleet.summary import hardware, printable, table, volume_rows
 
 Outputs = Mapping[str, Any]

@@ -12,7 +12,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.hosts.client import ShimClient
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.transport import CHUNK_BYTES, Tunnel
-from gpufleet.planning.model.tasks import HostReport
+from gpufleet.model.tasks import HostReport
 from pulumi_gpufleet.cli import targets
 from pulumi_gpufleet.cli.drawing import warn
 from pulumi_gpufleet.cli.options import JobName, ProjectFolder, RankNumber, StackName

@@ -13,11 +13,11 @@ from gpufleet.clouds.market import find_offers
 from gpufleet.clouds.patience import SYSTEM_CLOCK
 from gpufleet.clouds.registry import connect
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.matching import nominal_memory_mib
-from gpufleet.planning.model.cloud import Account
-from gpufleet.planning.model.offers import Offer
-from gpufleet.planning.model.requirements import Filters, Requirements, Span, SpotPolicy
-from gpufleet.planning.model.wants import CloudFleet
+from gpufleet.model.cloud import Account
+from gpufleet.model.desired import CloudFleet
+from gpufleet.model.offers import Offer
+from gpufleet.model.requirements import Filters, Requirements, Span, SpotPolicy
+from gpufleet.scheduler.matching import nominal_memory_mib
 
 Row = dict[str, Any]
 
@@ -121,8 +121,8 @@ def _requirements(gpu: str | None) -> Requirements:
         return Requirements()
     from pydantic import ValidationError
 
-    from gpufleet.planning.from_spec import requirements_of
-    from gpufleet.spec.faults import notes_of
+    from gpufleet.convert import requirements_of
+    from gpufleet.spec.diagnostics import notes_of
     from gpufleet.spec.resources import GpuSpec, ResourcesSpec
 
     try:

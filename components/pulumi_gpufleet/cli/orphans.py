@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.cloud import Disk, Machine
+from gpufleet.model.cloud import Disk, Machine
 from gpufleet.planning.orphans import Thing, kind_of
-from gpufleet.planning.wording import dollars
-from gpufleet.spec.faults import shown
+from gpufleet.spec.diagnostics import shown
+from gpufleet.text import dollars
 from pulumi_gpufleet.cli import drawing
 from pulumi_gpufleet.cli.engine import Engine
 from pulumi_gpufleet.cli.options import AsJson, ProjectFolder, StackName

@@ -11,18 +11,18 @@ import typer
 
 from gpufleet.clouds.patience import SYSTEM_CLOCK
 from gpufleet.clouds.shopping import Shop
+from gpufleet.convert import wants_of
+from gpufleet.convert.inventory import EXAMPLE, Inventory, parse_inventory, supposed_nodes, without_stood_for
 from gpufleet.errors import GpufleetError
+from gpufleet.model.desired import Wants
+from gpufleet.model.hardware import HostFacts
+from gpufleet.model.nodes import Node
 from gpufleet.planning.forecasting import Forecast, forecast
-from gpufleet.planning.from_spec import wants_of
-from gpufleet.planning.inventory import EXAMPLE, Inventory, parse_inventory, supposed_nodes, without_stood_for
-from gpufleet.planning.model.hardware import HostFacts
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.wants import Wants
 from gpufleet.planning.releasing import unschedulable
 from gpufleet.planning.roster import own_nodes
-from gpufleet.planning.wording import dollars
 from gpufleet.spec import load_stack_file
-from gpufleet.spec.faults import shown
+from gpufleet.spec.diagnostics import shown
+from gpufleet.text import dollars
 from pulumi_gpufleet.cli import drawing
 from pulumi_gpufleet.cli.options import AsJson, Limit
 from pulumi_gpufleet.summary import job_rows, printable
@@ -95,7 +95,7 @@ def _own_hosts(wants: Wants) -> list[Node]:
 
 
 def _local_facts() -> HostFacts:
-    from gpufleet.planning.codec import decode
+    from gpufleet.model.codec import decode
     from gpufleet.shim import facts, inventory
     from gpufleet.shim.errors import Refusal
     from gpufleet.shim.folder import Folder

@@ -10,8 +10,8 @@ import platformdirs
 from gpufleet.clouds.patience import in_parallel
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.errors import HostError
+from gpufleet.model.access import Route
 from gpufleet.planning.deployed import Estate
-from gpufleet.planning.model.access import Route
 from pulumi_gpufleet.cli.drawing import warn
 from pulumi_gpufleet.cli.targets import Target
 
@@ -37,7 +37,7 @@ def _pinned(target: Target) -> Route:
     """No deploy connects to a node with `shim: false`, so its host key is pinned here, at first contact."""
     from gpufleet.hosts.host_keys import trust_in
     from gpufleet.hosts.keys import fingerprint
-    from gpufleet.planning.codec import decode, encode
+    from gpufleet.model.codec import decode, encode
     from gpufleet.planning.roster import keeping_pins
 
     route = target.route

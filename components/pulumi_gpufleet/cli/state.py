@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from gpufleet.errors import GpufleetError
+from gpufleet.model.capacity import Decision
+from gpufleet.model.cloud import Disk, Ref
+from gpufleet.model.nodes import Node
+from gpufleet.model.orders import Bought
+from gpufleet.model.runs import Timetable
 from gpufleet.planning.deployed import Board, Deployed, Estate
-from gpufleet.planning.model.cloud import Disk, Ref
-from gpufleet.planning.model.decision import Decision
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.orders import Bought
-from gpufleet.planning.model.runs import Timetable
 from gpufleet.planning.outputs import in_order
 from gpufleet.planning.purchasing import delivered
 from gpufleet.resources.base import Props

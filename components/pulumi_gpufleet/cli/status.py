@@ -11,9 +11,9 @@ import typer
 
 from gpufleet.clouds.patience import in_parallel
 from gpufleet.hosts.survey import survey
+from gpufleet.model.nodes import Node, Sightings
 from gpufleet.planning.deployed import Deployed, Estate, current_status, worth_asking
-from gpufleet.planning.model.nodes import Node, Sightings
-from gpufleet.planning.wording import ranges
+from gpufleet.text import ranges
 from pulumi_gpufleet.cli import drawing, targets
 from pulumi_gpufleet.cli.drawing import Outputs
 from pulumi_gpufleet.cli.options import AsJson, Limit, ProjectFolder, StackName

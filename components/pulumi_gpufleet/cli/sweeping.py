@@ -10,9 +10,9 @@ from gpufleet.clouds.errors import InUse
 from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel, patiently
 from gpufleet.clouds.shopping import Shop
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.cloud import Account, Disk, Group, Leftover, Machine
-from gpufleet.planning.model.decision import Territory
-from gpufleet.planning.model.wants import Timeouts
+from gpufleet.model.capacity import Territory
+from gpufleet.model.cloud import Account, Disk, Group, Leftover, Machine
+from gpufleet.model.desired import Timeouts
 from gpufleet.planning.orphans import Stock, Thing, freed_since, kind_of, orphans_in
 from gpufleet.planning.roster import bought_as
 from gpufleet.resources.clouds import cloud_of, login_only
@@ -56,7 +56,7 @@ class Sweep:
         self._stacks = {m.owner: m.stack for _, stock in self._stocks for m in stock.machines if m.stack}
 
     def _accounts_in(self, stack_file: Path) -> Sequence[Account]:
-        from gpufleet.planning.from_spec import wants_of
+        from gpufleet.convert import wants_of
         from gpufleet.spec import load_stack_file
 
         spec = load_stack_file(stack_file)

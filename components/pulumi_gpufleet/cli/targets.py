@@ -5,12 +5,12 @@ from pathlib import Path
 
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.transport import Transport, open_transport
+from gpufleet.model.access import Route
+from gpufleet.model.desired import Job
+from gpufleet.model.nodes import Node
 from gpufleet.planning.deployed import Deployed, Estate
-from gpufleet.planning.model.access import Route
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.wants import Job
-from gpufleet.planning.wording import some
-from gpufleet.spec.faults import shown, suggest
+from gpufleet.spec.diagnostics import shown, suggest
+from gpufleet.text import some
 from pulumi_gpufleet.cli.engine import Engine
 from pulumi_gpufleet.summary import printable
 

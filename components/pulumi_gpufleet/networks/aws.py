@@ -8,7 +8,7 @@ from typing import Any
 import pulumi
 from pulumi_aws import Provider, ec2, get_availability_zones
 
-from gpufleet.planning.model.cloud import Account
+from gpufleet.model.cloud import Account
 from pulumi_gpufleet.networks import check_regions
 
 ANYWHERE = "0.0.0.0/0"

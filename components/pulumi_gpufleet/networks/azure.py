@@ -7,7 +7,7 @@ import pulumi
 from pulumi_azure_native import Provider, network, resources
 
 from gpufleet.clouds.azure.arm import subscription_id as checked_subscription_id
-from gpufleet.planning.model.cloud import Account
+from gpufleet.model.cloud import Account
 from pulumi_gpufleet.networks import check_regions
 
 

@@ -13,7 +13,7 @@ from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.families import CLUSTER_INTERFACES
 from gpufleet.clouds.gcp.names import digest, region_of
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.cloud import Account
+from gpufleet.model.cloud import Account
 from pulumi_gpufleet.networks import check_regions
 
 _TAG = "gpufleet"  # the network tag of nodes

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 
 import pulumi
 
-from gpufleet.planning.model.access import Keyring, Route
-from gpufleet.planning.model.cloud import Account, Ref
-from gpufleet.planning.model.decision import Decision
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.orders import Order
-from gpufleet.planning.model.wants import CloudFleet
+from gpufleet.model.access import Keyring, Route
+from gpufleet.model.capacity import Decision
+from gpufleet.model.cloud import Account, Ref
+from gpufleet.model.desired import CloudFleet
+from gpufleet.model.nodes import Node
+from gpufleet.model.orders import Order
 from gpufleet.planning.offers import takes_group
 from gpufleet.planning.outputs import in_order
 from gpufleet.planning.purchasing import delivered

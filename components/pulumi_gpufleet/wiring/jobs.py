@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 import pulumi
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.codec import encode
+from gpufleet.model import desired
+from gpufleet.model.capacity import Decision
+from gpufleet.model.cloud import RETAIN_TAG, Account, Disk
+from gpufleet.model.codec import encode
+from gpufleet.model.runs import Run, Timetable
+from gpufleet.model.tasks import TaskReport
 from gpufleet.planning.ledger import refreshed
-from gpufleet.planning.model import wants
-from gpufleet.planning.model.cloud import RETAIN_TAG, Account, Disk
-from gpufleet.planning.model.decision import Decision
-from gpufleet.planning.model.runs import Run, Timetable
-from gpufleet.planning.model.tasks import TaskReport
 from gpufleet.planning.mounting import zones_beside
 from gpufleet.planning.releasing import ended_by_launch, ended_by_offers
 from gpufleet.planning.tasks import task_of
@@ -161,7 +161,9 @@ class _Wiring:
                 first.setdefault(volume.name, attachments[volume.name, node.name])
         return attachments
 
-    def _job(self, job: wants.Job, attachments: Mapping[tuple[str, str], VolumeAttachment]) -> dict[int, Job]:
+    def _job(
+        self, job: desired.Job, attachments: Mapping[tuple[str, str], VolumeAttachment]
+    ) -> dict[int, Job]:
         setup, run = self.setup, self.done.timetable.runs[job.name]
         numbers = [number for number, rank in enumerate(run.ranks) if rank.place in self.nodes]
         ranks: dict[int, Job] = {}
@@ -188,7 +190,7 @@ class _Wiring:
             ranks[number] = Job(name, args, opts, keys=keys_for(node.route, source.keyring), payload=payload)
         return ranks
 
-    async def _as_started(self, job: wants.Job, ranks: Mapping[int, Job]) -> Run:
+    async def _as_started(self, job: desired.Job, ranks: Mapping[int, Job]) -> Run:
         """A rank that Schedule has not seen yet, as the shim answered when it got it."""
         run, seen = self.done.timetable.runs[job.name], {}
         for number, resource in ranks.items():

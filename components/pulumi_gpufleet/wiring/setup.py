@@ -10,12 +10,12 @@ from typing import Any
 
 import pulumi
 
+from gpufleet.convert import FleetEnv, fleet_envs, offline_route, programs_of, wants_of
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.from_spec import FleetEnv, fleet_envs, offline_route, programs_of, wants_of
-from gpufleet.planning.model.access import Keyring, Route, stack_key
-from gpufleet.planning.model.cloud import STACK_TAG, Account, Network
-from gpufleet.planning.model.tasks import Program
-from gpufleet.planning.model.wants import Wants
+from gpufleet.model.access import Keyring, Route, stack_key
+from gpufleet.model.cloud import STACK_TAG, Account, Network
+from gpufleet.model.desired import Wants
+from gpufleet.model.tasks import Program
 from gpufleet.resources.base import unpack
 from gpufleet.resources.claim import Claim, ClaimArgs, Identity
 from gpufleet.spec import Login, SpecError, parse_stack

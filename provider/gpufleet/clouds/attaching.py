@@ -3,8 +3,8 @@
 from gpufleet.clouds.errors import CloudError, InUse
 from gpufleet.clouds.patience import Clock, patiently, wait_until
 from gpufleet.clouds.protocol import Storage
-from gpufleet.planning.model.cloud import Attachment, Ref
-from gpufleet.planning.model.wants import Timeouts
+from gpufleet.model.cloud import Attachment, Ref
+from gpufleet.model.desired import Timeouts
 
 
 def attach(

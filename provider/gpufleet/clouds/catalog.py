@@ -8,7 +8,7 @@ from pathlib import Path
 from gpufleet.clouds.catalog_csv import MOST_BYTES, read_offers
 from gpufleet.clouds.patience import SYSTEM_CLOCK, Clock, in_parallel
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.offers import Offer
+from gpufleet.model.offers import Offer
 
 FRESH_SECONDS = 6 * 3600
 DOWNLOAD_TIMEOUT = 10

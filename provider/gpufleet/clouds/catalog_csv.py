@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import cast, get_args
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.hardware import Arch, Gpu, Shape, Vendor
-from gpufleet.planning.model.offers import Offer
+from gpufleet.model.hardware import Arch, Gpu, Shape, Vendor
+from gpufleet.model.offers import Offer
 
 MOST_BYTES = 256 * 2**20
 MOST_GPUS = 1024

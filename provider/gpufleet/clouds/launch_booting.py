@@ -6,10 +6,10 @@ from gpufleet.clouds.errors import CloudError, InUse, NoCapacity
 from gpufleet.clouds.launch_run import VISIBLE_SECONDS, Node, Run, Site, site_of
 from gpufleet.clouds.launch_undo import drop, end
 from gpufleet.clouds.patience import in_parallel, patiently, poll_pause
+from gpufleet.model.cloud import Machine
+from gpufleet.model.nodes import Silence
+from gpufleet.model.requirements import RetryEvent
 from gpufleet.planning.failover import Place, describe_nodes
-from gpufleet.planning.model.cloud import Machine
-from gpufleet.planning.model.nodes import Silence
-from gpufleet.planning.model.requirements import RetryEvent
 
 NEVER_SEEN_SECONDS = 120
 MOST_SILENT_ROUNDS = 3  # of machines that boot while none accepts SSH

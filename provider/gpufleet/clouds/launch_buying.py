@@ -7,6 +7,7 @@ from gpufleet.clouds.errors import CloudError, NoCapacity, NoQuota, OutcomeUnkno
 from gpufleet.clouds.launch_run import VISIBLE_SECONDS, Run, site_of
 from gpufleet.clouds.launch_undo import drop, end
 from gpufleet.clouds.patience import patiently, wait_until
+from gpufleet.model.cloud import LaunchRequest, Machine, Ref
 from gpufleet.planning.failover import (
     Attempt,
     Place,
@@ -18,7 +19,6 @@ from gpufleet.planning.failover import (
     places,
     wants_group,
 )
-from gpufleet.planning.model.cloud import LaunchRequest, Machine, Ref
 
 THROTTLE_SECONDS = 300
 MOST_SPENT_TOKENS = 200

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from gpufleet.clouds.patience import Clock, in_parallel, patiently
 from gpufleet.clouds.protocol import Cloud
+from gpufleet.model.access import Route
+from gpufleet.model.cloud import Account, Machine, Ref
+from gpufleet.model.desired import Timeouts
+from gpufleet.model.hardware import HostFacts
+from gpufleet.model.nodes import Silence
+from gpufleet.model.orders import Order
+from gpufleet.model.requirements import RetryEvent
 from gpufleet.planning.failover import Place, Pool, Standing
-from gpufleet.planning.model.access import Route
-from gpufleet.planning.model.cloud import Account, Machine, Ref
-from gpufleet.planning.model.hardware import HostFacts
-from gpufleet.planning.model.nodes import Silence
-from gpufleet.planning.model.orders import Order
-from gpufleet.planning.model.requirements import RetryEvent
-from gpufleet.planning.model.wants import Timeouts
 
 Contact = tuple[Route, HostFacts]
 Probe = Callable[[Machine, Account], Contact | Silence]  # one attempt at SSH

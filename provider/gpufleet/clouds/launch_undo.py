@@ -8,8 +8,8 @@ from gpufleet.clouds.launch_run import VISIBLE_SECONDS, Node, Run, Site, site_of
 from gpufleet.clouds.patience import in_parallel, patiently, wait_until
 from gpufleet.clouds.teardown import delete_group, terminate, tidy
 from gpufleet.errors import GpufleetError
+from gpufleet.model.cloud import Machine
 from gpufleet.planning.failover import describe_nodes
-from gpufleet.planning.model.cloud import Machine
 
 
 class NotRemoved(CloudError):

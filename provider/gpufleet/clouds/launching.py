@@ -11,11 +11,11 @@ from gpufleet.clouds.launch_undo import clear_helpers, end_strays, give_back
 from gpufleet.clouds.patience import Clock, in_parallel, patiently
 from gpufleet.clouds.protocol import Cloud
 from gpufleet.errors import GpufleetError
+from gpufleet.model.cloud import Account
+from gpufleet.model.desired import Timeouts
+from gpufleet.model.orders import Bought, Order
+from gpufleet.model.requirements import Retry
 from gpufleet.planning.failover import Place, is_filled, next_attempts, places, pool_of, untried
-from gpufleet.planning.model.cloud import Account
-from gpufleet.planning.model.orders import Bought, Order
-from gpufleet.planning.model.requirements import Retry
-from gpufleet.planning.model.wants import Timeouts
 
 FIRST_RETRY_PAUSE = 15
 LONGEST_RETRY_PAUSE = 120

@@ -7,12 +7,12 @@ from gpufleet.clouds.catalog import Catalog
 from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown
 from gpufleet.clouds.patience import SYSTEM_CLOCK, Clock, in_parallel, patiently
 from gpufleet.clouds.protocol import Market
+from gpufleet.model.cloud import Account, Machine
+from gpufleet.model.desired import CloudFleet
+from gpufleet.model.offers import Offer, Reservation
 from gpufleet.planning import reservations as rules
-from gpufleet.planning.matching import Mismatch
-from gpufleet.planning.model.cloud import Account, Machine
-from gpufleet.planning.model.offers import Offer, Reservation
-from gpufleet.planning.model.wants import CloudFleet
 from gpufleet.planning.offers import OfferSearch, Shortlist, in_accounts, in_buying_order, in_zones, suitable
+from gpufleet.scheduler.matching import Mismatch
 
 Accounts = Mapping[str, Account] | Iterable[Account]
 

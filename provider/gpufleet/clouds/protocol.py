@@ -8,17 +8,8 @@ it raises OutcomeUnknown.
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from gpufleet.planning.model.cloud import (
-    Attachment,
-    Disk,
-    DiskRequest,
-    Group,
-    LaunchRequest,
-    Leftover,
-    Machine,
-    Ref,
-)
-from gpufleet.planning.model.offers import Offer, Reservation
+from gpufleet.model.cloud import Attachment, Disk, DiskRequest, Group, LaunchRequest, Leftover, Machine, Ref
+from gpufleet.model.offers import Offer, Reservation
 
 
 class Market(Protocol):

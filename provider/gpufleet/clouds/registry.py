@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from gpufleet.clouds.protocol import Cloud
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.cloud import Account
+from gpufleet.model.cloud import Account
 
 Connect = Callable[[Account], Cloud]
 

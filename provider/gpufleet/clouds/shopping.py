@@ -10,9 +10,9 @@ from gpufleet.clouds.market import find_offers
 from gpufleet.clouds.patience import Clock
 from gpufleet.clouds.protocol import Market
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.cloud import Account, Machine
-from gpufleet.planning.model.offers import Offer
-from gpufleet.planning.model.wants import CloudFleet
+from gpufleet.model.cloud import Account, Machine
+from gpufleet.model.desired import CloudFleet
+from gpufleet.model.offers import Offer
 from gpufleet.planning.offers import OfferSearch
 from gpufleet.planning.roster import bought_as
 

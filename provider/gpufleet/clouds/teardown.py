@@ -8,8 +8,8 @@ from functools import partial
 from gpufleet.clouds.errors import CloudError, InUse
 from gpufleet.clouds.patience import Clock, patiently, poll_pause, wait_until
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.planning.model.cloud import Leftover, Machine, Ref
-from gpufleet.planning.model.wants import Timeouts
+from gpufleet.model.cloud import Leftover, Machine, Ref
+from gpufleet.model.desired import Timeouts
 
 SECOND_LOOK_SECONDS = 2  # reads lag behind changes
 BILLING_LEFTOVERS = ("address",)

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO, cast
 from gpufleet.hosts import bundle
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.transport import Transport
-from gpufleet.planning.codec import decode, encode
-from gpufleet.planning.model.tasks import HostReport, Task, TaskReport, VolumeMount
+from gpufleet.model.codec import decode, encode
+from gpufleet.model.tasks import HostReport, Task, TaskReport, VolumeMount
 from gpufleet.shim.calls import REPLY
 from gpufleet.shim.commands import one_line
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpufleet.hosts.errors import HostError, HostKeyChanged
 from gpufleet.hosts.keys import find_public_key, fingerprint
-from gpufleet.planning.model.access import STACK_KEY_PREFIX, Hop
+from gpufleet.model.access import STACK_KEY_PREFIX, Hop
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts import keys
 from gpufleet.hosts.ssh_aliases import Alias, look_up
-from gpufleet.planning.model.access import Hop, Keyring, Route
+from gpufleet.model.access import Hop, Keyring, Route
 from gpufleet.spec import UNKNOWN, is_unknown
 from gpufleet.spec.login import Login
 

@@ -11,7 +11,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.hosts import keys
 from gpufleet.hosts.host_keys import trust_in
 from gpufleet.hosts.logins import HOSTNAME
-from gpufleet.planning.model.access import Hop, Keyring, Route
+from gpufleet.model.access import Hop, Keyring, Route
 
 # ssh hands some of these to a shell, so quoting is not enough.
 _ALIAS = re.compile(r"\w[\w.-]*")

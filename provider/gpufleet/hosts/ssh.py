@@ -16,7 +16,7 @@ from gpufleet.hosts.host_keys import trust_in
 from gpufleet.hosts.jumps import JumpPool
 from gpufleet.hosts.timing import alarm
 from gpufleet.hosts.transport import CHUNK_BYTES, Execution, Transport, Tunnel
-from gpufleet.planning.model.access import Hop, Keyring, Route
+from gpufleet.model.access import Hop, Keyring, Route
 
 _JUMPS = JumpPool()
 _NO_STATUS = -1  # paramiko's word for a channel that closed without one

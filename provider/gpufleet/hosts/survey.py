@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from gpufleet.hosts.client import ShimClient
 from gpufleet.hosts.errors import HostError, HostKeyChanged, KeyRefused, Unreachable
 from gpufleet.hosts.transport import open_transport
-from gpufleet.planning.model.access import Keyring, Route
-from gpufleet.planning.model.nodes import Answer, Node, Sightings, Silence
+from gpufleet.model.access import Keyring, Route
+from gpufleet.model.nodes import Answer, Node, Sightings, Silence
 
 MOST_AT_ONCE = 64
 

@@ -15,7 +15,7 @@ from threading import Thread
 from typing import IO, BinaryIO, Protocol, TypeVar
 
 from gpufleet.hosts.errors import HostError, Unreachable
-from gpufleet.planning.model.access import Keyring, Route
+from gpufleet.model.access import Keyring, Route
 
 CHUNK_BYTES = 1 << 16
 

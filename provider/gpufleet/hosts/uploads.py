@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.ignores import Rules, is_ignored, read_rules
-from gpufleet.planning.model.tasks import Upload
+from gpufleet.model.tasks import Upload
 
 MAX_BYTES = 1 << 30
 MAX_ENTRIES = 100_000

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+from gpufleet.model.capacity import Decision
+from gpufleet.model.cloud import Ref
+from gpufleet.model.desired import Wants
+from gpufleet.model.nodes import Answer, Node, Sightings, Silence, report_of
+from gpufleet.model.runs import Run
 from gpufleet.planning.lifecycle import is_leaving
-from gpufleet.planning.model.cloud import Ref
-from gpufleet.planning.model.decision import Decision
-from gpufleet.planning.model.nodes import Answer, Node, Sightings, Silence, report_of
-from gpufleet.planning.model.runs import Run
-from gpufleet.planning.model.wants import Wants
 from gpufleet.planning.roster import UNLISTED
-from gpufleet.planning.wording import dollars, some, span_of_time
+from gpufleet.text import dollars, some, span_of_time
 
 
 def host_faults(wants: Wants, nodes: Sequence[Node], sightings: Sightings) -> list[str]:

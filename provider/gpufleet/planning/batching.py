@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from gpufleet.planning.blocks import block_count, blocks_needed
-from gpufleet.planning.model.offers import Offer
-from gpufleet.planning.model.orders import Batch
-from gpufleet.planning.model.placement import Purchase
-from gpufleet.planning.model.requirements import Requirements
-from gpufleet.planning.model.wants import CloudFleet, Job
+from gpufleet.model.desired import CloudFleet, Job
+from gpufleet.model.offers import Offer
+from gpufleet.model.orders import Batch
+from gpufleet.model.placement import Purchase
+from gpufleet.model.requirements import Requirements
+from gpufleet.scheduler.blocks import block_count, blocks_needed
 
 Load = tuple[Requirements, ...]  # of the jobs on one node
 

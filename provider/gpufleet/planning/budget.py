@@ -1,9 +1,9 @@
 """The cap on the stack's hourly total."""
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.decision import Decision
-from gpufleet.planning.model.wants import Wants
-from gpufleet.planning.wording import dollars
+from gpufleet.model.capacity import Decision
+from gpufleet.model.desired import Wants
+from gpufleet.text import dollars
 
 
 def check_budget(wants: Wants, decision: Decision) -> None:

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpufleet.errors import GpufleetError
+from gpufleet.model.capacity import Decision, FleetMemory
+from gpufleet.model.cloud import Machine
+from gpufleet.model.desired import Job
+from gpufleet.model.nodes import Node, report_of
+from gpufleet.model.placement import Problem, Solution
+from gpufleet.model.runs import Run
 from gpufleet.planning import judging, lifecycle, purchasing
 from gpufleet.planning.advice import advice, host_faults
 from gpufleet.planning.budget import check_budget
 from gpufleet.planning.ledger import Ledger
-from gpufleet.planning.model.cloud import Machine
-from gpufleet.planning.model.decision import Decision, FleetMemory
-from gpufleet.planning.model.nodes import Node, report_of
-from gpufleet.planning.model.placement import Problem, Solution
-from gpufleet.planning.model.runs import Run
-from gpufleet.planning.model.wants import Job
 from gpufleet.planning.occupancy import (
     giving_benefit_of_doubt,
     hosts_of,
@@ -25,10 +25,10 @@ from gpufleet.planning.occupancy import (
 from gpufleet.planning.purchasing import Demand, Search
 from gpufleet.planning.releasing import early_releases, freed_machines, slots_to_release
 from gpufleet.planning.roster import node_order
-from gpufleet.planning.scheduling import solve
 from gpufleet.planning.situation import Situation
 from gpufleet.planning.spare_zones import spare_zones
 from gpufleet.planning.volumes import volume_faults
+from gpufleet.scheduler import solve
 
 __all__ = ["Situation", "decide"]
 

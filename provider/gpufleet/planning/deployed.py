@@ -4,20 +4,20 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from gpufleet.model.access import Keyring
+from gpufleet.model.capacity import Decision
+from gpufleet.model.cloud import Disk, Ref
+from gpufleet.model.desired import Wants
+from gpufleet.model.nodes import Event, Node, Sightings, report_of
+from gpufleet.model.placement import Unplaced
+from gpufleet.model.runs import Run, Timetable
+from gpufleet.model.tasks import HostReport
 from gpufleet.planning import lifecycle, outputs
-from gpufleet.planning.blocks import busy_blocks
 from gpufleet.planning.ledger import Ledger, reconcile
-from gpufleet.planning.model.access import Keyring
-from gpufleet.planning.model.cloud import Disk, Ref
-from gpufleet.planning.model.decision import Decision
-from gpufleet.planning.model.nodes import Event, Node, Sightings, report_of
-from gpufleet.planning.model.placement import Unplaced
-from gpufleet.planning.model.runs import Run, Timetable
-from gpufleet.planning.model.tasks import HostReport
-from gpufleet.planning.model.wants import Wants
 from gpufleet.planning.occupancy import hosts_of
 from gpufleet.planning.roster import keeping_pins
 from gpufleet.planning.timetabling import Agenda
+from gpufleet.scheduler.blocks import busy_blocks
 
 
 @dataclass(frozen=True)

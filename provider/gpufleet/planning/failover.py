@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gpufleet.planning.model.cloud import Machine
-from gpufleet.planning.model.offers import Offer
-from gpufleet.planning.model.orders import Order
+from gpufleet.model.cloud import Machine
+from gpufleet.model.offers import Offer
+from gpufleet.model.orders import Order
 from gpufleet.planning.offers import describe_offer, takes_group
-from gpufleet.planning.wording import dollars, some
+from gpufleet.text import dollars, some
 
 _ROUNDING = 1e-9  # three nodes at $0.10 fit a limit of $0.30
 

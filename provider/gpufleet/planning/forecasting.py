@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gpufleet.model.capacity import Decision, Observation
+from gpufleet.model.desired import Wants
+from gpufleet.model.nodes import Node
+from gpufleet.model.runs import NewDisk, Timetable
 from gpufleet.planning import outputs
 from gpufleet.planning.deciding import Situation, decide
-from gpufleet.planning.model.decision import Decision, Observation
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.runs import NewDisk, Timetable
-from gpufleet.planning.model.wants import Wants
 from gpufleet.planning.occupancy import mounts_of, multi_attach
 from gpufleet.planning.purchasing import Search
 from gpufleet.spec.unknown import UNKNOWN

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gpufleet.errors import GpufleetError
+from gpufleet.model.capacity import Decision, FleetMemory
+from gpufleet.model.desired import CloudFleet
+from gpufleet.model.nodes import Node
+from gpufleet.model.runs import Run
 from gpufleet.planning import lifecycle
-from gpufleet.planning.model.decision import Decision, FleetMemory
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.runs import Run
-from gpufleet.planning.model.wants import CloudFleet
 from gpufleet.planning.roster import internal_ip
 from gpufleet.planning.situation import Situation
 from gpufleet.planning.territories import is_configured

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gpufleet.planning.model.nodes import Node, Sightings, report_of
-from gpufleet.planning.model.runs import Rank, Run
-from gpufleet.planning.model.tasks import TaskReport
-from gpufleet.planning.model.wants import Job
+from gpufleet.model.desired import Job
+from gpufleet.model.nodes import Node, Sightings, report_of
+from gpufleet.model.runs import Rank, Run
+from gpufleet.model.tasks import TaskReport
 
 # The tasks of one run that were seen, by rank.
 Seen = dict[int, tuple[Node, TaskReport]]

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from gpufleet.planning.model.decision import Observation
-from gpufleet.planning.model.hardware import Shape
-from gpufleet.planning.model.nodes import Answer, Event, Node, NodeStatus, Silence, holder
-from gpufleet.planning.model.tasks import HostReport
-from gpufleet.planning.model.wants import CloudFleet, Timeouts
+from gpufleet.model.capacity import Observation
+from gpufleet.model.desired import CloudFleet, Timeouts
+from gpufleet.model.hardware import Shape
+from gpufleet.model.nodes import Answer, Event, Node, NodeStatus, Silence, holder
+from gpufleet.model.tasks import HostReport
 from gpufleet.planning.offers import unmet
 from gpufleet.planning.roster import has_ended, node_order
-from gpufleet.planning.wording import span_of_time
+from gpufleet.text import span_of_time
 
 MAX_EVENTS = 200
 # ECC and firmware take up to this much of the memory that a GPU is sold with.

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from gpufleet.planning.model.cloud import Attachment, Disk
-from gpufleet.planning.model.nodes import Node, Sightings, report_of
-from gpufleet.planning.model.runs import Mount, NewDisk
-from gpufleet.planning.model.wants import Volume
-from gpufleet.planning.wording import some
+from gpufleet.model.cloud import Attachment, Disk
+from gpufleet.model.desired import Volume
+from gpufleet.model.nodes import Node, Sightings, report_of
+from gpufleet.model.runs import Mount, NewDisk
+from gpufleet.text import some
 
 Mounts = dict[tuple[str, str], Mount]  # by volume and place
 

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.blocks import block_count
+from gpufleet.model.cloud import Disk
+from gpufleet.model.desired import Job, Volume
+from gpufleet.model.nodes import Node, Sightings, report_of
+from gpufleet.model.placement import Held, Host, Placement, Unplaced, VolumeSite
+from gpufleet.model.runs import Mount, Rank, Run
+from gpufleet.model.tasks import Share
 from gpufleet.planning.ledger import Ledger
-from gpufleet.planning.model.cloud import Disk
-from gpufleet.planning.model.nodes import Node, Sightings, report_of
-from gpufleet.planning.model.placement import Held, Host, Placement, Unplaced, VolumeSite
-from gpufleet.planning.model.runs import Mount, Rank, Run
-from gpufleet.planning.model.tasks import Share
-from gpufleet.planning.model.wants import Job, Volume
-from gpufleet.planning.wording import some
+from gpufleet.scheduler.blocks import block_count
+from gpufleet.text import some
 
 
 def total_blocks(node: Node) -> int | None:

@@ -4,14 +4,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from gpufleet.planning.blocks import divisible
-from gpufleet.planning.matching import Mismatch, allowed_zones, describe_tally, place_mismatch, shape_mismatch
-from gpufleet.planning.model.cloud import Account, Machine
-from gpufleet.planning.model.hardware import Shape
-from gpufleet.planning.model.offers import Offer
-from gpufleet.planning.model.requirements import Filters
-from gpufleet.planning.model.wants import CloudFleet
-from gpufleet.planning.wording import dollars
+from gpufleet.model.cloud import Account, Machine
+from gpufleet.model.desired import CloudFleet
+from gpufleet.model.hardware import Shape
+from gpufleet.model.offers import Offer
+from gpufleet.model.requirements import Filters
+from gpufleet.scheduler.blocks import divisible
+from gpufleet.scheduler.matching import (
+    Mismatch,
+    allowed_zones,
+    describe_tally,
+    place_mismatch,
+    shape_mismatch,
+)
+from gpufleet.text import dollars
 
 DEFAULT_DISK_GB = 100
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gpufleet.planning.model.cloud import Disk
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.runs import Rank, Timetable
-from gpufleet.planning.model.wants import Volume
+from gpufleet.model.cloud import Disk
+from gpufleet.model.desired import Volume
+from gpufleet.model.nodes import Node
+from gpufleet.model.runs import Rank, Timetable
 from gpufleet.planning.occupancy import total_blocks
 from gpufleet.planning.roster import node_order
 from gpufleet.spec.unknown import is_unknown

@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpufleet.errors import GpufleetError
+from gpufleet.model.cloud import Account, Machine
+from gpufleet.model.desired import CloudFleet, Job
+from gpufleet.model.nodes import Node
+from gpufleet.model.offers import Offer
+from gpufleet.model.orders import Bought, Order
+from gpufleet.model.placement import Pool, Purchase
 from gpufleet.planning.batching import batches_of
-from gpufleet.planning.model.cloud import Account, Machine
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.offers import Offer
-from gpufleet.planning.model.orders import Bought, Order
-from gpufleet.planning.model.placement import Pool, Purchase
-from gpufleet.planning.model.wants import CloudFleet, Job
 from gpufleet.planning.offers import OfferSearch
 from gpufleet.planning.roster import bought_as, cloud_route, in_fleet, node_order
-from gpufleet.planning.wording import some
+from gpufleet.text import some
 
 # The offers for a fleet, given the machines whose reservation slots are about to be free.
 Search = Callable[[CloudFleet, Sequence[Machine]], OfferSearch]

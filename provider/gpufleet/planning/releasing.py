@@ -9,13 +9,13 @@ reservation slot, or when its region is about to be swept.
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from gpufleet.planning.model.cloud import Machine
-from gpufleet.planning.model.decision import Decision, Territory
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.placement import Purchase, Unplaced
-from gpufleet.planning.model.wants import Wants
+from gpufleet.model.capacity import Decision, Territory
+from gpufleet.model.cloud import Machine
+from gpufleet.model.desired import Wants
+from gpufleet.model.nodes import Node
+from gpufleet.model.placement import Purchase, Unplaced
 from gpufleet.planning.reservations import holds
-from gpufleet.planning.wording import some
+from gpufleet.text import some
 
 
 def freed_machines(nodes: Sequence[Node]) -> list[Machine]:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 
-from gpufleet.planning.matching import Mismatch
-from gpufleet.planning.model.cloud import Machine
-from gpufleet.planning.model.offers import Offer, Reservation
+from gpufleet.model.cloud import Machine
+from gpufleet.model.offers import Offer, Reservation
 from gpufleet.planning.offers import Shortlist
+from gpufleet.scheduler.matching import Mismatch
 
 WARN_SECONDS = 86400
 ASSUMED_SLOTS = 1_000_000

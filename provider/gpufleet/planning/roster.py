@@ -6,12 +6,12 @@ from dataclasses import replace
 from itertools import count
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.access import Hop, Route, stack_key
-from gpufleet.planning.model.cloud import Account, Machine
-from gpufleet.planning.model.decision import Decision
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.offers import Offer
-from gpufleet.planning.model.wants import CloudFleet, HostFleet, Wants
+from gpufleet.model.access import Hop, Route, stack_key
+from gpufleet.model.capacity import Decision
+from gpufleet.model.cloud import Account, Machine
+from gpufleet.model.desired import CloudFleet, HostFleet, Wants
+from gpufleet.model.nodes import Node
+from gpufleet.model.offers import Offer
 from gpufleet.spec.unknown import is_unknown
 
 FindOffer = Callable[[Machine], Offer]

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from gpufleet.model.capacity import Decision, Observation
+from gpufleet.model.desired import Wants
+from gpufleet.model.nodes import Node
+from gpufleet.model.runs import Run
 from gpufleet.planning.ledger import Ledger, reconcile
-from gpufleet.planning.model.decision import Decision, Observation
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.runs import Run
-from gpufleet.planning.model.wants import Wants
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.nodes import Node
-from gpufleet.planning.model.requirements import Filters
-from gpufleet.planning.model.wants import CloudFleet, Volume, Wants
+from gpufleet.model.desired import CloudFleet, Volume, Wants
+from gpufleet.model.nodes import Node
+from gpufleet.model.requirements import Filters
 from gpufleet.planning.purchasing import Search
 from gpufleet.spec.unknown import holds_unknown
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from gpufleet.model.desired import Job
+from gpufleet.model.runs import Run
+from gpufleet.model.tasks import Bind, Program, Task
 from gpufleet.planning.ledger import labels
-from gpufleet.planning.model.runs import Run
-from gpufleet.planning.model.tasks import Bind, Program, Task
-from gpufleet.planning.model.wants import Job
 
 FIRST_MASTER_PORT = 29500  # torchrun's default
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from itertools import groupby
 
-from gpufleet.planning.model.cloud import Account
-from gpufleet.planning.model.decision import Decision, Territory
-from gpufleet.planning.model.offers import Offer
-from gpufleet.planning.model.wants import Volume, Wants
+from gpufleet.model.capacity import Decision, Territory
+from gpufleet.model.cloud import Account
+from gpufleet.model.desired import Volume, Wants
+from gpufleet.model.offers import Offer
 from gpufleet.spec.unknown import holds_unknown
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gpufleet.planning.blocks import busy_blocks
+from gpufleet.model.cloud import Disk
+from gpufleet.model.desired import Job, Volume
+from gpufleet.model.nodes import Answer, Node, Sightings, report_of
+from gpufleet.model.placement import Problem, Unplaced
+from gpufleet.model.runs import Run, Timetable
 from gpufleet.planning.ledger import Ledger, reconcile
 from gpufleet.planning.lifecycle import answered
-from gpufleet.planning.model.cloud import Disk
-from gpufleet.planning.model.nodes import Answer, Node, Sightings, report_of
-from gpufleet.planning.model.placement import Problem, Unplaced
-from gpufleet.planning.model.runs import Run, Timetable
-from gpufleet.planning.model.wants import Job, Volume
 from gpufleet.planning.mounting import Holdings, new_disks
 from gpufleet.planning.occupancy import (
     giving_benefit_of_doubt,
@@ -21,7 +20,8 @@ from gpufleet.planning.occupancy import (
     sites_of,
 )
 from gpufleet.planning.roster import keeping_pins
-from gpufleet.planning.scheduling import solve
+from gpufleet.scheduler import solve
+from gpufleet.scheduler.blocks import busy_blocks
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.cloud import VOLUME_TAG, Disk
-from gpufleet.planning.model.nodes import Node, Sightings, report_of
-from gpufleet.planning.model.wants import Volume
+from gpufleet.model.cloud import VOLUME_TAG, Disk
+from gpufleet.model.desired import Volume
+from gpufleet.model.nodes import Node, Sightings, report_of
 from gpufleet.spec.unknown import holds_unknown, is_unknown
 
 

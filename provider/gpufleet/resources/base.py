@@ -20,8 +20,8 @@ import pulumi
 from pulumi import dynamic
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.codec import decode, encode
-from gpufleet.planning.model.access import Keyring
+from gpufleet.model.access import Keyring
+from gpufleet.model.codec import decode, encode
 from gpufleet.resources.start_up import collect_less
 
 FORMAT = 1

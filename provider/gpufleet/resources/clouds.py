@@ -8,8 +8,8 @@ from gpufleet.clouds.patience import SYSTEM_CLOCK, patiently
 from gpufleet.clouds.protocol import Cloud
 from gpufleet.clouds.registry import connect
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.codec import encode
-from gpufleet.planning.model.cloud import Account, Machine, Ref
+from gpufleet.model.cloud import Account, Machine, Ref
+from gpufleet.model.codec import encode
 
 _lock = threading.Lock()
 _connected: dict[str, Cloud] = {}

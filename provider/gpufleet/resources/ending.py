@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from gpufleet.clouds import teardown
 from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel
-from gpufleet.planning.model.access import Keyring
-from gpufleet.planning.model.cloud import Account
-from gpufleet.planning.model.nodes import Node, holder
-from gpufleet.planning.model.wants import Timeouts
-from gpufleet.planning.wording import some
+from gpufleet.model.access import Keyring
+from gpufleet.model.cloud import Account
+from gpufleet.model.desired import Timeouts
+from gpufleet.model.nodes import Node, holder
 from gpufleet.resources.base import say
 from gpufleet.resources.clouds import cloud_of
+from gpufleet.text import some
 
 
 def end_nodes(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpufleet.hosts import uploads
 from gpufleet.hosts.errors import HostError, Unreachable
-from gpufleet.planning.model.tasks import Task, TaskReport
+from gpufleet.model.tasks import Task, TaskReport
 from gpufleet.resources.base import Props, Provider, Resource, pack, say
 from gpufleet.resources.visits import Address, clean_up, visit
 

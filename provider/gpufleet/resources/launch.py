@@ -7,11 +7,11 @@ from gpufleet.clouds.launch_run import Contact, site_of
 from gpufleet.clouds.launching import launch
 from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel, patiently, wait_until
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.access import Keyring, Route, stack_key
-from gpufleet.planning.model.cloud import Account, Machine, Ref
-from gpufleet.planning.model.nodes import Answer, Node, Silence
-from gpufleet.planning.model.orders import Bought, Order
-from gpufleet.planning.model.wants import Timeouts
+from gpufleet.model.access import Keyring, Route, stack_key
+from gpufleet.model.cloud import Account, Machine, Ref
+from gpufleet.model.desired import Timeouts
+from gpufleet.model.nodes import Answer, Node, Silence
+from gpufleet.model.orders import Bought, Order
 from gpufleet.planning.roster import cloud_route, has_ended
 from gpufleet.resources.base import Props, Provider, Resource, pack, say
 from gpufleet.resources.clouds import Clouds, cloud_of

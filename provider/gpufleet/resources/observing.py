@@ -5,12 +5,12 @@ from functools import partial
 
 from gpufleet.clouds.patience import Clock, in_parallel, patiently
 from gpufleet.clouds.protocol import Cloud
+from gpufleet.model.access import Keyring
+from gpufleet.model.capacity import Decision, Observation
+from gpufleet.model.cloud import Account, Disk, Machine, Ref
+from gpufleet.model.desired import Volume, Wants
+from gpufleet.model.nodes import Node, Sightings, Silence
 from gpufleet.planning import roster
-from gpufleet.planning.model.access import Keyring
-from gpufleet.planning.model.cloud import Account, Disk, Machine, Ref
-from gpufleet.planning.model.decision import Decision, Observation
-from gpufleet.planning.model.nodes import Node, Sightings, Silence
-from gpufleet.planning.model.wants import Volume, Wants
 from gpufleet.planning.volumes import can_be_looked_up, tagged_disk, with_holders
 from gpufleet.resources.volume import declare_volumes
 

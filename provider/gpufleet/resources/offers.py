@@ -14,10 +14,10 @@ from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel, patiently
 from gpufleet.clouds.protocol import Cloud
 from gpufleet.clouds.shopping import Shop
 from gpufleet.errors import GpufleetError
+from gpufleet.model.capacity import Decision, Territory
+from gpufleet.model.cloud import RETAIN_TAG, Account
+from gpufleet.model.desired import Timeouts, Wants
 from gpufleet.planning.deciding import Situation, decide
-from gpufleet.planning.model.cloud import RETAIN_TAG, Account
-from gpufleet.planning.model.decision import Decision, Territory
-from gpufleet.planning.model.wants import Timeouts, Wants
 from gpufleet.planning.releasing import ended_by_offers, unschedulable
 from gpufleet.planning.roster import has_ended
 from gpufleet.planning.territories import accounts_in_use, with_territories

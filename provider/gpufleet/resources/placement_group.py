@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from gpufleet.clouds import teardown
 from gpufleet.clouds.patience import SYSTEM_CLOCK
-from gpufleet.planning.model.cloud import Account, Ref
-from gpufleet.planning.model.wants import Timeouts
+from gpufleet.model.cloud import Account, Ref
+from gpufleet.model.desired import Timeouts
 from gpufleet.resources.base import Props, Provider, Resource
 from gpufleet.resources.clouds import cloud_of
 from gpufleet.resources.declared import declare, is_declared

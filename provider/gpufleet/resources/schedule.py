@@ -6,10 +6,10 @@ from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.client import ShimClient
 from gpufleet.hosts.survey import survey
-from gpufleet.planning.model.cloud import Account
-from gpufleet.planning.model.nodes import Silence
-from gpufleet.planning.model.runs import Mount, Timetable
-from gpufleet.planning.model.wants import Timeouts
+from gpufleet.model.cloud import Account
+from gpufleet.model.desired import Timeouts
+from gpufleet.model.nodes import Silence
+from gpufleet.model.runs import Mount, Timetable
 from gpufleet.planning.releasing import unschedulable
 from gpufleet.planning.timetabling import Agenda, make_timetable, nodes_to_ask
 from gpufleet.resources.base import Props, Provider, Resource, pack, say

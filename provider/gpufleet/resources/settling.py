@@ -6,8 +6,8 @@ from functools import partial
 from gpufleet.clouds.errors import AccessDenied
 from gpufleet.clouds.patience import SYSTEM_CLOCK, patiently
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.decision import Decision, Territory
-from gpufleet.planning.model.wants import Wants
+from gpufleet.model.capacity import Decision, Territory
+from gpufleet.model.desired import Wants
 from gpufleet.planning.roster import has_ended
 from gpufleet.planning.territories import is_configured, occupied_regions
 from gpufleet.resources.base import say

@@ -9,9 +9,9 @@ from gpufleet.clouds import teardown
 from gpufleet.clouds.errors import CloudError
 from gpufleet.clouds.launch_run import Site
 from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel, patiently
-from gpufleet.planning.model.cloud import Account
-from gpufleet.planning.model.decision import Decision
-from gpufleet.planning.model.wants import Wants
+from gpufleet.model.capacity import Decision
+from gpufleet.model.cloud import Account
+from gpufleet.model.desired import Wants
 from gpufleet.planning.releasing import ended_by_offers
 from gpufleet.planning.roster import has_ended
 from gpufleet.resources.base import say

@@ -11,12 +11,12 @@ from gpufleet.hosts.client import ShimClient
 from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.hosts.survey import sight
 from gpufleet.hosts.transport import open_transport
+from gpufleet.model.access import Keyring, Route
+from gpufleet.model.cloud import Account, Ref
+from gpufleet.model.desired import Timeouts
+from gpufleet.model.nodes import Answer, Node
 from gpufleet.planning.advice import unlisted_fault
 from gpufleet.planning.ledger import volumes_of
-from gpufleet.planning.model.access import Keyring, Route
-from gpufleet.planning.model.cloud import Account, Ref
-from gpufleet.planning.model.nodes import Answer, Node
-from gpufleet.planning.model.wants import Timeouts
 from gpufleet.resources.base import say
 from gpufleet.resources.clouds import cloud_of, find_machine, login_only
 from gpufleet.resources.declared import declare, is_declared

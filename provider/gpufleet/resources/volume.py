@@ -8,9 +8,9 @@ from gpufleet.clouds.attaching import delete_disk
 from gpufleet.clouds.errors import InUse
 from gpufleet.clouds.patience import SYSTEM_CLOCK, patiently
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model import wants
-from gpufleet.planning.model.cloud import Account, Disk, DiskRequest
-from gpufleet.planning.model.runs import NewDisk
+from gpufleet.model import desired
+from gpufleet.model.cloud import Account, Disk, DiskRequest
+from gpufleet.model.runs import NewDisk
 from gpufleet.planning.volumes import dropping_fault, editing_faults, missing_fault, registering_faults
 from gpufleet.resources.base import Props, Provider, Resource, pack, say
 from gpufleet.resources.clouds import cloud_of, find_machine
@@ -20,15 +20,15 @@ from gpufleet.resources.declared import declare, is_declared
 @dataclass(frozen=True)
 class VolumeArgs:
     owner: str
-    volume: wants.Volume
+    volume: desired.Volume
     account: Account
     site: NewDisk  # only for making it
     tags: dict[str, str] = field(default_factory=dict)
-    timeouts: wants.Timeouts = wants.Timeouts()
+    timeouts: desired.Timeouts = desired.Timeouts()
     found: Disk | None = None  # by Offers, in this run
 
 
-def declare_volumes(owner: str, volumes: Iterable[wants.Volume]) -> None:
+def declare_volumes(owner: str, volumes: Iterable[desired.Volume]) -> None:
     """Marks this run as an `up`, which deletes none of these, whether or not they have a resource in it."""
     declare("up")
     declare("up", owner)

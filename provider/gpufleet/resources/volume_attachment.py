@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from gpufleet.clouds.attaching import attach
 from gpufleet.clouds.patience import SYSTEM_CLOCK
 from gpufleet.hosts.errors import HostError
-from gpufleet.planning.model.cloud import Attachment, Ref
-from gpufleet.planning.model.tasks import VolumeMount
+from gpufleet.model.cloud import Attachment, Ref
+from gpufleet.model.tasks import VolumeMount
 from gpufleet.resources.base import Props, Provider, Resource, pack, say
 from gpufleet.resources.clouds import cloud_of
 from gpufleet.resources.declared import declare, is_declared

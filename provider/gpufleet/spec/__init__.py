@@ -7,7 +7,7 @@ from gpufleet.spec.login import Login
 from gpufleet.spec.unknown import UNKNOWN, is_unknown
 
 if TYPE_CHECKING:
-    from gpufleet.spec.faults import SpecError
+    from gpufleet.spec.diagnostics import SpecError
     from gpufleet.spec.load import check_file, load_stack_file, parse_stack
     from gpufleet.spec.stack import StackSpec
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, GetPydanticSchema, ValidatorFunctionWrapHandler, WrapValidator
 
-from gpufleet.spec import forms
-from gpufleet.spec.faults import ANY_REGION, Note, shown, suggest
-from gpufleet.spec.forms import Flag, Id, Ids, Tags, Text, Words, form
-from gpufleet.spec.section import Section, key
+from gpufleet.spec import parsers
+from gpufleet.spec.base import Section, key
+from gpufleet.spec.diagnostics import ANY_REGION, Note, shown, suggest
+from gpufleet.spec.parsers import Flag, Id, Ids, Tags, Text, Words, form
 from gpufleet.spec.ssh import JumpSpec, User
 from gpufleet.spec.unknown import is_unknown
 
@@ -143,7 +143,7 @@ def lacking_advice() -> str:
 
 def backend_name(value: Any) -> str:
     """Ours or dstack's."""
-    word = forms.text(value).strip().lower()
+    word = parsers.text(value).strip().lower()
     if word not in CLOUDS and word not in OWN_HOSTS and word not in _DSTACK_BACKENDS:
         raise ValueError(f"is not a backend. {suggest(word, CLOUDS)}")
     return word
@@ -160,7 +160,7 @@ def cloud_name(value: Any) -> str:
 
 
 def _names_schema(*names: str) -> dict[str, Any]:
-    return {"anyOf": [{"enum": list(CLOUDS)}, forms.any_case(*CLOUDS, *names)]}
+    return {"anyOf": [{"enum": list(CLOUDS)}, parsers.any_case(*CLOUDS, *names)]}
 
 
 BackendName = Annotated[str, form(backend_name, _names_schema(*OWN_HOSTS, *_DSTACK_BACKENDS))]

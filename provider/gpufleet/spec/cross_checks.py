@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from gpufleet.spec.faults import Note, shown, suggest
+from gpufleet.spec.diagnostics import Note, shown, suggest
 from gpufleet.spec.job_parts import name_for_rank
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.login import Login

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from gpufleet.spec import forms
-from gpufleet.spec.buying import Buying
-from gpufleet.spec.faults import Faults, Note, warning
-from gpufleet.spec.forms import MOST_NODES, Blocks, Flag, Tags, choice, form, limit_form, whole_form
-from gpufleet.spec.section import key
+from gpufleet.spec import parsers
+from gpufleet.spec.base import key
+from gpufleet.spec.diagnostics import Faults, Note, warning
+from gpufleet.spec.parsers import MOST_NODES, Blocks, Flag, Tags, choice, form, limit_form, whole_form
+from gpufleet.spec.provisioning import Buying
 from gpufleet.spec.ssh import SshConfig
 from gpufleet.spec.unknown import UNKNOWN, holds_unknown, is_unknown
 from gpufleet.spec.variables import Env
@@ -28,17 +28,17 @@ class NodeCount(NamedTuple):
 
 
 def _count(value: Any) -> int:
-    return forms.whole(value, 0, MOST_NODES)
+    return parsers.whole(value, 0, MOST_NODES)
 
 
 def _nodes(value: Any) -> NodeCount:
     if not isinstance(value, Mapping):
-        low, high = forms.range_of(
+        low, high = parsers.range_of(
             value, _count, f"a count up to {MOST_NODES} or a range. Write 2, 0..4 or 1.."
         )
         return NodeCount(low or 0, low or 0, high)
-    forms.only_keys(value, *_COUNT_KEYS)
-    low, target, high = (forms.part(value, name, _count) for name in _COUNT_KEYS)
+    parsers.only_keys(value, *_COUNT_KEYS)
+    low, target, high = (parsers.part(value, name, _count) for name in _COUNT_KEYS)
     low, given = low or 0, target is not None
     target = low if target is None else target
     if target < low or (high is not None and high < target):
@@ -47,7 +47,7 @@ def _nodes(value: Any) -> NodeCount:
     return NodeCount(low, target, high, given)
 
 
-_NODES_SCHEMA = {**forms.RANGE_SCHEMA, "properties": dict.fromkeys(_COUNT_KEYS, forms.NUMERIC)}
+_NODES_SCHEMA = {**parsers.RANGE_SCHEMA, "properties": dict.fromkeys(_COUNT_KEYS, parsers.NUMERIC)}
 
 
 class FleetSpec(Buying):
@@ -89,7 +89,7 @@ class FleetSpec(Buying):
     def notes(self, written: Mapping[str, Any]) -> Iterator[Note]:
         yield from super().notes(written)
         kinds = [name for name in ("nodes", "ssh_config") if name in written]
-        if self.local or (not kinds and forms.as_flag(written.get("local", False)) is None):
+        if self.local or (not kinds and parsers.as_flag(written.get("local", False)) is None):
             kinds.append("local")
         if not kinds:
             yield Note("", "needs one of nodes (a cloud fleet), ssh_config or local: true. Add one.")

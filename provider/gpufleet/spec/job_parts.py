@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar
 
-from gpufleet.spec import forms
-from gpufleet.spec.faults import Note
-from gpufleet.spec.forms import (
+from gpufleet.spec import parsers
+from gpufleet.spec.base import Section, key
+from gpufleet.spec.diagnostics import Note
+from gpufleet.spec.parsers import (
     MANY,
     OR_ONE,
     AbsolutePath,
@@ -20,7 +21,6 @@ from gpufleet.spec.forms import (
     form,
     whole_form,
 )
-from gpufleet.spec.section import Section, key
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.spec.variables import Template, substitute
 
@@ -33,9 +33,9 @@ def name_for_rank(name: str, rank: int) -> str:
 
 
 def _volume_name(value: Any) -> str:
-    written = forms.text(value).strip()
+    written = parsers.text(value).strip()
     try:
-        forms.name(name_for_rank(written, 0))
+        parsers.name(name_for_rank(written, 0))
     except ValueError:
         advice = "Write the name of one of the stack's volumes, or a host directory's absolute path."
         raise ValueError(f"is not a volume's name. {advice}") from None
@@ -43,11 +43,11 @@ def _volume_name(value: Any) -> str:
 
 
 def _destination(value: Any) -> str:
-    return posixpath.normpath(forms.local_path(value))
+    return posixpath.normpath(parsers.local_path(value))
 
 
 def _pieces(value: Any, counts: tuple[int, ...], example: str) -> list[str]:
-    pieces = [piece.strip() for piece in forms.text(value).split(":")]
+    pieces = [piece.strip() for piece in parsers.text(value).split(":")]
     if len(pieces) not in counts or not all(pieces) or is_unknown(value):
         raise ValueError(f"is not allowed here. Write {example}.")
     return pieces
@@ -134,7 +134,7 @@ class RepoSpec(FileSpec):
 
     @classmethod
     def expand(cls, value: Any) -> Mapping[str, Any]:
-        if re.match(r"\w+://|[\w.-]+@[\w.-]+:", forms.text(value)):
+        if re.match(r"\w+://|[\w.-]+@[\w.-]+:", parsers.text(value)):
             raise ValueError(f"is a remote repo url, which gpufleet does not support. {_REMOTE_REPO}")
         return super().expand(value)
 
@@ -156,7 +156,7 @@ class FleetRef(Section):
 
     @classmethod
     def expand(cls, value: Any) -> Mapping[str, Any]:
-        project, _, name = forms.text(value).rpartition("/")
+        project, _, name = parsers.text(value).rpartition("/")
         return {"name": name, "project": project or None}
 
 

@@ -4,11 +4,20 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from gpufleet.spec import forms
+from gpufleet.spec import parsers
 from gpufleet.spec.backends import OWN_HOSTS
-from gpufleet.spec.buying import Buying
-from gpufleet.spec.faults import Note, shown, warning
-from gpufleet.spec.forms import (
+from gpufleet.spec.base import key
+from gpufleet.spec.diagnostics import Note, shown, warning
+from gpufleet.spec.job_parts import (
+    FileSpec,
+    FleetRef,
+    InstanceRef,
+    MountSpec,
+    PortSpec,
+    RegistryAuth,
+    RepoSpec,
+)
+from gpufleet.spec.parsers import (
     MANY,
     OR_ONE,
     AbsolutePath,
@@ -20,16 +29,7 @@ from gpufleet.spec.forms import (
     limit_form,
     whole_form,
 )
-from gpufleet.spec.job_parts import (
-    FileSpec,
-    FleetRef,
-    InstanceRef,
-    MountSpec,
-    PortSpec,
-    RegistryAuth,
-    RepoSpec,
-)
-from gpufleet.spec.section import key
+from gpufleet.spec.provisioning import Buying
 from gpufleet.spec.unknown import holds_unknown
 from gpufleet.spec.variables import Env, references
 
@@ -38,10 +38,10 @@ _STOP_DURATION = 300
 
 def _entrypoint(value: Any) -> tuple[str, ...]:
     if isinstance(value, list | tuple):
-        words = [forms.text(word) for word in value]
+        words = [parsers.text(word) for word in value]
     else:
         try:
-            words = shlex.split(forms.text(value))
+            words = shlex.split(parsers.text(value))
         except ValueError:
             raise ValueError("cannot be split into words. Close its quotes, or write a list.") from None
     if not words:
@@ -51,12 +51,12 @@ def _entrypoint(value: Any) -> tuple[str, ...]:
 
 def _shell(value: Any) -> str:
     try:
-        return f"/bin/{value}" if value in ("sh", "bash") else forms.absolute_path(value)
+        return f"/bin/{value}" if value in ("sh", "bash") else parsers.absolute_path(value)
     except ValueError:
         raise ValueError("is not a shell. Write sh, bash or an absolute path.") from None
 
 
-_user = forms.matching(
+_user = parsers.matching(
     r"[\w.][\w.@$-]*(:[\w.][\w.@$-]*)?", "is not a user. Write USER or USER:GROUP, by name or id.", free=True
 )
 _StartupOrder = Annotated[
@@ -98,7 +98,7 @@ class JobSpec(Buying):
         "A map, or a list of `NAME=value`. A name with no value comes from the caller's environment."
     )
     registry_auth: RegistryAuth | None = key("The login for the image's registry.")
-    user: Annotated[str, form(_user, forms.NUMERIC)] | None = key("`user[:group]`, by name or id.")
+    user: Annotated[str, form(_user, parsers.NUMERIC)] | None = key("`user[:group]`, by name or id.")
     working_dir: AbsolutePath | None = key("The directory in which it starts.")
     privileged: Flag = key("Runs the container privileged.", False)
     ports: Annotated[tuple[PortSpec, ...], OR_ONE, MANY] = key('Each is `8080`, `"80:8080"` or a map.', ())
@@ -110,7 +110,7 @@ class JobSpec(Buying):
         "One local folder of code: `LOCAL[:REMOTE]`.", ()
     )
     revision: Text | None = key("Any text. Changing it starts the job again.")
-    nodes: Annotated[int, whole_form(1, forms.MOST_NODES)] = key(
+    nodes: Annotated[int, whole_form(1, parsers.MOST_NODES)] = key(
         "Above 1, takes whole hosts of a cluster.", 1
     )
     priority: Annotated[int, whole_form(0, 100)] = key("0 to 100. Higher is placed first.", 0)

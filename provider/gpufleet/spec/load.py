@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet.spec.cross_checks import credentials
-from gpufleet.spec.faults import Note, SpecError, shown_key, suggest, warning
+from gpufleet.spec.diagnostics import Note, SpecError, shown_key, suggest, warning
 from gpufleet.spec.reader import Reader
 from gpufleet.spec.stack import StackKeys, StackSpec
 from gpufleet.spec.unknown import UNKNOWN, is_unknown

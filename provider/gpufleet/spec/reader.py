@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from gpufleet.spec import forms
+from gpufleet.spec import parsers
 from gpufleet.spec.backends import CLOUDS, cloud_name
+from gpufleet.spec.base import PREVIEW, Section
 from gpufleet.spec.cross_checks import Declared, cross_check, repeated_hosts
-from gpufleet.spec.faults import Note, SpecError, notes_of, shown, shown_key, suggest, warning
+from gpufleet.spec.diagnostics import Note, SpecError, notes_of, shown, shown_key, suggest, warning
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.jobs import JobSpec
-from gpufleet.spec.section import PREVIEW, Section
 from gpufleet.spec.stack import Origin, StackKeys, StackSpec, TimeoutsSpec
 from gpufleet.spec.unknown import holds_unknown, is_unknown
 from gpufleet.spec.volumes import VolumeSpec
@@ -102,7 +102,7 @@ class Reader:
 
     def _add(self, section: str, key: Any, value: Any, origin: Origin, name_key: str = "") -> None:
         try:
-            name = cloud_name(key) if section == "backends" else forms.name(key)
+            name = cloud_name(key) if section == "backends" else parsers.name(key)
         except ValueError as error:
             self.note([Note(name_key, f"{shown(key)} {error}")], origin.where)
             name = str(key)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from gpufleet.spec import forms
-from gpufleet.spec.faults import Note, warning
-from gpufleet.spec.forms import MANY, OR_ONE, CountRange, Range, Size, SizeRange, choice, form
-from gpufleet.spec.section import Section, key
+from gpufleet.spec import parsers
+from gpufleet.spec.base import Section, key
+from gpufleet.spec.diagnostics import Note, warning
+from gpufleet.spec.parsers import MANY, OR_ONE, CountRange, Range, Size, SizeRange, choice, form
 from gpufleet.spec.unknown import is_unknown
 
 _VENDORS = ("nvidia", "amd", "google", "intel", "tenstorrent")
@@ -23,7 +23,7 @@ DEFAULT_DISK = Range(100 * 1024)
 def _parts(value: Any, example: str) -> list[str]:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError(f"is not allowed here. Write something like {example}.")
-    parts = [part.strip() for part in forms.text(value).split(":")]
+    parts = [part.strip() for part in parsers.text(value).split(":")]
     if not all(parts):
         raise ValueError(f"has an empty part. Write something like {example}.")
     return parts
@@ -39,7 +39,7 @@ def _by_kind(parts: list[tuple[str, Any]], example: str) -> dict[str, Any]:
 
 def _capability(value: Any) -> tuple[int, int]:
     parts = value if isinstance(value, list | tuple) else [value]
-    found = re.fullmatch(r"([0-9]{1,2})(?:\.([0-9]))?", ".".join(map(forms.text, parts)).strip())
+    found = re.fullmatch(r"([0-9]{1,2})(?:\.([0-9]))?", ".".join(map(parsers.text, parts)).strip())
     if not found:
         raise ValueError("is not a compute capability. Write one such as 7.5.")
     return int(found[1]), int(found[2] or 0)
@@ -47,27 +47,27 @@ def _capability(value: Any) -> tuple[int, int]:
 
 def _disk(value: Any) -> Range:
     if isinstance(value, Mapping) and "size" in value:
-        forms.only_keys(value, "size")
+        parsers.only_keys(value, "size")
         value = value["size"]
         if is_unknown(value):
             return DEFAULT_DISK
-    return forms.size_range(value)
+    return parsers.size_range(value)
 
 
 def _split_names(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
-_gpu_name = forms.matching(
+_gpu_name = parsers.matching(
     r"[A-Za-z0-9][\w.+-]*", "is not a GPU's name. Write it with no spaces, such as H100 or RTX4090."
 )
 _DISK_SCHEMA = {
     "anyOf": [
-        forms.RANGE_SCHEMA,
-        {"type": "object", "properties": {"size": forms.RANGE_SCHEMA}, "additionalProperties": False},
+        parsers.RANGE_SCHEMA,
+        {"type": "object", "properties": {"size": parsers.RANGE_SCHEMA}, "additionalProperties": False},
     ]
 }
-GpuNames = Annotated[tuple[Annotated[str, form(_gpu_name, forms.NUMERIC)], ...], OR_ONE, MANY]
+GpuNames = Annotated[tuple[Annotated[str, form(_gpu_name, parsers.NUMERIC)], ...], OR_ONE, MANY]
 Vendor = Annotated[
     Literal["nvidia", "amd", "google", "intel", "tenstorrent"], choice(*_VENDORS, aliases=_VENDOR_ALIASES)
 ]

@@ -4,11 +4,11 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from gpufleet.spec import forms
+from gpufleet.spec import parsers
 from gpufleet.spec.backends import CLOUDS
+from gpufleet.spec.base import Section
 from gpufleet.spec.load import PREFIX, PULUMI_KEYS
 from gpufleet.spec.reader import ENTRY_MODELS
-from gpufleet.spec.section import Section
 from gpufleet.spec.stack import StackKeys
 from gpufleet.spec.variables import SECURE_SCHEMA
 
@@ -39,7 +39,7 @@ class _Generator(GenerateJsonSchema):
             name: _property(shape, section.model_fields[name].description, optional=name not in required)
             for name, shape in long_form["properties"].items()
         }
-        properties.update(dict.fromkeys(section.other_keys, forms.NUMERIC))
+        properties.update(dict.fromkeys(section.other_keys, parsers.NUMERIC))
         properties.update({name: {"description": f"Ignored. {why}"} for name, why in section.ignored.items()})
         properties.update(
             {
@@ -74,7 +74,7 @@ def stack_file_schema() -> dict[str, Any]:
     for section, model in ENTRY_MODELS.items():
         maps[section] = {
             "type": "object",
-            "propertyNames": {"pattern": f"^{forms.NAME_PATTERN}$"},
+            "propertyNames": {"pattern": f"^{parsers.NAME_PATTERN}$"},
             "additionalProperties": refs[model, "validation"],
         }
     keys.update({section: _property(shape, keys[section]["description"]) for section, shape in maps.items()})

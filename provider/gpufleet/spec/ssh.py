@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-from gpufleet.spec import forms
-from gpufleet.spec.faults import Note, shown
-from gpufleet.spec.forms import MANY, OR_ONE, Blocks, LocalPath, PortNumber, form
-from gpufleet.spec.section import Section, key
+from gpufleet.spec import parsers
+from gpufleet.spec.base import Section, key
+from gpufleet.spec.diagnostics import Note, shown
+from gpufleet.spec.parsers import MANY, OR_ONE, Blocks, LocalPath, PortNumber, form
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.spec.variables import references, template
 
@@ -46,25 +46,25 @@ def _private_key(value: Any) -> str:
 
 def _ip(value: Any) -> str:
     try:
-        return str(ipaddress.ip_address(forms.text(value).strip()))
+        return str(ipaddress.ip_address(parsers.text(value).strip()))
     except ValueError:
         raise ValueError("is not an IP address. Write one such as 10.0.0.5.") from None
 
 
 def _cidr(value: Any) -> str:
     try:
-        return str(ipaddress.ip_network(forms.text(value).strip(), strict=False))
+        return str(ipaddress.ip_network(parsers.text(value).strip(), strict=False))
     except ValueError:
         raise ValueError("is not a network. Write one such as 10.0.0.0/24.") from None
 
 
-_hostname = forms.matching(
+_hostname = parsers.matching(
     r"[\w:][\w.:%+-]{0,252}", "is not a host. Write a name, an address or an ssh alias, alone.", free=True
 )
-_user = forms.matching(
+_user = parsers.matching(
     r"[\w.][\w.@\\$+-]{0,255}", "is not a login name. Write one such as ubuntu.", free=True
 )
-User = Annotated[str, form(_user, forms.NUMERIC)]
+User = Annotated[str, form(_user, parsers.NUMERIC)]
 
 
 class Credentials(Section):
@@ -85,7 +85,7 @@ class Credentials(Section):
 class JumpSpec(Credentials):
     short_forms = ("string",)
 
-    hostname: Annotated[str, form(_hostname, forms.NUMERIC)] = key(
+    hostname: Annotated[str, form(_hostname, parsers.NUMERIC)] = key(
         "A name, an address or a `~/.ssh/config` alias.", ...
     )
     host_key: Annotated[str, form(_host_key)] | None = key(

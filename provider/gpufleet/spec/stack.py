@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-from gpufleet.spec import forms
+from gpufleet.spec import parsers
 from gpufleet.spec.backends import BackendSpec
-from gpufleet.spec.faults import join_path
+from gpufleet.spec.base import Section, key
+from gpufleet.spec.diagnostics import join_path
 from gpufleet.spec.fleets import FleetSpec
-from gpufleet.spec.forms import MANY, OR_ONE, LocalPath, form
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.login import Login
-from gpufleet.spec.section import Section, key
+from gpufleet.spec.parsers import MANY, OR_ONE, LocalPath, form
 from gpufleet.spec.ssh import Credentials, JumpSpec, SshConfig, bare_host_key
 from gpufleet.spec.unknown import UNKNOWN, is_unknown
 from gpufleet.spec.variables import Secrets, substitute
@@ -21,7 +21,7 @@ from gpufleet.spec.volumes import VolumeSpec
 
 
 def _timeout(value: Any) -> int:
-    if not (seconds := forms.duration(value)):
+    if not (seconds := parsers.duration(value)):
         raise ValueError("leaves no time. Write at least 1s.")
     return seconds
 
@@ -29,12 +29,12 @@ def _timeout(value: Any) -> int:
 def _known_path(value: Any) -> str:
     if is_unknown(value):
         raise ValueError("is not known yet.")
-    return forms.local_path(value)
+    return parsers.local_path(value)
 
 
-_Timeout = Annotated[int, form(_timeout, forms.NUMERIC)]
+_Timeout = Annotated[int, form(_timeout, parsers.NUMERIC)]
 _KnownPath = Annotated[LocalPath, form(_known_path)]
-_Budget = Annotated[float, form(lambda value: forms.dollars(value, zero=True), forms.NUMERIC)]
+_Budget = Annotated[float, form(lambda value: parsers.dollars(value, zero=True), parsers.NUMERIC)]
 
 
 class TimeoutsSpec(Section):

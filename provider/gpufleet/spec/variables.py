@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
 
-from gpufleet.spec.faults import Faults, Note, suggest
-from gpufleet.spec.forms import SCALAR, form, text
+from gpufleet.spec.diagnostics import Faults, Note, suggest
+from gpufleet.spec.parsers import SCALAR, form, text
 from gpufleet.spec.unknown import is_unknown
 
 # A doubled dollar sign makes a reference plain text.

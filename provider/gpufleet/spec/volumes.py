@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar
 
 from gpufleet.spec.backends import CloudName
-from gpufleet.spec.faults import Note, shown, warning
-from gpufleet.spec.forms import Flag, Id, Name, Size, Tags, Word, limit_form, whole_form
-from gpufleet.spec.section import Section, key
+from gpufleet.spec.base import Section, key
+from gpufleet.spec.diagnostics import Note, shown, warning
+from gpufleet.spec.parsers import Flag, Id, Name, Size, Tags, Word, limit_form, whole_form
 
 _CREATION_KEYS = ("size", "iops", "encrypted", "tags")
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import yaml
 
-from gpufleet.spec import forms
-from gpufleet.spec.faults import SpecError, shown_key
+from gpufleet.spec import parsers
+from gpufleet.spec.diagnostics import SpecError, shown_key
 
 MOST_BYTES = 8 * 1024**2
 MOST_VALUES = 1_000_000  # with aliases expanded
@@ -122,7 +122,7 @@ class _Builder:
             raise self.refuse("a no-break space follows a colon. Use a plain space, or quote the text.")
         if not event.style and not (event.tag or "").endswith(":str"):
             value = _MERGE if word == "<<" and self._wants_key() else pulumi_value(word)
-            if value is not word and value not in (None, _MERGE) and forms.text(value) != word:
+            if value is not word and value not in (None, _MERGE) and parsers.text(value) != word:
                 value = self.respelled([parent.key for parent in self.open], self.line, word, value)
         if event.anchor:
             self.anchors[event.anchor] = (value, 1, len(word), 0)
@@ -184,7 +184,7 @@ class _Builder:
             if value is None
             else str(value)
             if isinstance(value, str)
-            else forms.text(value)
+            else parsers.text(value)
         )
         if parent.key in parent.lines:
             name, first = "<<" if value is _MERGE else shown_key(parent.key), parent.lines[parent.key]

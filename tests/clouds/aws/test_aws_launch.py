@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gpufleet.clouds.aws import connect
 from gpufleet.clouds.aws.tags import slot_at, slot_tags
 from gpufleet.clouds.errors import AccessDenied, CloudError, NoCapacity, NoQuota, OutcomeUnknown, TokenSpent
-from gpufleet.planning.model.cloud import Network
+from gpufleet.model.cloud import Network
 from tests.rigs.cloud_state import MachineType
 from tests.rigs.cloud_user import OWNER
 

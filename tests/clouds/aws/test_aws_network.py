@@ -6,7 +6,7 @@ import pulumi
 import pytest
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.cloud import Account
+from gpufleet.model.cloud import Account
 
 pytestmark = pytest.mark.slow
 

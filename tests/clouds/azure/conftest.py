@@ -3,7 +3,7 @@ import uuid
 import pytest
 
 from gpufleet.clouds.azure import connect
-from gpufleet.planning.model.cloud import DiskRequest, LaunchRequest
+from gpufleet.model.cloud import DiskRequest, LaunchRequest
 
 OWNER = "0123456789ab"
 

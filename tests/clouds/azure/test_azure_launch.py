@@ -15,8 +15,8 @@ from gpufleet.clouds.errors import (
     Throttled,
     TokenSpent,
 )
-from gpufleet.planning.model.cloud import Network
-from gpufleet.planning.model.hardware import Gpu
+from gpufleet.model.cloud import Network
+from gpufleet.model.hardware import Gpu
 from tests.rigs.cloud_state import MachineType
 
 SHARED = ["resource-group", "security-group"]

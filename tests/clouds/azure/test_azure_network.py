@@ -5,7 +5,7 @@ import pulumi
 import pytest
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.cloud import Account
+from gpufleet.model.cloud import Account
 from tests.rigs.azure.wire import SUBSCRIPTION
 
 pytestmark = pytest.mark.slow

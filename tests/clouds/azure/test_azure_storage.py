@@ -8,8 +8,8 @@ import pytest
 from gpufleet.clouds.azure import connect
 from gpufleet.clouds.errors import CloudError, InUse
 from gpufleet.clouds.teardown import sweep
-from gpufleet.planning.model.cloud import RETAIN_TAG, Leftover, Ref
-from gpufleet.planning.model.wants import Timeouts
+from gpufleet.model.cloud import RETAIN_TAG, Leftover, Ref
+from gpufleet.model.desired import Timeouts
 
 
 def test_attachments_from_separate_connections_get_separate_luns(scene, rig):

@@ -8,7 +8,7 @@ import pytest
 import gpufleet.clouds.gcp
 from gpufleet.clouds.errors import AccessDenied
 from gpufleet.clouds.registry import connect
-from gpufleet.planning.model.cloud import Ref
+from gpufleet.model.cloud import Ref
 from tests.rigs.cloud_user import OWNER
 from tests.rigs.gcp import wire
 

@@ -14,9 +14,9 @@ from gpufleet.clouds.gcp import GcpCloud, boot
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.errors import check_operation
 from gpufleet.clouds.registry import connect
-from gpufleet.planning.model.cloud import STACK_TAG, Network
-from gpufleet.planning.model.hardware import Gpu
-from gpufleet.planning.model.wants import Timeouts
+from gpufleet.model.cloud import STACK_TAG, Network
+from gpufleet.model.desired import Timeouts
+from gpufleet.model.hardware import Gpu
 from tests.rigs.cloud_user import OWNER, STRANGER
 from tests.rigs.gcp.wire import PROJECT, ROOT
 

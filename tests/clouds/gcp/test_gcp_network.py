@@ -8,7 +8,7 @@ import pytest
 
 from gpufleet.clouds.registry import connect
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.model.cloud import Network
+from gpufleet.model.cloud import Network
 from tests.rigs.gcp.wire import NAME, PROJECT
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:pulumi_gcp")]

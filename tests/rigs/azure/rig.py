@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from email.message import Message
 from urllib.parse import parse_qsl, urlencode
 
-from gpufleet.planning.model.cloud import Network
+from gpufleet.model.cloud import Network
 from tests.rigs.azure.certificate import Certificate
 from tests.rigs.azure.disks import Disks
 from tests.rigs.azure.market import Market

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from gpufleet.planning.model.hardware import Gpu, Shape
-from gpufleet.planning.model.offers import Offer
+from gpufleet.model.hardware import Gpu, Shape
+from gpufleet.model.offers import Offer
 from tests.rigs.cloud import Call, CloudRig, Reply
 from tests.rigs.cloud_state import MachineType, Refusal
 from tests.rigs.gcp import wire

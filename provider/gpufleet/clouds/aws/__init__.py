@@ -5,7 +5,7 @@ from gpufleet.clouds.aws.compute import AwsCompute
 from gpufleet.clouds.aws.market import AwsMarket
 from gpufleet.clouds.aws.storage import AwsStorage
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.planning.model.cloud import Account
+from gpufleet.model.cloud import Account
 
 
 class AwsCloud(AwsMarket, AwsCompute, AwsStorage):

@@ -7,7 +7,7 @@ from gpufleet.clouds.aws.api import Api, Json, ignoring
 from gpufleet.clouds.aws.errors import code_of
 from gpufleet.clouds.aws.tags import MACHINE_TAG, owned_by, tag_specifications, tags_of
 from gpufleet.clouds.errors import CloudError, InUse, OutcomeUnknown
-from gpufleet.planning.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG
+from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG
 
 
 def our_addresses(api: Api, region: str, owner: str | None) -> list[Json]:

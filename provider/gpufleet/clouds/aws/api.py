@@ -18,7 +18,7 @@ from botocore.parsers import ResponseParserError
 
 from gpufleet.clouds.aws.errors import code_of, translate
 from gpufleet.clouds.errors import CloudError, OutcomeUnknown
-from gpufleet.planning.model.cloud import Account, Ref
+from gpufleet.model.cloud import Account, Ref
 
 T = TypeVar("T")
 Json = dict[str, Any]

@@ -8,8 +8,8 @@ from gpufleet.clouds.aws.api import Api, Json, chunks, ids_by_region, ignoring, 
 from gpufleet.clouds.aws.launch import launch
 from gpufleet.clouds.aws.tags import ZONE_TAG, change_tags, owned_by, tag_specifications, tags_of
 from gpufleet.clouds.errors import OutcomeUnknown
-from gpufleet.planning.model.cloud import FLEET_TAG, OWNER_TAG, Group, LaunchRequest, Leftover, Machine, Ref
-from gpufleet.planning.model.offers import Offer
+from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, Group, LaunchRequest, Leftover, Machine, Ref
+from gpufleet.model.offers import Offer
 
 ADDRESS, SECURITY_GROUP = "address", "security-group"
 VISIBLE_WITHIN_SECONDS = 300

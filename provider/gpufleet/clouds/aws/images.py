@@ -2,7 +2,7 @@
 
 from gpufleet.clouds.aws.api import Api, Json, ignoring, where
 from gpufleet.clouds.errors import CloudError, NoCapacity
-from gpufleet.planning.model.offers import Offer
+from gpufleet.model.offers import Offer
 
 DEFAULT_USER = "ubuntu"
 DEFAULT_DISK_GB = 100

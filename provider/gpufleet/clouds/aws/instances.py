@@ -6,7 +6,7 @@ from typing import Literal
 from gpufleet.clouds.aws import tags as tag
 from gpufleet.clouds.aws.api import Api, Json, chunks, where
 from gpufleet.clouds.aws.images import DEFAULT_USER
-from gpufleet.planning.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG, Machine, Ref
+from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG, Machine, Ref
 
 _STATES: dict[str, Literal["pending", "running", "stopped", "terminating", "terminated"]] = {
     "pending": "pending",

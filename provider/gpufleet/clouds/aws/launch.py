@@ -9,7 +9,7 @@ from gpufleet.clouds.aws.errors import code_of
 from gpufleet.clouds.aws.images import DEFAULT_USER, image_for, root_disk
 from gpufleet.clouds.aws.market import capacity_reservations, has_own_placement, is_capacity_block
 from gpufleet.clouds.errors import CloudError, NoCapacity, OutcomeUnknown, TokenSpent
-from gpufleet.planning.model.cloud import FLEET_TAG, OWNER_TAG, LaunchRequest, Machine
+from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, LaunchRequest, Machine
 
 # AWS refuses a client token that comes again with another count, so a request has two.
 _ALL, _SOME = "-all", "-some"

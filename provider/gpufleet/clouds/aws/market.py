@@ -8,7 +8,7 @@ from gpufleet.clouds.aws import families
 from gpufleet.clouds.aws.api import MAX_FILTER_VALUES, Api, Json, where
 from gpufleet.clouds.aws.network import subnets_by_zone
 from gpufleet.clouds.errors import CloudError
-from gpufleet.planning.model.offers import Offer, Reservation
+from gpufleet.model.offers import Offer, Reservation
 
 QUOTA_SECONDS = 60  # how long an answer about quota is reused
 BLOCK_NOTICE_SECONDS = 1800  # AWS starts to terminate a Capacity Block's instances this long before its end

@@ -7,7 +7,7 @@ from gpufleet.clouds.aws.api import Api, Json, ignoring, where
 from gpufleet.clouds.aws.errors import code_of
 from gpufleet.clouds.aws.tags import owned_by, tag_specifications
 from gpufleet.clouds.errors import CloudError, NoCapacity, OutcomeUnknown
-from gpufleet.planning.model.cloud import OWNER_TAG, STACK_TAG, LaunchRequest, Network
+from gpufleet.model.cloud import OWNER_TAG, STACK_TAG, LaunchRequest, Network
 
 _SSH = {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22, "IpRanges": [{"CidrIp": "0.0.0.0/0"}]}
 

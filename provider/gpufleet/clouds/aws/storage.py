@@ -10,16 +10,7 @@ from gpufleet.clouds.aws.api import Api, Json, ignoring, where
 from gpufleet.clouds.aws.errors import code_of
 from gpufleet.clouds.aws.tags import change_tags, owned_by, tag_specifications, tags_of
 from gpufleet.clouds.errors import CloudError, InUse
-from gpufleet.planning.model.cloud import (
-    OWNER_TAG,
-    RETAIN_TAG,
-    VOLUME_TAG,
-    Attachment,
-    Device,
-    Disk,
-    DiskRequest,
-    Ref,
-)
+from gpufleet.model.cloud import OWNER_TAG, RETAIN_TAG, VOLUME_TAG, Attachment, Device, Disk, DiskRequest, Ref
 
 MAX_RECREATIONS = 100  # of one name, for as long as AWS remembers client tokens
 

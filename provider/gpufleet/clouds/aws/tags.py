@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from gpufleet.clouds.aws.api import Api, Json, chunks, where
 from gpufleet.clouds.errors import CloudError
-from gpufleet.planning.model.cloud import OWNER_TAG
+from gpufleet.model.cloud import OWNER_TAG
 
 TOKEN_TAG = "gpufleet-token"
 OFFER_TAG = "gpufleet-offer"

@@ -5,7 +5,7 @@ from gpufleet.clouds.azure.launch import Launches
 from gpufleet.clouds.azure.leftovers import Leftovers
 from gpufleet.clouds.azure.storage import Disks
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.planning.model.cloud import Account
+from gpufleet.model.cloud import Account
 
 
 class Azure(Launches, Leftovers, Disks):

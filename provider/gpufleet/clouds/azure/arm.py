@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from gpufleet.clouds.azure.failures import LOG_IN, Missing, translated
 from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown
-from gpufleet.planning.model.cloud import Account
+from gpufleet.model.cloud import Account
 
 Json = dict[str, Any]
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from gpufleet.clouds.azure import names
 from gpufleet.clouds.azure.arm import Json
 from gpufleet.clouds.azure.market import Size
 from gpufleet.clouds.errors import CloudError, NoCapacity
-from gpufleet.planning.model.cloud import FLEET_TAG, OWNER_TAG, Account, LaunchRequest, Network
+from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, Account, LaunchRequest, Network
 
 DEFAULT_USER = "ubuntu"
 HPC_IMAGE = "microsoft-dsvm:ubuntu-hpc"

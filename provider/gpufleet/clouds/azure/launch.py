@@ -23,7 +23,7 @@ from gpufleet.clouds.errors import (
     Throttled,
     TokenSpent,
 )
-from gpufleet.planning.model.cloud import LaunchRequest, Machine, Network
+from gpufleet.model.cloud import LaunchRequest, Machine, Network
 
 
 class Launches(Market, Machines, Placement):

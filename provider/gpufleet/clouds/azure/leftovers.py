@@ -11,7 +11,7 @@ from gpufleet.clouds.azure.placement import delete_scale_set, scale_sets_in_use
 from gpufleet.clouds.azure.scopes import own_group_name
 from gpufleet.clouds.azure.storage import delete_disk, list_disks
 from gpufleet.clouds.errors import InUse
-from gpufleet.planning.model.cloud import FLEET_TAG, OWNER_TAG, VOLUME_TAG, Leftover
+from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, VOLUME_TAG, Leftover
 
 RESOURCES_API = "2025-04-01"
 

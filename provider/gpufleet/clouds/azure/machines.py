@@ -11,7 +11,7 @@ from gpufleet.clouds.azure.arm import COMPUTE_API, NETWORK_API, Arm, Json, Part,
 from gpufleet.clouds.azure.failures import Missing, translated
 from gpufleet.clouds.azure.names import canonical, group_and_name, linked, ref_of, tags_of
 from gpufleet.clouds.azure.scopes import change_tags
-from gpufleet.planning.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG, Machine, Ref
+from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG, Machine, Ref
 
 State = Literal["pending", "running", "stopped", "terminating"]
 Addresses = tuple[str | None, str | None]  # public and private

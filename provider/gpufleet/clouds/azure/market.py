@@ -7,7 +7,7 @@ from gpufleet.clouds.azure import reservations
 from gpufleet.clouds.azure.arm import COMPUTE_API, Arm, Json, Part
 from gpufleet.clouds.azure.failures import Missing
 from gpufleet.clouds.errors import AccessDenied
-from gpufleet.planning.model.offers import Offer, Reservation
+from gpufleet.model.offers import Offer, Reservation
 
 PREMIUM_DISKS = ("Premium_LRS", "PremiumV2_LRS", "Premium_ZRS")
 STANDARD_DISKS = ("StandardSSD_LRS", "StandardSSD_ZRS", "Standard_LRS")

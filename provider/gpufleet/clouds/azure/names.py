@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from gpufleet.clouds.azure.arm import Json
 from gpufleet.clouds.errors import CloudError
-from gpufleet.planning.model.cloud import OWNER_TAG, Ref
+from gpufleet.model.cloud import OWNER_TAG, Ref
 
 SLOT_TAG = "gpufleet-slot"
 TOKEN_TAG = "gpufleet-token"

@@ -10,8 +10,8 @@ from gpufleet.clouds.azure.machines import list_vms
 from gpufleet.clouds.azure.names import canonical, group_and_name, linked
 from gpufleet.clouds.azure.scopes import helper_tags, resource_group
 from gpufleet.clouds.errors import InUse
-from gpufleet.planning.model.cloud import FLEET_TAG, OWNER_TAG, Group, LaunchRequest, Ref
-from gpufleet.planning.model.offers import Offer
+from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, Group, LaunchRequest, Ref
+from gpufleet.model.offers import Offer
 
 
 class Placement(Part):

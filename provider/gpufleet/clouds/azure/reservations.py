@@ -10,7 +10,7 @@ from typing import Literal
 from gpufleet.clouds.azure.arm import COMPUTE_API, Arm, Json
 from gpufleet.clouds.azure.names import RESERVATION_GROUPS, canonical, is_id, zone_of
 from gpufleet.clouds.errors import CloudError
-from gpufleet.planning.model.offers import Reservation
+from gpufleet.model.offers import Reservation
 
 
 @dataclass(frozen=True)

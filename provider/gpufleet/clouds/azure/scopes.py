@@ -11,7 +11,7 @@ from typing import Literal
 from gpufleet.clouds.azure.arm import Arm
 from gpufleet.clouds.azure.failures import Missing, translated
 from gpufleet.clouds.azure.names import checked_tags
-from gpufleet.planning.model.cloud import OWNER_TAG
+from gpufleet.model.cloud import OWNER_TAG
 
 Purpose = Literal["machines", "volumes"]
 

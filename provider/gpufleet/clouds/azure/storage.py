@@ -15,16 +15,7 @@ from gpufleet.clouds.azure.market import PREMIUM_DISKS, STANDARD_DISKS
 from gpufleet.clouds.azure.names import canonical, group_and_name, linked, tags_of
 from gpufleet.clouds.azure.scopes import change_tags, resource_group
 from gpufleet.clouds.errors import CloudError, InUse
-from gpufleet.planning.model.cloud import (
-    OWNER_TAG,
-    RETAIN_TAG,
-    VOLUME_TAG,
-    Attachment,
-    Device,
-    Disk,
-    DiskRequest,
-    Ref,
-)
+from gpufleet.model.cloud import OWNER_TAG, RETAIN_TAG, VOLUME_TAG, Attachment, Device, Disk, DiskRequest, Ref
 
 DISK_API = "2026-03-02"
 TUNABLE_DISK = "PremiumV2_LRS"

@@ -5,7 +5,7 @@ from gpufleet.clouds.gcp.compute import GcpCompute
 from gpufleet.clouds.gcp.market import GcpMarket
 from gpufleet.clouds.gcp.storage import GcpStorage
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.planning.model.cloud import Account
+from gpufleet.model.cloud import Account
 
 
 class GcpCloud(GcpMarket, GcpCompute, GcpStorage):

@@ -8,7 +8,7 @@ from gpufleet.clouds.errors import CloudError, InUse
 from gpufleet.clouds.gcp import names, tpus, vms
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.errors import NotFound
-from gpufleet.planning.model.cloud import Attachment, Device, Ref
+from gpufleet.model.cloud import Attachment, Device, Ref
 
 
 def _attachment(machine: Ref, name: str) -> Attachment:

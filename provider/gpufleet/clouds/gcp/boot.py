@@ -6,8 +6,8 @@ from typing import Any
 from gpufleet.clouds.errors import CloudError
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.names import relative
-from gpufleet.planning.model.cloud import Account
-from gpufleet.planning.model.offers import Offer
+from gpufleet.model.cloud import Account
+from gpufleet.model.offers import Offer
 
 DEFAULT_USER = "ubuntu"
 _GPU_IMAGE = "projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2404-nvidia-580"

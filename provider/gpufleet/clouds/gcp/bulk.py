@@ -9,8 +9,8 @@ from gpufleet.clouds.gcp.api import Api, is_done, together
 from gpufleet.clouds.gcp.errors import AlreadyExists, NotFound
 from gpufleet.clouds.gcp.marks import marks
 from gpufleet.clouds.gcp.names import digest, last, machine_name, zonal_ref
-from gpufleet.planning.model.cloud import Account, LaunchRequest, Leftover, Ref
-from gpufleet.planning.model.offers import Offer
+from gpufleet.model.cloud import Account, LaunchRequest, Leftover, Ref
+from gpufleet.model.offers import Offer
 
 _CALL = "instances.bulk_insert"
 UNDER_WAY = "launch"  # a kind of leftover

@@ -9,8 +9,8 @@ from gpufleet.clouds.errors import InUse, NoCapacity, OutcomeUnknown, TokenSpent
 from gpufleet.clouds.gcp import bulk, families, names, network, tpus, vms
 from gpufleet.clouds.gcp.api import Api, together
 from gpufleet.clouds.gcp.errors import AlreadyExists, NotFound
-from gpufleet.planning.model.cloud import Account, Group, LaunchRequest, Leftover, Machine, Ref
-from gpufleet.planning.model.offers import Offer
+from gpufleet.model.cloud import Account, Group, LaunchRequest, Leftover, Machine, Ref
+from gpufleet.model.offers import Offer
 
 
 def _kind(ref: Ref) -> ModuleType:

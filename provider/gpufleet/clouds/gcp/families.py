@@ -2,7 +2,7 @@
 
 import re
 
-from gpufleet.planning.model.offers import Offer
+from gpufleet.model.offers import Offer
 
 # The GPUs that are attached to N1 machines. Other families come with theirs.
 ATTACHED_GPUS = {name: f"nvidia-tesla-{name.lower()}" for name in ("T4", "V100", "P100", "P4")}

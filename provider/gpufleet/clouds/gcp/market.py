@@ -8,8 +8,8 @@ from gpufleet.clouds.errors import AccessDenied
 from gpufleet.clouds.gcp import families, reservations, tpus
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.names import last
-from gpufleet.planning.model.cloud import Account
-from gpufleet.planning.model.offers import Offer, Reservation
+from gpufleet.model.cloud import Account
+from gpufleet.model.offers import Offer, Reservation
 
 _Sold = set[tuple[str, str]]  # zones, with the machine, accelerator or TPU types in them
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpufleet.clouds.gcp import boot, names
-from gpufleet.planning.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG, Account, LaunchRequest
+from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG, Account, LaunchRequest
 
 
 def marks(account: Account, request: LaunchRequest, group: str | None = None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from datetime import datetime
 from typing import Any
 
 from gpufleet.clouds.errors import CloudError
-from gpufleet.planning.model.cloud import OWNER_TAG, STACK_TAG, LaunchRequest, Ref
+from gpufleet.model.cloud import OWNER_TAG, STACK_TAG, LaunchRequest, Ref
 
 BACKEND = "gcp"
 TOKEN_LABEL = "gpufleet-token"

@@ -11,7 +11,7 @@ from gpufleet.clouds.gcp.api import Api, together
 from gpufleet.clouds.gcp.errors import AlreadyExists, NotFound
 from gpufleet.clouds.gcp.families import CLUSTER_INTERFACES
 from gpufleet.clouds.gcp.names import BACKEND, describe, described, digest, last, log, name_filter, relative
-from gpufleet.planning.model.cloud import Account, LaunchRequest, Leftover, Network, Ref
+from gpufleet.model.cloud import Account, LaunchRequest, Leftover, Network, Ref
 
 _ANYWHERE = ["0.0.0.0/0"]
 

@@ -9,7 +9,7 @@ from gpufleet.clouds.errors import AccessDenied, NoCapacity
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.families import ATTACHED_GPUS, family
 from gpufleet.clouds.gcp.names import BACKEND, NAME, last, log, region_of, seconds
-from gpufleet.planning.model.offers import Reservation
+from gpufleet.model.offers import Reservation
 
 _ID = re.compile(rf"(?:projects/(?P<project>[^/]+)/reservations/)?(?P<name>{NAME})")
 _AWS_ID = re.compile(r"cr-[0-9a-f]{17}")  # also a valid name here

@@ -10,15 +10,7 @@ from gpufleet.clouds.errors import CloudError
 from gpufleet.clouds.gcp import attachments, names
 from gpufleet.clouds.gcp.api import Api, together
 from gpufleet.clouds.gcp.errors import AlreadyExists, NotFound
-from gpufleet.planning.model.cloud import (
-    OWNER_TAG,
-    RETAIN_TAG,
-    VOLUME_TAG,
-    Attachment,
-    Disk,
-    DiskRequest,
-    Ref,
-)
+from gpufleet.model.cloud import OWNER_TAG, RETAIN_TAG, VOLUME_TAG, Attachment, Disk, DiskRequest, Ref
 
 _DEFAULT_TYPE = "pd-balanced"  # the one that most GPU families take
 _MANY_WRITERS = ("hyperdisk-balanced", "hyperdisk-extreme")

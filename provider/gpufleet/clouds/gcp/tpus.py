@@ -9,8 +9,8 @@ from gpufleet.clouds.gcp import boot, families, names, network
 from gpufleet.clouds.gcp.api import Api, require_reached, together
 from gpufleet.clouds.gcp.errors import AlreadyExists, ApiDisabled, NotFound
 from gpufleet.clouds.gcp.marks import marked, marks
-from gpufleet.planning.model.cloud import OWNER_TAG, Account, LaunchRequest, Machine, Ref
-from gpufleet.planning.model.offers import Offer
+from gpufleet.model.cloud import OWNER_TAG, Account, LaunchRequest, Machine, Ref
+from gpufleet.model.offers import Offer
 
 _STATES = {
     **dict.fromkeys(("CREATING", "STARTING", "RESTARTING", "REIMAGING"), "pending"),

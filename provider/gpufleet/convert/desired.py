@@ -1,0 +1,148 @@
+"""A stack's configuration, as the planners read it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from gpufleet.convert.fingerprints import job_fingerprint
+from gpufleet.convert.requirements import filters_of, requirements_of, retry_of
+from gpufleet.model.access import Hop, Route
+from gpufleet.model.cloud import Account, Network
+from gpufleet.model.desired import CloudFleet, HostFleet, Job, OwnHost, Timeouts, Volume, VolumeUse, Wants
+from gpufleet.model.requirements import Requirements
+from gpufleet.spec.diagnostics import ANY_REGION
+from gpufleet.spec.fleets import FleetSpec
+from gpufleet.spec.job_parts import MountSpec, name_for_rank
+from gpufleet.spec.login import Login
+from gpufleet.spec.stack import StackSpec
+from gpufleet.spec.volumes import VolumeSpec
+
+Routes = Callable[[Login], Route]
+
+
+def offline_route(login: Login) -> Route:
+    """Looks up no alias and no key, so it is good for planning but not for connecting."""
+
+    def hop(to: Login) -> Hop:
+        return Hop(to.hostname, to.user or "", to.port or 22, host_key=to.host_key)
+
+    return Route(hop(login), hop(login.jump) if login.jump else None)
+
+
+def wants_of(spec: StackSpec, routes: Routes = offline_route) -> Wants:
+    return Wants(
+        accounts=tuple(_account(spec, name, routes) for name in spec.backends),
+        cloud_fleets=tuple(
+            _cloud_fleet(name, fleet) for name, fleet in spec.fleets.items() if fleet.in_cloud
+        ),
+        host_fleets=tuple(
+            _host_fleet(spec, name, routes) for name, fleet in spec.fleets.items() if not fleet.in_cloud
+        ),
+        volumes=tuple(_volume(name, volume) for name, volume in spec.volumes.items()),
+        jobs=tuple(_job(spec, name) for name in spec.jobs),
+        budget=spec.budget,
+        timeouts=Timeouts(**dict(spec.timeouts)),
+    )
+
+
+def _account(spec: StackSpec, name: str, routes: Routes) -> Account:
+    backend, jump = spec.backends[name], spec.backend_jump(name)
+    regions = None if backend.regions is None else tuple(dict.fromkeys(backend.regions))
+    networks = None
+    if isinstance(backend.network, dict):
+        by_region = {
+            regions[0] if regions and region == ANY_REGION else region: Network(**dict(ids))
+            for region, ids in sorted(backend.network.items())
+        }
+        networks = {region: ids for region, ids in by_region.items() if region != ANY_REGION}
+        regions = tuple(networks) or None if regions is None else regions
+    return Account(
+        backend=name,
+        regions=regions,
+        options=backend.options,
+        images=dict(sorted((backend.image or {}).items())),
+        user=backend.user,
+        networks=networks,
+        managed_network=backend.network == "managed" or not (backend.network or backend.has_default_network),
+        tags=backend.tags or {},
+        public_ips=backend.public_ips,
+        jump=routes(jump).target if jump else None,
+    )
+
+
+def _cloud_fleet(name: str, fleet: FleetSpec) -> CloudFleet:
+    return CloudFleet(
+        name=name,
+        min=fleet.nodes.min,
+        target=fleet.nodes.target,
+        target_given=fleet.nodes.target_given,
+        max=fleet.nodes.max,
+        requirements=requirements_of(fleet.resources) if fleet.resources else Requirements(),
+        filters=replace(filters_of(fleet), spot_policy=fleet.spot_policy or "on-demand"),
+        blocks=fleet.blocks,
+        cluster=fleet.placement == "cluster",
+        shim=fleet.shim,
+        idle_duration=fleet.idle_duration,
+        retry=retry_of(fleet),
+        tags=fleet.tags or {},
+        max_offers=fleet.max_offers,
+    )
+
+
+def _host_fleet(spec: StackSpec, name: str, routes: Routes) -> HostFleet:
+    fleet = spec.fleets[name]
+    cluster = fleet.placement == "cluster"
+    if fleet.ssh_config is None:
+        return HostFleet(name, (OwnHost(Route(), fleet.blocks),), cluster)
+    hosts = tuple(
+        OwnHost(routes(login), host.blocks or fleet.blocks, host.internal_ip)
+        for host, login in zip(fleet.ssh_config.hosts, spec.host_logins(name), strict=True)
+    )
+    return HostFleet(name, hosts, cluster, fleet.ssh_config.network)
+
+
+def _volume(name: str, volume: VolumeSpec) -> Volume:
+    return Volume(
+        name=name,
+        backend=volume.backend,
+        region=volume.region,
+        zone=volume.availability_zone,
+        size_gb=volume.size // 1024 if volume.size and not volume.volume_id else None,
+        volume_id=volume.volume_id,
+        type=volume.type,
+        iops=volume.iops,
+        multi_attach=volume.multi_attach,
+        encrypted=volume.encrypted,
+        retain=volume.retain,
+        force_detach=volume.force_detach,
+        tags=volume.tags or {},
+    )
+
+
+def _job(spec: StackSpec, name: str) -> Job:
+    job = spec.jobs[name]
+    requirements = requirements_of(job.resources)
+    return Job(
+        name=name,
+        requirements=requirements,
+        filters=filters_of(job),
+        nodes=job.nodes,
+        priority=job.priority,
+        fleets=None if job.fleets is None else tuple(dict.fromkeys(fleet.name for fleet in job.fleets)),
+        instances=tuple(node for instance in job.instances or () if (node := instance.node)) or None,
+        reuse_only=job.creation_policy == "reuse",
+        container=job.image is not None,
+        # Runs remember their volumes by position, and reordering mounts restarts nothing.
+        volumes=tuple(
+            _volume_use(mount, job.nodes) for mount in sorted(job.volumes, key=lambda m: m.path) if mount.name
+        ),
+        retry=retry_of(job),
+        stop_criteria=job.stop_criteria,
+        startup_order=job.startup_order,
+        host_ports=tuple(sorted(port.local_port for port in job.ports if port.local_port)),
+        fingerprint=job_fingerprint(spec, name, requirements),
+    )
+
+
+def _volume_use(mount: MountSpec, nodes: int) -> VolumeUse:
+    by_rank = tuple(tuple(name_for_rank(name, rank) for name in mount.name or ()) for rank in range(nodes))
+    return VolumeUse(mount.path, by_rank, mount.read_only)

@@ -1,0 +1,105 @@
+"""Hashes of exactly what makes a job start again.
+
+They are stored in state, and a changed one restarts a running job. So what is hashed is spelled out here,
+apart from the models, with defaults left out: a new key must add nothing while it has its default.
+"""
+
+import hashlib
+import json
+import os
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from gpufleet.model.requirements import Requirements, Span
+from gpufleet.spec.job_parts import MountSpec, name_for_rank
+from gpufleet.spec.stack import Origin, StackSpec
+from gpufleet.spec.unknown import UNKNOWN, is_unknown
+from gpufleet.spec.variables import normalized, references
+
+_DEFAULT_RESOURCES = {"cpus": [2, None], "memory": [8192, None], "disk": [100, None]}
+
+
+def job_fingerprint(spec: StackSpec, name: str, requirements: Requirements) -> str:
+    """UNKNOWN while any text in it is."""
+    job, origin = spec.jobs[name], spec.origins["jobs", name]
+    uploads = [("file", file) for file in job.files] + [("repo", repo) for repo in job.repos]
+    return _digest(
+        {
+            "commands": [normalized(command) for command in job.commands],
+            "image": job.image,
+            "entrypoint": job.entrypoint,
+            "shell": None if job.shell == ("/bin/sh" if job.image else "/bin/bash") else job.shell,
+            # References count by name, so a rotated value changes nothing.
+            "env": {variable: normalized(value) for variable, value in (job.env or {}).items()},
+            "user": job.user,
+            "working_dir": job.working_dir,
+            "privileged": job.privileged and job.image is not None,
+            "resources": _resources(requirements),
+            "shm_size": job.resources.shm_size if job.resources else None,
+            "nodes": job.nodes if job.nodes > 1 else None,
+            "ports": sorted([port.container_port, port.local_port or 0] for port in job.ports),
+            "mounts": {mount.path: _mount(mount, job.nodes) for mount in job.volumes},
+            "uploads": sorted(
+                [
+                    kind,
+                    _source(spec, origin, file.local_path),
+                    file.path or posixpath.normpath(file.local_path),
+                ]
+                for kind, file in uploads
+            ),
+            "revision": job.revision,
+        }
+    )
+
+
+def env_fingerprint(env: Mapping[str, str]) -> str:
+    """Of a fleet's literal variables, and "" with none."""
+    literal = {name: value for name, value in env.items() if not any(references(value))}
+    return _digest({"env": literal}) if literal else ""
+
+
+def _digest(parts: Mapping[str, Any]) -> str:
+    text = json.dumps(_present(parts), sort_keys=True, separators=(",", ":"))
+    return UNKNOWN if is_unknown(text) else hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _present(parts: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in parts.items() if value}
+
+
+def _bounds(span: Span) -> list[int | None] | None:
+    return [span.min or 0, span.max] if span.min or span.max is not None else None
+
+
+def _resources(wanted: Requirements) -> dict[str, Any]:
+    parts = {
+        "cpus": _bounds(wanted.cpus) or "any",
+        "memory": _bounds(wanted.memory_mib) or "any",
+        "disk": _bounds(wanted.disk_gb) or "any",
+        "arch": wanted.arch,
+        "gpus": _bounds(wanted.gpu_count),
+        "gpu_vendor": wanted.gpu_vendor,
+        "gpu_names": sorted({name.lower() for name in wanted.gpu_names or ()}),
+        "gpu_memory": _bounds(wanted.gpu_memory_mib),
+        "gpu_total_memory": _bounds(wanted.gpu_total_memory_mib),
+        "compute_capability": wanted.compute_capability,
+    }
+    return {name: value for name, value in _present(parts).items() if value != _DEFAULT_RESOURCES.get(name)}
+
+
+def _mount(mount: MountSpec, nodes: int) -> dict[str, Any]:
+    volumes = mount.name and [
+        sorted({name_for_rank(name, rank) for name in mount.name}) for rank in range(nodes)
+    ]
+    return _present({"volumes": volumes, "host": mount.instance_path, "read_only": mount.read_only})
+
+
+def _source(spec: StackSpec, origin: Origin, written: str) -> str:
+    """A name for a local path that is the same in every checkout and for every user."""
+    if written.startswith("~") or is_unknown(written):
+        return posixpath.normpath(written)
+    path = origin.path(written)
+    if os.path.isabs(written) and not path.is_relative_to(spec.base_dir):
+        return str(path)
+    return os.path.relpath(path, spec.base_dir)

@@ -1,0 +1,116 @@
+"""What each job runs, with its references resolved. The results hold secrets."""
+
+import os
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpufleet.convert.fingerprints import env_fingerprint
+from gpufleet.convert.requirements import retry_of
+from gpufleet.model.tasks import Bind, Port, Program, Upload
+from gpufleet.spec.diagnostics import SpecError
+from gpufleet.spec.job_parts import FileSpec, RepoSpec
+from gpufleet.spec.stack import Origin, StackSpec
+from gpufleet.spec.unknown import is_unknown
+from gpufleet.spec.variables import substitute
+
+
+@dataclass(frozen=True)
+class FleetEnv:
+    values: dict[str, str] = field(default_factory=dict, repr=False)
+    fingerprint: str = ""  # of the literal ones
+
+
+class _Resolver:
+    """Collects the variables that the caller's environment lacks, to report them together."""
+
+    def __init__(self, spec: StackSpec, environ: Mapping[str, str]) -> None:
+        self.spec, self.environ = spec, environ
+        self.faults: list[str] = []
+
+    def text(self, template: str, path: str, own: Mapping[str, str]) -> str:
+        def lookup(space: str, name: str) -> str:
+            if space == "secrets":
+                return self.spec.secret(name)
+            if name not in own and name not in self.environ:
+                self.faults.append(
+                    f"{path}: {name} is not set in this environment. Export it, or give it a value."
+                )
+            return own.get(name, self.environ.get(name, ""))
+
+        return substitute(template, lookup)
+
+    def env(self, env: Mapping[str, str] | None, origin: Origin) -> dict[str, str]:
+        return {name: self.text(value, origin.key(f"env.{name}"), {}) for name, value in (env or {}).items()}
+
+    def finish(self) -> None:
+        if self.faults:
+            raise SpecError(self.faults)
+
+
+def fleet_envs(spec: StackSpec, environ: Mapping[str, str]) -> dict[str, FleetEnv]:
+    """One for every fleet."""
+    resolver = _Resolver(spec, environ)
+    envs = {
+        name: FleetEnv(
+            resolver.env(fleet.env, spec.origins["fleets", name]), env_fingerprint(fleet.env or {})
+        )
+        for name, fleet in spec.fleets.items()
+    }
+    resolver.finish()
+    return envs
+
+
+def programs_of(spec: StackSpec, environ: Mapping[str, str], cwd: Path | str) -> dict[str, Program]:
+    resolver = _Resolver(spec, environ)
+    programs = {name: _program(resolver, name, cwd) for name in spec.jobs}
+    resolver.finish()
+    return programs
+
+
+def _program(resolver: _Resolver, name: str, cwd: Path | str) -> Program:
+    job, origin = resolver.spec.jobs[name], resolver.spec.origins["jobs", name]
+    env = resolver.env(job.env, origin)
+    login = None
+    if job.registry_auth and job.image:
+        login = (
+            resolver.text(job.registry_auth.username, origin.key("registry_auth.username"), env),
+            resolver.text(job.registry_auth.password, origin.key("registry_auth.password"), env),
+        )
+    return Program(
+        commands=tuple(substitute(command, _no_arguments) for command in job.commands),
+        image=job.image,
+        entrypoint=job.entrypoint,
+        shell=job.shell,
+        env=env,
+        registry_auth=login,
+        user=job.user,
+        working_dir=job.working_dir,
+        privileged=job.privileged and job.image is not None,
+        shm_size_mib=job.resources.shm_size if job.resources else None,
+        ports=tuple(Port(port.container_port, port.local_port) for port in job.ports),
+        binds=tuple(
+            Bind(mount.path, mount.instance_path, read_only=mount.read_only, optional=mount.optional)
+            for mount in job.volumes
+            if mount.instance_path
+        ),
+        uploads=tuple(_upload(file, origin, cwd) for file in (*job.repos, *job.files)),
+        max_duration=job.max_duration,
+        stop_duration=job.stop_duration,
+        retry=retry_of(job),
+    )
+
+
+def _no_arguments(space: str, name: str) -> str | None:
+    return "" if (space, name) == ("run", "args") else None
+
+
+def _upload(file: FileSpec, origin: Origin, cwd: Path | str) -> Upload:
+    source = file.local_path
+    return Upload(
+        local_path=source if is_unknown(source) else os.path.relpath(origin.path(source), cwd),
+        path=file.path or posixpath.normpath(source),
+        repo=isinstance(file, RepoSpec),
+        skip_if_exists=isinstance(file, RepoSpec) and file.if_exists == "skip",
+    )

@@ -1,0 +1,155 @@
+"""Accounts, and the things that we make in them."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpufleet.model.access import Hop
+from gpufleet.model.offers import Offer
+
+OWNER_TAG = "gpufleet-owner"  # the Claim's id, on everything from the call that creates it
+STACK_TAG = "gpufleet-stack"  # project and stack, for people
+FLEET_TAG = "gpufleet-fleet"
+VOLUME_TAG = "gpufleet-volume"
+RETAIN_TAG = "gpufleet-retain"  # "true" on a volume that no sweep may delete
+
+
+@dataclass(frozen=True)
+class Network:
+    """Existing network parts in one region, by the cloud's own ids."""
+
+    subnets: tuple[str, ...] = ()
+    security_groups: tuple[str, ...] = ()  # with none, we make one that opens only SSH
+    cluster_subnets: tuple[str, ...] = ()  # for the extra interfaces of cluster nodes
+
+
+@dataclass(frozen=True)
+class Account:
+    """One entry of `gpufleet:backends`."""
+
+    backend: str
+    regions: tuple[str, ...] | None = None
+    options: dict[str, str] = field(default_factory=dict)  # project, subscription_id and the like
+    images: dict[str, str] = field(default_factory=dict)  # by region, or "*"
+    user: str | None = None  # the login, where not the adapter's default
+    networks: dict[str, Network] | None = None  # by region; None is the account's default network
+    managed_network: bool = False  # `networks` is filled from our network component
+    tags: dict[str, str] = field(default_factory=dict)
+    public_ips: bool = True
+    jump: Hop | None = None
+    identity: str = ""  # the account, project or subscription that the credentials were found to be for
+
+
+@dataclass(frozen=True)
+class Ref:
+    """Enough to find one thing in a cloud again."""
+
+    backend: str
+    region: str
+    zone: str  # "" where it has none
+    id: str
+
+
+@dataclass(frozen=True)
+class LaunchRequest:
+    owner: str  # 12 hexadecimal digits
+    fleet: str
+    slots: tuple[int, ...]  # one machine for each; node names are FLEET-SLOT
+    token: str  # 32 hexadecimal digits
+    offer: Offer  # with its disk size and its reservation
+    zone: str
+    public_key: str  # an OpenSSH line, RSA
+    tags: dict[str, str] = field(default_factory=dict)  # the user's, and STACK_TAG
+    cluster: bool = False  # all or none, with the type's fast networking
+    group: Ref | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    ref: Ref
+    owner: str
+    fleet: str
+    slot: int
+    token: str
+    instance_type: str
+    offer_key: str
+    state: Literal["pending", "running", "stopped", "terminating", "terminated"]
+    user: str
+    launched_at: float
+    spot: bool = False
+    public_ip: str | None = None
+    private_ip: str | None = None
+    disk_gb: int | None = None
+    reservation: str | None = None  # the id in the request
+    group: Ref | None = None  # ours only
+    reason: str = ""  # the cloud's word on why it stopped or ended
+    preempted: bool = False  # taken back by the cloud, whatever state that left it in
+    stack: str = ""  # STACK_TAG
+
+    @property
+    def name(self) -> str:
+        return f"{self.fleet}-{self.slot}"
+
+
+@dataclass(frozen=True)
+class Group:
+    """A placement group of ours."""
+
+    ref: Ref
+    owner: str
+    fleet: str
+
+
+@dataclass(frozen=True)
+class Leftover:
+    """A helper that launches make on the side: an address, an interface, a security group."""
+
+    ref: Ref
+    owner: str
+    kind: str
+    in_use: bool = False
+
+
+@dataclass(frozen=True)
+class DiskRequest:
+    owner: str
+    name: str
+    region: str
+    zone: str
+    size_gb: int
+    type: str | None = None  # None is the adapter's default
+    iops: int | None = None
+    multi_attach: bool = False
+    encrypted: bool = True
+    tags: dict[str, str] = field(default_factory=dict)  # the user's, STACK_TAG and RETAIN_TAG
+
+
+@dataclass(frozen=True)
+class Device:
+    """How a guest recognises an attached disk: by either of these, never by a kernel name."""
+
+    serial: str | None = None
+    links: tuple[str, ...] = ()  # under /dev/disk/
+
+
+@dataclass(frozen=True)
+class Attachment:
+    machine: Ref
+    name: str  # the cloud's name for it: /dev/sdf, a device name or lun0
+    state: Literal["attaching", "attached", "detaching"]
+    device: Device
+
+
+@dataclass(frozen=True)
+class Disk:
+    ref: Ref
+    size_gb: int
+    type: str
+    owner: str | None = None  # with `name`, only on disks that gpufleet made
+    name: str | None = None
+    multi_attach: bool = False
+    encrypted: bool = True
+    retained: bool = False
+    attachments: tuple[Attachment, ...] = ()
+    # Adapters leave these empty; Offers fills them in.
+    strangers: tuple[str, ...] = ()  # ids of the machines that hold it and have no shim of the stack's
+    writers: tuple[str, ...] = ()  # the nodes that have it mounted writable

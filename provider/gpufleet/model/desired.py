@@ -1,0 +1,111 @@
+"""A stack's configuration, as the planners read it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpufleet.model.access import Route
+from gpufleet.model.cloud import Account
+from gpufleet.model.requirements import Blocks, Filters, Requirements, Retry
+
+
+@dataclass(frozen=True)
+class CloudFleet:
+    name: str
+    min: int = 0
+    target: int = 0
+    max: int | None = None
+    requirements: Requirements = Requirements()
+    filters: Filters = Filters()  # `spot_policy` is always set
+    blocks: Blocks = 1
+    cluster: bool = False
+    shim: bool = True
+    idle_duration: int | None = 3 * 86400  # None is never
+    retry: Retry | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    max_offers: int = 25
+    target_given: bool = False  # only then does lowering it release nodes; a lower `min` just allows that
+
+
+@dataclass(frozen=True)
+class OwnHost:
+    route: Route
+    blocks: Blocks = 1
+    internal_ip: str | None = None
+
+
+@dataclass(frozen=True)
+class HostFleet:
+    """SSH hosts, or this machine."""
+
+    name: str
+    hosts: tuple[OwnHost, ...]
+    cluster: bool = False
+    network: str | None = None  # a CIDR
+
+
+@dataclass(frozen=True)
+class Volume:
+    name: str
+    backend: str
+    region: str
+    zone: str | None = None
+    size_gb: int | None = None
+    volume_id: str | None = None
+    type: str | None = None
+    iops: int | None = None
+    multi_attach: bool = False
+    encrypted: bool = True
+    retain: bool | None = None
+    force_detach: bool = False
+    tags: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class VolumeUse:
+    path: str
+    by_rank: tuple[tuple[str, ...], ...]  # for each rank, the volumes of which one is mounted
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    """What placing a job takes. What it runs is its Program."""
+
+    name: str
+    requirements: Requirements = Requirements()
+    filters: Filters = Filters()
+    nodes: int = 1
+    priority: int = 0
+    fleets: tuple[str, ...] | None = None
+    instances: tuple[str, ...] | None = None  # node names or hostnames, of existing nodes only
+    reuse_only: bool = False  # no machine is bought for it
+    container: bool = False
+    volumes: tuple[VolumeUse, ...] = ()
+    retry: Retry | None = None
+    stop_criteria: Literal["all-done", "master-done"] = "all-done"
+    startup_order: Literal["any", "master-first", "workers-first"] = "any"
+    fingerprint: str = ""  # changes exactly when the job must start again
+    host_ports: tuple[int, ...] = ()  # the fixed ones that it publishes; two jobs on a host cannot share one
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """`gpufleet:timeouts`."""
+
+    connect: int = 20  # for each SSH hop
+    boot: int = 600
+    unreachable: int = 1200
+    terminate: int = 900
+    detach: int = 300
+
+
+@dataclass(frozen=True)
+class Wants:
+    accounts: tuple[Account, ...] = ()
+    cloud_fleets: tuple[CloudFleet, ...] = ()
+    host_fleets: tuple[HostFleet, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+    jobs: tuple[Job, ...] = ()
+    budget: float | None = None
+    timeouts: Timeouts = Timeouts()
+    jobs_elsewhere: bool = False  # a Scheduler that Offers doesn't know of may use these fleets

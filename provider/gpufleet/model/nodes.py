@@ -1,0 +1,114 @@
+"""The stack's hosts, and what became of them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpufleet.model.access import Route
+from gpufleet.model.cloud import Machine, Ref
+from gpufleet.model.hardware import HostFacts, Shape
+from gpufleet.model.offers import Offer
+from gpufleet.model.requirements import Blocks
+from gpufleet.model.tasks import HealthLevel, HostReport
+
+NodeStatus = Literal["pending", "provisioning", "idle", "busy", "terminating", "terminated"]
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    fleet: str
+    status: NodeStatus = "pending"
+    reason: str = ""
+    blocks: Blocks = 1
+    cluster: bool = False
+    bare: bool = False  # `shim: false`
+    route: Route | None = None  # None until it has an address
+    machine: Machine | None = None  # None on users' own hosts, and until it is bought
+    offer: Offer | None = None  # as bought: later prices don't change it
+    facts: HostFacts | None = None
+    internal_ip: str | None = None
+    reachable: bool | None = None  # None where we have not tried
+    unreachable_since: float | None = None
+    health: HealthLevel | None = None
+    health_reason: str = ""
+    registered: bool = False  # it answered, and its shim knows this stack
+    needs_shim: bool = False  # it answered, and ours is missing, of another version or down
+
+    @property
+    def place(self) -> str:
+        """What the node is, whatever it is called. A replacement has its name, but not its place."""
+        if self.machine:
+            return f"{self.machine.ref.backend}:{self.machine.ref.id}"
+        return self.route.identity if self.route and not self.offer else f"planned:{self.name}"
+
+    @property
+    def ref(self) -> Ref | None:
+        return self.machine.ref if self.machine else None
+
+    @property
+    def shape(self) -> Shape | None:
+        return self.offer.shape if self.offer else self.facts.shape if self.facts else None
+
+    @property
+    def price(self) -> float:
+        return self.offer.price if self.offer else 0.0
+
+    @property
+    def backend(self) -> str:
+        if self.offer:
+            return self.offer.backend
+        return "local" if self.route == Route() else "remote"
+
+    @property
+    def zone(self) -> str | None:
+        if self.machine:
+            return self.machine.ref.zone
+        return self.offer.zones[0] if self.offer and self.offer.zones else None
+
+    @property
+    def hostname(self) -> str | None:
+        if self.route:
+            return self.route.target.hostname if self.route.target else "localhost"
+        return None
+
+    @property
+    def stopped(self) -> bool:
+        return self.machine is not None and self.machine.state == "stopped"
+
+
+@dataclass(frozen=True)
+class Answer:
+    report: HostReport
+    route: Route  # with the host keys that were seen
+
+
+@dataclass(frozen=True)
+class Silence:
+    reason: str
+    locked_out: bool = False  # our key was refused, or its host key has changed
+    broken: bool = False  # we got in, but the shim didn't run
+
+    def stops_deploy(self, node: Node) -> bool:
+        """A host that breaks is only marked. One of the user's that never worked is a fault of set-up."""
+        return self.locked_out or (self.broken and not node.facts and not node.machine)
+
+
+# By `Node.place`. A node that was not asked has no entry.
+Sightings = dict[str, Answer | Silence]
+
+
+@dataclass(frozen=True)
+class Event:
+    at: float
+    node: str
+    text: str
+
+
+def report_of(node: Node, sightings: Sightings) -> HostReport | None:
+    sighting = sightings.get(node.place)
+    return sighting.report if isinstance(sighting, Answer) else None
+
+
+def holder(owner: str, node: str) -> str:
+    """The name under which a stack registers with a host's shim."""
+    return f"{owner}/{node}"

@@ -1,0 +1,52 @@
+"""What clouds sell."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal
+
+from gpufleet.model.hardware import Shape
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """Reserved capacity in one zone. One id can give several of these."""
+
+    id: str  # as the user wrote it
+    backend: str
+    region: str
+    zone: str | None  # None on a cloud that also reserves by region
+    instance_type: str
+    state: Literal["active", "not-started", "expired", "unusable"]
+    total: int
+    free: int
+    starts_at: float | None = None
+    ends_at: float | None = None
+    gpu_name: str | None = None  # with `gpu_count`, only where the instance type leaves them open
+    gpu_count: int | None = None
+    own_placement: bool = False  # our placement group must stay out of it
+    detail: str = ""  # why it is unusable
+    returning: int = 0  # how many of `free` our own nodes have yet to give up
+
+
+@dataclass(frozen=True)
+class Offer:
+    backend: str
+    region: str
+    instance_type: str
+    shape: Shape
+    price: float
+    spot: bool = False
+    # None until the cloud is asked, unless the catalog lists zones. ("",) is a region with no zones.
+    zones: tuple[str, ...] | None = None
+    reservation: Reservation | None = None
+    reservation_only: bool = False  # not sold outside a reservation
+    unavailable: Literal["no-quota", "reservation-full"] | None = None
+    clusterable: bool = True  # can be launched in a placement group
+    disk_types: tuple[str, ...] | None = None  # the volume types that attach to it, best first; None is any
+
+    @property
+    def key(self) -> str:
+        """Tells apart offers of one instance type with different GPUs. Machines carry it as a tag."""
+        gpus = self.shape.gpus
+        text = f"{self.instance_type}/{gpus[0].name if gpus else ''}/{len(gpus)}"
+        return hashlib.sha256(text.encode()).hexdigest()[:10]

@@ -1,0 +1,45 @@
+"""What Offers tells a Launch to get, and what it got."""
+
+from dataclasses import dataclass, field
+
+from gpufleet.model.access import Route
+from gpufleet.model.cloud import Machine, Ref
+from gpufleet.model.hardware import HostFacts
+from gpufleet.model.offers import Offer
+from gpufleet.model.requirements import Retry
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Nodes that the same offers can serve."""
+
+    slots: tuple[int, ...]
+    offers: tuple[Offer, ...]  # in the order to try; each has its zones
+    stands_for: tuple[int, ...] = ()  # by offer: the planned nodes whose jobs one machine holds; else one
+    at_least: int = 0  # the machines that it needs however large they are
+
+
+@dataclass(frozen=True)
+class Order:
+    fleet: str
+    batches: tuple[Batch, ...] = ()  # a cluster has one
+    required: int = 0  # with fewer new nodes than this, all are given back and the launch fails
+    generation: int = 0  # part of each token: the same after an interrupted run, new after a finished one
+    cluster: bool = False
+    group: Ref | None = None  # the group of the cluster's kept nodes
+    grows_cluster: bool = False  # kept nodes fix the group, even where that is none
+    shim: bool = True  # wait for SSH
+    retry: Retry | None = None
+    tags: dict[str, str] = field(default_factory=dict)  # the fleet's, and STACK_TAG; an account's beat them
+    existing: tuple[Ref, ...] = ()  # the fleet's machines when the order was made; never adopt or end these
+    spent_tokens: tuple[str, ...] = ()  # on GCP and Azure they would make a new machine with an old one's id
+    spend_limit: float | None = None  # for the new nodes together
+    capped: bool = False  # `max_offers` left offers out
+
+
+@dataclass(frozen=True)
+class Bought:
+    machine: Machine
+    offer: Offer
+    route: Route | None = None  # with the keys seen at first contact; None with `shim: false`
+    facts: HostFacts | None = None

@@ -1,0 +1,111 @@
+"""The scheduler's question and its answer."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpufleet.model.desired import Job
+from gpufleet.model.hardware import HostFacts, Shape
+from gpufleet.model.offers import Offer
+from gpufleet.model.requirements import Blocks
+from gpufleet.model.tasks import Share
+
+
+@dataclass(frozen=True)
+class Held:
+    """A part of a host that a running task has. It holds every block that it overlaps."""
+
+    job: str  # for reasons
+    share: Share
+    host_ports: tuple[int, ...] = ()  # those that it has published
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    fleet: str
+    # Requests are compared with this. A cloud node has its offer's, so a job fits what was bought for it.
+    shape: Shape
+    blocks: int
+    # Device ids and topology come from this where known. It can have fewer CPUs than `shape`, even than
+    # `blocks`; jobs are then not pinned to CPUs.
+    facts: HostFacts | None = None
+    held: tuple[Held, ...] = ()
+    closed: str | None = None  # why it takes no new job for now: "unreachable", "unhealthy", "stopped"
+    cluster: bool = False
+    backend: str = "remote"
+    region: str | None = None
+    zone: str | None = None
+    hostname: str | None = None
+    offer: Offer | None = None
+
+
+@dataclass(frozen=True)
+class Pool:
+    """What a cloud fleet may still buy."""
+
+    fleet: str
+    offers: tuple[Offer, ...]  # cheapest first; unavailable ones only tell pending from unschedulable
+    at_least: int = 0
+    at_most: int | None = None
+    taken_slots: tuple[int, ...] = ()  # new nodes get the lowest others
+    blocks: Blocks = 1
+    cluster: bool = False  # all purchases share an offer and a zone
+    runs_jobs: bool = True
+    max_disk_gb: int | None = None  # a purchase's disk grows for its jobs, up to this
+    fixed_size: bool = False  # its nodes are never released to make way for another type
+
+
+@dataclass(frozen=True)
+class VolumeSite:
+    name: str
+    backend: str
+    region: str
+    zone: str | None = None  # None until it exists
+    type: str | None = None
+    multi_attach: bool = False
+    readers: tuple[str, ...] = ()  # the hosts where running jobs have it read-only
+    writer: str | None = None  # the host where a running job has it writable
+
+
+@dataclass(frozen=True)
+class Problem:
+    jobs: tuple[Job, ...]  # waiting ones only; running ones are in `Host.held`
+    hosts: tuple[Host, ...] = ()
+    pools: tuple[Pool, ...] = ()
+    volumes: tuple[VolumeSite, ...] = ()
+    budget: float | None = None  # for the purchases alone
+
+
+@dataclass(frozen=True)
+class Placement:
+    node: str
+    share: Share
+    volumes: tuple[str, ...] = ()  # the one chosen for each of the job's VolumeUses
+
+
+@dataclass(frozen=True)
+class Purchase:
+    fleet: str
+    slot: int
+    offer: Offer  # with `zones` narrowed to those that suit its jobs, and a disk that holds them
+    fallbacks: tuple[Offer, ...] = ()  # likewise: the others that hold the same jobs, cheapest first
+
+    @property
+    def name(self) -> str:
+        return f"{self.fleet}-{self.slot}"
+
+
+@dataclass(frozen=True)
+class Unplaced:
+    status: Literal["pending", "unschedulable"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Solution:
+    placements: dict[str, tuple[Placement, ...]] = field(default_factory=dict)  # by job, in rank order
+    unplaced: dict[str, Unplaced] = field(default_factory=dict)
+    purchases: tuple[Purchase, ...] = ()
+    optimal: bool = True
+    gpu_bound: int = 0  # no plan that serves priorities as well places more requested GPUs
+    cost_bound: float = 0.0  # no plan that places as much buys for less

@@ -1,0 +1,88 @@
+"""Which job runs where, and what must happen on the hosts to make it so."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpufleet.model.desired import Volume
+from gpufleet.model.nodes import Node
+from gpufleet.model.placement import Unplaced
+from gpufleet.model.tasks import Port, Share
+
+RankState = Literal["assigned", "running", "done", "failed", "stopped", "lost"]
+
+
+@dataclass(frozen=True)
+class Rank:
+    node: str
+    place: str
+    share: Share
+    volumes: tuple[str, ...] = ()  # one for each of the job's mounts
+    address: str | None = None
+    fleet_env: str = ""  # the fingerprint of what its fleet adds to `env`
+    state: RankState = "assigned"  # as last seen
+    reason: str = ""
+    exit_code: int | None = None
+    ports: tuple[Port, ...] = ()
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("assigned", "running")
+
+
+@dataclass(frozen=True)
+class Run:
+    """One start of a job."""
+
+    job: str
+    fingerprint: str
+    ranks: tuple[Rank, ...]
+    # Counts up through the stack's life, so no two runs of a job share task ids.
+    serial: int = 0
+    # Offers places jobs only to know what to buy. Such a run has the serial of the one before it.
+    forecast: bool = False
+    status: Literal["assigned", "running", "done", "failed"] = "assigned"
+    reason: str = ""
+    first_failed_at: float | None = None  # of the chain of retries that this run belongs to
+
+    @property
+    def finished(self) -> bool:
+        return self.status in ("done", "failed")
+
+    def task_id(self, rank: int) -> str:
+        return f"{self.job}-{self.serial}-{rank}"
+
+
+@dataclass(frozen=True)
+class Mount:
+    """One volume on one node."""
+
+    volume: str
+    node: str
+    place: str
+    read_only: bool = False
+    ready: bool = False  # nothing says that it still has to be attached and mounted
+
+
+@dataclass(frozen=True)
+class NewDisk:
+    zone: str
+    type: str | None = None
+    region: str = ""
+
+
+@dataclass(frozen=True)
+class Timetable:
+    """What Schedule decided, and remembers for the next run."""
+
+    nodes: tuple[Node, ...] = ()
+    runs: dict[str, Run] = field(default_factory=dict)
+    unplaced: dict[str, Unplaced] = field(default_factory=dict)
+    mounts: tuple[Mount, ...] = ()
+    disks: dict[str, NewDisk] = field(default_factory=dict)  # where each volume is, or is to be made
+    busy_blocks: dict[str, int] = field(default_factory=dict)  # by node, other stacks' included
+    serial: int = 0
+    departed: tuple[Node, ...] = ()  # no longer the stack's, but with something still to release
+    stops: dict[str, tuple[str, ...]] = field(default_factory=dict)  # task ids by place
+    releases: tuple[Mount, ...] = ()
+    volumes: tuple[Volume, ...] = ()  # also the dropped ones that a node still holds
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,144 @@
+"""What the shim is told, and what it reports. It speaks these records as JSON, field for field."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpufleet.model.cloud import Device
+from gpufleet.model.hardware import HostFacts
+from gpufleet.model.requirements import Retry
+
+HealthLevel = Literal["healthy", "warning", "failure"]
+
+
+@dataclass(frozen=True)
+class Port:
+    container: int
+    host: int | None = None  # None takes any free one
+
+
+@dataclass(frozen=True)
+class Bind:
+    """A host directory, or one of the owner's mounted volumes, as a task sees it."""
+
+    path: str
+    host_path: str | None = None
+    volume: str | None = None
+    read_only: bool = False
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A local file or folder that a task gets a copy of."""
+
+    local_path: str  # on the deployer, relative to its working directory; the shim ignores it
+    path: str  # absolute, under ~, or relative to the working directory
+    repo: bool = False  # DSTACK_REPO_DIR points at it
+    skip_if_exists: bool = False
+
+
+@dataclass(frozen=True)
+class Program:
+    """What a job runs. It holds secrets."""
+
+    commands: tuple[str, ...] = ()
+    image: str | None = None
+    entrypoint: tuple[str, ...] | None = None
+    shell: str | None = None
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    registry_auth: tuple[str, str] | None = field(default=None, repr=False)
+    user: str | None = None
+    working_dir: str | None = None
+    privileged: bool = False
+    shm_size_mib: int | None = None
+    ports: tuple[Port, ...] = ()
+    binds: tuple[Bind, ...] = ()
+    uploads: tuple[Upload, ...] = ()
+    max_duration: int | None = None
+    stop_duration: int | None = 300  # from SIGTERM to SIGKILL; None waits
+    retry: Retry | None = None
+
+
+@dataclass(frozen=True)
+class Share:
+    """A task's part of its host."""
+
+    blocks: tuple[int, ...]
+    gpus: tuple[int, ...]  # the host's indices
+    cpus: tuple[int, ...]  # empty is not pinned
+    memory_mib: int
+    whole_host: bool = False
+
+
+@dataclass(frozen=True)
+class Task:
+    """One rank of one run of a job."""
+
+    id: str  # unique for its owner; [a-z0-9-], at most 100 long
+    owner: str
+    job: str
+    share: Share
+    program: Program  # `env` is complete but for device visibility and the paths that the shim chooses
+    labels: dict[str, str] = field(default_factory=dict)  # reported back unread
+    hostfile: str = ""  # the text of DSTACK_MPI_HOSTFILE
+
+
+@dataclass(frozen=True)
+class TaskReport:
+    id: str
+    owner: str
+    job: str
+    share: Share
+    # `starting` covers pulling an image and waiting for a retry. `lost` is a reboot or a killed supervisor.
+    state: Literal["starting", "running", "done", "failed", "stopped", "lost"]
+    labels: dict[str, str] = field(default_factory=dict)
+    exit_code: int | None = None
+    reason: str = ""
+    starts: int = 0
+    started_at: float | None = None
+    ended_at: float | None = None
+    ports: tuple[Port, ...] = ()  # as published
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("starting", "running")
+
+
+@dataclass(frozen=True)
+class VolumeMount:
+    owner: str
+    volume: str
+    device: Device
+    may_format: bool = False  # we made the disk; even so, only a blank one is formatted
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class MountReport:
+    owner: str
+    volume: str
+    mounted: bool
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class HealthCheck:
+    level: HealthLevel = "healthy"
+    reason: str = ""
+    at: float = 0.0
+
+
+@dataclass(frozen=True)
+class HostReport:
+    facts: HostFacts
+    now: float  # the host's clock
+    shim_version: str | None = None  # None where none is installed
+    shim_running: bool = False
+    holders: tuple[str, ...] = ()  # "OWNER/NODE" for each Shim resource that needs it
+    shim_id: str = ""  # equal for two routes to one machine and home folder, installed or not
+    tasks: tuple[TaskReport, ...] = ()  # of every owner
+    foreign_gpus: tuple[int, ...] = ()  # held through another shim on this machine
+    mounts: tuple[MountReport, ...] = ()
+    idle_seconds: float = 0.0  # since the last task ended, or the install
+    health: HealthCheck = HealthCheck()
+    health_history: tuple[HealthCheck, ...] = ()  # changes only, oldest first, bounded

@@ -1,0 +1,107 @@
+"""Hosts split into equal blocks: how many there are, how many a job takes, and which are busy."""
+
+from dataclasses import replace
+
+from gpufleet.errors import GpufleetError
+from gpufleet.model.hardware import Shape
+from gpufleet.model.placement import Host
+from gpufleet.model.requirements import Blocks, Requirements, Span
+from gpufleet.model.tasks import Share
+from gpufleet.scheduler.matching import (
+    Mismatch,
+    disk_mismatch,
+    kind_mismatch,
+    nominal_memory_mib,
+    size_mismatch,
+)
+from gpufleet.scheduler.topology import Layout, lay_out
+
+
+def is_tpu(shape: Shape) -> bool:
+    return any(gpu.vendor == "google" for gpu in shape.gpus[:1])
+
+
+def divisible(shape: Shape, blocks: Blocks) -> bool:
+    return blocks == "auto" or is_tpu(shape) or shape.cpus % blocks == len(shape.gpus) % blocks == 0
+
+
+def block_count(shape: Shape, blocks: Blocks) -> int:
+    if is_tpu(shape):
+        return 1
+    if blocks == "auto":
+        return max(1, min(shape.cpus, len(shape.gpus) or shape.cpus))
+    if not divisible(shape, blocks):
+        counts = [str(count) for count in range(1, shape.cpus + 1) if divisible(shape, count)]
+        raise GpufleetError(
+            f"{shape.cpus} CPUs and {len(shape.gpus)} GPUs cannot be split into {blocks} equal blocks: "
+            f"set `blocks` to {', '.join(counts)} or auto"
+        )
+    return blocks
+
+
+def blocks_needed(
+    requirements: Requirements, shape: Shape, blocks: int, whole: bool = False
+) -> int | Mismatch:
+    """The fewest of a machine's blocks that meet a request, or all of them for `whole`."""
+    # The disk is shared, so a large one gives a job nothing that it could refuse.
+    least_disk = replace(requirements, disk_gb=Span(requirements.disk_gb.min))
+    if mismatch := kind_mismatch(requirements, shape) or disk_mismatch(least_disk, shape.disk_gb):
+        return mismatch
+    amounts = _amounts(requirements, shape, blocks)
+    enough = max(1, *(-(-(span.min or 0) // max(1, size)) for span, size in amounts))
+    count = blocks if whole else min(blocks, enough)
+    mismatch = _share_mismatch(requirements, shape, blocks, count)
+    allowed = min(
+        (span.max // size for span, size in amounts if span.max is not None and size), default=count
+    )
+    if mismatch and not whole and 0 < allowed < count:
+        # One maximum stops it from taking more blocks, so say what those that it may take are short of.
+        short = _share_mismatch(requirements, shape, blocks, allowed) or mismatch
+        return replace(short, hint=short.hint or mismatch.hint)
+    return mismatch or count
+
+
+def _amounts(requirements: Requirements, shape: Shape, blocks: int) -> list[tuple[Span, int]]:
+    """What is wanted of each resource, and how much of it a block has."""
+    gpus = shape.gpus[: len(shape.gpus) // blocks]
+    return [
+        (requirements.cpus, shape.cpus // blocks),
+        (requirements.memory_mib, shape.memory_mib // blocks),
+        (requirements.gpu_count, len(gpus)),
+        (requirements.gpu_total_memory_mib, sum(nominal_memory_mib(gpu.memory_mib) for gpu in gpus)),
+    ]
+
+
+def _share_mismatch(requirements: Requirements, shape: Shape, blocks: int, count: int) -> Mismatch | None:
+    cpus, memory, gpus = (
+        total // blocks * count for total in (shape.cpus, shape.memory_mib, len(shape.gpus))
+    )
+    where = "" if count == blocks else " in a block" if count == 1 else f" in {count} blocks"
+    return size_mismatch(requirements, cpus, memory, shape.gpus[:gpus], where)
+
+
+def busy_blocks(host: Host) -> set[int]:
+    """The blocks that running tasks hold, also if `blocks` was edited since they started."""
+    if not host.held:
+        return set()
+    layout = lay_out(host.shape, host.facts, host.blocks)
+    busy: set[int] = set()
+    for held in host.held:
+        if held.share.whole_host:
+            return set(range(host.blocks))
+        busy |= _overlapped(layout, held.share)
+    memory = sum(held.share.memory_mib for held in host.held)
+    # Each block's memory was rounded down, by less than 1 MiB.
+    needed = -(-memory // (layout.block_memory_mib + 1))
+    spare = [block for block in range(host.blocks) if block not in busy]
+    return busy | set(spare[: max(0, needed - len(busy))])
+
+
+def _overlapped(layout: Layout, share: Share) -> set[int]:
+    gpus, cpus = set(share.gpus), set(share.cpus)
+    by_device = {
+        number
+        for number, block in enumerate(layout.blocks)
+        if not (gpus.isdisjoint(block.gpus) and cpus.isdisjoint(block.cpus))
+    }
+    return by_device or {number for number in share.blocks if number < len(layout.blocks)}

@@ -1,0 +1,195 @@
+"""Whether a machine is what was asked for, and if not, why, in words that can be counted."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from gpufleet.model.hardware import Gpu, Shape
+from gpufleet.model.requirements import Filters, Requirements, Span
+
+OWN_BACKENDS = ("remote", "local")
+
+# Drivers and catalogs report a GPU's memory less what ECC and firmware keep, which is up to 8%.
+_SOLD_GB = (4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 80, 94, 96, 128, 141, 180, 186, 192, 270, 288)
+_LEAST_REPORTED = 0.92
+
+# The first prefix that matches a lower-case name wins.
+_CAPABILITIES = (
+    (("rtx2000ada", "rtx4000ada", "rtx5000ada", "rtx6000ada", "l4"), (8, 9)),
+    (("rtx5000", "rtx4000", "rtx6000", "rtx8000", "rtx20", "t4"), (7, 5)),
+    (("rtx40",), (8, 9)),
+    (("rtx50", "rtxpro"), (12, 0)),
+    (("b300", "gb300"), (10, 3)),
+    (("b200", "gb200"), (10, 0)),
+    (("h100", "h200", "h800", "gh200"), (9, 0)),
+    (("a100", "a800", "a30"), (8, 0)),
+    (("a10", "a16", "a2", "a4", "a5000", "a6000", "rtx30"), (8, 6)),
+    (("v100",), (7, 0)),
+    (("p100",), (6, 0)),
+    (("p4",), (6, 1)),
+    (("m60",), (5, 2)),
+    (("k80",), (3, 7)),
+)
+_SINGULAR = {"have": "has", "are": "is", "do": "does", "cannot": "cannot", "would": "would"}
+
+
+@dataclass(frozen=True, order=True)
+class Mismatch:
+    """One reason to pass over a machine. Equal reasons are counted together."""
+
+    kind: str  # for code: "gpu", "memory", "region", ...
+    wording: str  # follows a plural count, and starts with its verb: "have the wrong GPU"
+    hint: str = ""  # what to write, where a default or an exact size is the cause
+
+    def counted(self, count: int) -> str:
+        verb, _, rest = self.wording.partition(" ")
+        if count == 1:
+            verb = _SINGULAR.get(verb, verb + "s")
+        return f"{count} {verb} {rest}".rstrip()
+
+
+def describe_tally(total: int, noun: str, counts: Mapping[Mismatch, int]) -> str:
+    """Gives "12 hosts: 8 have the wrong GPU, 4 have too little memory". `noun` is "host" or "hosts"."""
+    noun = noun.removesuffix("s") + ("" if total == 1 else "s")
+    commonest = sorted((reason for reason in counts if counts[reason]), key=lambda r: (-counts[r], r))
+    if not commonest:
+        return f"{total or 'no'} {noun}"
+    hints = "; ".join(dict.fromkeys(reason.hint for reason in commonest if reason.hint))
+    text = f"{total} {noun}: " + ", ".join(reason.counted(counts[reason]) for reason in commonest)
+    return f"{text} ({hints})" if hints else text
+
+
+@lru_cache(maxsize=256)
+def nominal_memory_mib(reported_mib: int) -> int:
+    """The size that a GPU is sold as, which is what users write: 81559 MiB is 80 GB."""
+    reported = reported_mib / 1024
+    sold = (size for size in _SOLD_GB if size * _LEAST_REPORTED <= reported <= size + 0.5)
+    return next(sold, round(reported)) * 1024 or reported_mib
+
+
+def compute_capability(gpu: Gpu) -> tuple[int, int] | None:
+    if gpu.compute_capability or gpu.vendor != "nvidia":
+        return gpu.compute_capability
+    return next((level for names, level in _CAPABILITIES if gpu.name.lower().startswith(names)), None)
+
+
+def shape_mismatch(requirements: Requirements, shape: Shape) -> Mismatch | None:
+    """Why a whole machine is not what the requirements ask for."""
+    return (
+        kind_mismatch(requirements, shape)
+        or size_mismatch(requirements, shape.cpus, shape.memory_mib, shape.gpus)
+        or disk_mismatch(requirements, shape.disk_gb)
+    )
+
+
+def kind_mismatch(requirements: Requirements, shape: Shape) -> Mismatch | None:
+    """The faults that no other number of blocks would mend. Each GPU of a machine must suit."""
+    if not shape.gpus and requirements.gpu_count.min:
+        return Mismatch("gpu", "have no GPU")
+    for gpu in shape.gpus:
+        if mismatch := _gpu_mismatch(requirements, gpu):
+            return mismatch
+    if requirements.arch not in (None, shape.arch):
+        return Mismatch("arch", "have the wrong CPU architecture")
+    return None
+
+
+def size_mismatch(
+    requirements: Requirements, cpus: int, memory_mib: int, gpus: tuple[Gpu, ...], where: str = ""
+) -> Mismatch | None:
+    """Compares amounts. `where` ends the wording, as in " in a block"."""
+    if len(gpus) not in requirements.gpu_count:
+        return _outside("gpu-count", "gpu", f"GPUs{where}", len(gpus), requirements.gpu_count)
+    total, wanted = sum(nominal_memory_mib(gpu.memory_mib) for gpu in gpus), requirements.gpu_total_memory_mib
+    if total not in wanted:
+        return _outside("gpu-memory", "total_memory", f"total GPU memory{where}", total, wanted, 1024)
+    if cpus not in requirements.cpus:
+        default = "cpu" in requirements.defaulted
+        return _outside("cpu", "cpu", f"CPUs{where}", cpus, requirements.cpus, default=default)
+    if memory_mib not in requirements.memory_mib:
+        default = "memory" in requirements.defaulted
+        return _outside(
+            "memory", "memory", f"memory{where}", memory_mib, requirements.memory_mib, 1024, default
+        )
+    return None
+
+
+def disk_mismatch(requirements: Requirements, disk_gb: int | None) -> Mismatch | None:
+    if disk_gb is None or "disk" in requirements.defaulted or disk_gb in requirements.disk_gb:
+        return None
+    return _outside("disk", "disk", "disk", disk_gb, requirements.disk_gb, 1)
+
+
+def _gpu_mismatch(requirements: Requirements, gpu: Gpu) -> Mismatch | None:
+    if requirements.gpu_vendor not in (None, gpu.vendor) or not _listed(gpu.name, requirements.gpu_names):
+        return Mismatch("gpu", "have the wrong GPU")
+    memory = nominal_memory_mib(gpu.memory_mib)
+    if memory not in requirements.gpu_memory_mib:
+        return _outside("gpu-memory", "gpu.memory", "GPU memory", memory, requirements.gpu_memory_mib, 1024)
+    if requirements.compute_capability:
+        capability = compute_capability(gpu)
+        if capability is None:
+            return Mismatch("compute-capability", "have a GPU of unknown compute capability")
+        if capability < requirements.compute_capability:
+            return Mismatch("compute-capability", "have too low a compute capability")
+    return None
+
+
+def _outside(
+    kind: str, key: str, thing: str, value: int, span: Span, per_gb: int | None = None, default: bool = False
+) -> Mismatch:
+    """`per_gb` is how many of the span's units make a GB, and None for things that are counted."""
+    short = span.min is not None and value < span.min
+    amount = (("many", "few") if per_gb is None else ("much", "little"))[short]
+    least = str(span.min) if per_gb is None else f"{(span.min or 0) / per_gb:g}GB"
+    hint = ""
+    if short and default:
+        lower = "1" if per_gb is None else "1GB"
+        hint = f"`{key}` defaults to `{least}..`: write `{key}: {lower}..` under `resources` to take less"
+    elif not short and span.min and span.min == span.max:
+        hint = f"`{key}: {least}` means exactly that: write `{key}: {least}..` for at least that"
+    return Mismatch(kind, f"have too {amount} {thing}", hint)
+
+
+def place_mismatch(
+    filters: Filters,
+    *,
+    backend: str,
+    region: str | None,
+    zones: tuple[str, ...] | None,
+    instance_type: str | None,
+    spot: bool,
+    price: float | None,
+    reservation: str | None,
+) -> Mismatch | None:
+    """Why a machine is not where, or not bought how, the filters ask.
+
+    `zones` are those that it may be in, and None where a cloud was not asked yet. `reservation` is an id.
+    """
+    own = backend in OWN_BACKENDS
+    if not _listed(backend, filters.backends):
+        return Mismatch("backend", "are on another backend")
+    if not _listed(region, filters.regions):
+        return Mismatch("region", "are in another region")
+    if filters.zones is not None and (own or not allowed_zones(zones, filters.zones)):
+        return Mismatch("zone", "are in another availability zone")
+    if not _listed(instance_type, filters.instance_types):
+        return Mismatch("instance-type", "are of another instance type")
+    if filters.reservations is not None and reservation not in filters.reservations:
+        return Mismatch("reservation", "are outside the reservation")
+    if filters.spot_policy == ("on-demand" if spot else "spot"):
+        return Mismatch("spot", "are spot" if spot else "are not spot")
+    if not own and filters.max_price is not None and (price or 0) > filters.max_price:
+        return Mismatch("price", "cost more than `max_price`")
+    return None
+
+
+def allowed_zones(zones: tuple[str, ...] | None, allowed: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """Those of `zones` that are allowed. None on either side is any zone."""
+    if zones is None:
+        return allowed
+    return tuple(zone for zone in zones if _listed(zone, allowed))
+
+
+def _listed(value: str | None, allowed: Iterable[str] | None) -> bool:
+    return allowed is None or (value is not None and value.lower() in map(str.lower, allowed))

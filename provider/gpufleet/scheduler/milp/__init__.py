@@ -1,0 +1,1 @@
+"""The integer program that improves on best fit, and proves a placement optimal."""

@@ -1,0 +1,62 @@
+"""Short ways to write scheduling problems."""
+
+from gpufleet.model.desired import Job, VolumeUse
+from gpufleet.model.hardware import Gpu, Shape
+from gpufleet.model.offers import Offer, Reservation
+from gpufleet.model.placement import Held, Host, Problem
+from gpufleet.model.requirements import Requirements, Span
+from gpufleet.scheduler import solve
+from gpufleet.scheduler.topology import lay_out
+
+GB = 1024
+
+
+def shape(gpus=8, name="H100", cpus=None, memory_gb=None, vendor="nvidia", gpu_mib=80 * GB, **fields):
+    cards = tuple(Gpu(vendor, name, gpu_mib, index) for index in range(gpus))
+    return Shape(cpus or 8 * max(1, gpus), (memory_gb or 64 * max(1, gpus)) * GB, cards, **fields)
+
+
+def host(name, gpus=8, blocks=None, running=None, fleet="lab", hardware=None, **fields):
+    """`running` maps jobs to the blocks that they hold."""
+    hardware = hardware or shape(gpus)
+    blocks = blocks or len(hardware.gpus) or hardware.cpus
+    layout = lay_out(hardware, fields.get("facts"), blocks)
+    held = tuple(Held(job, layout.share(numbers)) for job, numbers in (running or {}).items())
+    return Host(name, fleet, hardware, blocks, held=held, **fields)
+
+
+def cloud_host(name, zone="east-a", **fields):
+    return host(name, backend="aws", region="east", zone=zone, **fields)
+
+
+def job(name, gpus=1, model=None, needs=None, **fields):
+    wanted = {"gpu_count": Span(gpus), "gpu_names": (model,) if model else None, **(needs or {})}
+    return Job(name, Requirements(**wanted), **fields)
+
+
+def offer(price, gpus=1, name="H100", region="east", hardware=None, instance_type=None, **fields):
+    fields.setdefault("zones", (f"{region}-a", f"{region}-b"))
+    hardware = hardware or shape(gpus, name, disk_gb=100)
+    return Offer("aws", region, instance_type or f"{name.lower()}.{gpus}", hardware, price, **fields)
+
+
+def reserved(price, id, free, gpus=1, zone="east-a"):
+    slots = Reservation(id, "aws", "east", zone, f"h100.{gpus}", "active", free, free)
+    return offer(price, gpus, zones=(zone,), reservation=slots)
+
+
+def mount(*names, read_only=False):
+    return VolumeUse(f"/{names[0]}", (names,), read_only)
+
+
+def plan(jobs, hosts=(), pools=(), volumes=(), budget=None):
+    return solve(Problem(tuple(jobs), tuple(hosts), tuple(pools), tuple(volumes), budget))
+
+
+def nodes_of(solution):
+    """For each job, its nodes in rank order with spaces between."""
+    return {name: " ".join(p.node for p in ranks) for name, ranks in solution.placements.items()}
+
+
+def bought(solution):
+    return sorted(purchase.offer.instance_type for purchase in solution.purchases)
