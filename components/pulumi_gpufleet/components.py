@@ -9,7 +9,7 @@ import pulumi
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model.runs import Timetable
-from gpufleet.planning import outputs
+from gpufleet.views import outputs
 from pulumi_gpufleet.summary import summary
 from pulumi_gpufleet.wiring.capacity import Capacity, provide
 from pulumi_gpufleet.wiring.engine import group, in_background

@@ -8,7 +8,7 @@ from gpufleet.clouds.market import find_offers, reservation_warnings
 from gpufleet.model.cloud import Account, Network
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.requirements import Filters, Requirements, Span
-from gpufleet.planning.offers import unmet
+from gpufleet.planning.offers.filter import unmet
 from tests.capacity.memory import START, offer, reservation, shape
 
 ROWS = (

@@ -16,7 +16,7 @@ import pytest
 from gpufleet.model.capacity import Decision
 from gpufleet.model.desired import Wants
 from gpufleet.model.nodes import Node
-from gpufleet.planning.deployed import Estate
+from gpufleet.views.status import Estate
 from pulumi_gpufleet.cli.ssh_files import config_file
 from pulumi_gpufleet.cli.targets import Target
 from tests.rigs.containers import Podman

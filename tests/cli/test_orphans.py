@@ -9,7 +9,7 @@ import pytest
 
 from gpufleet.clouds.registry import connect
 from gpufleet.model.cloud import OWNER_TAG, RETAIN_TAG, Leftover, Machine, Ref
-from gpufleet.planning.orphans import Stock, freed_since, orphans_in
+from gpufleet.views.orphans import Stock, freed_since, orphans_in
 from tests.rigs.aws import AwsRig
 from tests.rigs.azure import AzureRig
 from tests.rigs.cloud import write_catalog

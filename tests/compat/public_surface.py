@@ -14,11 +14,11 @@ import pulumi_gpufleet
 from gpufleet.convert import programs_of, wants_of
 from gpufleet.model.codec import decode, encode
 from gpufleet.model.runs import Timetable
-from gpufleet.planning.outputs import fleet_outputs, job_outputs, volume_outputs
 from gpufleet.spec import parse_stack
 from gpufleet.spec.base import Section
 from gpufleet.spec.schema import stack_file_schema
 from gpufleet.spec.stack import StackKeys
+from gpufleet.views.outputs import fleet_outputs, job_outputs, volume_outputs
 from pulumi_gpufleet import stack_config
 from pulumi_gpufleet.cli import build_app
 

@@ -16,8 +16,8 @@ from gpufleet.model.offers import Offer, Reservation
 from gpufleet.model.orders import Order
 from gpufleet.model.runs import Rank, Run
 from gpufleet.model.tasks import Share, Upload
-from gpufleet.planning.failover import Attempt, Place
-from gpufleet.planning.ledger import labels
+from gpufleet.planning.capacity.failover import Attempt, Place
+from gpufleet.planning.jobs.reconcile import labels
 from gpufleet.shim import claims, service
 from gpufleet.shim import tasks as shim_tasks
 from gpufleet.shim.folder import Folder

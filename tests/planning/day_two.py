@@ -11,11 +11,11 @@ from gpufleet.model.offers import Offer
 from gpufleet.model.requirements import Filters, Requirements, Span
 from gpufleet.model.runs import Timetable
 from gpufleet.model.tasks import HostReport, TaskReport
-from gpufleet.planning.deciding import Situation, decide
-from gpufleet.planning.ledger import labels
-from gpufleet.planning.offers import OfferSearch
-from gpufleet.planning.roster import cloud_nodes, worth_asking
-from gpufleet.planning.timetabling import Agenda, make_timetable
+from gpufleet.planning.capacity.plan import Situation, decide
+from gpufleet.planning.jobs.plan import Agenda, make_timetable
+from gpufleet.planning.jobs.reconcile import labels
+from gpufleet.planning.nodes.discovery import cloud_nodes, worth_asking
+from gpufleet.planning.offers.filter import OfferSearch
 
 OWNER = "0123456789ab"
 SHAPE = Shape(4, 16384, (Gpu("nvidia", "L4", 24576),), disk_gb=100)

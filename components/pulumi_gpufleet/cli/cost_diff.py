@@ -16,8 +16,8 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import Decision
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run, Timetable
-from gpufleet.planning.outputs import hourly_cost
 from gpufleet.text import dollars
+from gpufleet.views.outputs import hourly_cost
 from pulumi_gpufleet.cli.options import AsJson
 from pulumi_gpufleet.summary import hardware, printable
 

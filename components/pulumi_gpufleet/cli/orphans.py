@@ -11,9 +11,9 @@ import typer
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Disk, Machine
-from gpufleet.planning.orphans import Thing, kind_of
 from gpufleet.spec.diagnostics import shown
 from gpufleet.text import dollars
+from gpufleet.views.orphans import Thing, kind_of
 from pulumi_gpufleet.cli import drawing
 from pulumi_gpufleet.cli.engine import Engine
 from pulumi_gpufleet.cli.options import AsJson, ProjectFolder, StackName

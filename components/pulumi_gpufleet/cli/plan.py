@@ -17,12 +17,12 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.desired import Wants
 from gpufleet.model.hardware import HostFacts
 from gpufleet.model.nodes import Node
-from gpufleet.planning.forecasting import Forecast, forecast
-from gpufleet.planning.releasing import unschedulable
-from gpufleet.planning.roster import own_nodes
+from gpufleet.planning.capacity.termination import unschedulable
+from gpufleet.planning.nodes.discovery import own_nodes
 from gpufleet.spec import load_stack_file
 from gpufleet.spec.diagnostics import shown
 from gpufleet.text import dollars
+from gpufleet.views.offline_plan import Forecast, forecast
 from pulumi_gpufleet.cli import drawing
 from pulumi_gpufleet.cli.options import AsJson, Limit
 from pulumi_gpufleet.summary import job_rows, printable

@@ -11,9 +11,7 @@ from gpufleet.model.cloud import Disk, Ref
 from gpufleet.model.nodes import Node
 from gpufleet.model.orders import Bought
 from gpufleet.model.runs import Timetable
-from gpufleet.planning.deployed import Board, Deployed, Estate
-from gpufleet.planning.outputs import in_order
-from gpufleet.planning.purchasing import delivered
+from gpufleet.planning.capacity.provisioning import delivered
 from gpufleet.resources.base import Props
 from gpufleet.resources.instance import InstanceArgs
 from gpufleet.resources.launch import Delivery, LaunchArgs
@@ -22,6 +20,8 @@ from gpufleet.resources.placement_group import PlacementGroupArgs
 from gpufleet.resources.schedule import ScheduleArgs
 from gpufleet.resources.volume import VolumeArgs
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachmentArgs
+from gpufleet.views.outputs import in_order
+from gpufleet.views.status import Board, Deployed, Estate
 from pulumi_gpufleet.cli.engine import Engine
 
 A = TypeVar("A")

@@ -12,8 +12,8 @@ import typer
 from gpufleet.clouds.patience import in_parallel
 from gpufleet.hosts.survey import survey
 from gpufleet.model.nodes import Node, Sightings
-from gpufleet.planning.deployed import Deployed, Estate, current_status, worth_asking
 from gpufleet.text import ranges
+from gpufleet.views.status import Deployed, Estate, current_status, worth_asking
 from pulumi_gpufleet.cli import drawing, targets
 from pulumi_gpufleet.cli.drawing import Outputs
 from pulumi_gpufleet.cli.options import AsJson, Limit, ProjectFolder, StackName

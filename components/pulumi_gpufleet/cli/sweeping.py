@@ -13,9 +13,9 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import Territory
 from gpufleet.model.cloud import Account, Disk, Group, Leftover, Machine
 from gpufleet.model.desired import Timeouts
-from gpufleet.planning.orphans import Stock, Thing, freed_since, kind_of, orphans_in
-from gpufleet.planning.roster import bought_as
+from gpufleet.planning.nodes.discovery import bought_as
 from gpufleet.resources.clouds import cloud_of, login_only
+from gpufleet.views.orphans import Stock, Thing, freed_since, kind_of, orphans_in
 from pulumi_gpufleet.cli.drawing import warn
 from pulumi_gpufleet.cli.engine import Engine
 from pulumi_gpufleet.cli.state import State

@@ -8,9 +8,9 @@ from gpufleet.hosts.transport import Transport, open_transport
 from gpufleet.model.access import Route
 from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node
-from gpufleet.planning.deployed import Deployed, Estate
 from gpufleet.spec.diagnostics import shown, suggest
 from gpufleet.text import some
+from gpufleet.views.status import Deployed, Estate
 from pulumi_gpufleet.cli.engine import Engine
 from pulumi_gpufleet.summary import printable
 

@@ -15,16 +15,16 @@ from gpufleet.model.cloud import Account, Ref
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.nodes import Node
 from gpufleet.model.orders import Order
-from gpufleet.planning.offers import takes_group
-from gpufleet.planning.outputs import in_order
-from gpufleet.planning.purchasing import delivered
-from gpufleet.planning.releasing import ended_by_launch, vacated
-from gpufleet.planning.roster import known_pins, with_pins
+from gpufleet.planning.capacity.provisioning import delivered
+from gpufleet.planning.capacity.termination import ended_by_launch, vacated
+from gpufleet.planning.nodes.discovery import known_pins, with_pins
+from gpufleet.planning.offers.filter import takes_group
 from gpufleet.resources.clouds import login_only
 from gpufleet.resources.instance import Instance, InstanceArgs
 from gpufleet.resources.launch import Delivery, Launch, LaunchArgs
 from gpufleet.resources.offers import Offers, OffersArgs
 from gpufleet.resources.placement_group import PlacementGroup, PlacementGroupArgs
+from gpufleet.views.outputs import in_order
 from pulumi_gpufleet.wiring.engine import decided, result_of, under
 from pulumi_gpufleet.wiring.setup import Setup, stack_tag
 

@@ -12,11 +12,11 @@ from gpufleet.model.cloud import RETAIN_TAG, Account, Disk
 from gpufleet.model.codec import encode
 from gpufleet.model.runs import Run, Timetable
 from gpufleet.model.tasks import TaskReport
-from gpufleet.planning.ledger import refreshed
-from gpufleet.planning.mounting import zones_beside
-from gpufleet.planning.releasing import ended_by_launch, ended_by_offers
-from gpufleet.planning.tasks import task_of
-from gpufleet.planning.timetabling import Agenda
+from gpufleet.planning.capacity.termination import ended_by_launch, ended_by_offers
+from gpufleet.planning.jobs.plan import Agenda
+from gpufleet.planning.jobs.reconcile import refreshed
+from gpufleet.planning.jobs.tasks import task_of
+from gpufleet.planning.volumes.attachments import zones_beside
 from gpufleet.resources.clouds import login_only
 from gpufleet.resources.job import Job, JobArgs
 from gpufleet.resources.schedule import Schedule, ScheduleArgs

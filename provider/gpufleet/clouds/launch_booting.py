@@ -9,7 +9,7 @@ from gpufleet.clouds.patience import in_parallel, patiently, poll_pause
 from gpufleet.model.cloud import Machine
 from gpufleet.model.nodes import Silence
 from gpufleet.model.requirements import RetryEvent
-from gpufleet.planning.failover import Place, describe_nodes
+from gpufleet.planning.capacity.failover import Place, describe_nodes
 
 NEVER_SEEN_SECONDS = 120
 MOST_SILENT_ROUNDS = 3  # of machines that boot while none accepts SSH

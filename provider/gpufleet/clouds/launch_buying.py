@@ -8,7 +8,7 @@ from gpufleet.clouds.launch_run import VISIBLE_SECONDS, Run, site_of
 from gpufleet.clouds.launch_undo import drop, end
 from gpufleet.clouds.patience import patiently, wait_until
 from gpufleet.model.cloud import LaunchRequest, Machine, Ref
-from gpufleet.planning.failover import (
+from gpufleet.planning.capacity.failover import (
     Attempt,
     Place,
     Standing,

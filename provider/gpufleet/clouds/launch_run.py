@@ -13,7 +13,7 @@ from gpufleet.model.hardware import HostFacts
 from gpufleet.model.nodes import Silence
 from gpufleet.model.orders import Order
 from gpufleet.model.requirements import RetryEvent
-from gpufleet.planning.failover import Place, Pool, Standing
+from gpufleet.planning.capacity.failover import Place, Pool, Standing
 
 Contact = tuple[Route, HostFacts]
 Probe = Callable[[Machine, Account], Contact | Silence]  # one attempt at SSH

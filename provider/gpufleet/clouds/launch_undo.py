@@ -9,7 +9,7 @@ from gpufleet.clouds.patience import in_parallel, patiently, wait_until
 from gpufleet.clouds.teardown import delete_group, terminate, tidy
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Machine
-from gpufleet.planning.failover import describe_nodes
+from gpufleet.planning.capacity.failover import describe_nodes
 
 
 class NotRemoved(CloudError):

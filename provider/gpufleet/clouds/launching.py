@@ -15,7 +15,7 @@ from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.orders import Bought, Order
 from gpufleet.model.requirements import Retry
-from gpufleet.planning.failover import Place, is_filled, next_attempts, places, pool_of, untried
+from gpufleet.planning.capacity.failover import Place, is_filled, next_attempts, places, pool_of, untried
 
 FIRST_RETRY_PAUSE = 15
 LONGEST_RETRY_PAUSE = 120

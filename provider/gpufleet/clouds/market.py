@@ -10,8 +10,15 @@ from gpufleet.clouds.protocol import Market
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.offers import Offer, Reservation
-from gpufleet.planning import reservations as rules
-from gpufleet.planning.offers import OfferSearch, Shortlist, in_accounts, in_buying_order, in_zones, suitable
+from gpufleet.planning.offers import reservations as rules
+from gpufleet.planning.offers.filter import (
+    OfferSearch,
+    Shortlist,
+    in_accounts,
+    in_buying_order,
+    in_zones,
+    suitable,
+)
 from gpufleet.scheduler.matching import Mismatch
 
 Accounts = Mapping[str, Account] | Iterable[Account]

@@ -13,8 +13,8 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.offers import Offer
-from gpufleet.planning.offers import OfferSearch
-from gpufleet.planning.roster import bought_as
+from gpufleet.planning.nodes.discovery import bought_as
+from gpufleet.planning.offers.filter import OfferSearch
 
 
 class Shop:

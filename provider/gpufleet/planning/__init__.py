@@ -1,1 +1,1 @@
-"""Decisions, as pure functions of what is wanted, what was observed and the time."""
+"""Every decision, as pure functions of the desired state, what was observed and the time."""

@@ -12,7 +12,7 @@ from gpufleet.model.cloud import Account, Machine, Ref
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Answer, Node, Silence
 from gpufleet.model.orders import Bought, Order
-from gpufleet.planning.roster import cloud_route, has_ended
+from gpufleet.planning.nodes.discovery import cloud_route, has_ended
 from gpufleet.resources.base import Props, Provider, Resource, pack, say
 from gpufleet.resources.clouds import Clouds, cloud_of
 from gpufleet.resources.ending import end_nodes, sweep

@@ -10,8 +10,8 @@ from gpufleet.model.capacity import Decision, Observation
 from gpufleet.model.cloud import Account, Disk, Machine, Ref
 from gpufleet.model.desired import Volume, Wants
 from gpufleet.model.nodes import Node, Sightings, Silence
-from gpufleet.planning import roster
-from gpufleet.planning.volumes import can_be_looked_up, tagged_disk, with_holders
+from gpufleet.planning.nodes import discovery
+from gpufleet.planning.volumes.protection import can_be_looked_up, tagged_disk, with_holders
 from gpufleet.resources.volume import declare_volumes
 
 
@@ -23,15 +23,15 @@ def observe(
     keys: Keyring,
     accounts: Mapping[str, Account],
     clouds: Mapping[str, Cloud],
-    find_offer: roster.FindOffer,
+    find_offer: discovery.FindOffer,
     clock: Clock,
 ) -> Observation:
-    nodes = [node for fleet in wants.host_fleets for node in roster.own_nodes(fleet, previous.nodes)]
-    nodes += roster.cloud_nodes(
+    nodes = [node for fleet in wants.host_fleets for node in discovery.own_nodes(fleet, previous.nodes)]
+    nodes += discovery.cloud_nodes(
         wants, accounts, _machines(previous, owner, clouds, clock), previous, find_offer
     )
-    unknown = roster.unknown_places(wants, nodes)
-    asked = [node for node in nodes if node.place not in unknown and roster.worth_asking(node)]
+    unknown = discovery.unknown_places(wants, nodes)
+    asked = [node for node in nodes if node.place not in unknown and discovery.worth_asking(node)]
     sightings: Sightings = {}
     version = ""
     if asked:

@@ -17,11 +17,11 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import Decision, Territory
 from gpufleet.model.cloud import RETAIN_TAG, Account
 from gpufleet.model.desired import Timeouts, Wants
-from gpufleet.planning.deciding import Situation, decide
-from gpufleet.planning.releasing import ended_by_offers, unschedulable
-from gpufleet.planning.roster import has_ended
-from gpufleet.planning.territories import accounts_in_use, with_territories
-from gpufleet.planning.volumes import unprotected
+from gpufleet.planning.capacity.plan import Situation, decide
+from gpufleet.planning.capacity.regions import accounts_in_use, with_territories
+from gpufleet.planning.capacity.termination import ended_by_offers, unschedulable
+from gpufleet.planning.nodes.discovery import has_ended
+from gpufleet.planning.volumes.protection import unprotected
 from gpufleet.resources.base import Props, Provider, Resource, pack, say
 from gpufleet.resources.clouds import Clouds, cloud_of
 from gpufleet.resources.declared import is_declared

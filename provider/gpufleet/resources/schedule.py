@@ -10,8 +10,8 @@ from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Silence
 from gpufleet.model.runs import Mount, Timetable
-from gpufleet.planning.releasing import unschedulable
-from gpufleet.planning.timetabling import Agenda, make_timetable, nodes_to_ask
+from gpufleet.planning.capacity.termination import unschedulable
+from gpufleet.planning.jobs.plan import Agenda, make_timetable, nodes_to_ask
 from gpufleet.resources.base import Props, Provider, Resource, pack, say
 from gpufleet.resources.clouds import Clouds
 from gpufleet.resources.observing import find_disks

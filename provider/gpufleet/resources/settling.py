@@ -8,8 +8,8 @@ from gpufleet.clouds.patience import SYSTEM_CLOCK, patiently
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import Decision, Territory
 from gpufleet.model.desired import Wants
-from gpufleet.planning.roster import has_ended
-from gpufleet.planning.territories import is_configured, occupied_regions
+from gpufleet.planning.capacity.regions import is_configured, occupied_regions
+from gpufleet.planning.nodes.discovery import has_ended
 from gpufleet.resources.base import say
 from gpufleet.resources.clouds import cloud_of, other_account
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from gpufleet.hosts.survey import sight
 from gpufleet.model.nodes import Answer, holder
-from gpufleet.planning.roster import keeping_pins
+from gpufleet.planning.nodes.discovery import keeping_pins
 from gpufleet.resources.base import Props, Provider, Resource, pack
 from gpufleet.resources.declared import declare, is_declared
 from gpufleet.resources.visits import Address, clean_up, visit

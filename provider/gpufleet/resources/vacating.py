@@ -12,8 +12,8 @@ from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel, patiently
 from gpufleet.model.capacity import Decision
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Wants
-from gpufleet.planning.releasing import ended_by_offers
-from gpufleet.planning.roster import has_ended
+from gpufleet.planning.capacity.termination import ended_by_offers
+from gpufleet.planning.nodes.discovery import has_ended
 from gpufleet.resources.base import say
 from gpufleet.resources.clouds import cloud_of
 

@@ -15,8 +15,8 @@ from gpufleet.model.access import Keyring, Route
 from gpufleet.model.cloud import Account, Ref
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Answer, Node
-from gpufleet.planning.advice import unlisted_fault
-from gpufleet.planning.ledger import volumes_of
+from gpufleet.planning.capacity.warnings import unlisted_fault
+from gpufleet.planning.jobs.reconcile import volumes_of
 from gpufleet.resources.base import say
 from gpufleet.resources.clouds import cloud_of, find_machine, login_only
 from gpufleet.resources.declared import declare, is_declared

@@ -11,7 +11,12 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model import desired
 from gpufleet.model.cloud import Account, Disk, DiskRequest
 from gpufleet.model.runs import NewDisk
-from gpufleet.planning.volumes import dropping_fault, editing_faults, missing_fault, registering_faults
+from gpufleet.planning.volumes.protection import (
+    dropping_fault,
+    editing_faults,
+    missing_fault,
+    registering_faults,
+)
 from gpufleet.resources.base import Props, Provider, Resource, pack, say
 from gpufleet.resources.clouds import cloud_of, find_machine
 from gpufleet.resources.declared import declare, is_declared

@@ -9,8 +9,8 @@ from gpufleet.model.desired import CloudFleet, Timeouts
 from gpufleet.model.hardware import Shape
 from gpufleet.model.nodes import Answer, Event, Node, NodeStatus, Silence, holder
 from gpufleet.model.tasks import HostReport
-from gpufleet.planning.offers import unmet
-from gpufleet.planning.roster import has_ended, node_order
+from gpufleet.planning.nodes.discovery import has_ended, node_order
+from gpufleet.planning.offers.filter import unmet
 from gpufleet.text import span_of_time
 
 MAX_EVENTS = 200

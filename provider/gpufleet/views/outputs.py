@@ -7,8 +7,8 @@ from gpufleet.model.cloud import Disk
 from gpufleet.model.desired import Volume
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Rank, Timetable
-from gpufleet.planning.occupancy import total_blocks
-from gpufleet.planning.roster import node_order
+from gpufleet.planning.jobs.snapshot import total_blocks
+from gpufleet.planning.nodes.discovery import node_order
 from gpufleet.spec.unknown import is_unknown
 
 Outputs = dict[str, Any]

@@ -9,8 +9,8 @@ from gpufleet.model.access import Hop, Route
 from gpufleet.model.desired import HostFleet, OwnHost
 from gpufleet.model.hardware import HostFacts, Shape
 from gpufleet.model.nodes import Node
-from gpufleet.planning.occupancy import total_blocks
-from gpufleet.planning.roster import internal_ip, own_nodes
+from gpufleet.planning.jobs.snapshot import total_blocks
+from gpufleet.planning.nodes.discovery import internal_ip, own_nodes
 from gpufleet.spec import UNKNOWN
 
 

@@ -7,7 +7,7 @@ from gpufleet.model.capacity import Decision, Observation
 from gpufleet.model.desired import Wants
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run
-from gpufleet.planning.ledger import Ledger, reconcile
+from gpufleet.planning.jobs.reconcile import Ledger, reconcile
 
 
 @dataclass(frozen=True)

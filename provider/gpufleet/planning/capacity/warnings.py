@@ -7,8 +7,8 @@ from gpufleet.model.cloud import Ref
 from gpufleet.model.desired import Wants
 from gpufleet.model.nodes import Answer, Node, Sightings, Silence, report_of
 from gpufleet.model.runs import Run
-from gpufleet.planning.lifecycle import is_leaving
-from gpufleet.planning.roster import UNLISTED
+from gpufleet.planning.nodes.discovery import UNLISTED
+from gpufleet.planning.nodes.status import is_leaving
 from gpufleet.text import dollars, some, span_of_time
 
 

@@ -10,11 +10,14 @@ from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node, report_of
 from gpufleet.model.placement import Problem, Solution
 from gpufleet.model.runs import Run
-from gpufleet.planning import judging, lifecycle, purchasing
-from gpufleet.planning.advice import advice, host_faults
-from gpufleet.planning.budget import check_budget
-from gpufleet.planning.ledger import Ledger
-from gpufleet.planning.occupancy import (
+from gpufleet.planning.capacity import disruption, provisioning
+from gpufleet.planning.capacity.budget import check_budget
+from gpufleet.planning.capacity.inputs import Situation
+from gpufleet.planning.capacity.provisioning import Demand, Search
+from gpufleet.planning.capacity.termination import early_releases, freed_machines, slots_to_release
+from gpufleet.planning.capacity.warnings import advice, host_faults
+from gpufleet.planning.jobs.reconcile import Ledger
+from gpufleet.planning.jobs.snapshot import (
     giving_benefit_of_doubt,
     hosts_of,
     mounts_of,
@@ -22,12 +25,10 @@ from gpufleet.planning.occupancy import (
     new_runs,
     sites_of,
 )
-from gpufleet.planning.purchasing import Demand, Search
-from gpufleet.planning.releasing import early_releases, freed_machines, slots_to_release
-from gpufleet.planning.roster import node_order
-from gpufleet.planning.situation import Situation
-from gpufleet.planning.spare_zones import spare_zones
-from gpufleet.planning.volumes import volume_faults
+from gpufleet.planning.nodes import status
+from gpufleet.planning.nodes.discovery import node_order
+from gpufleet.planning.volumes.protection import volume_faults
+from gpufleet.planning.volumes.zones import spare_zones
 from gpufleet.scheduler import solve
 
 __all__ = ["Situation", "decide"]
@@ -46,10 +47,10 @@ def decide(situation: Situation, search: Search) -> Decision:
     wants, previous, observation = situation.wants, situation.previous, situation.observation
     _refuse(volume_faults(wants.volumes, previous.volumes, observation.disks, previous.disks))
 
-    seen, runs = judging.observed_nodes(situation)
+    seen, runs = disruption.observed_nodes(situation)
     situation = replace(situation, observation=replace(observation, nodes=tuple(seen)))
-    memory = {fleet.name: judging.fleet_memory(fleet, previous, seen) for fleet in wants.cloud_fleets}
-    nodes = judging.judged(situation, runs, memory)
+    memory = {fleet.name: disruption.fleet_memory(fleet, previous, seen) for fleet in wants.cloud_fleets}
+    nodes = disruption.judged(situation, runs, memory)
     _refuse(host_faults(wants, nodes, observation.sightings))
 
     plan = _plan(situation, nodes, runs, memory, search)
@@ -78,7 +79,7 @@ def _plan(
     search: Search,
 ) -> _Plan:
     wants, observation = situation.wants, situation.observation
-    kept = [node for node in nodes if not lifecycle.is_leaving(node)]
+    kept = [node for node in nodes if not status.is_leaving(node)]
     ledger = situation.ledger(kept, runs)
     demands = [
         Demand(
@@ -113,20 +114,20 @@ def _shop(
 ) -> _Plan:
     buyers = [demand for demand in plan.demands if demand.missing or (problem.jobs and demand.fleet.shim)]
     searches = [search(demand.fleet, freed) for demand in buyers]
-    pools = tuple(map(purchasing.pool_of, buyers, searches))
+    pools = tuple(map(provisioning.pool_of, buyers, searches))
     solution = solve(replace(problem, pools=pools))
     warnings: list[str] = []
     if smaller := _spread(replace(problem, pools=pools), solution, situation):
         solution = smaller
         warnings.append("The last `up` did not get the cheapest machines, so this one buys smaller ones.")
     for demand, found, pool in zip(buyers, searches, pools, strict=True):
-        purchasing.check_minimum(demand, pool, [p for p in solution.purchases if p.fleet == pool.fleet])
+        provisioning.check_minimum(demand, pool, [p for p in solution.purchases if p.fleet == pool.fleet])
         warnings += found.warnings
         if demand.duds and solution.unplaced:
-            warnings.append(purchasing.too_many_duds(demand))
+            warnings.append(provisioning.too_many_duds(demand))
         wanted = demand.missing or (solution.unplaced and demand.room != 0)
         if wanted and all(offer.unavailable for offer in pool.offers):
-            warnings.append(purchasing.nothing_to_buy(demand, found))
+            warnings.append(provisioning.nothing_to_buy(demand, found))
     return replace(plan, solution=solution, warnings=warnings)
 
 
@@ -134,7 +135,7 @@ def _spread(problem: Problem, cheapest: Solution, situation: Situation) -> Solut
     """Failover keeps a node's jobs together, so it would ask for a sold-out large machine for ever."""
     orders, nodes = situation.previous.orders, situation.observation.nodes
     pools = tuple(
-        purchasing.without_undelivered(pool, orders.get(pool.fleet), nodes) for pool in problem.pools
+        provisioning.without_undelivered(pool, orders.get(pool.fleet), nodes) for pool in problem.pools
     )
     if pools == problem.pools:
         return None
@@ -153,9 +154,9 @@ def _expired(situation: Situation, plan: _Plan) -> dict[str, Node]:
             node.place
             for node in demand.kept
             if node.name not in wanted
-            and lifecycle.idle_too_long(demand.fleet, node, report_of(node, situation.observation.sightings))
+            and status.idle_too_long(demand.fleet, node, report_of(node, situation.observation.sightings))
         }
-        leaving += lifecycle.expire(demand.fleet, demand.kept, expired, demand.floor)
+        leaving += status.expire(demand.fleet, demand.kept, expired, demand.floor)
     return {node.place: node for node in leaving}
 
 
@@ -168,11 +169,11 @@ def _decision(
 ) -> Decision:
     wants, previous, solution = situation.wants, situation.previous, plan.solution
     fleets = {fleet.name: fleet for fleet in wants.cloud_fleets}
-    kept = [node for node in nodes if not lifecycle.is_leaving(node)]
-    planned = [purchasing.planned_node(purchase, fleets[purchase.fleet]) for purchase in solution.purchases]
-    leaving = [node for node in nodes if lifecycle.is_leaving(node)]
+    kept = [node for node in nodes if not status.is_leaving(node)]
+    planned = [provisioning.planned_node(purchase, fleets[purchase.fleet]) for purchase in solution.purchases]
+    leaving = [node for node in nodes if status.is_leaving(node)]
     listed = {node.place for node in nodes}
-    removed = [lifecycle.leave(n, "removed from the stack") for n in previous.nodes if n.place not in listed]
+    removed = [status.leave(n, "removed from the stack") for n in previous.nodes if n.place not in listed]
 
     tenants: dict[str, list[Job]] = {}
     for job in plan.ledger.waiting:
@@ -183,7 +184,7 @@ def _decision(
         name, was = demand.fleet.name, memory[demand.fleet.name]
         existing = [node for node in nodes if node.fleet == name]
         if purchases := [purchase for purchase in solution.purchases if purchase.fleet == name]:
-            orders[name] = purchasing.order_of(demand, purchases, tenants, existing, was.generation)
+            orders[name] = provisioning.order_of(demand, purchases, tenants, existing, was.generation)
         shrinks = demand.fleet.target < (was.target or 0) and len(existing) > len(demand.kept)
         target = was.target if demand.missing or shrinks else demand.fleet.target
         remembered[name] = FleetMemory(target, demand.fleet.target, was.generation)
@@ -207,5 +208,5 @@ def _decision(
         disks=disks,
         spare_zones=spare_zones(wants, disks, [*kept, *planned], search),
         fleets=remembered,
-        events=lifecycle.history(previous.events, before, [*nodes, *removed, *planned], situation.now),
+        events=status.history(previous.events, before, [*nodes, *removed, *planned], situation.now),
     )

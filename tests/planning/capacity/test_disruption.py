@@ -12,7 +12,7 @@ from gpufleet.model.hardware import Gpu
 from gpufleet.model.nodes import Silence
 from gpufleet.model.requirements import Retry
 from gpufleet.model.tasks import HealthCheck
-from gpufleet.planning.lifecycle import MAX_EVENTS, gpu_shortfall
+from gpufleet.planning.nodes.status import MAX_EVENTS, gpu_shortfall
 from tests.planning.day_two import HOUR, SHAPE, World, job
 
 

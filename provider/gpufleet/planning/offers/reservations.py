@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 
 from gpufleet.model.cloud import Machine
 from gpufleet.model.offers import Offer, Reservation
-from gpufleet.planning.offers import Shortlist
+from gpufleet.planning.offers.filter import Shortlist
 from gpufleet.scheduler.matching import Mismatch
 
 WARN_SECONDS = 86400

@@ -8,10 +8,10 @@ from gpufleet.model.capacity import Decision, FleetMemory
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run
-from gpufleet.planning import lifecycle
-from gpufleet.planning.roster import internal_ip
-from gpufleet.planning.situation import Situation
-from gpufleet.planning.territories import is_configured
+from gpufleet.planning.capacity.inputs import Situation
+from gpufleet.planning.capacity.regions import is_configured
+from gpufleet.planning.nodes import status
+from gpufleet.planning.nodes.discovery import internal_ip
 from gpufleet.spec.unknown import is_unknown
 
 
@@ -22,7 +22,7 @@ def observed_nodes(situation: Situation) -> tuple[list[Node], dict[str, Run]]:
     known = {node.place for node in situation.previous.nodes}
     nodes = []
     for listed in observation.nodes:
-        node = lifecycle.observed(
+        node = status.observed(
             listed,
             observation.sightings.get(listed.place),
             owner=situation.owner,
@@ -36,7 +36,7 @@ def observed_nodes(situation: Situation) -> tuple[list[Node], dict[str, Run]]:
         elif node.status == "terminated" and node.place not in known and not _was_preempted(node):
             node = replace(node, reason="given back by a launch that failed, or terminated outside gpufleet")
         nodes.append(node)
-    ledger = situation.ledger([n for n in nodes if not lifecycle.is_leaving(n)], situation.previous.runs)
+    ledger = situation.ledger([n for n in nodes if not status.is_leaving(n)], situation.previous.runs)
     runs = {**situation.previous.runs, **ledger.runs}
     held = {rank.place: run.job for run in ledger.runs.values() if not run.finished for rank in run.ranks}
     _refuse_new_logins(situation.previous, nodes)
@@ -44,7 +44,7 @@ def observed_nodes(situation: Situation) -> tuple[list[Node], dict[str, Run]]:
     unseen = wants.jobs_elsewhere or any(runs[job.name].forecast for job in wants.jobs if job.name in runs)
     silent_before = {node.place for node in situation.previous.nodes if node.unreachable_since is not None}
     for number, node in enumerate(nodes):
-        if not node.machine or lifecycle.is_leaving(node):
+        if not node.machine or status.is_leaving(node):
             continue
         if node.unreachable_since is not None and node.place not in silent_before:
             busy = unseen or node.status == "busy" or node.place in held
@@ -84,7 +84,7 @@ def fleet_memory(fleet: CloudFleet, previous: Decision, nodes: Sequence[Node]) -
     # A smaller target counts as carried out only once the nodes that it released are gone.
     released = {node.place for node in previous.leaving if node.fleet == fleet.name}
     shrank = (memory.ordered_target or 0) < (memory.target or 0)
-    unfinished = shrank and any(node.place in released and not lifecycle.is_leaving(node) for node in nodes)
+    unfinished = shrank and any(node.place in released and not status.is_leaving(node) for node in nodes)
     reached = memory.target if unfinished else memory.ordered_target
     if order is None:
         return replace(memory, target=reached) if shrank else memory
@@ -110,18 +110,18 @@ def judged(situation: Situation, runs: Mapping[str, Run], memory: Mapping[str, F
     live: dict[str, list[Node]] = {fleet.name: [] for fleet in wants.cloud_fleets}
     nodes = []
     for node in situation.observation.nodes:
-        if not node.machine or lifecycle.is_leaving(node):
+        if not node.machine or status.is_leaving(node):
             nodes.append(node)
         elif node.fleet not in live:
-            nodes.append(lifecycle.leave(node, "its fleet was removed"))
+            nodes.append(status.leave(node, "its fleet was removed"))
         elif not is_configured(wants, node.backend, node.machine.ref.region):
             where = f"{node.backend} {node.machine.ref.region}"
-            nodes.append(lifecycle.leave(node, f"{where} is no longer in gpufleet:backends"))
+            nodes.append(status.leave(node, f"{where} is no longer in gpufleet:backends"))
         else:
             live[node.fleet].append(node)
     for fleet in wants.cloud_fleets:
         reached = memory[fleet.name].target
-        nodes += lifecycle.judge_fleet(
+        nodes += status.judge_fleet(
             fleet,
             live[fleet.name],
             situation.observation,

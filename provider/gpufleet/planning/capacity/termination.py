@@ -14,7 +14,7 @@ from gpufleet.model.cloud import Machine
 from gpufleet.model.desired import Wants
 from gpufleet.model.nodes import Node
 from gpufleet.model.placement import Purchase, Unplaced
-from gpufleet.planning.reservations import holds
+from gpufleet.planning.offers.reservations import holds
 from gpufleet.text import some
 
 

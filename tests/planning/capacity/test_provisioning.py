@@ -11,10 +11,10 @@ from gpufleet.model.capacity import Decision, Observation
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import CloudFleet, Job, Volume, Wants
 from gpufleet.model.requirements import Filters, Requirements, Retry, Span
-from gpufleet.planning.deciding import Situation, decide
-from gpufleet.planning.releasing import ended_by_launch, ended_by_offers, vacated
-from gpufleet.planning.roster import bought_as, cloud_nodes
-from gpufleet.planning.territories import accounts_in_use, with_territories
+from gpufleet.planning.capacity.plan import Situation, decide
+from gpufleet.planning.capacity.regions import accounts_in_use, with_territories
+from gpufleet.planning.capacity.termination import ended_by_launch, ended_by_offers, vacated
+from gpufleet.planning.nodes.discovery import bought_as, cloud_nodes
 from tests.capacity.memory import OWNER, MemoryCloud, offer, reservation, shape
 
 SMALL = offer("small", 1.0, shape=shape(count=1, cpus=8))

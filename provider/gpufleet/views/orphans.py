@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpufleet.model.cloud import Disk, Group, Leftover, Machine, Ref
-from gpufleet.planning.roster import has_ended
+from gpufleet.planning.nodes.discovery import has_ended
 
 # Other helpers, such as firewall rules, serve all of a region's machines, and a cloud may not say so.
 _KINDS_THAT_SHOW_THEIR_USE = ("address", "interface", "os-disk", "scale-set")

@@ -12,12 +12,13 @@ from gpufleet.model.nodes import Event, Node, Sightings, report_of
 from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import Run, Timetable
 from gpufleet.model.tasks import HostReport
-from gpufleet.planning import lifecycle, outputs
-from gpufleet.planning.ledger import Ledger, reconcile
-from gpufleet.planning.occupancy import hosts_of
-from gpufleet.planning.roster import keeping_pins
-from gpufleet.planning.timetabling import Agenda
+from gpufleet.planning.jobs.plan import Agenda
+from gpufleet.planning.jobs.reconcile import Ledger, reconcile
+from gpufleet.planning.jobs.snapshot import hosts_of
+from gpufleet.planning.nodes import status
+from gpufleet.planning.nodes.discovery import keeping_pins
 from gpufleet.scheduler.blocks import busy_blocks
+from gpufleet.views import outputs
 
 
 @dataclass(frozen=True)
@@ -128,14 +129,14 @@ def current_status(
 
 
 def worth_asking(node: Node) -> bool:
-    return not node.bare and not lifecycle.is_leaving(node)
+    return not node.bare and not status.is_leaving(node)
 
 
 def _observed(estate: Estate, node: Node, sightings: Sightings, now: float) -> Node:
     if not worth_asking(node):
         return node
     sighting, timeouts = sightings.get(node.place), estate.wants.timeouts
-    return lifecycle.observed(node, sighting, owner=estate.owner, version="", timeouts=timeouts, now=now)
+    return status.observed(node, sighting, owner=estate.owner, version="", timeouts=timeouts, now=now)
 
 
 def _job_states(

@@ -6,7 +6,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.desired import CloudFleet, Volume, Wants
 from gpufleet.model.nodes import Node
 from gpufleet.model.requirements import Filters
-from gpufleet.planning.purchasing import Search
+from gpufleet.planning.capacity.provisioning import Search
 from gpufleet.spec.unknown import holds_unknown
 
 

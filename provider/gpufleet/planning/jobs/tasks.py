@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpufleet.model.desired import Job
 from gpufleet.model.runs import Run
 from gpufleet.model.tasks import Bind, Program, Task
-from gpufleet.planning.ledger import labels
+from gpufleet.planning.jobs.reconcile import labels
 
 FIRST_MASTER_PORT = 29500  # torchrun's default
 

@@ -11,7 +11,7 @@ from gpufleet.model.nodes import Node, Sightings, report_of
 from gpufleet.model.placement import Held, Host, Placement, Unplaced, VolumeSite
 from gpufleet.model.runs import Mount, Rank, Run
 from gpufleet.model.tasks import Share
-from gpufleet.planning.ledger import Ledger
+from gpufleet.planning.jobs.reconcile import Ledger
 from gpufleet.scheduler.blocks import block_count
 from gpufleet.text import some
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from gpufleet.model.cloud import Machine
 from gpufleet.model.offers import Offer
 from gpufleet.model.orders import Order
-from gpufleet.planning.offers import describe_offer, takes_group
+from gpufleet.planning.offers.filter import describe_offer, takes_group
 from gpufleet.text import dollars, some
 
 _ROUNDING = 1e-9  # three nodes at $0.10 fit a limit of $0.30

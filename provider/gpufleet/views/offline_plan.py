@@ -8,11 +8,11 @@ from gpufleet.model.capacity import Decision, Observation
 from gpufleet.model.desired import Wants
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import NewDisk, Timetable
-from gpufleet.planning import outputs
-from gpufleet.planning.deciding import Situation, decide
-from gpufleet.planning.occupancy import mounts_of, multi_attach
-from gpufleet.planning.purchasing import Search
+from gpufleet.planning.capacity.plan import Situation, decide
+from gpufleet.planning.capacity.provisioning import Search
+from gpufleet.planning.jobs.snapshot import mounts_of, multi_attach
 from gpufleet.spec.unknown import UNKNOWN
+from gpufleet.views import outputs
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from gpufleet.model.hardware import HostFacts
 from gpufleet.model.nodes import Answer, Node, Silence
 from gpufleet.model.runs import Timetable
 from gpufleet.model.tasks import HostReport, MountReport, TaskReport
-from gpufleet.planning.ledger import labels
-from gpufleet.planning.occupancy import sites_of
-from gpufleet.planning.timetabling import Agenda, make_timetable
+from gpufleet.planning.jobs.plan import Agenda, make_timetable
+from gpufleet.planning.jobs.reconcile import labels
+from gpufleet.planning.jobs.snapshot import sites_of
 from tests.scheduler.build import job, mount, offer
 
 OWNER = "owner"

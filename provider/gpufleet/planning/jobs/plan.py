@@ -8,10 +8,8 @@ from gpufleet.model.desired import Job, Volume
 from gpufleet.model.nodes import Answer, Node, Sightings, report_of
 from gpufleet.model.placement import Problem, Unplaced
 from gpufleet.model.runs import Run, Timetable
-from gpufleet.planning.ledger import Ledger, reconcile
-from gpufleet.planning.lifecycle import answered
-from gpufleet.planning.mounting import Holdings, new_disks
-from gpufleet.planning.occupancy import (
+from gpufleet.planning.jobs.reconcile import Ledger, reconcile
+from gpufleet.planning.jobs.snapshot import (
     giving_benefit_of_doubt,
     hosts_of,
     mounts_of,
@@ -19,7 +17,9 @@ from gpufleet.planning.occupancy import (
     new_runs,
     sites_of,
 )
-from gpufleet.planning.roster import keeping_pins
+from gpufleet.planning.nodes.discovery import keeping_pins
+from gpufleet.planning.nodes.status import answered
+from gpufleet.planning.volumes.attachments import Holdings, new_disks
 from gpufleet.scheduler import solve
 from gpufleet.scheduler.blocks import busy_blocks
 

@@ -10,9 +10,9 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
 from gpufleet.model.orders import Bought, Order
 from gpufleet.model.placement import Pool, Purchase
-from gpufleet.planning.batching import batches_of
-from gpufleet.planning.offers import OfferSearch
-from gpufleet.planning.roster import bought_as, cloud_route, in_fleet, node_order
+from gpufleet.planning.capacity.batching import batches_of
+from gpufleet.planning.nodes.discovery import bought_as, cloud_route, in_fleet, node_order
+from gpufleet.planning.offers.filter import OfferSearch
 from gpufleet.text import some
 
 # The offers for a fleet, given the machines whose reservation slots are about to be free.

@@ -1,0 +1,1 @@
+"""Which jobs start, restart and stop, and where. The Schedule resource carries this out."""

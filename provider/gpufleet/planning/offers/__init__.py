@@ -1,0 +1,1 @@
+"""Which offers a fleet may buy, and in what order."""

@@ -1,0 +1,1 @@
+"""What protects a volume's disk, where it is made, and where it is attached."""

@@ -1,0 +1,1 @@
+"""Read-only accounts of a stack: its outputs, its status, its orphans and its offline plan."""
