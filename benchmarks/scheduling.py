@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import trace
 from benchmarks.report import Row, data_folder
-from gpufleet.clouds.catalog import load_catalog
+from gpufleet.clouds.catalog.fetch import load_catalog
 from gpufleet.model.desired import Job
 from gpufleet.model.hardware import Shape
 from gpufleet.model.offers import Offer

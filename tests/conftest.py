@@ -6,7 +6,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gpufleet.resources import clouds
+from gpufleet.resources.support import session
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -39,8 +39,8 @@ def _whole_tracebacks():
 @pytest.fixture(autouse=True)
 def _new_connections(monkeypatch):
     """A process keeps its cloud connections, which here would lead to an earlier test's emulator."""
-    monkeypatch.setattr(clouds, "_connected", {})
-    monkeypatch.setattr(clouds, "_listed", {})
+    monkeypatch.setattr(session, "_connected", {})
+    monkeypatch.setattr(session, "_listed", {})
 
 
 def pytest_runtest_setup(item):

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from gpufleet.errors import GpufleetError
-from gpufleet.resources.base import FORMAT
 from gpufleet.resources.instance import InstanceProvider
+from gpufleet.resources.support.base import FORMAT
 from tests.compat.replaying import EMULATORS
 from tests.rigs.cloud import write_catalog
 from tests.rigs.engine import Project

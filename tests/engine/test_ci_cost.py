@@ -14,7 +14,7 @@ from gpufleet.model.offers import Offer
 from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import NewDisk, Rank, Run, Timetable
 from gpufleet.model.tasks import Share
-from gpufleet.resources.base import FORMAT, pack
+from gpufleet.resources.support.base import FORMAT, pack
 from gpufleet.resources.volume import VolumeArgs
 from pulumi_gpufleet.cli import main
 

@@ -1,6 +1,6 @@
-from gpufleet.hosts.keys import public_key
-from gpufleet.resources.base import FORMAT, pack, unpack
+from gpufleet.hosts.ssh.keys import public_key
 from gpufleet.resources.claim import ClaimArgs, ClaimProvider, Identity
+from gpufleet.resources.support.base import FORMAT, pack, unpack
 
 
 def checked(olds, **args):

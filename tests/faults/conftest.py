@@ -4,7 +4,7 @@ import time
 import pytest
 from pulumi.runtime.proto.source_pb2 import StackTrace
 
-from gpufleet.clouds.patience import SYSTEM_CLOCK
+from gpufleet.clouds.retry import SYSTEM_CLOCK
 from tests.clouds.conftest import backend, rig, started_rig  # noqa: F401
 from tests.faults.world import World
 from tests.rigs.cloud import write_catalog
@@ -44,7 +44,7 @@ def new_world(rig, tmp_path, monkeypatch):  # noqa: F811
     def make(seed):
         slept.clear()
         world = World(rig, catalog, seed)
-        monkeypatch.setattr("gpufleet.hosts.ssh.SshTransport", world.hosts.connect)
+        monkeypatch.setattr("gpufleet.hosts.ssh.transport.SshTransport", world.hosts.connect)
         return world
 
     yield make

@@ -23,7 +23,8 @@ from pulumi.runtime.settings import SETTINGS
 from pulumi.runtime.stack import wait_for_rpcs
 
 from gpufleet.errors import GpufleetError
-from gpufleet.resources import clouds, declared
+from gpufleet.resources import declared
+from gpufleet.resources.support import session
 from pulumi_gpufleet import Deployment
 
 
@@ -56,7 +57,7 @@ class SmallEngine:
         return self._operate(lambda monitor: None)
 
     def _operate(self, program):
-        for module in (clouds, declared):  # a new provider process knows nothing of the last one
+        for module in (session, declared):  # a new provider process knows nothing of the last one
             importlib.reload(module)
         self.steps, self._error, self._wanted = [], None, set()
         try:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpufleet.hosts import uploads
-from gpufleet.hosts.client import ShimClient
+from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.hosts.transport import LocalTransport
 from gpufleet.model.tasks import Program, Share, Task
 from tests.rigs.processes import end, families, wait_until

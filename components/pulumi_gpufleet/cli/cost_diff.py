@@ -123,7 +123,7 @@ def _of_kind(kind: str, steps: Sequence[Step]) -> list[Step]:
 
 
 def _read(step: Step, side: str, prop: str, kind: type[T], among: str = "inputs") -> T | None:
-    from gpufleet.resources.base import Props
+    from gpufleet.resources.support.base import Props
 
     return Props(step[side][among], object).get(prop, kind) if step.get(side) else None
 

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from gpufleet.errors import GpufleetError
-from gpufleet.hosts.client import ShimClient
 from gpufleet.hosts.errors import HostError
+from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.hosts.transport import CHUNK_BYTES, Tunnel
 from gpufleet.model.tasks import HostReport
 from pulumi_gpufleet.cli import targets

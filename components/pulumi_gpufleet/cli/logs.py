@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpufleet.hosts.client import ShimClient
+from gpufleet.hosts.shim_client import ShimClient
 from pulumi_gpufleet.cli import targets
 from pulumi_gpufleet.cli.options import JobName, ProjectFolder, RankNumber, StackName
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from gpufleet.clouds.patience import SYSTEM_CLOCK
-from gpufleet.clouds.shopping import Shop
+from gpufleet.clouds.catalog.source import Shop
+from gpufleet.clouds.retry import SYSTEM_CLOCK
 from gpufleet.convert import wants_of
 from gpufleet.convert.inventory import EXAMPLE, Inventory, parse_inventory, supposed_nodes, without_stood_for
 from gpufleet.errors import GpufleetError

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from gpufleet.errors import GpufleetError
-from gpufleet.hosts.client import ShimClient
+from gpufleet.hosts.shim_client import ShimClient
 from pulumi_gpufleet.cli import ssh_files, targets
 from pulumi_gpufleet.cli.options import ProjectFolder, StackName
 

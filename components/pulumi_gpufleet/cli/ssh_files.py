@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from gpufleet.clouds.patience import in_parallel
+from gpufleet.clouds.retry import in_parallel
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.errors import HostError
 from gpufleet.model.access import Route
@@ -21,7 +21,7 @@ def folder_of(estate: Estate) -> Path:
 
 
 def config_text(estate: Estate, targets: Sequence[Target]) -> str:
-    from gpufleet.hosts.openssh import write_ssh_config
+    from gpufleet.hosts.ssh.write_config import write_ssh_config
 
     routes = dict(zip((target.node.name for target in targets), in_parallel(_pinned, targets), strict=True))
     return write_ssh_config(folder_of(estate), routes, estate.keyring)
@@ -35,8 +35,8 @@ def config_file(target: Target) -> Path:
 
 def _pinned(target: Target) -> Route:
     """No deploy connects to a node with `shim: false`, so its host key is pinned here, at first contact."""
-    from gpufleet.hosts.host_keys import trust_in
-    from gpufleet.hosts.keys import fingerprint
+    from gpufleet.hosts.ssh.keys import fingerprint
+    from gpufleet.hosts.ssh.known_hosts import trust_in
     from gpufleet.model.codec import decode, encode
     from gpufleet.planning.nodes.discovery import keeping_pins
 

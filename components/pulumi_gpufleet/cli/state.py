@@ -12,12 +12,12 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.orders import Bought
 from gpufleet.model.runs import Timetable
 from gpufleet.planning.capacity.provisioning import delivered
-from gpufleet.resources.base import Props
 from gpufleet.resources.instance import InstanceArgs
 from gpufleet.resources.launch import Delivery, LaunchArgs
 from gpufleet.resources.offers import OffersArgs
 from gpufleet.resources.placement_group import PlacementGroupArgs
 from gpufleet.resources.schedule import ScheduleArgs
+from gpufleet.resources.support.base import Props
 from gpufleet.resources.volume import VolumeArgs
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachmentArgs
 from gpufleet.views.outputs import in_order

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from gpufleet.clouds.patience import in_parallel
-from gpufleet.hosts.survey import survey
+from gpufleet.clouds.retry import in_parallel
+from gpufleet.hosts.probe import survey
 from gpufleet.model.nodes import Node, Sightings
 from gpufleet.text import ranges
 from gpufleet.views.status import Deployed, Estate, current_status, worth_asking

@@ -5,16 +5,16 @@ from functools import partial
 from pathlib import Path
 
 from gpufleet.clouds import teardown
-from gpufleet.clouds.attaching import delete_disk
+from gpufleet.clouds.catalog.source import Shop
+from gpufleet.clouds.disks import delete_disk
 from gpufleet.clouds.errors import InUse
-from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel, patiently
-from gpufleet.clouds.shopping import Shop
+from gpufleet.clouds.retry import SYSTEM_CLOCK, in_parallel, patiently
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import Territory
 from gpufleet.model.cloud import Account, Disk, Group, Leftover, Machine
 from gpufleet.model.desired import Timeouts
 from gpufleet.planning.nodes.discovery import bought_as
-from gpufleet.resources.clouds import cloud_of, login_only
+from gpufleet.resources.support.session import cloud_of, login_only
 from gpufleet.views.orphans import Stock, Thing, freed_since, kind_of, orphans_in
 from pulumi_gpufleet.cli.drawing import warn
 from pulumi_gpufleet.cli.engine import Engine

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import pulumi
 from pulumi_azure_native import Provider, network, resources
 
-from gpufleet.clouds.azure.arm import subscription_id as checked_subscription_id
+from gpufleet.clouds.azure.api import subscription_id as checked_subscription_id
 from gpufleet.model.cloud import Account
 from pulumi_gpufleet.networks import check_regions
 

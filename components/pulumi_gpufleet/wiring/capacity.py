@@ -19,11 +19,11 @@ from gpufleet.planning.capacity.provisioning import delivered
 from gpufleet.planning.capacity.termination import ended_by_launch, vacated
 from gpufleet.planning.nodes.discovery import known_pins, with_pins
 from gpufleet.planning.offers.filter import takes_group
-from gpufleet.resources.clouds import login_only
 from gpufleet.resources.instance import Instance, InstanceArgs
 from gpufleet.resources.launch import Delivery, Launch, LaunchArgs
 from gpufleet.resources.offers import Offers, OffersArgs
 from gpufleet.resources.placement_group import PlacementGroup, PlacementGroupArgs
+from gpufleet.resources.support.session import login_only
 from gpufleet.views.outputs import in_order
 from pulumi_gpufleet.wiring.engine import decided, result_of, under
 from pulumi_gpufleet.wiring.setup import Setup, stack_tag
@@ -158,7 +158,7 @@ async def _deploy_shims(
     if all(node.bare for node in nodes):
         return
     from gpufleet.resources.shim import Shim, ShimArgs
-    from gpufleet.resources.visits import address_of, keys_for
+    from gpufleet.resources.support.shim_access import address_of, keys_for
 
     for node in nodes:
         address = address_of(node, setup.owner, capacity.accounts.get(node.backend), setup.wants.timeouts)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import pulumi
 
 from gpufleet.errors import GpufleetError
-from gpufleet.resources.base import Resource, unpack
+from gpufleet.resources.support.base import Resource, unpack
 from gpufleet.spec.unknown import UNKNOWN
 from gpufleet.spec.yaml_file import DEEPEST
 

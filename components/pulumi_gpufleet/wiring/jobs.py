@@ -17,10 +17,10 @@ from gpufleet.planning.jobs.plan import Agenda
 from gpufleet.planning.jobs.reconcile import refreshed
 from gpufleet.planning.jobs.tasks import task_of
 from gpufleet.planning.volumes.attachments import zones_beside
-from gpufleet.resources.clouds import login_only
 from gpufleet.resources.job import Job, JobArgs
 from gpufleet.resources.schedule import Schedule, ScheduleArgs
-from gpufleet.resources.visits import address_of, keys_for
+from gpufleet.resources.support.session import login_only
+from gpufleet.resources.support.shim_access import address_of, keys_for
 from gpufleet.resources.volume import Volume, VolumeArgs
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachment, VolumeAttachmentArgs
 from pulumi_gpufleet.wiring.capacity import Capacity

@@ -16,8 +16,8 @@ from gpufleet.model.access import Keyring, Route, stack_key
 from gpufleet.model.cloud import STACK_TAG, Account, Network
 from gpufleet.model.desired import Wants
 from gpufleet.model.tasks import Program
-from gpufleet.resources.base import unpack
 from gpufleet.resources.claim import Claim, ClaimArgs, Identity
+from gpufleet.resources.support.base import unpack
 from gpufleet.spec import Login, SpecError, parse_stack
 from gpufleet.spec.unknown import holds_unknown
 from pulumi_gpufleet.project import stack_label
@@ -113,7 +113,7 @@ class _Routes:
         self.faults: dict[str, None] = {}
 
     def __call__(self, login: Login) -> Route:
-        from gpufleet.hosts.logins import Logins
+        from gpufleet.hosts.ssh.logins import Logins
 
         self._logins = self._logins or Logins()
         try:

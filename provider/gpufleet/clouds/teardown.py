@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 from gpufleet.clouds.errors import CloudError, InUse
-from gpufleet.clouds.patience import Clock, patiently, poll_pause, wait_until
 from gpufleet.clouds.protocol import Cloud
+from gpufleet.clouds.retry import Clock, patiently, poll_pause, wait_until
 from gpufleet.model.cloud import Leftover, Machine, Ref
 from gpufleet.model.desired import Timeouts
 

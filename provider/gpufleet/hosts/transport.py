@@ -157,7 +157,7 @@ def open_transport(route: Route, keyring: Keyring, timeout: float = 30) -> Trans
     """Connects and logs in, with `timeout` seconds for each hop. Raises a HostError."""
     if route.target is None:
         return LocalTransport()
-    from gpufleet.hosts.ssh import SshTransport
+    from gpufleet.hosts.ssh.transport import SshTransport
 
     return SshTransport(route, keyring, timeout)
 

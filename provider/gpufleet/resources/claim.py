@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from gpufleet.resources.base import Props, Provider, Resource, pack
 from gpufleet.resources.declared import declare
+from gpufleet.resources.support.base import Props, Provider, Resource, pack
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ClaimProvider(Provider[ClaimArgs]):
 def _new_key(args: ClaimArgs) -> str:
     if args.preview:  # a key takes long to make, and no machine could hold one that is never stored
         return "made by the update"
-    from gpufleet.hosts.keys import new_private_key
+    from gpufleet.hosts.ssh.keys import new_private_key
 
     with ThreadPoolExecutor(1) as pool:
         key = pool.submit(new_private_key)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from gpufleet.hosts import uploads
 from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.model.tasks import Task, TaskReport
-from gpufleet.resources.base import Props, Provider, Resource, pack, say
-from gpufleet.resources.visits import Address, clean_up, visit
+from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
+from gpufleet.resources.support.shim_access import Address, clean_up, visit
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from gpufleet.clouds.launch_run import Contact, site_of
-from gpufleet.clouds.launching import launch
-from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel, patiently, wait_until
+from gpufleet.clouds.launch.order import launch
+from gpufleet.clouds.launch.state import Contact, site_of
+from gpufleet.clouds.retry import SYSTEM_CLOCK, in_parallel, patiently, wait_until
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring, Route, stack_key
 from gpufleet.model.cloud import Account, Machine, Ref
@@ -13,9 +13,9 @@ from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Answer, Node, Silence
 from gpufleet.model.orders import Bought, Order
 from gpufleet.planning.nodes.discovery import cloud_route, has_ended
-from gpufleet.resources.base import Props, Provider, Resource, pack, say
-from gpufleet.resources.clouds import Clouds, cloud_of
-from gpufleet.resources.ending import end_nodes, sweep
+from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
+from gpufleet.resources.support.cleanup import end_nodes, sweep
+from gpufleet.resources.support.session import Clouds, cloud_of
 from gpufleet.resources.vacating import clearing_after
 
 
@@ -65,7 +65,7 @@ def _after(old: Props[LaunchArgs] | None, args: LaunchArgs) -> LaunchArgs:
 
 
 def _buy(args: LaunchArgs, keys: Keyring) -> list[Bought]:
-    from gpufleet.hosts.keys import public_key
+    from gpufleet.hosts.ssh.keys import public_key
 
     backends = {offer.backend for batch in args.order.batches for offer in batch.offers}
     accounts = {name: account for name, account in args.accounts.items() if name in backends}
@@ -113,7 +113,7 @@ def _with_jump_checked(account: Account, keys: Keyring, timeouts: Timeouts) -> A
 
 def _probe(keys: Keyring, timeouts: Timeouts, machine: Machine, account: Account) -> Contact | Silence:
     """A refusal counts as not yet: sshd can be up before first-boot set-up has put our key in place."""
-    from gpufleet.hosts.survey import sight
+    from gpufleet.hosts.probe import sight
 
     route = cloud_route(machine, account)
     answer = sight(route, keys, timeouts.connect) if route else Silence("it has no address")

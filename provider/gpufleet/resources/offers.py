@@ -8,11 +8,11 @@ from itertools import compress
 from pathlib import Path
 
 from gpufleet.clouds import teardown
+from gpufleet.clouds.catalog.search import reservation_warnings
+from gpufleet.clouds.catalog.source import Shop
 from gpufleet.clouds.errors import AccessDenied, CloudError
-from gpufleet.clouds.market import reservation_warnings
-from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel, patiently
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.clouds.shopping import Shop
+from gpufleet.clouds.retry import SYSTEM_CLOCK, in_parallel, patiently
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import Decision, Territory
 from gpufleet.model.cloud import RETAIN_TAG, Account
@@ -22,12 +22,12 @@ from gpufleet.planning.capacity.regions import accounts_in_use, with_territories
 from gpufleet.planning.capacity.termination import ended_by_offers, unschedulable
 from gpufleet.planning.nodes.discovery import has_ended
 from gpufleet.planning.volumes.protection import unprotected
-from gpufleet.resources.base import Props, Provider, Resource, pack, say
-from gpufleet.resources.clouds import Clouds, cloud_of
 from gpufleet.resources.declared import is_declared
-from gpufleet.resources.ending import end_nodes, sweep
-from gpufleet.resources.observing import observe
-from gpufleet.resources.settling import settled, stamped
+from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
+from gpufleet.resources.support.cleanup import end_nodes, sweep
+from gpufleet.resources.support.observe import observe
+from gpufleet.resources.support.regions import settled, stamped
+from gpufleet.resources.support.session import Clouds, cloud_of
 from gpufleet.resources.vacating import delete_unowned_groups, dropped_clusters
 
 

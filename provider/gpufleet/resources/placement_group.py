@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from gpufleet.clouds import teardown
-from gpufleet.clouds.patience import SYSTEM_CLOCK
+from gpufleet.clouds.retry import SYSTEM_CLOCK
 from gpufleet.model.cloud import Account, Ref
 from gpufleet.model.desired import Timeouts
-from gpufleet.resources.base import Props, Provider, Resource
-from gpufleet.resources.clouds import cloud_of
 from gpufleet.resources.declared import declare, is_declared
+from gpufleet.resources.support.base import Props, Provider, Resource
+from gpufleet.resources.support.session import cloud_of
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel
+from gpufleet.clouds.retry import SYSTEM_CLOCK, in_parallel
 from gpufleet.errors import GpufleetError
-from gpufleet.hosts.client import ShimClient
-from gpufleet.hosts.survey import survey
+from gpufleet.hosts.probe import survey
+from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Silence
 from gpufleet.model.runs import Mount, Timetable
 from gpufleet.planning.capacity.termination import unschedulable
 from gpufleet.planning.jobs.plan import Agenda, make_timetable, nodes_to_ask
-from gpufleet.resources.base import Props, Provider, Resource, pack, say
-from gpufleet.resources.clouds import Clouds
-from gpufleet.resources.observing import find_disks
-from gpufleet.resources.visits import Address, address_of, clean_up, release_volume, visit
+from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
+from gpufleet.resources.support.observe import find_disks
+from gpufleet.resources.support.session import Clouds
+from gpufleet.resources.support.shim_access import Address, address_of, clean_up, release_volume, visit
 
 
 @dataclass(frozen=True)

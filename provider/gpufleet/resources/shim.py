@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from gpufleet.hosts.survey import sight
+from gpufleet.hosts.probe import sight
 from gpufleet.model.nodes import Answer, holder
 from gpufleet.planning.nodes.discovery import keeping_pins
-from gpufleet.resources.base import Props, Provider, Resource, pack
 from gpufleet.resources.declared import declare, is_declared
-from gpufleet.resources.visits import Address, clean_up, visit
+from gpufleet.resources.support.base import Props, Provider, Resource, pack
+from gpufleet.resources.support.shim_access import Address, clean_up, visit
 
 
 @dataclass(frozen=True)

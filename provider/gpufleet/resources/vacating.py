@@ -7,15 +7,15 @@ from functools import partial
 
 from gpufleet.clouds import teardown
 from gpufleet.clouds.errors import CloudError
-from gpufleet.clouds.launch_run import Site
-from gpufleet.clouds.patience import SYSTEM_CLOCK, in_parallel, patiently
+from gpufleet.clouds.launch.state import Site
+from gpufleet.clouds.retry import SYSTEM_CLOCK, in_parallel, patiently
 from gpufleet.model.capacity import Decision
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Wants
 from gpufleet.planning.capacity.termination import ended_by_offers
 from gpufleet.planning.nodes.discovery import has_ended
-from gpufleet.resources.base import say
-from gpufleet.resources.clouds import cloud_of
+from gpufleet.resources.support.base import say
+from gpufleet.resources.support.session import cloud_of
 
 _lock = threading.Lock()
 _launching: list[object] = []

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from gpufleet.clouds.attaching import delete_disk
+from gpufleet.clouds.disks import delete_disk
 from gpufleet.clouds.errors import InUse
-from gpufleet.clouds.patience import SYSTEM_CLOCK, patiently
+from gpufleet.clouds.retry import SYSTEM_CLOCK, patiently
 from gpufleet.errors import GpufleetError
 from gpufleet.model import desired
 from gpufleet.model.cloud import Account, Disk, DiskRequest
@@ -17,9 +17,9 @@ from gpufleet.planning.volumes.protection import (
     missing_fault,
     registering_faults,
 )
-from gpufleet.resources.base import Props, Provider, Resource, pack, say
-from gpufleet.resources.clouds import cloud_of, find_machine
 from gpufleet.resources.declared import declare, is_declared
+from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
+from gpufleet.resources.support.session import cloud_of, find_machine
 
 
 @dataclass(frozen=True)

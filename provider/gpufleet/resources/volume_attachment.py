@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from gpufleet.clouds.attaching import attach
-from gpufleet.clouds.patience import SYSTEM_CLOCK
+from gpufleet.clouds.disks import attach
+from gpufleet.clouds.retry import SYSTEM_CLOCK
 from gpufleet.hosts.errors import HostError
 from gpufleet.model.cloud import Attachment, Ref
 from gpufleet.model.tasks import VolumeMount
-from gpufleet.resources.base import Props, Provider, Resource, pack, say
-from gpufleet.resources.clouds import cloud_of
 from gpufleet.resources.declared import declare, is_declared
-from gpufleet.resources.visits import Address, StillMounted, release_volume, visit
+from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
+from gpufleet.resources.support.session import cloud_of
+from gpufleet.resources.support.shim_access import Address, StillMounted, release_volume, visit
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpufleet.clouds.azure import Azure
-from gpufleet.clouds.azure.arm import Arm
+from gpufleet.clouds.azure.api import Arm
 from gpufleet.clouds.errors import (
     CloudError,
     InUse,

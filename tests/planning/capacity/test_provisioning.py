@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpufleet.clouds.catalog import Catalog
-from gpufleet.clouds.market import find_offers
+from gpufleet.clouds.catalog.fetch import Catalog
+from gpufleet.clouds.catalog.search import find_offers
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import Decision, Observation
 from gpufleet.model.cloud import Account
@@ -15,7 +15,7 @@ from gpufleet.planning.capacity.plan import Situation, decide
 from gpufleet.planning.capacity.regions import accounts_in_use, with_territories
 from gpufleet.planning.capacity.termination import ended_by_launch, ended_by_offers, vacated
 from gpufleet.planning.nodes.discovery import bought_as, cloud_nodes
-from tests.capacity.memory import OWNER, MemoryCloud, offer, reservation, shape
+from tests.rigs.memory_cloud import OWNER, MemoryCloud, offer, reservation, shape
 
 SMALL = offer("small", 1.0, shape=shape(count=1, cpus=8))
 MEDIUM = offer("medium", 3.0, shape=shape("A100", count=1, cpus=8))

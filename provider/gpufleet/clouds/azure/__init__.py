@@ -1,8 +1,8 @@
 """Azure, through Azure Resource Manager."""
 
-from gpufleet.clouds.azure.arm import Arm
+from gpufleet.clouds.azure.api import Arm
+from gpufleet.clouds.azure.aux_resources import Leftovers
 from gpufleet.clouds.azure.launch import Launches
-from gpufleet.clouds.azure.leftovers import Leftovers
 from gpufleet.clouds.azure.storage import Disks
 from gpufleet.clouds.protocol import Cloud
 from gpufleet.model.cloud import Account

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpufleet.clouds.azure import names
-from gpufleet.clouds.azure.arm import Json
+from gpufleet.clouds.azure.api import Json
 from gpufleet.clouds.azure.market import Size
 from gpufleet.clouds.errors import CloudError, NoCapacity
 from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, Account, LaunchRequest, Network

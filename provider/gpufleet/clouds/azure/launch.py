@@ -7,9 +7,9 @@ from functools import partial
 from azure.core import MatchConditions
 
 from gpufleet.clouds.azure import blueprint, names, reservations
-from gpufleet.clouds.azure.arm import NETWORK_API, Arm, Json, each
-from gpufleet.clouds.azure.failures import Exists, SubnetFull, classify, translated
-from gpufleet.clouds.azure.machines import Machines, failure, get_vm, list_vms, start_deleting, status_codes
+from gpufleet.clouds.azure.api import NETWORK_API, Arm, Json, each
+from gpufleet.clouds.azure.errors import Exists, SubnetFull, classify, translated
+from gpufleet.clouds.azure.instances import Machines, failure, get_vm, list_vms, start_deleting, status_codes
 from gpufleet.clouds.azure.market import Market, Size
 from gpufleet.clouds.azure.names import canonical, group_and_name
 from gpufleet.clouds.azure.placement import Placement, delete_scale_set, make_scale_set

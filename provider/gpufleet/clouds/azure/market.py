@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpufleet.clouds.azure import reservations
-from gpufleet.clouds.azure.arm import COMPUTE_API, Arm, Json, Part
-from gpufleet.clouds.azure.failures import Missing
+from gpufleet.clouds.azure.api import COMPUTE_API, Arm, Json, Part
+from gpufleet.clouds.azure.errors import Missing
 from gpufleet.clouds.errors import AccessDenied
 from gpufleet.model.offers import Offer, Reservation
 

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Mapping
 
-from gpufleet.clouds.azure.arm import Json
+from gpufleet.clouds.azure.api import Json
 from gpufleet.clouds.errors import CloudError
 from gpufleet.model.cloud import OWNER_TAG, Ref
 

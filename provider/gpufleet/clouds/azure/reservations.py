@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Literal
 
-from gpufleet.clouds.azure.arm import COMPUTE_API, Arm, Json
+from gpufleet.clouds.azure.api import COMPUTE_API, Arm, Json
 from gpufleet.clouds.azure.names import RESERVATION_GROUPS, canonical, is_id, zone_of
 from gpufleet.clouds.errors import CloudError
 from gpufleet.model.offers import Reservation

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Literal
 
-from gpufleet.clouds.azure.arm import Arm
-from gpufleet.clouds.azure.failures import Missing, translated
+from gpufleet.clouds.azure.api import Arm
+from gpufleet.clouds.azure.errors import Missing, translated
 from gpufleet.clouds.azure.names import checked_tags
 from gpufleet.model.cloud import OWNER_TAG
 

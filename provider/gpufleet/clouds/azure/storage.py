@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Literal
 
 from gpufleet.clouds.azure import names
-from gpufleet.clouds.azure.arm import Arm, Json, Part, each
-from gpufleet.clouds.azure.failures import Missing, translated
-from gpufleet.clouds.azure.machines import get_vm, status_codes
+from gpufleet.clouds.azure.api import Arm, Json, Part, each
+from gpufleet.clouds.azure.errors import Missing, translated
+from gpufleet.clouds.azure.instances import get_vm, status_codes
 from gpufleet.clouds.azure.market import PREMIUM_DISKS, STANDARD_DISKS
 from gpufleet.clouds.azure.names import canonical, group_and_name, linked, tags_of
 from gpufleet.clouds.azure.scopes import change_tags, resource_group

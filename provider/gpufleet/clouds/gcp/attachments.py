@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpufleet.clouds.errors import CloudError, InUse
-from gpufleet.clouds.gcp import names, tpus, vms
+from gpufleet.clouds.gcp import instances, names, tpus
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.errors import NotFound
 from gpufleet.model.cloud import Attachment, Device, Ref
@@ -51,7 +51,7 @@ def of_disk(api: Api, disk: Any) -> tuple[Attachment, ...]:
         ref = names.zonal_ref(zone, names.last(user))
         if names.relative(user).split("/")[1] != names.relative(disk.self_link).split("/")[1]:
             strangers.append(Attachment(ref, "", "attached", Device()))
-        elif (vm := vms.find(api, ref)) and (entry := _on_vm(vm, disk.self_link)):
+        elif (vm := instances.find(api, ref)) and (entry := _on_vm(vm, disk.self_link)):
             found.append(_attachment(ref, entry.device_name))
         else:
             found.append(Attachment(ref, "", "detaching", Device()))
@@ -66,7 +66,7 @@ def of_disk(api: Api, disk: Any) -> tuple[Attachment, ...]:
 
 def attach(api: Api, disk: Any, machine: Ref, mode: str) -> Attachment:
     tpu = names.is_tpu(machine)
-    holder = (tpus.find if tpu else vms.find)(api, machine)
+    holder = (tpus.find if tpu else instances.find)(api, machine)
     if holder is None:
         raise CloudError(f"GCP: cannot attach {disk.name} to {machine.id}, which no longer exists.")
     if names.last(disk.zone) != machine.zone:
@@ -121,7 +121,7 @@ def detach(api: Api, disk: Ref, machine: Ref) -> None:
             if (node := tpus.find(api, machine)) and _on_tpu(node, link):
                 kept = [entry for entry in node.data_disks if not _same(entry.source_disk, link)]
                 tpus.update(api, machine, "data_disks", kept)
-        elif (vm := vms.find(api, machine)) and (entry := _on_vm(vm, link)):
+        elif (vm := instances.find(api, machine)) and (entry := _on_vm(vm, link)):
             api.change(
                 "instances.detach_disk", zone=machine.zone, instance=machine.id, device_name=entry.device_name
             )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from types import ModuleType
 
 from gpufleet.clouds.errors import InUse, NoCapacity, OutcomeUnknown, TokenSpent
-from gpufleet.clouds.gcp import bulk, families, names, network, tpus, vms
+from gpufleet.clouds.gcp import families, instances, launch, names, network, tpus
 from gpufleet.clouds.gcp.api import Api, together
 from gpufleet.clouds.gcp.errors import AlreadyExists, NotFound
 from gpufleet.model.cloud import Account, Group, LaunchRequest, Leftover, Machine, Ref
@@ -14,7 +14,7 @@ from gpufleet.model.offers import Offer
 
 
 def _kind(ref: Ref) -> ModuleType:
-    return tpus if names.is_tpu(ref) else vms
+    return tpus if names.is_tpu(ref) else instances
 
 
 class GcpCompute:
@@ -26,11 +26,15 @@ class GcpCompute:
         tpu = families.is_tpu_offer(request.offer)
         shortage = None
         try:
-            (tpus.create if tpu else bulk.insert)(self._api, self._account, request)
+            (tpus.create if tpu else launch.insert)(self._api, self._account, request)
         except NoCapacity as error:
             shortage = error  # some may exist all the same, from this call or an earlier one
         api = self._api
-        made = tpus.launched(api, request) if tpu else vms.launched(api, request, expected=shortage is None)
+        made = (
+            tpus.launched(api, request)
+            if tpu
+            else instances.launched(api, request, expected=shortage is None)
+        )
         live = sorted((m for m in made if m.state not in ("terminating", "terminated")), key=lambda m: m.slot)
         if not live:
             raise shortage or TokenSpent(f"GCP: the machines of this launch of {request.fleet} have ended.")
@@ -44,7 +48,7 @@ class GcpCompute:
         return live
 
     def machines(self, region: str, owner: str | None) -> list[Machine]:
-        return vms.machines(self._api, region, owner) + tpus.machines(self._api, region, owner)
+        return instances.machines(self._api, region, owner) + tpus.machines(self._api, region, owner)
 
     def finish_boot(self, machines: Sequence[Machine]) -> list[Machine]:
         return list(machines)
@@ -84,14 +88,14 @@ class GcpCompute:
             self._api.change("resource_policies.delete", region=ref.region, resource_policy=ref.id)
 
     def leftovers(self, region: str, owner: str | None) -> list[Leftover]:
-        launches = bulk.under_way(self._api, region, owner) if owner else []
+        launches = launch.under_way(self._api, region, owner) if owner else []
         rules = network.firewalls(self._api, region, owner)
         busy = self._owners(region, owner) if rules else set()
         return launches + [replace(rule, in_use=bool(launches) or rule.owner in busy) for rule in rules]
 
     def delete_leftover(self, leftover: Leftover) -> None:
-        if leftover.kind == bulk.UNDER_WAY:
-            bulk.wait_out(self._api, leftover.ref)
+        if leftover.kind == launch.UNDER_WAY:
+            launch.wait_out(self._api, leftover.ref)
             return
         # GCP itself would delete a rule from under running machines.
         if self._owners(leftover.ref.region, leftover.owner):

@@ -1,0 +1,1 @@
+"""The price catalog, and the search for a fleet's offers in it and in the clouds."""

@@ -1,0 +1,198 @@
+"""Asks the clouds about the catalog's offers: reservations, zones and quota."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from gpufleet.clouds.catalog.fetch import Catalog
+from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown
+from gpufleet.clouds.protocol import Market
+from gpufleet.clouds.retry import SYSTEM_CLOCK, Clock, in_parallel, patiently
+from gpufleet.model.cloud import Account, Machine
+from gpufleet.model.desired import CloudFleet
+from gpufleet.model.offers import Offer, Reservation
+from gpufleet.planning.offers import reservations as rules
+from gpufleet.planning.offers.filter import (
+    OfferSearch,
+    Shortlist,
+    in_accounts,
+    in_buying_order,
+    in_zones,
+    suitable,
+)
+from gpufleet.scheduler.matching import Mismatch
+
+Accounts = Mapping[str, Account] | Iterable[Account]
+
+_CLOSED_REGION = Mismatch("region", "are in a region that the account cannot use")
+
+
+def find_offers(
+    fleet: CloudFleet,
+    accounts: Accounts,
+    catalog: Catalog,
+    clouds: Mapping[str, Market] | None,
+    now: float,
+    *,
+    freed: Sequence[Machine] = (),
+    clock: Clock = SYSTEM_CLOCK,
+) -> OfferSearch:
+    """With no `clouds`, nothing is asked. The slots and quota that `freed` machines hold count as free."""
+    accounts = _by_backend(accounts)
+    survey = None if clouds is None else _Survey(fleet, accounts, clouds, clock)
+    shortlist = in_accounts(catalog.offers, accounts)
+    ids = fleet.filters.reservations
+    warnings: list[str] = []
+    notes: list[str] = []
+    if ids and survey:
+        found = [rules.with_freed(item, freed) for item in survey.reservations()]
+        faults = rules.faults(ids, found, shortlist.offers, survey.describe_scope())
+        notes = faults + [rules.describe_slots(item) for item in found if item.state == "active"]
+        warnings += faults + rules.endings(found, now)
+        shortlist = rules.reserved(shortlist, found)
+    elif ids:
+        warnings.append(
+            f"Fleet {fleet.name}: reservation {', '.join(ids)} was not looked up. "
+            "It is assumed to have room for the cheapest matching offer."
+        )
+        shortlist = rules.assumed(shortlist, ids)
+
+    shortlist = shortlist.through(*suitable(fleet, accounts))
+    if survey:
+        shortlist = survey.availability(shortlist).through(lambda offer: _judge_quota(offer, freed))
+        warnings += survey.warnings
+    shortlist = shortlist.through(in_zones(fleet.filters))
+    return OfferSearch(
+        offers=in_buying_order(shortlist.offers, fleet.filters),
+        explanation=" ".join([*notes, _tally(shortlist, accounts)]),
+        warnings=tuple(dict.fromkeys(warnings)),
+    )
+
+
+def reservation_warnings(
+    fleet: CloudFleet,
+    accounts: Accounts,
+    clouds: Mapping[str, Market],
+    now: float,
+    clock: Clock = SYSTEM_CLOCK,
+) -> list[str]:
+    """For a fleet that buys nothing now, so that neither a full reservation nor a failed look-up stops it."""
+    if not fleet.filters.reservations:
+        return []
+    try:
+        return rules.endings(_Survey(fleet, _by_backend(accounts), clouds, clock).reservations(), now)
+    except CloudError as error:
+        return [f"Fleet {fleet.name}: could not check when its reservation ends: {error}"]
+
+
+def _by_backend(accounts: Accounts) -> dict[str, Account]:
+    listed = accounts.values() if isinstance(accounts, Mapping) else accounts
+    return {account.backend: account for account in listed}
+
+
+def _tally(shortlist: Shortlist, accounts: Mapping[str, Account]) -> str:
+    if shortlist.offers or any(shortlist.rejected.values()):
+        return shortlist.tally()
+    if not accounts:
+        return "no offers: gpufleet:backends names no cloud"
+    scope = "; ".join(_scope(account.backend, account.regions) for account in accounts.values())
+    return f"no offers: the catalog has no rows for {scope}. Check `regions` in gpufleet:backends"
+
+
+def _scope(backend: str, regions: Sequence[str] | None) -> str:
+    return backend if regions is None else f"{backend} ({', '.join(regions) or 'no regions'})"
+
+
+def _judge_quota(offer: Offer, freed: Sequence[Machine]) -> Offer:
+    if offer.reservation:
+        # Reserved capacity was counted against the quota when it was reserved.
+        return replace(offer, unavailable=None if offer.reservation.free > 0 else "reservation-full")
+    if offer.unavailable and any(
+        (m.ref.backend, m.ref.region) == (offer.backend, offer.region) for m in freed
+    ):
+        return replace(offer, unavailable=None)
+    return offer
+
+
+class _Survey:
+    """One fleet's questions to the clouds."""
+
+    def __init__(
+        self, fleet: CloudFleet, accounts: Mapping[str, Account], clouds: Mapping[str, Market], clock: Clock
+    ) -> None:
+        self._fleet = fleet
+        self._clouds = clouds
+        self._clock = clock
+        backends = fleet.filters.backends
+        self._accounts = {
+            name: item for name, item in accounts.items() if backends is None or name in backends
+        }
+        self._known_regions: dict[str, list[str]] = {}
+        self.warnings: list[str] = []
+
+    def reservations(self) -> list[Reservation]:
+        ids = list(dict.fromkeys(self._fleet.filters.reservations or ()))
+
+        def ask(backend: str) -> list[Reservation]:
+            regions = self._regions(backend)
+            return patiently(lambda: self._clouds[backend].reservations(ids, regions), self._clock)
+
+        backends = [backend for backend in self._accounts if self._regions(backend)]
+        return [reservation for found in in_parallel(ask, backends) for reservation in found]
+
+    def describe_scope(self) -> str:
+        scopes = [
+            _scope(backend, regions if len(regions := self._regions(backend)) <= 6 else None)
+            for backend in self._accounts
+        ]
+        return " or ".join(scopes) or "any backend, since the fleet has none"
+
+    def availability(self, shortlist: Shortlist) -> Shortlist:
+        in_parallel(self._regions, {offer.backend for offer in shortlist.offers})
+        usable = shortlist.through(
+            lambda offer: offer if offer.region in self._regions(offer.backend) else _CLOSED_REGION
+        )
+        by_region: dict[tuple[str, str], list[Offer]] = {}
+        for offer in usable.offers:
+            by_region.setdefault((offer.backend, offer.region), []).append(offer)
+        answers = dict(zip(by_region, in_parallel(self._ask_region, by_region.values()), strict=True))
+
+        offers: list[Offer] = []
+        closed = usable.rejected.get(_CLOSED_REGION, 0)
+        for (backend, region), answer in answers.items():
+            if not isinstance(answer, CloudError):
+                offers += answer
+                continue
+            others = [other for (name, _), other in answers.items() if name == backend]
+            if all(isinstance(other, CloudError) for other in others):
+                raise answer
+            closed += len(by_region[backend, region])
+            if isinstance(answer, OutcomeUnknown):
+                self.warnings.append(f"Left out {backend} {region}, which did not answer: {answer}")
+        return Shortlist(tuple(offers), {**usable.rejected, _CLOSED_REGION: closed})
+
+    def _ask_region(self, offers: list[Offer]) -> list[Offer] | CloudError:
+        """An error is returned, not raised, for a region that the user never asked for."""
+        backend, region = offers[0].backend, offers[0].region
+        try:
+            answer = patiently(lambda: self._clouds[backend].availability(region, offers), self._clock)
+        except (AccessDenied, OutcomeUnknown) as error:
+            if self._accounts[backend].regions is None and self._fleet.filters.regions is None:
+                return error
+            raise
+        return [_in_reserved_zone(offer) for offer in answer]
+
+    def _regions(self, backend: str) -> list[str]:
+        if backend not in self._known_regions:
+            listed, wanted = self._accounts[backend].regions, self._fleet.filters.regions
+            regions = patiently(self._clouds[backend].regions, self._clock) if listed is None else listed
+            wanted = wanted and tuple(region.lower() for region in wanted)
+            self._known_regions[backend] = [name for name in regions if wanted is None or name in wanted]
+        return self._known_regions[backend]
+
+
+def _in_reserved_zone(offer: Offer) -> Offer:
+    if offer.reservation is None:
+        return offer
+    # A regional reservation takes only machines with no zone, whichever zones sell the type.
+    zone = offer.reservation.zone
+    return replace(offer, zones=("",) if zone is None else (zone,) if zone in (offer.zones or ()) else ())

@@ -1,0 +1,59 @@
+"""Answers the planner's questions about offers, reading the catalog only if it asks any."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from gpufleet.clouds.catalog.fetch import Catalog, load_catalog
+from gpufleet.clouds.catalog.search import find_offers
+from gpufleet.clouds.protocol import Market
+from gpufleet.clouds.retry import Clock
+from gpufleet.errors import GpufleetError
+from gpufleet.model.cloud import Account, Machine
+from gpufleet.model.desired import CloudFleet
+from gpufleet.model.offers import Offer
+from gpufleet.planning.nodes.discovery import bought_as
+from gpufleet.planning.offers.filter import OfferSearch
+
+
+class Shop:
+    def __init__(
+        self,
+        accounts: Sequence[Account],
+        folder: Path | None,
+        clouds: Mapping[str, Market] | None,
+        clock: Clock,
+    ) -> None:
+        """With no `clouds`, it goes by the catalog alone."""
+        self._accounts, self._folder, self._clouds, self._clock = accounts, folder, clouds, clock
+        self._found: dict[tuple[str, int], OfferSearch] = {}
+        self.notes: tuple[str, ...] = ()
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        regions = {account.backend: account.regions for account in self._accounts}
+        catalog = load_catalog(regions, self._folder, self._clock, regions)
+        self.notes = catalog.notes
+        return catalog
+
+    def search(self, fleet: CloudFleet, freed: Sequence[Machine]) -> OfferSearch:
+        key = repr(fleet), len(freed)
+        if key not in self._found:
+            now = self._clock.now()
+            self._found[key] = find_offers(
+                fleet, self._accounts, self._catalog, self._clouds, now, freed=freed, clock=self._clock
+            )
+        return self._found[key]
+
+    def offer_of(self, machine: Machine) -> Offer:
+        """For a machine of ours that no stored order accounts for."""
+        ref = machine.ref
+        catalog = load_catalog([ref.backend], self._folder, self._clock, {ref.backend: [ref.region]})
+        if offer := bought_as(machine, catalog.offers):
+            # The catalog doesn't know which types take a group, and a guess could get the node replaced.
+            return replace(offer, clusterable=machine.group is not None)
+        raise GpufleetError(
+            f"{machine.name} ({ref.id}) carries this stack's tags, but the catalog has no "
+            f"{machine.instance_type} in {ref.region}. Add it to the catalog, or terminate the machine."
+        )

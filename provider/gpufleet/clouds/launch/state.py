@@ -1,0 +1,122 @@
+"""What the steps of one launch share."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from gpufleet.clouds.protocol import Cloud
+from gpufleet.clouds.retry import Clock, in_parallel, patiently
+from gpufleet.model.access import Route
+from gpufleet.model.cloud import Account, Machine, Ref
+from gpufleet.model.desired import Timeouts
+from gpufleet.model.hardware import HostFacts
+from gpufleet.model.nodes import Silence
+from gpufleet.model.orders import Order
+from gpufleet.model.requirements import RetryEvent
+from gpufleet.planning.capacity.failover import Place, Pool, Standing
+
+Contact = tuple[Route, HostFacts]
+Probe = Callable[[Machine, Account], Contact | Silence]  # one attempt at SSH
+Site = tuple[str, str]  # backend and region
+
+VISIBLE_SECONDS = 30  # how long a new machine may be missing from listings
+
+
+def site_of(ref: Ref) -> Site:
+    return ref.backend, ref.region
+
+
+@dataclass
+class Node:
+    machine: Machine
+    place: Place
+    since: float
+    seen_at: float | None = None
+    finished: bool = False  # the adapter has done its part of the boot
+    ready: bool = False
+    contact: Contact | None = None
+    silence: str = "it has no address"  # why the last attempt at SSH failed
+
+
+@dataclass
+class Run:
+    order: Order
+    owner: str
+    public_key: str
+    accounts: Mapping[str, Account]
+    clouds: Mapping[str, Cloud]
+    timeouts: Timeouts
+    probe: Probe
+    clock: Clock
+    progress: Callable[[str], None]
+
+    nodes: dict[int, Node] = field(default_factory=dict)  # by slot
+    tried: set[Place] = field(default_factory=set)
+    last_resorts: dict[Place, bool] = field(default_factory=dict)  # False once used
+    slots_for_us: dict[Pool, int] = field(default_factory=dict)
+    failures: Counter[str] = field(default_factory=Counter)
+    events: set[RetryEvent] = field(default_factory=set)
+    touched: set[Site] = field(default_factory=set)  # where something may have been made
+    doubts: dict[str, Site] = field(default_factory=dict)  # by token: launches with no known outcome
+    emptied: set[Site] = field(default_factory=set)  # where machines were ended
+    stuck: set[str] = field(default_factory=set)  # ids of machines that would not end
+    group_sites: set[Site] = field(default_factory=set)  # where an interrupted run may have left a group
+    groups: set[Ref] = field(default_factory=set)
+    kept_groups: set[str] = field(default_factory=set)  # ids of those that older machines are in
+    unanswered: Counter[int] = field(default_factory=Counter)  # by slot: machines that never accepted SSH
+    answered: bool = False  # one of the run's machines did
+    told: set[str] = field(default_factory=set)
+
+    def standing(self) -> Standing:
+        held = {slot: node.place for slot, node in self.nodes.items()}
+        last_resorts = {place for place, unused in self.last_resorts.items() if unused}
+        return Standing(held, self.tried, last_resorts, self.slots_for_us)
+
+    def hold(self, machine: Machine, place: Place, seen: bool = False) -> None:
+        now = self.clock.now()
+        self.nodes[machine.slot] = Node(machine, place, now, now if seen else None)
+
+    def pass_over(self, places: Iterable[Place]) -> None:
+        """Skip the other zones of their offers."""
+        self.tried |= {Place(p.batch, p.offer, zone) for p in places for zone in p.offer.zones or ()}
+
+    def fail(self, place: Place, cause: str, event: RetryEvent) -> None:
+        self.failures[f"{place}: {cause}"] += 1
+        self.events.add(event)
+        self.tell_once(f"{place}: {cause}")
+
+    def tell_once(self, text: str) -> None:
+        """Pulumi repeats every line at the end, and a long `retry` would say the same thousands of times."""
+        if text not in self.told:
+            self.told.add(text)
+            self.progress(text)
+
+    def look(self, sites: Iterable[Site]) -> list[Machine]:
+        """The fleet's machines, in any state, with one listing for each site."""
+
+        def ask(site: Site) -> list[Machine]:
+            backend, region = site
+            return patiently(lambda: self.clouds[backend].machines(region, self.owner), self.clock)
+
+        return [
+            machine
+            for listed in in_parallel(ask, sorted(set(sites)))
+            for machine in listed
+            if (machine.owner, machine.fleet) == (self.owner, self.order.fleet)
+        ]
+
+    def unclaimed(self, machines: Iterable[Machine]) -> list[Machine]:
+        """The live ones that are neither in the stack's state nor held by this run."""
+        refs = [*self.order.existing, *(node.machine.ref for node in list(self.nodes.values()))]
+        claimed = {(*site_of(ref), ref.id) for ref in refs}
+        return [
+            machine
+            for machine in machines
+            if machine.state not in ("terminating", "terminated")
+            and (*site_of(machine.ref), machine.ref.id) not in claimed
+        ]
+
+    def strays(self, machines: Iterable[Machine]) -> list[Machine]:
+        """The unclaimed ones in this order's slots, which only this order can have bought."""
+        slots = {slot for batch in self.order.batches for slot in batch.slots}
+        return [machine for machine in self.unclaimed(machines) if machine.slot in slots]

@@ -1,0 +1,1 @@
+"""SSH: connections, jump hosts, keys, known hosts and OpenSSH's configuration files."""

@@ -1,0 +1,1 @@
+"""What the resources share. Pulumi's state names none of these modules."""

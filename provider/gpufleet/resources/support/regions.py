@@ -1,0 +1,67 @@
+"""Keeps the stack's memory of where it has been true to the accounts that it can use now."""
+
+from dataclasses import replace
+from functools import partial
+
+from gpufleet.clouds.errors import AccessDenied
+from gpufleet.clouds.retry import SYSTEM_CLOCK, patiently
+from gpufleet.errors import GpufleetError
+from gpufleet.model.capacity import Decision, Territory
+from gpufleet.model.desired import Wants
+from gpufleet.planning.capacity.regions import is_configured, occupied_regions
+from gpufleet.planning.nodes.discovery import has_ended
+from gpufleet.resources.support.base import say
+from gpufleet.resources.support.session import cloud_of, other_account
+
+
+def settled(previous: Decision, wants: Wants, owner: str) -> Decision:
+    """Without the empty places that are now out of reach. Raises for any that is not empty."""
+    configured = {account.backend: account for account in wants.accounts}
+    territories = []
+    for territory in previous.territories:
+        old, new = territory.account, configured.get(territory.account.backend)
+        occupied = occupied_regions(previous, old.backend)
+        identity = cloud_of(new).identity() if new else ""
+        if new and identity and old.identity not in ("", identity):
+            # Only an account that the configuration named can still be asked.
+            if occupied and (old.options == new.options or _holds_anything(territory, owner)):
+                raise GpufleetError(other_account(old, identity))
+            continue
+        regions = [
+            region
+            for region in territory.regions
+            if region in occupied
+            or is_configured(wants, old.backend, region)
+            or _can_see(territory, region, owner)
+        ]
+        territories += [Territory(old, tuple(regions))] if regions else []
+    return replace(previous, territories=tuple(territories))
+
+
+def stamped(decision: Decision, previous: Decision) -> Decision:
+    """Each territory with the id of its account, which every later call there is checked against."""
+    known = {territory.account.backend: territory.account.identity for territory in previous.territories}
+
+    def stamp(territory: Territory) -> Territory:
+        identity = known.get(territory.account.backend) or cloud_of(territory.account).identity()
+        return replace(territory, account=replace(territory.account, identity=identity))
+
+    return replace(decision, territories=tuple(map(stamp, decision.territories)))
+
+
+def _holds_anything(territory: Territory, owner: str) -> bool:
+    cloud = cloud_of(territory.account)
+    return any(
+        not all(map(has_ended, patiently(partial(cloud.machines, region, owner), SYSTEM_CLOCK)))
+        or any(not disk.retained for disk in patiently(partial(cloud.disks, region, owner), SYSTEM_CLOCK))
+        for region in territory.regions
+    )
+
+
+def _can_see(territory: Territory, region: str, owner: str) -> bool:
+    try:
+        patiently(partial(cloud_of(territory.account).machines, region, owner), SYSTEM_CLOCK)
+    except AccessDenied as error:
+        say(f"warning: {region}, where the stack has no node or volume, is forgotten with no sweep: {error}")
+        return False
+    return True

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.capacity.memory import MemoryCloud
-
-
-@pytest.fixture
-def cloud():
-    return MemoryCloud()

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.rigs.memory_cloud import MemoryCloud
+
+
+@pytest.fixture
+def cloud():
+    return MemoryCloud()
