@@ -4,16 +4,18 @@ import pytest
 
 from gpufleet.clouds.disks import attach, delete_disk, detach
 from gpufleet.clouds.errors import AccessDenied, CloudError, InUse, OutcomeUnknown, Throttled
-from gpufleet.clouds.retry import in_parallel, patiently
+from gpufleet.clouds.retry import patiently
 from gpufleet.clouds.teardown import delete_group, sweep, terminate, tidy
 from gpufleet.model.cloud import Leftover, Ref
 from gpufleet.model.desired import Timeouts
+from gpufleet.parallel import in_parallel
 from tests.rigs.memory_cloud import OWNER, MemoryCloud, lost_reply, offer
 
 
 @pytest.fixture
 def cloud():
     return MemoryCloud()
+
 
 TIMEOUTS = Timeouts()
 STRANGER = "f" * 12

@@ -4,7 +4,7 @@ import time
 import pytest
 from pulumi.runtime.proto.source_pb2 import StackTrace
 
-from gpufleet.clouds.retry import SYSTEM_CLOCK
+from gpufleet.clock import SYSTEM_CLOCK
 from tests.clouds.conftest import backend, rig, started_rig  # noqa: F401
 from tests.faults.world import World
 from tests.rigs.cloud import write_catalog

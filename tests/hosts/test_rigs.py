@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.hosts.transport import open_transport
+from gpufleet.hosts.connect import open_transport
 from gpufleet.model.access import Route
 from tests.rigs.processes import families
 from tests.rigs.sshd import SshHost

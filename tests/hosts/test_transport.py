@@ -9,8 +9,9 @@ from io import BytesIO
 
 import pytest
 
+from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.errors import HostError, Unreachable
-from gpufleet.hosts.transport import Completed, LocalTransport, open_transport
+from gpufleet.hosts.transport import Completed, LocalTransport
 from gpufleet.model.access import Route
 from tests.rigs.sshd import SshHost, free_port
 

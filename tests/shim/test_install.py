@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from gpufleet.hosts import bundle
+from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.errors import HostError
-from gpufleet.hosts.transport import LocalTransport, open_transport
+from gpufleet.hosts.transport import LocalTransport
 from gpufleet.model.tasks import Bind
 from tests.rigs.processes import wait_until
 from tests.rigs.sshd import SshHost

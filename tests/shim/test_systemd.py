@@ -3,7 +3,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpufleet.hosts.transport import open_transport
+from gpufleet.hosts.connect import open_transport
 from gpufleet.model.access import Route
 from gpufleet.model.requirements import Retry
 from gpufleet.model.tasks import Bind

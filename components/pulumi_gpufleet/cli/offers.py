@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.catalog.fetch import catalog_folder_from_environment, load_catalog
 from gpufleet.clouds.catalog.search import find_offers
 from gpufleet.clouds.registry import connect
-from gpufleet.clouds.retry import SYSTEM_CLOCK
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import CloudFleet

@@ -9,15 +9,15 @@ from typing import Annotated, Any
 
 import typer
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.catalog.source import Shop
-from gpufleet.clouds.retry import SYSTEM_CLOCK
 from gpufleet.convert import wants_of
 from gpufleet.convert.inventory import EXAMPLE, Inventory, parse_inventory, supposed_nodes, without_stood_for
 from gpufleet.errors import GpufleetError
 from gpufleet.model.desired import Wants
 from gpufleet.model.hardware import HostFacts
 from gpufleet.model.nodes import Node
-from gpufleet.planning.capacity.termination import unschedulable
+from gpufleet.planning.jobs.plan import unschedulable_errors
 from gpufleet.planning.nodes.discovery import own_nodes
 from gpufleet.spec import load_stack_file
 from gpufleet.spec.diagnostics import shown
@@ -56,7 +56,7 @@ def command(
         print(json.dumps(plan.outputs))
     else:
         drawing.echo(_text(plan, limit))
-    if faults := unschedulable(plan.decision.unplaced):
+    if faults := unschedulable_errors(plan.decision.unplaced):
         raise GpufleetError("\n".join(map(printable, faults)))
 
 

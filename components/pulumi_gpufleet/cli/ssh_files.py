@@ -7,10 +7,10 @@ from pathlib import Path
 
 import platformdirs
 
-from gpufleet.clouds.retry import in_parallel
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.errors import HostError
 from gpufleet.model.access import Route
+from gpufleet.parallel import in_parallel
 from gpufleet.views.status import Estate
 from pulumi_gpufleet.cli.drawing import warn
 from pulumi_gpufleet.cli.targets import Target
@@ -38,7 +38,7 @@ def _pinned(target: Target) -> Route:
     from gpufleet.hosts.ssh.keys import fingerprint
     from gpufleet.hosts.ssh.known_hosts import trust_in
     from gpufleet.model.codec import decode, encode
-    from gpufleet.planning.nodes.discovery import keeping_pins
+    from gpufleet.planning.nodes.routes import keeping_pins
 
     route = target.route
     if all(trust_in(hop).keys for hop in (route.target, route.jump) if hop):

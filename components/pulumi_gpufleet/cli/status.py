@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from gpufleet.clouds.retry import in_parallel
 from gpufleet.hosts.probe import survey
 from gpufleet.model.nodes import Node, Sightings
+from gpufleet.parallel import in_parallel
 from gpufleet.text import ranges
 from gpufleet.views.status import Deployed, Estate, current_status, worth_asking
 from pulumi_gpufleet.cli import drawing, targets

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds import teardown
 from gpufleet.clouds.catalog.source import Shop
 from gpufleet.clouds.disks import delete_disk
 from gpufleet.clouds.errors import InUse
-from gpufleet.clouds.retry import SYSTEM_CLOCK, in_parallel, patiently
+from gpufleet.clouds.retry import patiently
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import Territory
 from gpufleet.model.cloud import Account, Disk, Group, Leftover, Machine
 from gpufleet.model.desired import Timeouts
+from gpufleet.parallel import in_parallel
 from gpufleet.planning.nodes.discovery import bought_as
 from gpufleet.resources.support.session import cloud_of, login_only
 from gpufleet.views.orphans import Stock, Thing, freed_since, kind_of, orphans_in

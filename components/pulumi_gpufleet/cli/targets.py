@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpufleet.errors import GpufleetError
-from gpufleet.hosts.transport import Transport, open_transport
+from gpufleet.hosts.connect import open_transport
+from gpufleet.hosts.transport import Transport
 from gpufleet.model.access import Route
 from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node

@@ -17,7 +17,7 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.orders import Order
 from gpufleet.planning.capacity.provisioning import delivered
 from gpufleet.planning.capacity.termination import ended_by_launch, vacated
-from gpufleet.planning.nodes.discovery import known_pins, with_pins
+from gpufleet.planning.nodes.routes import known_pins, with_pins
 from gpufleet.planning.offers.filter import takes_group
 from gpufleet.resources.instance import Instance, InstanceArgs
 from gpufleet.resources.launch import Delivery, Launch, LaunchArgs

@@ -16,7 +16,7 @@ from gpufleet.planning.capacity.termination import ended_by_launch, ended_by_off
 from gpufleet.planning.jobs.plan import Agenda
 from gpufleet.planning.jobs.reconcile import refreshed
 from gpufleet.planning.jobs.tasks import task_of
-from gpufleet.planning.volumes.attachments import zones_beside
+from gpufleet.planning.volumes.zones import zones_beside
 from gpufleet.resources.job import Job, JobArgs
 from gpufleet.resources.schedule import Schedule, ScheduleArgs
 from gpufleet.resources.support.session import login_only

@@ -1,8 +1,9 @@
 """Attaching, detaching and deleting volumes, each to its end or to an error within a bound."""
 
+from gpufleet.clock import Clock, wait_until
 from gpufleet.clouds.errors import CloudError, InUse
 from gpufleet.clouds.protocol import Storage
-from gpufleet.clouds.retry import Clock, patiently, wait_until
+from gpufleet.clouds.retry import patiently
 from gpufleet.model.cloud import Attachment, Ref
 from gpufleet.model.desired import Timeouts
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
+from gpufleet.clock import Clock, poll_pause, wait_until
 from gpufleet.clouds.errors import CloudError, InUse
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.clouds.retry import Clock, patiently, poll_pause, wait_until
+from gpufleet.clouds.retry import patiently
 from gpufleet.model.cloud import Leftover, Machine, Ref
 from gpufleet.model.desired import Timeouts
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
+from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.errors import HostError, HostKeyChanged, KeyRefused, Unreachable
 from gpufleet.hosts.shim_client import ShimClient
-from gpufleet.hosts.transport import open_transport
 from gpufleet.model.access import Keyring, Route
 from gpufleet.model.nodes import Answer, Node, Sightings, Silence
 

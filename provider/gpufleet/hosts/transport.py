@@ -15,7 +15,7 @@ from threading import Thread
 from typing import IO, BinaryIO, Protocol, TypeVar
 
 from gpufleet.hosts.errors import HostError, Unreachable
-from gpufleet.model.access import Keyring, Route
+from gpufleet.model.access import Route
 
 CHUNK_BYTES = 1 << 16
 
@@ -151,15 +151,6 @@ class Deadline:
         if (seconds := self._end - time.monotonic()) <= 0:
             raise TimeoutError
         return seconds
-
-
-def open_transport(route: Route, keyring: Keyring, timeout: float = 30) -> Transport:
-    """Connects and logs in, with `timeout` seconds for each hop. Raises a HostError."""
-    if route.target is None:
-        return LocalTransport()
-    from gpufleet.hosts.ssh.transport import SshTransport
-
-    return SshTransport(route, keyring, timeout)
 
 
 def _as_file(data: bytes | BinaryIO) -> BinaryIO:

@@ -3,16 +3,19 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from gpufleet.clock import SYSTEM_CLOCK, wait_until
 from gpufleet.clouds.launch.order import launch
 from gpufleet.clouds.launch.state import Contact, site_of
-from gpufleet.clouds.retry import SYSTEM_CLOCK, in_parallel, patiently, wait_until
+from gpufleet.clouds.retry import patiently
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring, Route, stack_key
 from gpufleet.model.cloud import Account, Machine, Ref
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Answer, Node, Silence
 from gpufleet.model.orders import Bought, Order
-from gpufleet.planning.nodes.discovery import cloud_route, has_ended
+from gpufleet.parallel import in_parallel
+from gpufleet.planning.nodes.discovery import has_ended
+from gpufleet.planning.nodes.routes import cloud_route
 from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
 from gpufleet.resources.support.cleanup import end_nodes, sweep
 from gpufleet.resources.support.session import Clouds, cloud_of
@@ -102,7 +105,7 @@ def _with_jump_checked(account: Account, keys: Keyring, timeouts: Timeouts) -> A
     """Behind a jump host that doesn't work, every node would be bought, waited for and given back."""
     if account.jump is None:
         return account
-    from gpufleet.hosts.transport import open_transport
+    from gpufleet.hosts.connect import open_transport
 
     try:
         with open_transport(Route(account.jump), keys, timeouts.connect) as transport:

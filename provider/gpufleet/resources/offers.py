@@ -7,19 +7,22 @@ from functools import partial
 from itertools import compress
 from pathlib import Path
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds import teardown
 from gpufleet.clouds.catalog.search import reservation_warnings
 from gpufleet.clouds.catalog.source import Shop
 from gpufleet.clouds.errors import AccessDenied, CloudError
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.clouds.retry import SYSTEM_CLOCK, in_parallel, patiently
+from gpufleet.clouds.retry import patiently
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import Decision, Territory
 from gpufleet.model.cloud import RETAIN_TAG, Account
 from gpufleet.model.desired import Timeouts, Wants
+from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.plan import Situation, decide
 from gpufleet.planning.capacity.regions import accounts_in_use, with_territories
-from gpufleet.planning.capacity.termination import ended_by_offers, unschedulable
+from gpufleet.planning.capacity.termination import ended_by_offers
+from gpufleet.planning.jobs.plan import unschedulable_errors
 from gpufleet.planning.nodes.discovery import has_ended
 from gpufleet.planning.volumes.protection import unprotected
 from gpufleet.resources.declared import is_declared
@@ -69,7 +72,7 @@ class OffersProvider(Provider[OffersArgs]):
         decision = decide(
             Situation(wants, previous, observation, args.owner, args.fleet_envs, now), shop.search
         )
-        if faults := unschedulable(decision.unplaced):
+        if faults := unschedulable_errors(decision.unplaced):
             raise GpufleetError("\n".join([*faults, *decision.warnings]))
         endings = [
             warning

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds import teardown
-from gpufleet.clouds.retry import SYSTEM_CLOCK
 from gpufleet.model.cloud import Account, Ref
 from gpufleet.model.desired import Timeouts
 from gpufleet.resources.declared import declare, is_declared

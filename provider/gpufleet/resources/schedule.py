@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gpufleet.clouds.retry import SYSTEM_CLOCK, in_parallel
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.probe import survey
 from gpufleet.hosts.shim_client import ShimClient
@@ -10,8 +10,8 @@ from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Silence
 from gpufleet.model.runs import Mount, Timetable
-from gpufleet.planning.capacity.termination import unschedulable
-from gpufleet.planning.jobs.plan import Agenda, make_timetable, nodes_to_ask
+from gpufleet.parallel import in_parallel
+from gpufleet.planning.jobs.plan import Agenda, make_timetable, nodes_to_ask, unschedulable_errors
 from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
 from gpufleet.resources.support.observe import find_disks
 from gpufleet.resources.support.session import Clouds
@@ -42,7 +42,7 @@ class ScheduleProvider(Provider[ScheduleArgs]):
             if isinstance(sighting := sightings.get(node.place), Silence) and sighting.stops_deploy(node)
         ]
         timetable = make_timetable(agenda, previous, sightings, SYSTEM_CLOCK.now())
-        if faults := faults or unschedulable(timetable.unplaced):
+        if faults := faults or unschedulable_errors(timetable.unplaced):
             raise GpufleetError("\n".join(faults))
         return {"decision": pack(timetable)}
 

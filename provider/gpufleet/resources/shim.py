@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from gpufleet.hosts.probe import sight
 from gpufleet.model.nodes import Answer, holder
-from gpufleet.planning.nodes.discovery import keeping_pins
+from gpufleet.planning.nodes.routes import keeping_pins
 from gpufleet.resources.declared import declare, is_declared
 from gpufleet.resources.support.base import Props, Provider, Resource, pack
 from gpufleet.resources.support.shim_access import Address, clean_up, visit

@@ -5,13 +5,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds import teardown
 from gpufleet.clouds.errors import CloudError
 from gpufleet.clouds.launch.state import Site
-from gpufleet.clouds.retry import SYSTEM_CLOCK, in_parallel, patiently
+from gpufleet.clouds.retry import patiently
 from gpufleet.model.capacity import Decision
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Wants
+from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.termination import ended_by_offers
 from gpufleet.planning.nodes.discovery import has_ended
 from gpufleet.resources.support.base import say

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.disks import delete_disk
 from gpufleet.clouds.errors import InUse
-from gpufleet.clouds.retry import SYSTEM_CLOCK, patiently
+from gpufleet.clouds.retry import patiently
 from gpufleet.errors import GpufleetError
 from gpufleet.model import desired
 from gpufleet.model.cloud import Account, Disk, DiskRequest

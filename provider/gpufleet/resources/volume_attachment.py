@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.disks import attach
-from gpufleet.clouds.retry import SYSTEM_CLOCK
 from gpufleet.hosts.errors import HostError
 from gpufleet.model.cloud import Attachment, Ref
 from gpufleet.model.tasks import VolumeMount

@@ -9,8 +9,8 @@ from gpufleet.model.desired import Wants
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import NewDisk, Timetable
 from gpufleet.planning.capacity.plan import Situation, decide
-from gpufleet.planning.capacity.provisioning import Search
 from gpufleet.planning.jobs.snapshot import mounts_of, multi_attach
+from gpufleet.planning.offers.filter import SearchOffers
 from gpufleet.spec.unknown import UNKNOWN
 from gpufleet.views import outputs
 
@@ -22,7 +22,7 @@ class Forecast:
     outputs: outputs.Outputs
 
 
-def forecast(wants: Wants, hosts: Sequence[Node], search: Search, now: float) -> Forecast:
+def forecast(wants: Wants, hosts: Sequence[Node], search: SearchOffers, now: float) -> Forecast:
     """Offers' own placements stand in for Schedule's, which saves solving the stack twice."""
     # A disk that is given by its id can't be looked up, just as one whose id a preview doesn't know yet.
     unseen = tuple(replace(v, volume_id=UNKNOWN) if v.volume_id else v for v in wants.volumes)

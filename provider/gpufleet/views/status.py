@@ -16,7 +16,7 @@ from gpufleet.planning.jobs.plan import Agenda
 from gpufleet.planning.jobs.reconcile import Ledger, reconcile
 from gpufleet.planning.jobs.snapshot import hosts_of
 from gpufleet.planning.nodes import status
-from gpufleet.planning.nodes.discovery import keeping_pins
+from gpufleet.planning.nodes.routes import keeping_pins
 from gpufleet.scheduler.blocks import busy_blocks
 from gpufleet.views import outputs
 

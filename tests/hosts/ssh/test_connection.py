@@ -9,11 +9,11 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
+from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.errors import HostError, HostKeyChanged, KeyRefused, Unreachable
 from gpufleet.hosts.ssh.jumps import JumpPool
 from gpufleet.hosts.ssh.keys import find_public_key, fingerprint
 from gpufleet.hosts.ssh.transport import SshTransport
-from gpufleet.hosts.transport import open_transport
 from gpufleet.model.access import Route, stack_key
 from tests.rigs.latency import Relay
 from tests.rigs.processes import wait_until

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpufleet.errors import GpufleetError
+from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.ssh import keys
 from gpufleet.hosts.ssh.logins import Logins
-from gpufleet.hosts.transport import open_transport
 from gpufleet.model.access import Hop, Route
 from gpufleet.spec import UNKNOWN
 from gpufleet.spec.login import Login

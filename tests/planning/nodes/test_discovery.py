@@ -10,7 +10,8 @@ from gpufleet.model.desired import HostFleet, OwnHost
 from gpufleet.model.hardware import HostFacts, Shape
 from gpufleet.model.nodes import Node
 from gpufleet.planning.jobs.snapshot import total_blocks
-from gpufleet.planning.nodes.discovery import internal_ip, own_nodes
+from gpufleet.planning.nodes.discovery import own_nodes
+from gpufleet.planning.nodes.routes import internal_ip
 from gpufleet.spec import UNKNOWN
 
 

@@ -5,7 +5,8 @@ import pytest
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Disk, Ref
 from gpufleet.model.desired import Volume
-from gpufleet.planning.volumes.protection import tagged_disk, unprotected, volume_faults
+from gpufleet.planning.volumes.discovery import tagged_disk
+from gpufleet.planning.volumes.protection import unprotected, volume_faults
 from gpufleet.spec.unknown import UNKNOWN
 
 DATA = Volume("data", "aws", "east", size_gb=20)

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpufleet.clock import SYSTEM_CLOCK, Clock
 from gpufleet.clouds.catalog.parse import MOST_BYTES, read_offers
-from gpufleet.clouds.retry import SYSTEM_CLOCK, Clock, in_parallel
 from gpufleet.errors import GpufleetError
 from gpufleet.model.offers import Offer
+from gpufleet.parallel import in_parallel
 
 FRESH_SECONDS = 6 * 3600
 DOWNLOAD_TIMEOUT = 10

@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from gpufleet.clock import SYSTEM_CLOCK, Clock
 from gpufleet.clouds.catalog.fetch import Catalog
 from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown
 from gpufleet.clouds.protocol import Market
-from gpufleet.clouds.retry import SYSTEM_CLOCK, Clock, in_parallel, patiently
+from gpufleet.clouds.retry import patiently
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.offers import Offer, Reservation
+from gpufleet.parallel import in_parallel
 from gpufleet.planning.offers import reservations as rules
 from gpufleet.planning.offers.filter import (
     OfferSearch,

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from gpufleet.clock import Clock
 from gpufleet.clouds.catalog.fetch import Catalog, load_catalog
 from gpufleet.clouds.catalog.search import find_offers
 from gpufleet.clouds.protocol import Market
-from gpufleet.clouds.retry import Clock
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import CloudFleet

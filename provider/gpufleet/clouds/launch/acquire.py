@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from gpufleet.clock import wait_until
 from gpufleet.clouds.errors import CloudError, NoCapacity, NoQuota, OutcomeUnknown, TokenSpent
 from gpufleet.clouds.launch.rollback import drop, end
 from gpufleet.clouds.launch.state import VISIBLE_SECONDS, Run, site_of
-from gpufleet.clouds.retry import patiently, wait_until
+from gpufleet.clouds.retry import patiently
 from gpufleet.model.cloud import LaunchRequest, Machine, Ref
 from gpufleet.planning.capacity.failover import (
     Attempt,

@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+from gpufleet.clock import poll_pause
 from gpufleet.clouds.errors import CloudError, InUse, NoCapacity
 from gpufleet.clouds.launch.rollback import drop, end
 from gpufleet.clouds.launch.state import VISIBLE_SECONDS, Node, Run, Site, site_of
-from gpufleet.clouds.retry import in_parallel, patiently, poll_pause
+from gpufleet.clouds.retry import patiently
 from gpufleet.model.cloud import Machine
 from gpufleet.model.nodes import Silence
 from gpufleet.model.requirements import RetryEvent
+from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.failover import Place, describe_nodes
 
 NEVER_SEEN_SECONDS = 120

@@ -3,18 +3,20 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from gpufleet.clock import Clock
 from gpufleet.clouds.errors import AccessDenied, CloudError, NoCapacity
 from gpufleet.clouds.launch.acquire import Buyer
 from gpufleet.clouds.launch.boot import wait_for_boots
 from gpufleet.clouds.launch.rollback import clear_helpers, end_strays, give_back
 from gpufleet.clouds.launch.state import Probe, Run, Site
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.clouds.retry import Clock, in_parallel, patiently
+from gpufleet.clouds.retry import patiently
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.orders import Bought, Order
 from gpufleet.model.requirements import Retry
+from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.failover import Place, is_filled, next_attempts, places, pool_of, untried
 
 FIRST_RETRY_PAUSE = 15

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from gpufleet.clock import wait_until
 from gpufleet.clouds.errors import CloudError
 from gpufleet.clouds.launch.state import VISIBLE_SECONDS, Node, Run, Site, site_of
-from gpufleet.clouds.retry import in_parallel, patiently, wait_until
+from gpufleet.clouds.retry import patiently
 from gpufleet.clouds.teardown import delete_group, terminate, tidy
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Machine
+from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.failover import describe_nodes
 
 

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from gpufleet.clock import Clock
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.clouds.retry import Clock, in_parallel, patiently
+from gpufleet.clouds.retry import patiently
 from gpufleet.model.access import Route
 from gpufleet.model.cloud import Account, Machine, Ref
 from gpufleet.model.desired import Timeouts
@@ -13,6 +14,7 @@ from gpufleet.model.hardware import HostFacts
 from gpufleet.model.nodes import Silence
 from gpufleet.model.orders import Order
 from gpufleet.model.requirements import RetryEvent
+from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.failover import Place, Pool, Standing
 
 Contact = tuple[Route, HostFacts]

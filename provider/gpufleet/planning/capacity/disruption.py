@@ -1,104 +1,20 @@
 """What became of the stack's nodes since the last decision, and which of them must go."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from gpufleet.errors import GpufleetError
-from gpufleet.model.capacity import Decision, FleetMemory
-from gpufleet.model.desired import CloudFleet
+from gpufleet.model.capacity import FleetMemory, Observation
+from gpufleet.model.desired import CloudFleet, Timeouts
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run
+from gpufleet.model.tasks import HostReport
 from gpufleet.planning.capacity.inputs import Situation
 from gpufleet.planning.capacity.regions import is_configured
-from gpufleet.planning.nodes import status
-from gpufleet.planning.nodes.discovery import internal_ip
-from gpufleet.spec.unknown import is_unknown
-
-
-def observed_nodes(situation: Situation) -> tuple[list[Node], dict[str, Run]]:
-    """Also the runs as the nodes show them, so that a job's outcome outlives its node."""
-    wants, observation = situation.wants, situation.observation
-    own = {host.route.identity: (fleet, host) for fleet in wants.host_fleets for host in fleet.hosts}
-    known = {node.place for node in situation.previous.nodes}
-    nodes = []
-    for listed in observation.nodes:
-        node = status.observed(
-            listed,
-            observation.sightings.get(listed.place),
-            owner=situation.owner,
-            version=observation.shim_version,
-            timeouts=wants.timeouts,
-            now=situation.now,
-        )
-        if node.place in own:
-            fleet, host = own[node.place]
-            node = replace(node, internal_ip=internal_ip(node, fleet, host.internal_ip))
-        elif node.status == "terminated" and node.place not in known and not _was_preempted(node):
-            node = replace(node, reason="given back by a launch that failed, or terminated outside gpufleet")
-        nodes.append(node)
-    ledger = situation.ledger([n for n in nodes if not status.is_leaving(n)], situation.previous.runs)
-    runs = {**situation.previous.runs, **ledger.runs}
-    held = {rank.place: run.job for run in ledger.runs.values() if not run.finished for rank in run.ranks}
-    _refuse_new_logins(situation.previous, nodes)
-    # A job that was placed and has not been seen since may be on any node that now fails to answer.
-    unseen = wants.jobs_elsewhere or any(runs[job.name].forecast for job in wants.jobs if job.name in runs)
-    silent_before = {node.place for node in situation.previous.nodes if node.unreachable_since is not None}
-    for number, node in enumerate(nodes):
-        if not node.machine or status.is_leaving(node):
-            continue
-        if node.unreachable_since is not None and node.place not in silent_before:
-            busy = unseen or node.status == "busy" or node.place in held
-            nodes[number] = replace(node, status="busy" if busy else "idle")
-        elif node.status == "idle" and node.place in held:  # its own rank has ended, but not the job
-            nodes[number] = replace(node, status="busy", reason=f"holds {held[node.place]}")
-    return nodes, runs
-
-
-def _refuse_new_logins(previous: Decision, nodes: Sequence[Node]) -> None:
-    """The shim lives in its user's home, so another user would find no job and start it a second time."""
-    held = {rank.place: run.job for run in previous.runs.values() if not run.finished for rank in run.ranks}
-    users = {
-        node.place: node.route.target.user for node in previous.nodes if node.route and node.route.target
-    }
-    for node in nodes:
-        user = node.route.target.user if node.route and node.route.target else None
-        if (
-            not node.machine
-            and node.place in held
-            and users.get(node.place, user) != user
-            and not is_unknown(user)
-        ):
-            raise GpufleetError(
-                f"fleets.{node.fleet}: {node.place} runs job {held[node.place]} as {users[node.place]}, so "
-                f"its `user` can't become {user}. First run an `up` with its jobs finished or removed."
-            )
-
-
-def _was_preempted(node: Node) -> bool:
-    return node.machine is not None and node.machine.preempted
-
-
-def fleet_memory(fleet: CloudFleet, previous: Decision, nodes: Sequence[Node]) -> FleetMemory:
-    memory = previous.fleets.get(fleet.name, FleetMemory())
-    order = previous.orders.get(fleet.name)
-    # A smaller target counts as carried out only once the nodes that it released are gone.
-    released = {node.place for node in previous.leaving if node.fleet == fleet.name}
-    shrank = (memory.ordered_target or 0) < (memory.target or 0)
-    unfinished = shrank and any(node.place in released and not status.is_leaving(node) for node in nodes)
-    reached = memory.target if unfinished else memory.ordered_target
-    if order is None:
-        return replace(memory, target=reached) if shrank else memory
-    arrived = {
-        node.machine.slot
-        for node in nodes
-        if node.machine and node.fleet == fleet.name and node.machine.ref not in order.existing
-    }
-    complete = all(slot in arrived for batch in order.batches for slot in batch.slots)
-    return FleetMemory(
-        target=reached if arrived else memory.target,
-        # While a machine may exist unseen, the same order must make the same tokens.
-        generation=memory.generation + complete,
-    )
+from gpufleet.planning.nodes.discovery import node_order
+from gpufleet.planning.nodes.status import is_leaving
+from gpufleet.planning.offers.filter import unmet
+from gpufleet.text import span_of_time
 
 
 def judged(situation: Situation, runs: Mapping[str, Run], memory: Mapping[str, FleetMemory]) -> list[Node]:
@@ -110,18 +26,18 @@ def judged(situation: Situation, runs: Mapping[str, Run], memory: Mapping[str, F
     live: dict[str, list[Node]] = {fleet.name: [] for fleet in wants.cloud_fleets}
     nodes = []
     for node in situation.observation.nodes:
-        if not node.machine or status.is_leaving(node):
+        if not node.machine or is_leaving(node):
             nodes.append(node)
         elif node.fleet not in live:
-            nodes.append(status.leave(node, "its fleet was removed"))
+            nodes.append(leave(node, "its fleet was removed"))
         elif not is_configured(wants, node.backend, node.machine.ref.region):
             where = f"{node.backend} {node.machine.ref.region}"
-            nodes.append(status.leave(node, f"{where} is no longer in gpufleet:backends"))
+            nodes.append(leave(node, f"{where} is no longer in gpufleet:backends"))
         else:
             live[node.fleet].append(node)
     for fleet in wants.cloud_fleets:
         reached = memory[fleet.name].target
-        nodes += status.judge_fleet(
+        nodes += judge_fleet(
             fleet,
             live[fleet.name],
             situation.observation,
@@ -131,3 +47,105 @@ def judged(situation: Situation, runs: Mapping[str, Run], memory: Mapping[str, F
             now=situation.now,
         )
     return nodes
+
+
+def leave(node: Node, reason: str) -> Node:
+    return replace(node, status="terminating", reason=reason)
+
+
+def judge_fleet(
+    fleet: CloudFleet,
+    nodes: Sequence[Node],
+    observation: Observation,
+    *,
+    shrink_to: int | None,
+    priorities: Mapping[str, int],
+    timeouts: Timeouts,
+    now: float,
+) -> list[Node]:
+    """The fleet's live nodes, with those that must go marked. Idle ones are judged after jobs are placed.
+
+    `priorities` has the highest priority among the jobs on each busy node, by place.
+    """
+    others_answer = any(node.reachable and node.machine for node in observation.nodes)
+    judged = [_judge(fleet, node, observation, others_answer, timeouts, now) for node in nodes]
+    # The most worth keeping come first.
+    judged.sort(key=lambda node: _worth(node, priorities))
+    staying: dict[str, Node] = {}
+    reasons: dict[str, str] = {}
+    for node in judged:
+        if not is_leaving(node) and staying.setdefault(node.name, node) is not node:
+            reasons[node.place] = "a second machine of this name, left by an interrupted run"
+    kept = list(staying.values())
+    if fleet.cluster and kept:
+        sites = defaultdict(list)
+        for node in kept:
+            sites[_site(node)].append(node)
+        cluster = max(sites.values(), key=lambda site: (sum(n.status == "busy" for n in site), len(site)))
+        reasons |= {
+            n.place: "it is not in the cluster's zone, type and group" for n in kept if n not in cluster
+        }
+        kept = cluster
+    shrink_to = shrink_to if fleet.target_given else None
+    for position, node in enumerate(kept):
+        if fleet.max is not None and position >= fleet.max:
+            reasons[node.place] = f"the fleet shrinks to {fleet.max}"
+        elif shrink_to is not None and position >= shrink_to and node.status != "busy" and not node.stopped:
+            reasons[node.place] = f"nodes.target is now {shrink_to}"
+    return sorted((leave(n, reasons[n.place]) if n.place in reasons else n for n in judged), key=node_order)
+
+
+def _judge(
+    fleet: CloudFleet,
+    node: Node,
+    observation: Observation,
+    others_answer: bool,
+    timeouts: Timeouts,
+    now: float,
+) -> Node:
+    assert node.machine and node.offer
+    if fault := unmet(fleet, node.offer, node.machine):
+        return leave(node, f"it no longer meets its fleet's spec: {fault}")
+    if node.unreachable_since is None or now - node.unreachable_since < timeouts.unreachable:
+        return node
+    silent = f"unreachable for over {span_of_time(timeouts.unreachable)}"
+    if node.machine.ref in observation.impaired:
+        return leave(node, f"{silent}, and the cloud reports it impaired")
+    # Without both of these, the fault may lie in the deployer's own network.
+    if node.status != "busy" and others_answer:
+        return leave(node, f"{silent} with no job, while other nodes answer")
+    return node
+
+
+def _worth(node: Node, priorities: Mapping[str, int]) -> tuple[bool, int, bool, bool, int, float]:
+    assert node.machine
+    broken = node.reachable is False or node.health == "failure"
+    return (
+        node.status != "busy",
+        -priorities.get(node.place, 0),
+        not node.stopped,  # somebody stopped it to keep its disk
+        broken,
+        node.machine.slot,
+        -node.machine.launched_at,
+    )
+
+
+def _site(node: Node) -> tuple[object, ...]:
+    assert node.machine
+    ref = node.machine.ref
+    return ref.backend, ref.region, ref.zone, node.machine.offer_key, node.machine.group
+
+
+def idle_too_long(fleet: CloudFleet, node: Node, report: HostReport | None) -> bool:
+    """The host's own clock measures this, so neither skew nor the time between deploys matters."""
+    if fleet.idle_duration is None or report is None or node.status != "idle":
+        return False
+    return report.idle_seconds >= fleet.idle_duration
+
+
+def expire(fleet: CloudFleet, nodes: Sequence[Node], expired: Collection[str], floor: int) -> list[Node]:
+    """The expired nodes that go, so that at least `floor` of `nodes` stay."""
+    spare = [node for node in reversed(nodes) if node.place in expired]
+    spare.sort(key=lambda node: (node.health != "failure", -node.price))
+    limit = span_of_time(fleet.idle_duration or 0)
+    return [leave(node, f"idle for over {limit}") for node in spare[: max(0, len(nodes) - floor)]]

@@ -10,10 +10,12 @@ from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node, report_of
 from gpufleet.model.placement import Problem, Solution
 from gpufleet.model.runs import Run
-from gpufleet.planning.capacity import disruption, provisioning
+from gpufleet.planning.capacity import provisioning
 from gpufleet.planning.capacity.budget import check_budget
+from gpufleet.planning.capacity.disruption import expire, idle_too_long, judged, leave
 from gpufleet.planning.capacity.inputs import Situation
-from gpufleet.planning.capacity.provisioning import Demand, Search
+from gpufleet.planning.capacity.provisioning import Demand
+from gpufleet.planning.capacity.refresh import fleet_memory, observed_nodes
 from gpufleet.planning.capacity.termination import early_releases, freed_machines, slots_to_release
 from gpufleet.planning.capacity.warnings import advice, host_faults
 from gpufleet.planning.jobs.reconcile import Ledger
@@ -25,8 +27,9 @@ from gpufleet.planning.jobs.snapshot import (
     new_runs,
     sites_of,
 )
-from gpufleet.planning.nodes import status
 from gpufleet.planning.nodes.discovery import node_order
+from gpufleet.planning.nodes.status import history, is_leaving
+from gpufleet.planning.offers.filter import SearchOffers
 from gpufleet.planning.volumes.protection import volume_faults
 from gpufleet.planning.volumes.zones import spare_zones
 from gpufleet.scheduler import solve
@@ -42,15 +45,15 @@ class _Plan:
     warnings: list[str]
 
 
-def decide(situation: Situation, search: Search) -> Decision:
+def decide(situation: Situation, search: SearchOffers) -> Decision:
     """Raises a GpufleetError for what must fail a preview. Unschedulable jobs are left to the caller."""
     wants, previous, observation = situation.wants, situation.previous, situation.observation
     _refuse(volume_faults(wants.volumes, previous.volumes, observation.disks, previous.disks))
 
-    seen, runs = disruption.observed_nodes(situation)
+    seen, runs = observed_nodes(situation)
     situation = replace(situation, observation=replace(observation, nodes=tuple(seen)))
-    memory = {fleet.name: disruption.fleet_memory(fleet, previous, seen) for fleet in wants.cloud_fleets}
-    nodes = disruption.judged(situation, runs, memory)
+    memory = {fleet.name: fleet_memory(fleet, previous, seen) for fleet in wants.cloud_fleets}
+    nodes = judged(situation, runs, memory)
     _refuse(host_faults(wants, nodes, observation.sightings))
 
     plan = _plan(situation, nodes, runs, memory, search)
@@ -76,10 +79,10 @@ def _plan(
     nodes: Sequence[Node],
     runs: Mapping[str, Run],
     memory: Mapping[str, FleetMemory],
-    search: Search,
+    search: SearchOffers,
 ) -> _Plan:
     wants, observation = situation.wants, situation.observation
-    kept = [node for node in nodes if not status.is_leaving(node)]
+    kept = [node for node in nodes if not is_leaving(node)]
     ledger = situation.ledger(kept, runs)
     demands = [
         Demand(
@@ -110,7 +113,7 @@ def _plan(
 
 
 def _shop(
-    plan: _Plan, problem: Problem, freed: Sequence[Machine], search: Search, situation: Situation
+    plan: _Plan, problem: Problem, freed: Sequence[Machine], search: SearchOffers, situation: Situation
 ) -> _Plan:
     buyers = [demand for demand in plan.demands if demand.missing or (problem.jobs and demand.fleet.shim)]
     searches = [search(demand.fleet, freed) for demand in buyers]
@@ -154,9 +157,9 @@ def _expired(situation: Situation, plan: _Plan) -> dict[str, Node]:
             node.place
             for node in demand.kept
             if node.name not in wanted
-            and status.idle_too_long(demand.fleet, node, report_of(node, situation.observation.sightings))
+            and idle_too_long(demand.fleet, node, report_of(node, situation.observation.sightings))
         }
-        leaving += status.expire(demand.fleet, demand.kept, expired, demand.floor)
+        leaving += expire(demand.fleet, demand.kept, expired, demand.floor)
     return {node.place: node for node in leaving}
 
 
@@ -165,15 +168,15 @@ def _decision(
     nodes: Sequence[Node],
     plan: _Plan,
     memory: Mapping[str, FleetMemory],
-    search: Search,
+    search: SearchOffers,
 ) -> Decision:
     wants, previous, solution = situation.wants, situation.previous, plan.solution
     fleets = {fleet.name: fleet for fleet in wants.cloud_fleets}
-    kept = [node for node in nodes if not status.is_leaving(node)]
+    kept = [node for node in nodes if not is_leaving(node)]
     planned = [provisioning.planned_node(purchase, fleets[purchase.fleet]) for purchase in solution.purchases]
-    leaving = [node for node in nodes if status.is_leaving(node)]
+    leaving = [node for node in nodes if is_leaving(node)]
     listed = {node.place for node in nodes}
-    removed = [status.leave(n, "removed from the stack") for n in previous.nodes if n.place not in listed]
+    removed = [leave(n, "removed from the stack") for n in previous.nodes if n.place not in listed]
 
     tenants: dict[str, list[Job]] = {}
     for job in plan.ledger.waiting:
@@ -208,5 +211,5 @@ def _decision(
         disks=disks,
         spare_zones=spare_zones(wants, disks, [*kept, *planned], search),
         fleets=remembered,
-        events=status.history(previous.events, before, [*nodes, *removed, *planned], situation.now),
+        events=history(previous.events, before, [*nodes, *removed, *planned], situation.now),
     )

@@ -1,22 +1,20 @@
 """What each cloud fleet may buy, and the orders for what the scheduler chose."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpufleet.errors import GpufleetError
-from gpufleet.model.cloud import Account, Machine
+from gpufleet.model.cloud import Account
 from gpufleet.model.desired import CloudFleet, Job
 from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
 from gpufleet.model.orders import Bought, Order
 from gpufleet.model.placement import Pool, Purchase
 from gpufleet.planning.capacity.batching import batches_of
-from gpufleet.planning.nodes.discovery import bought_as, cloud_route, in_fleet, node_order
+from gpufleet.planning.nodes.discovery import bought_as, in_fleet, node_order
+from gpufleet.planning.nodes.routes import cloud_route
 from gpufleet.planning.offers.filter import OfferSearch
 from gpufleet.text import some
-
-# The offers for a fleet, given the machines whose reservation slots are about to be free.
-Search = Callable[[CloudFleet, Sequence[Machine]], OfferSearch]
 
 
 @dataclass(frozen=True)

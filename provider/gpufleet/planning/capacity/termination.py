@@ -7,13 +7,13 @@ reservation slot, or when its region is about to be swept.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from gpufleet.model.capacity import Decision, Territory
 from gpufleet.model.cloud import Machine
 from gpufleet.model.desired import Wants
 from gpufleet.model.nodes import Node
-from gpufleet.model.placement import Purchase, Unplaced
+from gpufleet.model.placement import Purchase
 from gpufleet.planning.offers.reservations import holds
 from gpufleet.text import some
 
@@ -87,11 +87,3 @@ def _freed(nodes: Sequence[Node]) -> list[Node]:
 
 def _alive(decision: Decision) -> list[Node]:
     return [node for node in decision.leaving if node.machine and node.status == "terminating"]
-
-
-def unschedulable(unplaced: Mapping[str, Unplaced]) -> list[str]:
-    return [
-        f"jobs.{job} fits nothing that the stack has or may buy: {why.reason}"
-        for job, why in unplaced.items()
-        if why.status == "unschedulable"
-    ]

@@ -17,9 +17,10 @@ from gpufleet.planning.jobs.snapshot import (
     new_runs,
     sites_of,
 )
-from gpufleet.planning.nodes.discovery import keeping_pins
+from gpufleet.planning.nodes.routes import keeping_pins
 from gpufleet.planning.nodes.status import answered
-from gpufleet.planning.volumes.attachments import Holdings, new_disks
+from gpufleet.planning.volumes.attachments import Holdings
+from gpufleet.planning.volumes.zones import new_disks
 from gpufleet.scheduler import solve
 from gpufleet.scheduler.blocks import busy_blocks
 
@@ -167,3 +168,11 @@ def _notes(ledger: Ledger, started: Mapping[str, Run], unplaced: Mapping[str, Un
     if unplaced:
         notes.append("Pending jobs start at the next `pulumi up` that finds room for them.")
     return tuple(notes)
+
+
+def unschedulable_errors(unplaced: Mapping[str, Unplaced]) -> list[str]:
+    return [
+        f"jobs.{job} fits nothing that the stack has or may buy: {why.reason}"
+        for job, why in unplaced.items()
+        if why.status == "unschedulable"
+    ]

@@ -1,17 +1,12 @@
 """A node's status, and whether it stays: a function of its spec, what was observed and the time."""
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from gpufleet.model.capacity import Observation
-from gpufleet.model.desired import CloudFleet, Timeouts
+from gpufleet.model.desired import Timeouts
 from gpufleet.model.hardware import Shape
 from gpufleet.model.nodes import Answer, Event, Node, NodeStatus, Silence, holder
-from gpufleet.model.tasks import HostReport
-from gpufleet.planning.nodes.discovery import has_ended, node_order
-from gpufleet.planning.offers.filter import unmet
-from gpufleet.text import span_of_time
+from gpufleet.planning.nodes.discovery import has_ended
 
 MAX_EVENTS = 200
 # ECC and firmware take up to this much of the memory that a GPU is sold with.
@@ -79,110 +74,8 @@ def gpu_shortfall(promised: Shape, found: Shape) -> str | None:
     return None
 
 
-def leave(node: Node, reason: str) -> Node:
-    return replace(node, status="terminating", reason=reason)
-
-
 def is_leaving(node: Node) -> bool:
     return node.status in ("terminating", "terminated")
-
-
-def judge_fleet(
-    fleet: CloudFleet,
-    nodes: Sequence[Node],
-    observation: Observation,
-    *,
-    shrink_to: int | None,
-    priorities: Mapping[str, int],
-    timeouts: Timeouts,
-    now: float,
-) -> list[Node]:
-    """The fleet's live nodes, with those that must go marked. Idle ones are judged after jobs are placed.
-
-    `priorities` has the highest priority among the jobs on each busy node, by place.
-    """
-    others_answer = any(node.reachable and node.machine for node in observation.nodes)
-    judged = [_judge(fleet, node, observation, others_answer, timeouts, now) for node in nodes]
-    # The most worth keeping come first.
-    judged.sort(key=lambda node: _worth(node, priorities))
-    staying: dict[str, Node] = {}
-    reasons: dict[str, str] = {}
-    for node in judged:
-        if not is_leaving(node) and staying.setdefault(node.name, node) is not node:
-            reasons[node.place] = "a second machine of this name, left by an interrupted run"
-    kept = list(staying.values())
-    if fleet.cluster and kept:
-        sites = defaultdict(list)
-        for node in kept:
-            sites[_site(node)].append(node)
-        cluster = max(sites.values(), key=lambda site: (sum(n.status == "busy" for n in site), len(site)))
-        reasons |= {
-            n.place: "it is not in the cluster's zone, type and group" for n in kept if n not in cluster
-        }
-        kept = cluster
-    shrink_to = shrink_to if fleet.target_given else None
-    for position, node in enumerate(kept):
-        if fleet.max is not None and position >= fleet.max:
-            reasons[node.place] = f"the fleet shrinks to {fleet.max}"
-        elif shrink_to is not None and position >= shrink_to and node.status != "busy" and not node.stopped:
-            reasons[node.place] = f"nodes.target is now {shrink_to}"
-    return sorted((leave(n, reasons[n.place]) if n.place in reasons else n for n in judged), key=node_order)
-
-
-def _judge(
-    fleet: CloudFleet,
-    node: Node,
-    observation: Observation,
-    others_answer: bool,
-    timeouts: Timeouts,
-    now: float,
-) -> Node:
-    assert node.machine and node.offer
-    if fault := unmet(fleet, node.offer, node.machine):
-        return leave(node, f"it no longer meets its fleet's spec: {fault}")
-    if node.unreachable_since is None or now - node.unreachable_since < timeouts.unreachable:
-        return node
-    silent = f"unreachable for over {span_of_time(timeouts.unreachable)}"
-    if node.machine.ref in observation.impaired:
-        return leave(node, f"{silent}, and the cloud reports it impaired")
-    # Without both of these, the fault may lie in the deployer's own network.
-    if node.status != "busy" and others_answer:
-        return leave(node, f"{silent} with no job, while other nodes answer")
-    return node
-
-
-def _worth(node: Node, priorities: Mapping[str, int]) -> tuple[bool, int, bool, bool, int, float]:
-    assert node.machine
-    broken = node.reachable is False or node.health == "failure"
-    return (
-        node.status != "busy",
-        -priorities.get(node.place, 0),
-        not node.stopped,  # somebody stopped it to keep its disk
-        broken,
-        node.machine.slot,
-        -node.machine.launched_at,
-    )
-
-
-def _site(node: Node) -> tuple[object, ...]:
-    assert node.machine
-    ref = node.machine.ref
-    return ref.backend, ref.region, ref.zone, node.machine.offer_key, node.machine.group
-
-
-def idle_too_long(fleet: CloudFleet, node: Node, report: HostReport | None) -> bool:
-    """The host's own clock measures this, so neither skew nor the time between deploys matters."""
-    if fleet.idle_duration is None or report is None or node.status != "idle":
-        return False
-    return report.idle_seconds >= fleet.idle_duration
-
-
-def expire(fleet: CloudFleet, nodes: Sequence[Node], expired: Collection[str], floor: int) -> list[Node]:
-    """The expired nodes that go, so that at least `floor` of `nodes` stay."""
-    spare = [node for node in reversed(nodes) if node.place in expired]
-    spare.sort(key=lambda node: (node.health != "failure", -node.price))
-    limit = span_of_time(fleet.idle_duration or 0)
-    return [leave(node, f"idle for over {limit}") for node in spare[: max(0, len(nodes) - floor)]]
 
 
 def history(

@@ -1,7 +1,7 @@
 """From catalog rows to the offers that a fleet may buy, with every rejection counted."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpufleet.model.cloud import Account, Machine
@@ -224,3 +224,7 @@ def _with_disk(fleet: CloudFleet) -> Step:
         return changed
 
     return step
+
+
+# The offers for a fleet, given the machines whose reservation slots are about to be free.
+SearchOffers = Callable[[CloudFleet, Sequence[Machine]], OfferSearch]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpufleet.model.cloud import Attachment, Disk
 from gpufleet.model.desired import Volume
 from gpufleet.model.nodes import Node, Sightings, report_of
-from gpufleet.model.runs import Mount, NewDisk
+from gpufleet.model.runs import Mount
 from gpufleet.text import some
 
 Mounts = dict[tuple[str, str], Mount]  # by volume and place
@@ -104,39 +104,3 @@ class Holdings:
             return True
         seen = self._mounted.get(key)
         return seen is not None and seen.read_only == mount.read_only and not self._was_detached(key)
-
-
-def new_disks(
-    volumes: Sequence[Volume],
-    disks: Mapping[str, Disk],
-    users: Mapping[str, Node],
-    spare_zones: Mapping[str, str],
-    before: Mapping[str, NewDisk],
-) -> dict[str, NewDisk]:
-    """Where each volume is, or is to be made. One with no zone waits until it has a node in `users`."""
-    sites = {}
-    for volume in volumes:
-        name, node = volume.name, users.get(volume.name)
-        if disk := disks.get(name):
-            sites[name] = NewDisk(disk.ref.zone, disk.type, disk.ref.region)
-        elif node and node.offer:
-            kind = volume.type or next(iter(node.offer.disk_types or ()), None)
-            sites[name] = NewDisk(node.zone or "", kind, volume.region)
-        elif volume.zone or volume.volume_id or name in spare_zones:
-            sites[name] = NewDisk(volume.zone or spare_zones.get(name, ""), volume.type, volume.region)
-        elif name in before and before[name].region == volume.region:
-            # It may exist unlisted as yet, and must not drop out of the state.
-            sites[name] = replace(before[name], type=volume.type or before[name].type)
-    return sites
-
-
-def zones_beside(
-    spare_zones: Mapping[str, str], volumes: Sequence[Volume], nodes: Sequence[Node]
-) -> dict[str, str]:
-    """For volumes that no job uses. A launch may have failed over from the zone that Offers planned."""
-    zones = {(node.ref.backend, node.ref.region): node.ref.zone for node in reversed(nodes) if node.ref}
-    return {
-        volume.name: zones.get((volume.backend, volume.region), spare_zones[volume.name])
-        for volume in volumes
-        if volume.name in spare_zones
-    }

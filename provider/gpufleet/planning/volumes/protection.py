@@ -1,46 +1,11 @@
 """Which disk a volume is, and the edits of volumes that are refused because they would lose data."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
-from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import VOLUME_TAG, Disk
 from gpufleet.model.desired import Volume
-from gpufleet.model.nodes import Node, Sightings, report_of
-from gpufleet.spec.unknown import holds_unknown, is_unknown
-
-
-def can_be_looked_up(volume: Volume) -> bool:
-    return not holds_unknown([volume.backend, volume.region, volume.volume_id])
-
-
-def tagged_disk(name: str, listed: Sequence[Disk]) -> Disk | None:
-    """A copy, as from a backup, can carry a disk's tags. A guess between the two could be the stale one."""
-    disks = [disk for disk in listed if disk.name == name]
-    if len(disks) > 1:
-        ids = " and ".join(sorted(disk.ref.id for disk in disks))
-        raise GpufleetError(
-            f"volumes.{name}: {ids} each carry its tags. Take the tag {VOLUME_TAG} off the copy."
-        )
-    return disks[0] if disks else None
-
-
-def with_holders(name: str, disk: Disk, nodes: Sequence[Node], sightings: Sightings, owner: str) -> Disk:
-    # Azure gives one id back in varying letter case.
-    ours = {node.machine.ref.id.lower() for node in nodes if node.machine and not node.bare}
-    strangers = [
-        attachment.machine.id or "another machine"
-        for attachment in disk.attachments
-        if attachment.machine.id.lower() not in ours
-    ]
-    writers = [
-        node.name
-        for node in nodes
-        if (report := report_of(node, sightings))
-        for mount in report.mounts
-        if (mount.owner, mount.volume) == (owner, name) and not mount.read_only
-    ]
-    return replace(disk, strangers=tuple(sorted(strangers)), writers=tuple(writers))
+from gpufleet.planning.volumes.discovery import can_be_looked_up
+from gpufleet.spec.unknown import is_unknown
 
 
 def unprotected(volumes: Sequence[Volume], disks: Mapping[str, Disk]) -> list[Disk]:

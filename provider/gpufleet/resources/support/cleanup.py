@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds import teardown
-from gpufleet.clouds.retry import SYSTEM_CLOCK, in_parallel
 from gpufleet.model.access import Keyring
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Node, holder
+from gpufleet.parallel import in_parallel
 from gpufleet.resources.support.base import say
 from gpufleet.resources.support.session import cloud_of
 from gpufleet.text import some

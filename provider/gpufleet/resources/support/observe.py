@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
+from gpufleet.clock import Clock
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.clouds.retry import Clock, in_parallel, patiently
+from gpufleet.clouds.retry import patiently
 from gpufleet.model.access import Keyring
 from gpufleet.model.capacity import Decision, Observation
 from gpufleet.model.cloud import Account, Disk, Machine, Ref
 from gpufleet.model.desired import Volume, Wants
 from gpufleet.model.nodes import Node, Sightings, Silence
+from gpufleet.parallel import in_parallel
 from gpufleet.planning.nodes import discovery
-from gpufleet.planning.volumes.protection import can_be_looked_up, tagged_disk, with_holders
+from gpufleet.planning.volumes.discovery import can_be_looked_up, tagged_disk, with_holders
 from gpufleet.resources.volume import declare_volumes
 
 

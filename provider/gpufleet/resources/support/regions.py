@@ -3,8 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.errors import AccessDenied
-from gpufleet.clouds.retry import SYSTEM_CLOCK, patiently
+from gpufleet.clouds.retry import patiently
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import Decision, Territory
 from gpufleet.model.desired import Wants

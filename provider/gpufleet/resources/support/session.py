@@ -4,9 +4,10 @@ import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.protocol import Cloud
 from gpufleet.clouds.registry import connect
-from gpufleet.clouds.retry import SYSTEM_CLOCK, patiently
+from gpufleet.clouds.retry import patiently
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Account, Machine, Ref
 from gpufleet.model.codec import encode

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.disks import detach, is_attached
-from gpufleet.clouds.retry import SYSTEM_CLOCK
 from gpufleet.errors import GpufleetError
+from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.hosts.probe import sight
 from gpufleet.hosts.shim_client import ShimClient
-from gpufleet.hosts.transport import open_transport
 from gpufleet.model.access import Keyring, Route
 from gpufleet.model.cloud import Account, Ref
 from gpufleet.model.desired import Timeouts

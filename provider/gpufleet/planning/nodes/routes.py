@@ -1,0 +1,69 @@
+"""The address at which a node is reached, and the host keys that are pinned for it."""
+
+import ipaddress
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from gpufleet.errors import GpufleetError
+from gpufleet.model.access import Hop, Route, stack_key
+from gpufleet.model.cloud import Account, Machine
+from gpufleet.model.desired import HostFleet
+from gpufleet.model.nodes import Node
+
+
+def cloud_route(machine: Machine, account: Account) -> Route | None:
+    """A jump host, or an account without public addresses, reaches machines by their private ones."""
+    address = machine.public_ip if account.public_ips and not account.jump else machine.private_ip
+    address = address or (machine.private_ip if machine.state == "running" else None)
+    return Route(Hop(address, machine.user, key=stack_key(machine.owner)), account.jump) if address else None
+
+
+def known_pins(routes: Iterable[Route | None]) -> dict[str, str]:
+    pins = {}
+    for route in filter(None, routes):
+        if route.target and route.target.pinned_key:
+            pins[route.identity] = route.target.pinned_key
+        if route.jump and route.jump.pinned_key:
+            pins[Route(route.jump).identity] = route.jump.pinned_key
+    return pins
+
+
+def with_pins(route: Route, pins: Mapping[str, str]) -> Route:
+    return Route(
+        route.target and replace(route.target, pinned_key=pins.get(route.identity)),
+        route.jump and replace(route.jump, pinned_key=pins.get(Route(route.jump).identity)),
+    )
+
+
+def keeping_pins(route: Route | None, first: Route | None) -> Route | None:
+    """The route to a cloud node, with the host key that an earlier route to the same machine saw."""
+    if route and route.target and first and first.target and first.target.pinned_key:
+        return replace(route, target=replace(route.target, pinned_key=first.target.pinned_key))
+    return route
+
+
+def internal_ip(node: Node, fleet: HostFleet, given: str | None) -> str | None:
+    """The address at which the other ranks of a job reach one of the user's own hosts."""
+    if node.facts is None:
+        return given
+    addresses = [ipaddress.ip_address(text) for text in node.facts.addresses]
+    where = f"fleets.{fleet.name}: {node.place}"
+    has = ", ".join(node.facts.addresses) or "only loopback"
+    if given:
+        wanted = ipaddress.ip_address(given)
+        if wanted not in addresses and not wanted.is_loopback:
+            raise GpufleetError(
+                f"{where} has no address {given}. Set its internal_ip to one of its own: {has}."
+            )
+        return given
+    if fleet.network:
+        network = ipaddress.ip_network(fleet.network, strict=False)
+        inside = [a for a in (*addresses, ipaddress.ip_address("127.0.0.1")) if a in network]
+        if not inside:
+            raise GpufleetError(
+                f"{where} has no address in network {fleet.network}. "
+                f"Set a network that holds one of its own: {has}."
+            )
+        return str(inside[0])
+    likely = sorted(addresses, key=lambda a: (a.version, str(a) != node.hostname, not a.is_private))
+    return str(likely[0]) if likely else "127.0.0.1"
