@@ -16,7 +16,7 @@ from gpufleet.clouds.catalog.fetch import load_catalog
 from gpufleet.model.desired import Job
 from gpufleet.model.hardware import Shape
 from gpufleet.model.offers import Offer
-from gpufleet.model.placement import Pool, Problem, Solution
+from gpufleet.model.placement import NodePool, Problem, Solution
 from gpufleet.model.requirements import Requirements
 from gpufleet.scheduler import solve
 from gpufleet.scheduler.blocks import block_count, blocks_needed
@@ -98,7 +98,7 @@ def _placement(data: Path, job_list: str, hosts: int, demand: float) -> Row:
 
 
 def _right_sizing(backend: str, offers: Sequence[Offer], jobs: tuple[Job, ...]) -> Row:
-    pool = Pool("fleet", tuple(sorted(offers, key=lambda offer: offer.price)), blocks="auto")
+    pool = NodePool("fleet", tuple(sorted(offers, key=lambda offer: offer.price)), blocks="auto")
     solution, gpus, how = _timed(Problem(jobs, pools=(pool,)))
     cost = sum(purchase.offer.price for purchase in solution.purchases)
     their_gpus, theirs = one_at_a_time(jobs, [], offers)

@@ -17,7 +17,7 @@ from gpufleet.spec.job_parts import (
 )
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.parsers import MOST_NODES
-from gpufleet.spec.provisioning import Buying, RetrySpec
+from gpufleet.spec.provisioning import ProvisioningSpec, RetrySpec
 from gpufleet.spec.resources import CpuSpec, GpuSpec, ResourcesSpec
 from gpufleet.spec.ssh import HostSpec, JumpSpec, SshConfig
 from gpufleet.spec.stack import StackKeys, TimeoutsSpec
@@ -136,7 +136,7 @@ The existing ids of one region in `network`:
 A fleet has exactly one of `nodes`, `ssh_config` and `local: true`. It also takes the
 [keys shared with jobs](#keys-of-fleets-and-jobs). Only a cloud fleet takes {code(CLOUD_KEYS)}.
 
-{table(FleetSpec, Buying)}
+{table(FleetSpec, ProvisioningSpec)}
 
 ### `ssh_config`
 
@@ -161,7 +161,7 @@ A volume needs `size` or `volume_id`.
 A job needs `commands` or `image`. It also takes the [keys shared with fleets](#keys-of-fleets-and-jobs). In its
 `backends`, SSH hosts are `remote` and this machine is `local`.
 
-{table(JobSpec, Buying)}
+{table(JobSpec, ProvisioningSpec)}
 
 ### What starts a job again
 
@@ -209,7 +209,7 @@ A node's name or hostname, or:
 
 ## Keys of fleets and jobs
 
-{table(Buying)}
+{table(ProvisioningSpec)}
 
 ### `resources`
 

@@ -8,7 +8,7 @@ from typing import Any
 import pulumi
 
 from gpufleet.errors import GpufleetError
-from gpufleet.model.runs import Timetable
+from gpufleet.model.runs import JobPlan
 from gpufleet.views import outputs
 from pulumi_gpufleet.summary import summary
 from pulumi_gpufleet.wiring.capacity import Capacity, provide
@@ -47,7 +47,7 @@ class Deployment(pulumi.ComponentResource):
     async def _deploy(self, name: str, config: Section, base_dir: Path) -> dict[str, Any]:
         setup = await set_up(self, name, await with_env_secrets_named(config), base_dir)
         capacity = await provide(setup, lambda kind, fleet: group(kind, setup.child(fleet), self))
-        wants, timetable, volumes = setup.wants, Timetable(), {}
+        wants, job_plan, volumes = setup.wants, JobPlan(), {}
         if (
             wants.jobs
             or wants.volumes
@@ -57,15 +57,15 @@ class Deployment(pulumi.ComponentResource):
             from pulumi_gpufleet.wiring.jobs import schedule
 
             done = await schedule(setup, group("Scheduler", name, self), [capacity], capacity.decision)
-            timetable = done.timetable
-            volumes = outputs.volume_outputs(wants.volumes, done.disks, timetable, done.devices)
+            job_plan = done.job_plan
+            volumes = outputs.volume_outputs(wants.volumes, done.disks, job_plan, done.devices)
         result = {
             "hourly_cost": outputs.hourly_cost(capacity.nodes),
-            "fleets": outputs.fleet_outputs(setup.envs, capacity.nodes, timetable),
+            "fleets": outputs.fleet_outputs(setup.envs, capacity.nodes, job_plan),
             "volumes": volumes,
-            "jobs": outputs.job_outputs(timetable),
+            "jobs": outputs.job_outputs(job_plan),
         }
-        pulumi.log.info(summary(result, capacity.nodes, [*capacity.decision.notes, *timetable.notes]), self)
+        pulumi.log.info(summary(result, capacity.nodes, [*capacity.decision.notes, *job_plan.notes]), self)
         return result
 
 
@@ -95,7 +95,7 @@ class _OneFleet(pulumi.ComponentResource):
 
     async def _report(self, name: str) -> dict[str, Any]:
         capacity = await self._provided()
-        fleets = outputs.fleet_outputs([name], capacity.nodes, Timetable())
+        fleets = outputs.fleet_outputs([name], capacity.nodes, JobPlan())
         result = {"hourly_cost": outputs.hourly_cost(capacity.nodes), "fleets": fleets}
         pulumi.log.info(summary(result, capacity.nodes, capacity.decision.notes), self)
         return {**result, **fleets[name]}
@@ -171,8 +171,8 @@ class Scheduler(pulumi.ComponentResource):
 
         setup = await set_up(self, name, await with_env_secrets_named(config), Path.cwd(), buys=False)
         done = await schedule(setup, self, [await fleet._provided() for fleet in fleets], None)
-        result = {"jobs": outputs.job_outputs(done.timetable)}
-        pulumi.log.info(summary(result, [], done.timetable.notes), self)
+        result = {"jobs": outputs.job_outputs(done.job_plan)}
+        pulumi.log.info(summary(result, [], done.job_plan.notes), self)
         return result
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpufleet.model.hardware import Shape
 from gpufleet.model.nodes import Node
-from gpufleet.text import dollars, ranges
+from gpufleet.text import dollars, format_ranges
 
 MOST_ROWS = 60
 
@@ -66,7 +66,7 @@ def _node_rows(nodes: Sequence[Mapping[str, Any]], shapes: Mapping[str, Shape | 
         if len(names) <= 4 or not all(name.rpartition("-")[2].isdecimal() for name in names):
             rows += [(name, *rest) for name in names]
         else:
-            rows.append((f"{fleet}-[{ranges(int(name.rpartition('-')[2]) for name in names)}]", *rest))
+            rows.append((f"{fleet}-[{format_ranges(int(name.rpartition('-')[2]) for name in names)}]", *rest))
     return rows
 
 
@@ -74,7 +74,7 @@ def job_rows(jobs: Mapping[str, Any]) -> list[Sequence[str]]:
     rows: list[Sequence[str]] = []
     for name, job in jobs.items():
         places = [
-            [p["node"], *(ranges(p[key]) or "-" for key in ("blocks", "gpus", "cpus"))]
+            [p["node"], *(format_ranges(p[key]) or "-" for key in ("blocks", "gpus", "cpus"))]
             for p in job["placements"]
         ]
         first, *others = places or [["-"] * 4]

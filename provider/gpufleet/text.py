@@ -5,7 +5,7 @@ from collections.abc import Iterable
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 
-def span_of_time(seconds: int) -> str:
+def format_duration(seconds: int) -> str:
     return next(
         (f"{seconds // size}{unit}" for unit, size in _UNITS if seconds and not seconds % size), f"{seconds}s"
     )
@@ -15,7 +15,7 @@ def dollars(hourly: float) -> str:
     return f"${hourly:,.2f}/h"
 
 
-def ranges(numbers: Iterable[int]) -> str:
+def format_ranges(numbers: Iterable[int]) -> str:
     """0-3,6"""
     runs: list[list[int]] = []
     for number in sorted(numbers):
@@ -26,6 +26,6 @@ def ranges(numbers: Iterable[int]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
-def some(names: Iterable[str], most: int = 6) -> str:
+def format_names(names: Iterable[str], most: int = 6) -> str:
     listed = list(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

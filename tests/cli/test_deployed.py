@@ -13,10 +13,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpufleet.model.capacity import Decision
-from gpufleet.model.desired import Wants
+from gpufleet.model.capacity import CapacityPlan
+from gpufleet.model.desired import DesiredState
 from gpufleet.model.nodes import Node
-from gpufleet.views.status import Estate
+from gpufleet.views.status import DeployedFleets
 from pulumi_gpufleet.cli.ssh_files import config_file
 from pulumi_gpufleet.cli.targets import Target
 from tests.rigs.containers import Podman
@@ -209,7 +209,9 @@ def test_watch_goes_on_past_a_dead_host_and_shows_a_broken_gpu(lab):
 def test_a_node_that_no_deploy_reached_is_pinned_at_first_contact(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     with SshHost(tmp_path / "bare") as host:
-        estate = Estate("gpufleet", "0123456789ab", Wants(), Decision(), keyring=host.keyring)
+        estate = DeployedFleets(
+            "gpufleet", "0123456789ab", DesiredState(), CapacityPlan(), keyring=host.keyring
+        )
         target = Target(estate, Node("bare-0", "bare", bare=True, route=host.route))
 
         def enter():

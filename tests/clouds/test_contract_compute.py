@@ -1,4 +1,4 @@
-"""What every adapter promises about machines, groups and leftovers."""
+"""What every adapter promises about machines, groups and auxiliary resources."""
 
 import contextlib
 import itertools
@@ -237,14 +237,16 @@ def test_leftovers_stay_while_a_machine_has_them_and_belong_to_one_owner(rig, cl
     user.boot(owner=STRANGER)
     theirs = rig.everything()
     user.boot(**user.cluster())
-    ours = cloud.leftovers(rig.region, OWNER)
-    assert all(each.owner == OWNER for each in ours) and set(ours) <= set(cloud.leftovers(rig.region, None))
-    for leftover in [each for each in ours if each.in_use]:
+    ours = cloud.aux_resources(rig.region, OWNER)
+    assert all(each.owner == OWNER for each in ours) and set(ours) <= set(
+        cloud.aux_resources(rig.region, None)
+    )
+    for aux_resource in [each for each in ours if each.in_use]:
         with pytest.raises(InUse):
-            cloud.delete_leftover(leftover)
+            cloud.delete_aux_resource(aux_resource)
     user.sweep()
-    for leftover in ours:
-        cloud.delete_leftover(leftover)
+    for aux_resource in ours:
+        cloud.delete_aux_resource(aux_resource)
     assert rig.everything() == theirs
 
 

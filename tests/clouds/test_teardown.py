@@ -4,9 +4,9 @@ import pytest
 
 from gpufleet.clouds.disks import attach, delete_disk, detach
 from gpufleet.clouds.errors import AccessDenied, CloudError, InUse, OutcomeUnknown, Throttled
-from gpufleet.clouds.retry import patiently
-from gpufleet.clouds.teardown import delete_group, sweep, terminate, tidy
-from gpufleet.model.cloud import Leftover, Ref
+from gpufleet.clouds.retry import with_retries
+from gpufleet.clouds.teardown import delete_group, release_unused_addresses, sweep, terminate
+from gpufleet.model.cloud import AuxResource, Ref
 from gpufleet.model.desired import Timeouts
 from gpufleet.parallel import in_parallel
 from tests.rigs.memory_cloud import OWNER, MemoryCloud, lost_reply, offer
@@ -22,7 +22,7 @@ STRANGER = "f" * 12
 
 
 def helper(name, kind="address", owner=OWNER, in_use=False):
-    return Leftover(Ref("aws", "east", "", name), owner, kind, in_use)
+    return AuxResource(Ref("aws", "east", "", name), owner, kind, in_use)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def helper(name, kind="address", owner=OWNER, in_use=False):
 def test_how_long_each_error_is_borne(cloud, error, also, least, most):
     cloud.always["regions"] = error
     with pytest.raises(type(error)):
-        patiently(cloud.regions, cloud.clock, also=also)
+        with_retries(cloud.regions, cloud.clock, also=also)
     assert least - 0.01 <= cloud.clock.elapsed <= most + 0.01
 
 
@@ -115,7 +115,7 @@ def test_a_sweep_finds_the_unseen_machine_that_holds_a_group(cloud):
 
 
 def test_a_sweep_gives_up_on_what_stays_in_use(cloud):
-    cloud.helpers, cloud.always["delete_leftover"] = [helper("ours")], InUse("bound")
+    cloud.helpers, cloud.always["delete_aux_resource"] = [helper("ours")], InUse("bound")
     with pytest.raises(CloudError, match="Could not delete address ours in aws east: bound"):
         sweep(cloud, "east", OWNER, TIMEOUTS, cloud.clock)
     assert cloud.clock.elapsed == pytest.approx(900, abs=10)
@@ -123,14 +123,14 @@ def test_a_sweep_gives_up_on_what_stays_in_use(cloud):
 
 def test_tidy_takes_only_idle_addresses(cloud):
     cloud.helpers = [helper("idle"), helper("bound", in_use=True), helper("sg", "security group")]
-    assert tidy(cloud, "east", OWNER, TIMEOUTS, cloud.clock) == ["address idle"]
+    assert release_unused_addresses(cloud, "east", OWNER, TIMEOUTS, cloud.clock) == ["address idle"]
     assert [item.ref.id for item in cloud.helpers] == ["bound", "sg"]
 
 
 def test_tidy_leaves_an_address_that_a_new_node_may_be_getting(cloud):
     cloud.helpers = [helper("idle")]
     cloud.add_machine(public_ip=None)
-    assert tidy(cloud, "east", OWNER, TIMEOUTS, cloud.clock) == []
+    assert release_unused_addresses(cloud, "east", OWNER, TIMEOUTS, cloud.clock) == []
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import pulumi
 import typer
 
 import pulumi_gpufleet
-from gpufleet.convert import programs_of, wants_of
+from gpufleet.convert import desired_state_of, programs_of
 from gpufleet.model.codec import decode, encode
-from gpufleet.model.runs import Timetable
+from gpufleet.model.runs import JobPlan
 from gpufleet.spec import parse_stack
 from gpufleet.spec.base import Section
 from gpufleet.spec.schema import stack_file_schema
@@ -103,7 +103,10 @@ def _left_out():
         "jobs": {"j": {"commands": ["true"]}},
     }
     spec = parse_stack(config, ROOT)
-    for name, record in (("stack", wants_of(spec, None)), ("program", programs_of(spec, {}, ROOT)["j"])):
+    for name, record in (
+        ("stack", desired_state_of(spec, None)),
+        ("program", programs_of(spec, {}, ROOT)["j"]),
+    ):
         for path, value in _leaves(f"left-out.{name}", json.loads(encode(record, defaults=True))):
             yield path, {"value": value}
 
@@ -128,7 +131,7 @@ def _outputs():
         "mounts": [{**where, "volume": "*"}],
         "volumes": [{"name": "*", "backend": "aws", "region": "r"}],
     }
-    plan = decode(json.dumps(stored), Timetable)
+    plan = decode(json.dumps(stored), JobPlan)
     below = {
         "fleets": fleet_outputs(["*"], plan.nodes, plan),
         "volumes": volume_outputs(plan.volumes, {}, plan, {}),

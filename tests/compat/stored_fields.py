@@ -6,14 +6,14 @@ import typing
 from functools import cache
 
 from gpufleet.model.access import Keyring, Route
-from gpufleet.model.capacity import Decision
+from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Disk
-from gpufleet.model.runs import Timetable
+from gpufleet.model.runs import JobPlan
 from gpufleet.model.tasks import HostReport, Task, TaskReport, VolumeMount
-from gpufleet.resources.claim import ClaimProvider, Identity
+from gpufleet.resources.claim import ClaimProvider, StackIdentity
 from gpufleet.resources.instance import InstanceProvider
 from gpufleet.resources.job import JobProvider
-from gpufleet.resources.launch import Delivery, LaunchProvider
+from gpufleet.resources.launch import LaunchProvider, LaunchResult
 from gpufleet.resources.offers import OffersProvider
 from gpufleet.resources.placement_group import PlacementGroupProvider
 from gpufleet.resources.schedule import ScheduleProvider
@@ -24,20 +24,20 @@ from gpufleet.resources.volume_attachment import Mounted, VolumeAttachmentProvid
 # The props of each resource type, then what the shim's calls take and give, then the CLI's files.
 ROOTS = {
     "Claim.args": ClaimProvider.args_type,
-    "Claim.payload": Identity,
+    "Claim.payload": StackIdentity,
     "Offers.args": OffersProvider.args_type,
     "Offers.keys": Keyring,
-    "Offers.decision": Decision,
+    "Offers.decision": CapacityPlan,
     "Launch.args": LaunchProvider.args_type,
     "Launch.keys": Keyring,
-    "Launch.result": Delivery,
+    "Launch.result": LaunchResult,
     "PlacementGroup.args": PlacementGroupProvider.args_type,
     "Instance.args": InstanceProvider.args_type,
     "Shim.args": ShimProvider.args_type,
     "Shim.keys": Keyring,
     "Schedule.args": ScheduleProvider.args_type,
     "Schedule.keys": Keyring,
-    "Schedule.decision": Timetable,
+    "Schedule.decision": JobPlan,
     "Volume.args": VolumeProvider.args_type,
     "Volume.result": Disk,
     "VolumeAttachment.args": VolumeAttachmentProvider.args_type,

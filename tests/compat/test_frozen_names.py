@@ -14,9 +14,9 @@ from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.nodes import Node, holder
 from gpufleet.model.offers import Offer, Reservation
 from gpufleet.model.orders import Order
-from gpufleet.model.runs import Rank, Run
+from gpufleet.model.runs import Allocation, Run
 from gpufleet.model.tasks import Share, Upload
-from gpufleet.planning.capacity.failover import Attempt, Place
+from gpufleet.planning.capacity.failover import Attempt, LaunchCandidate
 from gpufleet.planning.jobs.reconcile import labels
 from gpufleet.shim import claims, service
 from gpufleet.shim import tasks as shim_tasks
@@ -39,9 +39,9 @@ def test_a_route_is_its_addresses_and_ports():
 def test_a_node_is_its_machine_or_else_its_route():
     machine = Machine(Ref("aws", "r", "z", "i-1"), OWNER, "train", 3, "", "", "", "running", "me", 0)
     assert machine.name == "train-3"
-    assert Node("train-3", "train", route=ROUTE, machine=machine, offer=OFFER).place == "aws:i-1"
-    assert Node("train-3", "train", offer=OFFER).place == "planned:train-3"
-    assert Node("lab-0", "lab", route=ROUTE).place == "gpu.example:22 via jump.example:2222"
+    assert Node("train-3", "train", route=ROUTE, machine=machine, offer=OFFER).uid == "aws:i-1"
+    assert Node("train-3", "train", offer=OFFER).uid == "planned:train-3"
+    assert Node("lab-0", "lab", route=ROUTE).uid == "gpu.example:22 via jump.example:2222"
 
 
 def test_offer_keys():
@@ -51,7 +51,7 @@ def test_offer_keys():
 
 def test_launch_tokens():
     def token(offer):
-        attempt = Attempt.of(dict.fromkeys((0, 3), Place(0, offer, "us-east-1a")))
+        attempt = Attempt.of(dict.fromkeys((0, 3), LaunchCandidate(0, offer, "us-east-1a")))
         return attempt.token(OWNER, Order("train", generation=2), 1)
 
     held = Reservation("cr-1", "aws", "us-east-1", "us-east-1a", "p5.48xlarge", "active", 2, 2)
@@ -60,7 +60,7 @@ def test_launch_tokens():
 
 
 def test_task_ids_and_labels():
-    rank = Rank("train-0", "aws:i-1", Share((0,), (), (), 1), ("data", "logs"), fleet_env="e1")
+    rank = Allocation("train-0", "aws:i-1", Share((0,), (), (), 1), ("data", "logs"), fleet_env="e1")
     run = Run("tune", "f1", (rank, rank), serial=7)
     assert run.task_id(1) == "tune-7-1"
     assert labels(run, 1) == {

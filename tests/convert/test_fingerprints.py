@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.convert import fleet_envs, wants_of
+from gpufleet.convert import desired_state_of, fleet_envs
 from gpufleet.spec import parse_stack
 from gpufleet.spec.jobs import JobSpec
 from tests.spec.stacks import BASE, EVERY_KEY, job, stack, with_job
@@ -52,7 +52,7 @@ KEEPS = {
 def test_stored_values_never_change():
     spec = parse_stack(EVERY_KEY, BASE)
     assert job().fingerprint == "f929d1cbab223f4399492afa210a6760"
-    assert wants_of(spec).jobs[0].fingerprint == "c6ab76c30ec6f92f25fa4fb72ba161d3"
+    assert desired_state_of(spec).jobs[0].fingerprint == "c6ab76c30ec6f92f25fa4fb72ba161d3"
     assert fleet_envs(spec, {})["desk"].fingerprint == "0072f9f6570eff2298b9b53dc3853d8f"
 
 
@@ -85,4 +85,7 @@ def test_spelling_does_not_count(one, other):
 def test_neither_secrets_nor_the_checkout_count():
     config = with_job(env={"X": "${{ secrets.A }}"}, files=["../src:/src", "~/.netrc"])
     elsewhere = parse_stack({**config, "secrets": {"A": "rotated"}}, Path("/builds/7/stacks"))
-    assert wants_of(elsewhere).jobs[0].fingerprint == wants_of(stack(**config)).jobs[0].fingerprint
+    assert (
+        desired_state_of(elsewhere).jobs[0].fingerprint
+        == desired_state_of(stack(**config)).jobs[0].fingerprint
+    )

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.convert import fleet_envs, programs_of, wants_of
+from gpufleet.convert import desired_state_of, fleet_envs, programs_of
 from gpufleet.model.access import Hop, Route
 from gpufleet.model.cloud import Network
 from gpufleet.model.desired import CloudFleet, HostFleet, OwnHost, Timeouts, Volume, VolumeUse
@@ -76,8 +76,8 @@ def test_defaults_are_those_of_the_records():
     assert cloud_fleet() == CloudFleet("f", 1, 1, 1, Requirements(), Filters(spot_policy="on-demand"))
     assert program() == Program(commands=("run",))
     assert job().filters == Filters()
-    assert wants_of(stack()).timeouts == Timeouts()
-    assert wants_of(stack()).volumes[0] == Volume("data", "aws", "r", size_gb=1)
+    assert desired_state_of(stack()).timeouts == Timeouts()
+    assert desired_state_of(stack()).volumes[0] == Volume("data", "aws", "r", size_gb=1)
 
 
 def test_filters():
@@ -98,7 +98,7 @@ def test_numbers_that_arrive_as_floats_are_whole_again():
         budget="250",
         **with_job(commands=[4.0], env={"N": 4.0, "ON": True}, ports=[8080.0], user=1000.0),
     )
-    wants, runs = wants_of(spec), programs_of(spec, {}, "/")["j"]
+    wants, runs = desired_state_of(spec), programs_of(spec, {}, "/")["j"]
     host = wants.host_fleets[0].hosts[0]
     assert repr((host.blocks, host.route.target.port, wants.volumes[0].size_gb)) == "(4, 2222, 100)"
     assert (runs.commands, runs.env, runs.user) == (("4",), {"N": "4", "ON": "true"}, "1000")
@@ -131,7 +131,7 @@ def test_routes_come_from_the_resolver():
             "g": {"local": True, "blocks": 2},
         },
     )
-    wants = wants_of(spec, lambda login: Route(Hop(login.hostname.upper(), "me")))
+    wants = desired_state_of(spec, lambda login: Route(Hop(login.hostname.upper(), "me")))
     assert wants.accounts[0].jump == Hop("GATE", "me")
     assert wants.host_fleets == (
         HostFleet("f", (OwnHost(Route(Hop("A", "me"))),), network="10.0.0.0/24"),
@@ -149,13 +149,13 @@ def test_routes_come_from_the_resolver():
     ],
 )
 def test_existing_networks(backend):
-    (account,) = wants_of(stack(backends={"aws": backend})).accounts
+    (account,) = desired_state_of(stack(backends={"aws": backend})).accounts
     assert (account.regions, account.networks) == (("r",), {"r": Network(("s",))})
 
 
 def test_accounts():
     backends = {"aws": {"image": "ami-1"}, "Azure": {"subscription_id": "s"}, "gcp": {"network": "managed"}}
-    aws, azure, gcp = wants_of(stack(backends=backends)).accounts
+    aws, azure, gcp = desired_state_of(stack(backends=backends)).accounts
     assert (aws.images, aws.managed_network, aws.networks) == ({"*": "ami-1"}, False, None)
     assert (azure.options, azure.managed_network, gcp.managed_network) == (
         {"subscription_id": "s"},
@@ -187,7 +187,7 @@ def test_mounts_and_ports():
 def test_places():
     instances = ["a", {"hostname": "b"}, {"fleet": "f", "instance": 0}]
     spec = stack(**with_fleet(local=True), **with_job(fleets=["team/f"], instances=instances))
-    (found,) = wants_of(spec).jobs
+    (found,) = desired_state_of(spec).jobs
     assert (found.fleets, found.instances) == (("f",), ("a", "b", "f-0"))
 
 

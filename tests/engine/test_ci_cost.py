@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from gpufleet.model import desired
-from gpufleet.model.capacity import Decision
+from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Account
 from gpufleet.model.hardware import Shape
 from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
 from gpufleet.model.placement import Unplaced
-from gpufleet.model.runs import NewDisk, Rank, Run, Timetable
+from gpufleet.model.runs import Allocation, DiskLocation, JobPlan, Run
 from gpufleet.model.tasks import Share
 from gpufleet.resources.support.base import FORMAT, pack
 from gpufleet.resources.volume import VolumeArgs
@@ -63,8 +63,8 @@ def test_costs_add_up_over_fleets_and_leave_out_what_is_already_gone(cost_diff):
         node("lost", 4, status="terminated"),
         Node("own", "lab"),
     )
-    changed = Decision(nodes=(node("kept", 1),), planned=(node("new", 8),), leaving=leaving)
-    same = Decision(nodes=(node("other", 16),))
+    changed = CapacityPlan(nodes=(node("kept", 1),), planned=(node("new", 8),), leaving=leaving)
+    same = CapacityPlan(nodes=(node("other", 16),))
     steps = [step("Offers", same, changed), step("Offers", same, same, op="same")]
     result = cost_diff(preview(*steps, step("Offers", same, same, op="refresh")), "--json")
     assert (result["hourly_cost_before"], result["hourly_cost_after"]) == (19, 25)
@@ -76,7 +76,7 @@ def test_costs_add_up_over_fleets_and_leave_out_what_is_already_gone(cost_diff):
 
 
 def test_no_change(cost_diff):
-    same = Decision(nodes=(node("kept", 1234.5),))
+    same = CapacityPlan(nodes=(node("kept", 1234.5),))
     comment = cost_diff(preview(step("Offers", same, same, op="same")))
     assert comment.startswith("### Hourly cost: $1,234.50/h, unchanged\n\nNo node, job or volume changes.")
 
@@ -84,18 +84,18 @@ def test_no_change(cost_diff):
 def test_only_a_job_that_still_runs_is_said_to_stop(cost_diff):
     host = node("host", reachable=True)
 
-    def runs(names, serial, place=host.place):
-        rank = Rank("host", place, Share((0,), (), (0,), 64), state="running")
+    def runs(names, serial, place=host.uid):
+        rank = Allocation("host", place, Share((0,), (), (0,), 64), state="running")
         return {name: Run(name, "", (rank,), serial, status="running") for name in names.split()}
 
     old = runs("kept edited redone dropped ended grown", 1) | runs("evicted", 1, "a released node")
-    new = Timetable(
+    new = JobPlan(
         nodes=(host,),
         runs=runs("kept", 1) | runs("edited redone added", 2),
         unplaced={name: Unplaced("pending", "no room") for name in ("grown", "queued")},
-        stops={host.place: ("edited-1-0", "dropped-1-0", "grown-1-0")},
+        stops={host.uid: ("edited-1-0", "dropped-1-0", "grown-1-0")},
     )
-    assert changes(cost_diff(preview(step("Schedule", Timetable(runs=old), new)), "--json")["jobs"]) == {
+    assert changes(cost_diff(preview(step("Schedule", JobPlan(runs=old), new)), "--json")["jobs"]) == {
         "added": "start",
         "edited": "restart",
         "redone": "start again",
@@ -110,7 +110,7 @@ def test_only_a_job_that_still_runs_is_said_to_stop(cost_diff):
 def test_a_volume_that_loses_its_data_says_so(cost_diff):
     def args(name, **fields):
         volume = replace(desired.Volume(name, "aws", "us-east-1", size_gb=10), **fields)
-        return VolumeArgs("owner", volume, Account("aws"), NewDisk("a"))
+        return VolumeArgs("owner", volume, Account("aws"), DiskLocation("a"))
 
     pairs = [
         (None, args("new")),
@@ -131,7 +131,7 @@ def test_a_volume_that_loses_its_data_says_so(cost_diff):
 
 def test_text_from_outside_stays_text(cost_diff):
     text = "a|b` @all <img>\n```\n/merge\x1b"
-    decision = Decision(leaving=(node("idle", status="terminating", reason=text),))
+    decision = CapacityPlan(leaving=(node("idle", status="terminating", reason=text),))
     warning = {"severity": "warning", "message": text}
     comment = cost_diff(preview(step("Offers", None, decision), diagnostics=[warning]))
     assert "| -$1.00/h | `a/b' @all <img> ''' /merge ` |\n" in comment
@@ -140,7 +140,7 @@ def test_text_from_outside_stays_text(cost_diff):
 
 def test_a_large_change_fits_in_a_comment_and_shows_releases_first(cost_diff):
     leaving = (node("idle", status="terminating", reason="x" * 100_000),)
-    decision = Decision(planned=tuple(node(f"pool-{n}") for n in range(2000)), leaving=leaving)
+    decision = CapacityPlan(planned=tuple(node(f"pool-{n}") for n in range(2000)), leaving=leaving)
     plan = {"severity": "info", "message": "row\n" * 100_000}
     comment = cost_diff(preview(step("Offers", None, decision), diagnostics=[plan]))
     assert len(comment) < 65_536 and "(+$1,999.00/h)" in comment
@@ -166,7 +166,7 @@ def test_a_file_that_powershell_wrote(cost_diff, encoding):
         ({"hourly_cost": 1}, "is not a preview as JSON"),
         ([], "is not a preview as JSON"),
         (preview(changeSummary={"same": 9}), "--show-sames"),
-        (preview(step("Offers", None, Decision(), format=FORMAT + 1)), "Upgrade pulumi-gpufleet"),
+        (preview(step("Offers", None, CapacityPlan(), format=FORMAT + 1)), "Upgrade pulumi-gpufleet"),
     ],
     ids=["empty", "text", "deep", "outputs", "list", "no-sames", "newer"],
 )

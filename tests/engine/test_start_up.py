@@ -1,5 +1,5 @@
 from gpufleet.hosts.ssh.keys import public_key
-from gpufleet.resources.claim import ClaimArgs, ClaimProvider, Identity
+from gpufleet.resources.claim import ClaimArgs, ClaimProvider, StackIdentity
 from gpufleet.resources.support.base import FORMAT, pack, unpack
 
 
@@ -14,6 +14,6 @@ def test_a_preview_makes_no_key_but_shows_that_the_update_will():
     assert ClaimProvider().diff("claim", keyless, previewed).changes
 
     updated = checked(keyless, needs_key=True, backends=("aws", "not_installed"))
-    assert public_key(unpack(updated["payload"], Identity).private_key).startswith("ssh-rsa ")
+    assert public_key(unpack(updated["payload"], StackIdentity).private_key).startswith("ssh-rsa ")
     again = checked(updated, needs_key=True, preview=True)
     assert not ClaimProvider().diff("claim", updated, again).changes

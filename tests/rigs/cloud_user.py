@@ -73,5 +73,5 @@ class CloudUser:
                 self.cloud.delete_disk(disk.ref)
             for group in self.cloud.groups(region, owner):
                 self.cloud.delete_group(group.ref)
-            for leftover in self.cloud.leftovers(region, owner):
-                self.cloud.delete_leftover(leftover)
+            for aux_resource in self.cloud.aux_resources(region, owner):
+                self.cloud.delete_aux_resource(aux_resource)

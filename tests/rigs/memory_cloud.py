@@ -10,7 +10,7 @@ from gpufleet.model.access import Hop, Route
 from gpufleet.model.cloud import Account, Attachment, Device, Disk, Group, Machine, Ref
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.hardware import Gpu, HostFacts, Shape
-from gpufleet.model.nodes import Silence
+from gpufleet.model.nodes import ProbeFailed
 from gpufleet.model.offers import Offer, Reservation
 from gpufleet.model.orders import Batch, Order
 
@@ -100,7 +100,7 @@ class MemoryCloud:
     def run(self, order, max_offers=25, probe=None, **more):
         def reach(machine, account):
             contact = Route(Hop(machine.public_ip, "me")), HostFacts(shape())
-            return contact if self.answers(machine) else Silence("timed out")
+            return contact if self.answers(machine) else ProbeFailed("timed out")
 
         return launch(
             order,
@@ -211,11 +211,11 @@ class MemoryCloud:
             raise InUse("has members")
         self.placement.pop(ref.id, None)
 
-    def _leftovers(self, region, owner):
+    def _aux_resources(self, region, owner):
         return [item for item in self.helpers if item.ref.region == region and owner in (None, item.owner)]
 
-    def _delete_leftover(self, leftover):
-        self.helpers = [item for item in self.helpers if item.ref != leftover.ref]
+    def _delete_aux_resource(self, aux_resource):
+        self.helpers = [item for item in self.helpers if item.ref != aux_resource.ref]
 
     def _disks(self, region, owner):
         return [d for d in self.volumes.values() if d.ref.region == region and owner in (None, d.owner)]

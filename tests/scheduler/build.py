@@ -3,7 +3,7 @@
 from gpufleet.model.desired import Job, VolumeUse
 from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.offers import Offer, Reservation
-from gpufleet.model.placement import Held, Host, Problem
+from gpufleet.model.placement import Host, Problem, UsedShare
 from gpufleet.model.requirements import Requirements, Span
 from gpufleet.scheduler import solve
 from gpufleet.scheduler.topology import lay_out
@@ -21,7 +21,7 @@ def host(name, gpus=8, blocks=None, running=None, fleet="lab", hardware=None, **
     hardware = hardware or shape(gpus)
     blocks = blocks or len(hardware.gpus) or hardware.cpus
     layout = lay_out(hardware, fields.get("facts"), blocks)
-    held = tuple(Held(job, layout.share(numbers)) for job, numbers in (running or {}).items())
+    held = tuple(UsedShare(job, layout.share(numbers)) for job, numbers in (running or {}).items())
     return Host(name, fleet, hardware, blocks, held=held, **fields)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement, permutations, product
 
 from gpufleet.model.desired import VolumeUse
-from gpufleet.model.placement import Held, Host, Pool, Problem, VolumeSite
+from gpufleet.model.placement import Host, NodePool, Problem, UsedShare, VolumeState
 from gpufleet.model.requirements import Filters, Span
 from tests.scheduler.build import GB, cloud_host, job, offer, reserved, shape
 
@@ -149,7 +149,9 @@ def apply(problem, solution):
     for name, ranks in solution.placements.items():
         for rank in ranks:
             host = hosts[rank.node]
-            hosts[rank.node] = replace(host, held=(*host.held, Held(name, rank.share, jobs[name].host_ports)))
+            hosts[rank.node] = replace(
+                host, held=(*host.held, UsedShare(name, rank.share, jobs[name].host_ports))
+            )
             for use, chosen in zip(jobs[name].volumes, rank.volumes, strict=True):
                 user = (
                     {"readers": (*volumes[chosen].readers, host.name)}
@@ -221,7 +223,7 @@ def random_host(dice, name):
 
 
 def random_volume(dice, name, hosts):
-    volume = VolumeSite(name, "aws", "east", dice.choice([None, *ZONES]), multi_attach=dice.random() < 0.5)
+    volume = VolumeState(name, "aws", "east", dice.choice([None, *ZONES]), multi_attach=dice.random() < 0.5)
     busy = [host for host in hosts if host.held]
     if busy and dice.random() < 0.4:
         user = dice.choice([{"writer": busy[0].name}, {"readers": (busy[0].name,)}])
@@ -232,7 +234,7 @@ def random_volume(dice, name, hosts):
 def random_pool(dice, fleet, purchases):
     terms = {"blocks": dice.choice([1, "auto", "auto"]), "cluster": fleet == "a"}
     if dice.random() < 0.15:
-        return Pool(fleet, (reserved(5, "shared", 2, gpus=4),), dice.randint(0, 1), purchases, **terms)
+        return NodePool(fleet, (reserved(5, "shared", 2, gpus=4),), dice.randint(0, 1), purchases, **terms)
     offers = [
         offer(
             dice.randint(1, 8),
@@ -244,7 +246,7 @@ def random_pool(dice, fleet, purchases):
         for n in range(dice.randint(1, 3))
     ]
     offers.sort(key=lambda item: item.price)
-    return Pool(fleet, tuple(offers), dice.choice([0, 0, 1, 2]), purchases, **terms)
+    return NodePool(fleet, tuple(offers), dice.choice([0, 0, 1, 2]), purchases, **terms)
 
 
 def random_job(dice, name, volumes):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model.hardware import Cpu, HostFacts
-from gpufleet.model.placement import Held
+from gpufleet.model.placement import UsedShare
 from gpufleet.model.requirements import Requirements, Span
 from gpufleet.model.tasks import Share
 from gpufleet.scheduler.blocks import block_count, blocks_needed, busy_blocks, divisible
@@ -69,7 +69,7 @@ def test_editing_blocks_under_a_running_job_gives_nothing_away_twice(before, aft
 
 def test_a_share_holds_the_blocks_of_its_gpus_and_enough_for_its_memory():
     def busy(share):
-        return busy_blocks(replace(host("a"), held=(Held("other", share),)))
+        return busy_blocks(replace(host("a"), held=(UsedShare("other", share),)))
 
     assert busy(Share((), (5,), (), 0)) == {5}
     assert busy(Share((0,), (5,), (), 130 * GB)) == {0, 1, 5}

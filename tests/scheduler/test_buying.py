@@ -1,4 +1,4 @@
-from gpufleet.model.placement import Pool
+from gpufleet.model.placement import NodePool
 from gpufleet.model.requirements import Filters, Span
 from tests.scheduler.build import bought, host, job, nodes_of, offer, plan, reserved, shape
 
@@ -6,7 +6,7 @@ MENU = (offer(1, 1), offer(3, 4), offer(7, 8))
 
 
 def pool(offers=MENU, **terms):
-    return Pool("f", tuple(offers), **{"blocks": "auto", **terms})
+    return NodePool("f", tuple(offers), **{"blocks": "auto", **terms})
 
 
 def jobs(count, gpus=1, **fields):
@@ -96,7 +96,7 @@ def test_reservations_are_filled_in_turn_whatever_they_cost():
 
 def test_fleets_share_a_reservations_slots():
     slots = reserved(5, "shared", 3)
-    solution = plan(jobs(4), pools=[Pool("f", (slots,)), Pool("g", (slots,), at_least=2)])
+    solution = plan(jobs(4), pools=[NodePool("f", (slots,)), NodePool("g", (slots,), at_least=2)])
     assert len(solution.purchases) == len(solution.placements) == 3
 
 

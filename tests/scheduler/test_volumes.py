@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 
 from gpufleet.model.desired import VolumeUse
-from gpufleet.model.placement import Pool, VolumeSite
+from gpufleet.model.placement import NodePool, VolumeState
 from gpufleet.model.requirements import Filters
 from tests.scheduler.build import bought, cloud_host, host, job, mount, nodes_of, offer, plan
 
-DATA = VolumeSite("data", "aws", "east", "east-b")
+DATA = VolumeState("data", "aws", "east", "east-b")
 SHARED = replace(DATA, multi_attach=True)
-WEST = VolumeSite("west", "aws", "west", "west-a")
+WEST = VolumeState("west", "aws", "west", "west-a")
 PAIR = (cloud_host("a", "east-b", gpus=2, cluster=True), cloud_host("b", "east-b", gpus=2, cluster=True))
 
 
@@ -29,7 +29,9 @@ def test_a_job_goes_to_its_volumes_zone():
 
 def test_purchases_and_fallbacks_keep_to_the_volumes_zone_and_type():
     offers = (offer(1, region="west"), offer(2, disk_types=("old",)), offer(3, zones=None), offer(4))
-    [purchase] = plan([user("x")], pools=[Pool("f", offers)], volumes=[replace(DATA, type="new")]).purchases
+    [purchase] = plan(
+        [user("x")], pools=[NodePool("f", offers)], volumes=[replace(DATA, type="new")]
+    ).purchases
     assert [(o.price, o.zones) for o in (purchase.offer, *purchase.fallbacks)] == [
         (3, ("east-b",)),
         (4, ("east-b",)),
@@ -39,7 +41,7 @@ def test_purchases_and_fallbacks_keep_to_the_volumes_zone_and_type():
 def test_the_alternative_in_the_jobs_place_is_used_and_failover_may_use_another():
     offers = (offer(1, region="west"), offer(2))
     solution = plan(
-        [job("x", volumes=(mount("data", "west"),))], pools=[Pool("f", offers)], volumes=[DATA, WEST]
+        [job("x", volumes=(mount("data", "west"),))], pools=[NodePool("f", offers)], volumes=[DATA, WEST]
     )
     assert solution.placements["x"][0].volumes == ("west",)
     [purchase] = solution.purchases
@@ -62,7 +64,7 @@ def test_jobs_that_share_a_volume_go_on_one_host_or_wait():
 
 
 def test_one_machine_is_bought_for_all_the_users_of_a_volume():
-    pool = Pool("f", (offer(1), offer(9, 4)), blocks="auto")
+    pool = NodePool("f", (offer(1), offer(9, 4)), blocks="auto")
     assert bought(plan([user("x"), user("y")], pools=[pool], volumes=[DATA])) == ["h100.4"]
 
 
@@ -88,7 +90,7 @@ def test_a_multi_attach_volume_has_many_readers_or_one_writing_host():
 
 
 def test_the_users_of_a_volume_with_no_zone_end_in_one():
-    pools, new = [Pool("f", (offer(1), offer(2)))], [replace(SHARED, zone=None)]
+    pools, new = [NodePool("f", (offer(1), offer(2)))], [replace(SHARED, zone=None)]
     [alone] = plan([user("x")], pools=pools, volumes=new).purchases
     assert alone.offer.zones == ("east-a", "east-b")
     readers = [user(name, 1, read_only=True) for name in "xyz"]
@@ -112,7 +114,7 @@ def test_the_users_of_a_volume_with_no_zone_end_in_one():
     ],
 )
 def test_conflicts_are_named_and_never_mean_anywhere(wanted, reason):
-    solution = plan([wanted], PAIR, [Pool("f", (offer(1, region="west"), offer(2)))], [DATA, WEST])
+    solution = plan([wanted], PAIR, [NodePool("f", (offer(1, region="west"), offer(2)))], [DATA, WEST])
     assert (solution.purchases, solution.unplaced["x"].status) == ((), "unschedulable")
     assert reason in solution.unplaced["x"].reason
 

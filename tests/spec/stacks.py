@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.convert import programs_of, wants_of
+from gpufleet.convert import desired_state_of, programs_of
 from gpufleet.spec import SpecError, parse_stack
 
 ROOT = Path(__file__).parents[2]
@@ -30,7 +30,7 @@ def with_fleet(**keys):
 
 
 def job(**keys):
-    return wants_of(stack(**with_job(**keys))).jobs[0]
+    return desired_state_of(stack(**with_job(**keys))).jobs[0]
 
 
 def program(environ=None, **keys):
@@ -38,7 +38,7 @@ def program(environ=None, **keys):
 
 
 def cloud_fleet(**keys):
-    return wants_of(stack(**with_fleet(**{"nodes": 1, **keys}))).cloud_fleets[0]
+    return desired_state_of(stack(**with_fleet(**{"nodes": 1, **keys}))).cloud_fleets[0]
 
 
 def faults(**config):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufleet.convert import fleet_envs, programs_of, wants_of
+from gpufleet.convert import desired_state_of, fleet_envs, programs_of
 from gpufleet.spec import UNKNOWN, SpecError, parse_stack
 from tests.spec.stacks import BASE, EVERY_KEY, faults, paths_in, replaced, stack, with_fleet, with_job
 
@@ -194,7 +194,9 @@ def test_secrets_stay_out_of_reprs():
     spec = stack(
         secrets={"A": MARKER}, **with_job(env={"B": MARKER}), **with_fleet(local=True, env={"B": MARKER})
     )
-    assert MARKER not in repr((spec, wants_of(spec), programs_of(spec, {}, BASE), fleet_envs(spec, {})))
+    assert MARKER not in repr(
+        (spec, desired_state_of(spec), programs_of(spec, {}, BASE), fleet_envs(spec, {}))
+    )
 
 
 def test_a_structure_that_holds_itself_is_refused():
@@ -218,6 +220,6 @@ junk = st.recursive(
 def test_any_value_anywhere_is_read_or_refused(path, value):
     try:
         spec = parse_stack(replaced(EVERY_KEY, path, value), BASE)
-        wants_of(spec), programs_of(spec, {}, BASE), fleet_envs(spec, {})
+        desired_state_of(spec), programs_of(spec, {}, BASE), fleet_envs(spec, {})
     except SpecError as error:
         assert all(": " in fault and "is wrong: " not in fault for fault in error.faults)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.convert import programs_of, wants_of
+from gpufleet.convert import desired_state_of, programs_of
 from gpufleet.spec import UNKNOWN, SpecError, check_file, load_stack_file, parse_stack
 from gpufleet.spec.backends import CLOUDS
 from gpufleet.spec.yaml_file import MOST_BYTES, read_yaml
@@ -31,7 +31,7 @@ def stack_file(tmp_path):
 
 
 def meaning(spec):
-    return wants_of(spec), programs_of(spec, {}, spec.base_dir)
+    return desired_state_of(spec), programs_of(spec, {}, spec.base_dir)
 
 
 def test_the_sample():
@@ -182,5 +182,5 @@ def test_a_large_stack(stack_file):
     job = "{commands: [run], fleets: [f], resources: {gpu: 'T4,P100:1', cpu: 4.., memory: 16GB..}}"
     jobs = "".join(f"    j{i}: {job}\n" for i in range(6000))
     fleets = f"  gpufleet:fleets:\n    f:\n      ssh_config:\n        hosts:\n{hosts}"
-    wants = wants_of(load_stack_file(stack_file(f"config:\n{fleets}  gpufleet:jobs:\n{jobs}")))
+    wants = desired_state_of(load_stack_file(stack_file(f"config:\n{fleets}  gpufleet:jobs:\n{jobs}")))
     assert (len(wants.host_fleets[0].hosts), len(wants.jobs)) == (1213, 6000)

@@ -5,7 +5,7 @@ from functools import reduce
 
 import pytest
 
-from gpufleet.convert import fleet_envs, programs_of, wants_of
+from gpufleet.convert import desired_state_of, fleet_envs, programs_of
 from gpufleet.spec import UNKNOWN, is_unknown, parse_stack
 from tests.spec.stacks import (
     BASE,
@@ -30,7 +30,7 @@ LEAVES = [
 
 def read(config):
     spec = parse_stack(config, BASE)
-    return wants_of(spec), programs_of(spec, {}, BASE), fleet_envs(spec, {})
+    return desired_state_of(spec), programs_of(spec, {}, BASE), fleet_envs(spec, {})
 
 
 @pytest.mark.slow
@@ -49,7 +49,7 @@ def test_all_values_may_be_unknown_at_once():
 
 def test_text_keeps_it_and_the_rest_takes_defaults():
     host = {"hostname": UNKNOWN, "port": UNKNOWN, "internal_ip": UNKNOWN, "blocks": UNKNOWN}
-    (fleet,) = wants_of(stack(**with_fleet(blocks=2, ssh_config={"hosts": [host, host]}))).host_fleets
+    (fleet,) = desired_state_of(stack(**with_fleet(blocks=2, ssh_config={"hosts": [host, host]}))).host_fleets
     assert [(h.route.identity, h.blocks, h.internal_ip) for h in fleet.hosts] == [
         (f"{UNKNOWN}:22", 2, None)
     ] * 2

@@ -13,9 +13,9 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from gpufleet.errors import GpufleetError
-from gpufleet.model.capacity import Decision
+from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.nodes import Node
-from gpufleet.model.runs import Run, Timetable
+from gpufleet.model.runs import JobPlan, Run
 from gpufleet.text import dollars
 from gpufleet.views.outputs import hourly_cost
 from pulumi_gpufleet.cli.options import AsJson
@@ -89,7 +89,7 @@ def changes_in(preview: Mapping[str, Any]) -> Changes:
     before: list[Node] = []
     after: list[Node] = []
     for step in _of_kind("Offers", steps):
-        decision = _read(step, "newState", "decision", Decision) or _removal(step, steps)
+        decision = _read(step, "newState", "decision", CapacityPlan) or _removal(step, steps)
         leaving = [node for node in decision.leaving if node.offer]
         before += [*decision.nodes, *(node for node in leaving if node.status != "terminated")]
         after += [*decision.nodes, *decision.planned]
@@ -99,9 +99,7 @@ def changes_in(preview: Mapping[str, Any]) -> Changes:
         ]
     changes.hourly_cost_before, changes.hourly_cost_after = hourly_cost(before), hourly_cost(after)
     for step in _of_kind("Schedule", steps):
-        old, new = (
-            _read(step, side, "decision", Timetable) or Timetable() for side in ("oldState", "newState")
-        )
+        old, new = (_read(step, side, "decision", JobPlan) or JobPlan() for side in ("oldState", "newState"))
         changes.jobs += _job_rows(old, new)
     changes.volumes = [row for step in _of_kind("Volume", steps) for row in _volume_rows(step)]
     changes.other_resources = dict(
@@ -128,19 +126,19 @@ def _read(step: Step, side: str, prop: str, kind: type[T], among: str = "inputs"
     return Props(step[side][among], object).get(prop, kind) if step.get(side) else None
 
 
-def _removal(step: Step, steps: Sequence[Step]) -> Decision:
+def _removal(step: Step, steps: Sequence[Step]) -> CapacityPlan:
     """An Offers that is deleted decides nothing, so its nodes are those that it last kept or had bought."""
-    from gpufleet.resources.launch import Delivery
+    from gpufleet.resources.launch import LaunchResult
 
-    last = _read(step, "oldState", "decision", Decision) or Decision()
+    last = _read(step, "oldState", "decision", CapacityPlan) or CapacityPlan()
     offers = {
         bought.machine.name: bought.offer
         for launch in _of_kind("Launch", steps)
         if step["urn"] in launch.get("oldState", {}).get("dependencies", ())
-        for bought in (_read(launch, "oldState", "result", Delivery, "outputs") or Delivery()).bought
+        for bought in (_read(launch, "oldState", "result", LaunchResult, "outputs") or LaunchResult()).bought
     }
     nodes = [*last.nodes, *(replace(n, offer=offers[n.name]) for n in last.planned if n.name in offers)]
-    return Decision(leaving=tuple(replace(node, reason="removed from the program") for node in nodes))
+    return CapacityPlan(leaving=tuple(replace(node, reason="removed from the program") for node in nodes))
 
 
 def _node_row(node: Node, bought: bool = False) -> Row:
@@ -156,9 +154,9 @@ def _node_row(node: Node, bought: bool = False) -> Row:
     }
 
 
-def _job_rows(old: Timetable, new: Timetable) -> Iterator[Row]:
+def _job_rows(old: JobPlan, new: JobPlan) -> Iterator[Row]:
     stopped = {task for tasks in new.stops.values() for task in tasks}
-    asked = {node.place for node in new.nodes if node.reachable}
+    asked = {node.uid for node in new.nodes if node.reachable}
 
     def was_running(run: Run) -> bool:
         """It may have ended since the last `up`. A host that answered has said so."""

@@ -13,7 +13,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Disk, Machine
 from gpufleet.spec.diagnostics import shown
 from gpufleet.text import dollars
-from gpufleet.views.orphans import Thing, kind_of
+from gpufleet.views.orphans import CloudResource, kind_of
 from pulumi_gpufleet.cli import drawing
 from pulumi_gpufleet.cli.engine import Engine
 from pulumi_gpufleet.cli.options import AsJson, ProjectFolder, StackName
@@ -51,7 +51,7 @@ def command(
     rows = [_row(thing, sweep.price(thing), sweep.stack_of(thing)) for thing in found]
     if not as_json and (rows or not sweep.faults):
         drawing.echo(_text(rows, others=bool(all_stacks or owner)))
-    deleted: list[Thing] = []
+    deleted: list[CloudResource] = []
     if delete and (chosen := _chosen(found, volume or ())):
         if not yes:
             sweep.check_safe(chosen)  # not worth asking otherwise
@@ -79,7 +79,7 @@ def _check_usage(delete: bool, volumes: bool, yes: bool, all_stacks: bool, owner
         raise typer.BadParameter(f"{owner!r} is not an owner's id. {advice}", param_hint="--owner")
 
 
-def _row(thing: Thing, price: float | None, stack: str | None) -> dict[str, object]:
+def _row(thing: CloudResource, price: float | None, stack: str | None) -> dict[str, object]:
     detail = ""
     if isinstance(thing, Machine):
         detail = f"{thing.instance_type}{' spot' if thing.spot else ''}, {thing.state}"
@@ -123,7 +123,7 @@ def _text(rows: Sequence[drawing.Outputs], others: bool) -> list[str]:
     ]
 
 
-def _chosen(found: Sequence[Thing], volumes: Sequence[str]) -> list[Thing]:
+def _chosen(found: Sequence[CloudResource], volumes: Sequence[str]) -> list[CloudResource]:
     disks = {thing.ref.id: thing for thing in found if isinstance(thing, Disk)}
     for volume in volumes:
         if volume not in disks:
@@ -137,7 +137,7 @@ def _chosen(found: Sequence[Thing], volumes: Sequence[str]) -> list[Thing]:
     return [thing for thing in found if not isinstance(thing, Disk) or thing.ref.id in volumes]
 
 
-def _confirm(chosen: Sequence[Thing], owner: str | None) -> None:
+def _confirm(chosen: Sequence[CloudResource], owner: str | None) -> None:
     if not sys.stdin.isatty():
         raise GpufleetError("Nothing was deleted. With no terminal to ask at, add --yes.")
     machines, volumes = (sum(isinstance(thing, kind) for thing in chosen) for kind in (Machine, Disk))

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import typer
 
 from gpufleet.clock import SYSTEM_CLOCK
-from gpufleet.clouds.catalog.source import Shop
-from gpufleet.convert import wants_of
+from gpufleet.clouds.catalog.source import OfferSource
+from gpufleet.convert import desired_state_of
 from gpufleet.convert.inventory import EXAMPLE, Inventory, parse_inventory, supposed_nodes, without_stood_for
 from gpufleet.errors import GpufleetError
-from gpufleet.model.desired import Wants
+from gpufleet.model.desired import DesiredState
 from gpufleet.model.hardware import HostFacts
 from gpufleet.model.nodes import Node
 from gpufleet.planning.jobs.plan import unschedulable_errors
@@ -22,7 +22,7 @@ from gpufleet.planning.nodes.discovery import own_nodes
 from gpufleet.spec import load_stack_file
 from gpufleet.spec.diagnostics import shown
 from gpufleet.text import dollars
-from gpufleet.views.offline_plan import Forecast, forecast
+from gpufleet.views.offline_plan import OfflinePlan, plan_offline
 from pulumi_gpufleet.cli import drawing
 from pulumi_gpufleet.cli.options import AsJson, Limit
 from pulumi_gpufleet.summary import job_rows, printable
@@ -60,22 +60,22 @@ def command(
         raise GpufleetError("\n".join(map(printable, faults)))
 
 
-def _plan(stack_file: Path, inventory: Inventory) -> Forecast:
+def _plan(stack_file: Path, inventory: Inventory) -> OfflinePlan:
     spec = load_stack_file(stack_file, other_fleets=inventory.fleets)
-    wants = wants_of(spec)
+    wants = desired_state_of(spec)
     hosts = supposed_nodes(inventory, wants)
     wants = without_stood_for(wants, inventory)
     for warning in (*spec.warnings, *_guesses(wants)):
         drawing.warn(warning)
     hosts += _own_hosts(wants)
-    shop = Shop(wants.accounts, spec.catalog, None, SYSTEM_CLOCK)
-    plan = forecast(wants, hosts, shop.search, SYSTEM_CLOCK.now())
+    shop = OfferSource(wants.accounts, spec.catalog, None, SYSTEM_CLOCK)
+    plan = plan_offline(wants, hosts, shop.search, SYSTEM_CLOCK.now())
     for warning in dict.fromkeys((*plan.decision.warnings, *shop.notes)):
         drawing.warn(warning)
     return plan
 
 
-def _guesses(wants: Wants) -> list[str]:
+def _guesses(wants: DesiredState) -> list[str]:
     return [
         f"fleets.{fleet.name}: its hosts are not contacted, so no job is placed on them. "
         f'Describe them in an inventory, with "fleet": "{fleet.name}".'
@@ -84,7 +84,7 @@ def _guesses(wants: Wants) -> list[str]:
     ]
 
 
-def _own_hosts(wants: Wants) -> list[Node]:
+def _own_hosts(wants: DesiredState) -> list[Node]:
     return [
         replace(node, status="idle", facts=_local_facts(), reachable=True)
         if node.backend == "local"
@@ -133,7 +133,7 @@ def _read_inventory(path: Path) -> Inventory:
     raise GpufleetError(f"{path}: {fault}")
 
 
-def _text(plan: Forecast, limit: int) -> list[str]:
+def _text(plan: OfflinePlan, limit: int) -> list[str]:
     outputs, decision = plan.outputs, plan.decision
     jobs = job_rows(drawing.troubled_first(outputs["jobs"], limit))
     proof = (

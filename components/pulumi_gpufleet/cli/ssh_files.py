@@ -11,16 +11,16 @@ from gpufleet.errors import GpufleetError
 from gpufleet.hosts.errors import HostError
 from gpufleet.model.access import Route
 from gpufleet.parallel import in_parallel
-from gpufleet.views.status import Estate
+from gpufleet.views.status import DeployedFleets
 from pulumi_gpufleet.cli.drawing import warn
 from pulumi_gpufleet.cli.targets import Target
 
 
-def folder_of(estate: Estate) -> Path:
+def folder_of(estate: DeployedFleets) -> Path:
     return platformdirs.user_state_path("gpufleet") / "ssh" / estate.owner
 
 
-def config_text(estate: Estate, targets: Sequence[Target]) -> str:
+def config_text(estate: DeployedFleets, targets: Sequence[Target]) -> str:
     from gpufleet.hosts.ssh.write_config import write_ssh_config
 
     routes = dict(zip((target.node.name for target in targets), in_parallel(_pinned, targets), strict=True))
@@ -43,7 +43,7 @@ def _pinned(target: Target) -> Route:
     route = target.route
     if all(trust_in(hop).keys for hop in (route.target, route.jump) if hop):
         return route
-    file = folder_of(target.estate) / f"pin-{_digest(target.node.place)}"
+    file = folder_of(target.estate) / f"pin-{_digest(target.node.uid)}"
     if file.exists():
         first = decode(file.read_bytes(), Route)
     else:
@@ -63,7 +63,7 @@ def _pinned(target: Target) -> Route:
     return keeping_pins(route, first) or route
 
 
-def _keep(estate: Estate, name: str, text: str) -> Path:
+def _keep(estate: DeployedFleets, name: str, text: str) -> Path:
     path = folder_of(estate) / name
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from gpufleet.errors import GpufleetError
-from gpufleet.model.capacity import Decision
+from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Disk, Ref
 from gpufleet.model.nodes import Node
-from gpufleet.model.orders import Bought
-from gpufleet.model.runs import Timetable
-from gpufleet.planning.capacity.provisioning import delivered
+from gpufleet.model.orders import LaunchedNode
+from gpufleet.model.runs import JobPlan
+from gpufleet.planning.capacity.provisioning import nodes_after_launch
 from gpufleet.resources.instance import InstanceArgs
-from gpufleet.resources.launch import Delivery, LaunchArgs
+from gpufleet.resources.launch import LaunchArgs, LaunchResult
 from gpufleet.resources.offers import OffersArgs
 from gpufleet.resources.placement_group import PlacementGroupArgs
 from gpufleet.resources.schedule import ScheduleArgs
@@ -21,7 +21,7 @@ from gpufleet.resources.support.base import Props
 from gpufleet.resources.volume import VolumeArgs
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachmentArgs
 from gpufleet.views.outputs import in_order
-from gpufleet.views.status import Board, Deployed, Estate
+from gpufleet.views.status import Deployed, DeployedFleets, DeployedJobs
 from pulumi_gpufleet.cli.engine import Engine
 
 A = TypeVar("A")
@@ -57,8 +57,8 @@ class State:
                 name = resource["urn"].rpartition("::")[2]
                 yield _Stored(name, Props(inputs, args), Props({**inputs, **outputs}, args))
 
-    def _estate(self, offers: _Stored[OffersArgs]) -> Estate:
-        args, decision = offers.inputs.args, offers.inputs.need("decision", Decision)
+    def _estate(self, offers: _Stored[OffersArgs]) -> DeployedFleets:
+        args, decision = offers.inputs.args, offers.inputs.need("decision", CapacityPlan)
         leaving = {node.ref for node in decision.leaving}
         bought = [item for item in self._bought(args.owner) if item.machine.ref not in leaving]
         nodes: list[Node] = [node for node in decision.nodes if not node.machine]
@@ -67,7 +67,9 @@ class State:
                 [node for node in listed if node.fleet == fleet.name]
                 for listed in (decision.nodes, decision.planned)
             )
-            nodes += delivered(fleet, kept, planned, [i for i in bought if i.machine.fleet == fleet.name])
+            nodes += nodes_after_launch(
+                fleet, kept, planned, [i for i in bought if i.machine.fleet == fleet.name]
+            )
         # An `up` that failed has not released these yet, and they still bill.
         names = {node.name for node in nodes}
         nodes += [
@@ -75,7 +77,7 @@ class State:
             for node in decision.leaving
             if node.ref in self._instances and node.status == "terminating" and node.name not in names
         ]
-        return Estate(
+        return DeployedFleets(
             offers.name,
             args.owner,
             args.wants,
@@ -85,12 +87,12 @@ class State:
             args.catalog,
         )
 
-    def _bought(self, owner: str) -> Iterator[Bought]:
+    def _bought(self, owner: str) -> Iterator[LaunchedNode]:
         for launch in self._launches:
             if launch.inputs.args.owner == owner:
-                yield from (launch.outputs.get("result", Delivery) or Delivery()).bought
+                yield from (launch.outputs.get("result", LaunchResult) or LaunchResult()).bought
 
-    def _board(self, schedule: _Stored[ScheduleArgs]) -> Board:
+    def _board(self, schedule: _Stored[ScheduleArgs]) -> DeployedJobs:
         agenda = schedule.inputs.args.agenda
         disks = {
             volume.inputs.args.volume.name: disk
@@ -102,10 +104,10 @@ class State:
             for stored in self._all("VolumeAttachment", VolumeAttachmentArgs)
             if (mounted := stored.outputs.get("result", Mounted))
         }
-        timetable = schedule.inputs.need("decision", Timetable)
-        return Board(schedule.name, agenda, timetable, {**disks, **agenda.disks}, devices)
+        job_plan = schedule.inputs.need("decision", JobPlan)
+        return DeployedJobs(schedule.name, agenda, job_plan, {**disks, **agenda.disks}, devices)
 
-    def _owned(self, estates: list[Estate]) -> Iterator[Ref]:
+    def _owned(self, estates: list[DeployedFleets]) -> Iterator[Ref]:
         yield from self._instances
         for estate in estates:
             yield from (node.ref for node in (*estate.nodes, *estate.decision.nodes) if node.ref)

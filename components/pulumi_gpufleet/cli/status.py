@@ -9,11 +9,11 @@ from typing import Annotated
 
 import typer
 
-from gpufleet.hosts.probe import survey
-from gpufleet.model.nodes import Node, Sightings
+from gpufleet.hosts.probe import probe_hosts
+from gpufleet.model.nodes import Node, Probes
 from gpufleet.parallel import in_parallel
-from gpufleet.text import ranges
-from gpufleet.views.status import Deployed, Estate, current_status, worth_asking
+from gpufleet.text import format_ranges
+from gpufleet.views.status import Deployed, DeployedFleets, current_status, worth_asking
 from pulumi_gpufleet.cli import drawing, targets
 from pulumi_gpufleet.cli.drawing import Outputs
 from pulumi_gpufleet.cli.options import AsJson, Limit, ProjectFolder, StackName
@@ -52,10 +52,10 @@ def command(
         time.sleep(WATCH_SECONDS)
 
 
-def _ask(deployed: Deployed) -> Sightings:
-    def ask(estate: Estate) -> Sightings:
+def _ask(deployed: Deployed) -> Probes:
+    def ask(estate: DeployedFleets) -> Probes:
         nodes = [node for own, node in deployed.nodes.values() if own is estate and worth_asking(node)]
-        return survey(nodes, estate.keyring, estate.wants.timeouts.connect)
+        return probe_hosts(nodes, estate.keyring, estate.wants.timeouts.connect)
 
     return {place: seen for found in in_parallel(ask, deployed.estates) for place, seen in found.items()}
 
@@ -91,8 +91,8 @@ def _job_rows(jobs: Outputs) -> list[Sequence[str]]:
 def _rank_cells(placement: Outputs) -> tuple[str, ...]:
     return (
         placement["node"],
-        ranges(placement["blocks"]),
-        ranges(placement["gpus"]),
+        format_ranges(placement["blocks"]),
+        format_ranges(placement["gpus"]),
         "" if placement["exit_code"] is None else str(placement["exit_code"]),
         ",".join(f"{port['host']}:{port['container']}" for port in placement["ports"]),
     )

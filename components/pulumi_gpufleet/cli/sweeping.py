@@ -6,18 +6,18 @@ from pathlib import Path
 
 from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds import teardown
-from gpufleet.clouds.catalog.source import Shop
+from gpufleet.clouds.catalog.source import OfferSource
 from gpufleet.clouds.disks import delete_disk
 from gpufleet.clouds.errors import InUse
-from gpufleet.clouds.retry import patiently
+from gpufleet.clouds.retry import with_retries
 from gpufleet.errors import GpufleetError
-from gpufleet.model.capacity import Territory
-from gpufleet.model.cloud import Account, Disk, Group, Leftover, Machine
+from gpufleet.model.capacity import AccountRegions
+from gpufleet.model.cloud import Account, AuxResource, Disk, Group, Machine
 from gpufleet.model.desired import Timeouts
 from gpufleet.parallel import in_parallel
 from gpufleet.planning.nodes.discovery import bought_as
 from gpufleet.resources.support.session import cloud_of, login_only
-from gpufleet.views.orphans import Stock, Thing, freed_since, kind_of, orphans_in
+from gpufleet.views.orphans import CloudResource, RegionListing, freed_since, kind_of, orphans_in
 from pulumi_gpufleet.cli.drawing import warn
 from pulumi_gpufleet.cli.engine import Engine
 from pulumi_gpufleet.cli.state import State
@@ -58,41 +58,41 @@ class Sweep:
         self._stacks = {m.owner: m.stack for _, stock in self._stocks for m in stock.machines if m.stack}
 
     def _accounts_in(self, stack_file: Path) -> Sequence[Account]:
-        from gpufleet.convert import wants_of
+        from gpufleet.convert import desired_state_of
         from gpufleet.spec import load_stack_file
 
         spec = load_stack_file(stack_file)
         self._catalog = self._catalog or spec.catalog
-        return wants_of(spec).accounts
+        return desired_state_of(spec).accounts
 
-    def _look(self, site: Site) -> Stock:
+    def _look(self, site: Site) -> RegionListing:
         """A region that can't be listed is a fault, but must not hide what bills in the others."""
         account, region = site
         only = next(iter(self._owners)) if self._owners and len(self._owners) == 1 else None
         try:
             cloud = cloud_of(account)
-            return Stock(
-                tuple(patiently(partial(cloud.machines, region, only), SYSTEM_CLOCK)),
-                tuple(patiently(partial(cloud.disks, region, only), SYSTEM_CLOCK)),
-                tuple(patiently(partial(cloud.groups, region, only), SYSTEM_CLOCK)),
-                tuple(patiently(partial(cloud.leftovers, region, only), SYSTEM_CLOCK)),
+            return RegionListing(
+                tuple(with_retries(partial(cloud.machines, region, only), SYSTEM_CLOCK)),
+                tuple(with_retries(partial(cloud.disks, region, only), SYSTEM_CLOCK)),
+                tuple(with_retries(partial(cloud.groups, region, only), SYSTEM_CLOCK)),
+                tuple(with_retries(partial(cloud.aux_resources, region, only), SYSTEM_CLOCK)),
             )
         except GpufleetError as error:
             self.faults.append(f"Could not look in {account.backend} {region}: {error}")
-            return Stock()
+            return RegionListing()
 
-    def orphans(self) -> list[Thing]:
+    def orphans(self) -> list[CloudResource]:
         return [thing for _, stock in self._stocks for thing in self._orphans_in(stock)]
 
-    def _orphans_in(self, stock: Stock) -> list[Thing]:
+    def _orphans_in(self, stock: RegionListing) -> list[CloudResource]:
         deployed = self._state.deployed
         nodes = [node.machine for _, node in deployed.nodes.values() if node.machine]
         return orphans_in(stock, deployed.owned, self._owners, nodes)
 
-    def stack_of(self, thing: Thing) -> str | None:
+    def stack_of(self, thing: CloudResource) -> str | None:
         return self._stacks.get(thing.owner or "")
 
-    def price(self, thing: Thing) -> float | None:
+    def price(self, thing: CloudResource) -> float | None:
         """Catalogs price only machines."""
         if not isinstance(thing, Machine):
             return 0.0 if kind_of(thing) in _FREE_KINDS else None
@@ -107,13 +107,13 @@ class Sweep:
         orders = (order for e in self._state.deployed.estates for order in e.decision.orders.values())
         ordered = (offer for order in orders for batch in order.batches for offer in batch.offers)
         try:
-            shop = Shop((), self._catalog, None, SYSTEM_CLOCK)
+            shop = OfferSource((), self._catalog, None, SYSTEM_CLOCK)
             return (bought_as(machine, ordered) or shop.offer_of(machine)).price
         except GpufleetError:
             warn(f"the price of {machine.instance_type} in {machine.ref.region} is not in a catalog at hand.")
             return None
 
-    def check_safe(self, chosen: Sequence[Thing]) -> None:
+    def check_safe(self, chosen: Sequence[CloudResource]) -> None:
         try:
             self._engine.check_at_rest(self._state.root_urn)
         except GpufleetError as error:
@@ -131,7 +131,7 @@ class Sweep:
                         "resources. Run this with that --stack, so that what is in its state is spared."
                     )
 
-    def delete(self, chosen: Sequence[Thing]) -> list[Thing]:
+    def delete(self, chosen: Sequence[CloudResource]) -> list[CloudResource]:
         """Returns what went. A stuck thing joins `faults`, and doesn't leave the others billing."""
         self.check_safe(chosen)
         self._state = State(self._engine.export())
@@ -140,10 +140,12 @@ class Sweep:
         cleared = in_parallel(lambda found: self._clear(*found, chosen), self._stocks)
         return [thing for things in cleared for thing in things]
 
-    def _clear(self, site: Site, stock: Stock, chosen: Sequence[Thing]) -> list[Thing]:
+    def _clear(
+        self, site: Site, stock: RegionListing, chosen: Sequence[CloudResource]
+    ) -> list[CloudResource]:
         things = [thing for thing in self._orphans_in(stock) if thing in chosen]
         machines = [thing for thing in things if isinstance(thing, Machine)]
-        others: list[Thing] = [thing for thing in things if not isinstance(thing, Machine)]
+        others: list[CloudResource] = [thing for thing in things if not isinstance(thing, Machine)]
         if machines:
             if not self._attempt(site, machines):
                 return []  # they still need their helpers
@@ -151,7 +153,7 @@ class Sweep:
             others += [item for item in freed if all(item.ref != thing.ref for thing in things)]
         return [*machines, *(thing for thing in others if self._attempt(site, [thing]))]
 
-    def _attempt(self, site: Site, things: Sequence[Thing]) -> bool:
+    def _attempt(self, site: Site, things: Sequence[CloudResource]) -> bool:
         try:
             _remove(site[0], things, self._timeouts)
         except GpufleetError as error:
@@ -160,28 +162,28 @@ class Sweep:
         return True
 
 
-def _remove(account: Account, things: Sequence[Thing], timeouts: Timeouts) -> None:
+def _remove(account: Account, things: Sequence[CloudResource], timeouts: Timeouts) -> None:
     """Machines go together, and anything else alone."""
     cloud, first = cloud_of(account), things[0]
     if isinstance(first, Disk):
         delete_disk(cloud, first.ref, timeouts, SYSTEM_CLOCK)
     elif isinstance(first, Group):
         teardown.delete_group(cloud, first.ref, timeouts, SYSTEM_CLOCK)
-    elif isinstance(first, Leftover):
-        patiently(partial(cloud.delete_leftover, first), SYSTEM_CLOCK, also=(InUse,))
+    elif isinstance(first, AuxResource):
+        with_retries(partial(cloud.delete_aux_resource, first), SYSTEM_CLOCK, also=(InUse,))
     else:
         names = [thing.name for thing in things if isinstance(thing, Machine)]
         teardown.terminate(cloud, [thing.ref for thing in things], names, timeouts, SYSTEM_CLOCK, wait=True)
 
 
-def _whole(account: Account) -> Territory:
+def _whole(account: Account) -> AccountRegions:
     regions = account.regions
-    return Territory(
-        account, tuple(patiently(cloud_of(account).regions, SYSTEM_CLOCK)) if regions is None else regions
+    return AccountRegions(
+        account, tuple(with_retries(cloud_of(account).regions, SYSTEM_CLOCK)) if regions is None else regions
     )
 
 
-def _sites(territories: Sequence[Territory]) -> list[Site]:
+def _sites(territories: Sequence[AccountRegions]) -> list[Site]:
     sites = {
         (repr(login_only(territory.account)), region): (login_only(territory.account), region)
         for territory in territories

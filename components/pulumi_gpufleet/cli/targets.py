@@ -10,8 +10,8 @@ from gpufleet.model.access import Route
 from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node
 from gpufleet.spec.diagnostics import shown, suggest
-from gpufleet.text import some
-from gpufleet.views.status import Deployed, Estate
+from gpufleet.text import format_names
+from gpufleet.views.status import Deployed, DeployedFleets
 from pulumi_gpufleet.cli.engine import Engine
 from pulumi_gpufleet.summary import printable
 
@@ -20,7 +20,7 @@ from pulumi_gpufleet.summary import printable
 class Target:
     """A node, or one rank of a job on it."""
 
-    estate: Estate
+    estate: DeployedFleets
     node: Node
     job: Job | None = None
     owner: str = ""  # of the task: a Scheduler's is not its fleet's
@@ -46,9 +46,9 @@ def find_job(deployed: Deployed, name: str, rank: int) -> Target:
     if name not in deployed.jobs:
         raise _unknown("job", name, list(deployed.jobs))
     board, job = deployed.jobs[name]
-    run = board.timetable.runs.get(job.name)
+    run = board.job_plan.runs.get(job.name)
     if run is None:
-        why = board.timetable.unplaced.get(job.name)
+        why = board.job_plan.unplaced.get(job.name)
         raise GpufleetError(f"Job {name} has not started" + (f": {printable(why.reason)}" if why else "."))
     if rank >= len(run.ranks):
         raise GpufleetError(f"--rank {rank}: the last rank of job {name} is {len(run.ranks) - 1}.")
@@ -70,6 +70,8 @@ def find_node_or_job(deployed: Deployed, name: str, rank: int | None) -> Target:
 def _unknown(what: str, name: str, names: list[str]) -> GpufleetError:
     shared = [label for label in names if label.endswith(f".{name}")]
     if shared:
-        return GpufleetError(f"Several components have a {what} {shown(name)}. Use one of: {some(shared)}.")
-    advice = suggest(name, names, f"It has {some(names, 12)}." if names else "It has none.")
+        return GpufleetError(
+            f"Several components have a {what} {shown(name)}. Use one of: {format_names(shared)}."
+        )
+    advice = suggest(name, names, f"It has {format_names(names, 12)}." if names else "It has none.")
     return GpufleetError(f"The stack has no {what} {shown(name)}. {advice}")

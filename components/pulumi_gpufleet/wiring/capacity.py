@@ -10,17 +10,17 @@ from dataclasses import dataclass, field, replace
 import pulumi
 
 from gpufleet.model.access import Keyring, Route
-from gpufleet.model.capacity import Decision
+from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Account, Ref
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.nodes import Node
 from gpufleet.model.orders import Order
-from gpufleet.planning.capacity.provisioning import delivered
-from gpufleet.planning.capacity.termination import ended_by_launch, vacated
+from gpufleet.planning.capacity.provisioning import nodes_after_launch
+from gpufleet.planning.capacity.termination import terminated_by_launch, vacated_regions
 from gpufleet.planning.nodes.routes import known_pins, with_pins
 from gpufleet.planning.offers.filter import takes_group
 from gpufleet.resources.instance import Instance, InstanceArgs
-from gpufleet.resources.launch import Delivery, Launch, LaunchArgs
+from gpufleet.resources.launch import Launch, LaunchArgs, LaunchResult
 from gpufleet.resources.offers import Offers, OffersArgs
 from gpufleet.resources.placement_group import PlacementGroup, PlacementGroupArgs
 from gpufleet.resources.support.session import login_only
@@ -36,7 +36,7 @@ Parents = Callable[[str, str], pulumi.Resource]
 class Capacity:
     owner: str
     offers: Offers
-    decision: Decision
+    decision: CapacityPlan
     accounts: dict[str, Account]
     keyring: Keyring
     nodes: list[Node] = field(default_factory=list)
@@ -48,7 +48,7 @@ async def provide(setup: Setup, parents: Parents) -> Capacity:
     args = OffersArgs(setup.owner, setup.wants, setup.env_fingerprints, catalog)
     opts = under(setup.root, setup.claim, *setup.sources)
     offers, decision = await decided(
-        lambda box: Offers(setup.name, args, opts, keys=setup.keyring, mailbox=box), Decision
+        lambda box: Offers(setup.name, args, opts, keys=setup.keyring, decision_file=box), CapacityPlan
     )
     for warning in decision.warnings:
         pulumi.log.warn(warning, setup.root)
@@ -127,7 +127,7 @@ async def _launch(
     order = replace(decision.orders.get(fleet.name, Order(fleet.name)), tags={**fleet.tags, **stack_tag()})
     if budget.spare is not None and planned:
         order = replace(order, spend_limit=round(budget.spare + sum(node.price for node in planned), 6))
-    strays = ended_by_launch(decision, fleet.name)
+    strays = terminated_by_launch(decision, fleet.name)
     args = LaunchArgs(
         owner=setup.owner,
         order=order,
@@ -135,17 +135,17 @@ async def _launch(
         kept=tuple(node.machine.ref for node in kept if node.machine),
         booting=tuple(node for node in kept if node.status == "provisioning"),
         strays=tuple(strays),
-        vacated=vacated(decision, strays),
+        vacated=vacated_regions(decision, strays),
         max_offers=fleet.max_offers,
         timeouts=setup.wants.timeouts,
     )
     launch = Launch(setup.child(fleet.name), args, under(parent, capacity.offers), keys=setup.keyring)
-    delivery = await result_of(launch, Delivery)
+    delivery = await result_of(launch, LaunchResult)
     if delivery is None:
         return launch, in_order([*kept, *planned])
     # With nothing to buy, the delivery is an earlier run's, and must not revive a node that fell silent.
     bought = [item for item in delivery.bought if planned or item.machine.ref in delivery.awaited]
-    nodes = delivered(fleet, kept, planned, bought)
+    nodes = nodes_after_launch(fleet, kept, planned, bought)
     if budget.spare is not None:
         budget.spare -= sum(node.price for node in nodes) - sum(node.price for node in (*kept, *planned))
     return launch, nodes
@@ -158,10 +158,10 @@ async def _deploy_shims(
     if all(node.bare for node in nodes):
         return
     from gpufleet.resources.shim import Shim, ShimArgs
-    from gpufleet.resources.support.shim_access import address_of, keys_for
+    from gpufleet.resources.support.shim_access import handle_of, keys_for
 
     for node in nodes:
-        address = address_of(node, setup.owner, capacity.accounts.get(node.backend), setup.wants.timeouts)
+        address = handle_of(node, setup.owner, capacity.accounts.get(node.backend), setup.wants.timeouts)
         needs = capacity.resources.setdefault(node.name, [])
         opts = under(parent, capacity.offers, *needs, *setup.sources)
         keys = keys_for(node.route, setup.keyring)

@@ -49,11 +49,11 @@ async def resolved(value: Any, sources: set[pulumi.Resource], room: int = DEEPES
 async def decided(register: Callable[[Path], R], kind: type[T]) -> tuple[R, T]:
     """A deciding resource, and its decision of this run."""
     with tempfile.TemporaryDirectory(prefix="gpufleet-") as folder:
-        mailbox = Path(folder, "decision")
-        resource = register(mailbox)
+        decision_file = Path(folder, "decision")
+        resource = register(decision_file)
         stored = await resource.decision.future()
         # The engine skips `check` for a resource that --target leaves out.
-        text = mailbox.read_text() if mailbox.exists() else stored
+        text = decision_file.read_text() if decision_file.exists() else stored
     if not text:
         raise GpufleetError("gpufleet's resources depend on each other. Run without --target.")
     return resource, unpack(text, kind)

@@ -7,20 +7,20 @@ import pulumi
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model import desired
-from gpufleet.model.capacity import Decision
+from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import RETAIN_TAG, Account, Disk
 from gpufleet.model.codec import encode
-from gpufleet.model.runs import Run, Timetable
+from gpufleet.model.runs import JobPlan, Run
 from gpufleet.model.tasks import TaskReport
-from gpufleet.planning.capacity.termination import ended_by_launch, ended_by_offers
-from gpufleet.planning.jobs.plan import Agenda
+from gpufleet.planning.capacity.termination import terminated_by_launch, terminated_by_offers
+from gpufleet.planning.jobs.plan import JobInputs
 from gpufleet.planning.jobs.reconcile import refreshed
 from gpufleet.planning.jobs.tasks import task_of
 from gpufleet.planning.volumes.zones import zones_beside
 from gpufleet.resources.job import Job, JobArgs
 from gpufleet.resources.schedule import Schedule, ScheduleArgs
 from gpufleet.resources.support.session import login_only
-from gpufleet.resources.support.shim_access import address_of, keys_for
+from gpufleet.resources.support.shim_access import handle_of, keys_for
 from gpufleet.resources.volume import Volume, VolumeArgs
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachment, VolumeAttachmentArgs
 from pulumi_gpufleet.wiring.capacity import Capacity
@@ -30,13 +30,13 @@ from pulumi_gpufleet.wiring.setup import Setup, stack_tag
 
 @dataclass
 class Scheduled:
-    timetable: Timetable = field(default_factory=Timetable)
+    job_plan: JobPlan = field(default_factory=JobPlan)
     disks: dict[str, Disk] = field(default_factory=dict)
     devices: dict[tuple[str, str], str] = field(default_factory=dict)  # by volume and node
 
 
 async def schedule(
-    setup: Setup, parent: pulumi.Resource, capacities: Sequence[Capacity], decision: Decision | None
+    setup: Setup, parent: pulumi.Resource, capacities: Sequence[Capacity], decision: CapacityPlan | None
 ) -> Scheduled:
     """`decision` is that of an Offers which knew these jobs."""
     return await _Wiring(setup, parent, capacities).run(decision)
@@ -49,7 +49,7 @@ class _Wiring:
         self.offers = [source.offers for source in capacities]
         self.done = Scheduled()
 
-    async def run(self, decision: Decision | None) -> Scheduled:
+    async def run(self, decision: CapacityPlan | None) -> Scheduled:
         setup = self.setup
         accounts = {
             source.owner: {backend: login_only(account) for backend, account in source.accounts.items()}
@@ -59,16 +59,16 @@ class _Wiring:
         keys = {name: key for source in self.capacities for name, key in source.keyring.items()}
         shims = [source.resources[node][-1] for node, source in self.sources.items()]
         opts = under(self.parent, setup.claim, *self.offers, *shims)
-        self.schedule, timetable = await decided(
-            lambda box: Schedule(setup.name, args, opts, keys=keys, mailbox=box), Timetable
+        self.schedule, job_plan = await decided(
+            lambda box: Schedule(setup.name, args, opts, keys=keys, decision_file=box), JobPlan
         )
-        self.nodes = {node.place: node for node in timetable.nodes}
-        self.done = Scheduled(timetable, dict(args.agenda.disks))
+        self.nodes = {node.uid: node for node in job_plan.nodes}
+        self.done = Scheduled(job_plan, dict(args.agenda.disks))
 
         volumes = await self._volumes()
         attachments = self._attachments(volumes)
         jobs = {
-            job.name: self._job(job, attachments) for job in setup.wants.jobs if job.name in timetable.runs
+            job.name: self._job(job, attachments) for job in setup.wants.jobs if job.name in job_plan.runs
         }
         for key, attachment in attachments.items():
             if mounted := await result_of(attachment, Mounted):
@@ -78,26 +78,26 @@ class _Wiring:
             for job in setup.wants.jobs
             if job.name in jobs
         }
-        self.done.timetable = replace(timetable, runs=runs)
+        self.done.job_plan = replace(job_plan, runs=runs)
         return self.done
 
-    def _agenda(self, decision: Decision | None) -> Agenda:
+    def _agenda(self, decision: CapacityPlan | None) -> JobInputs:
         setup = self.setup
         everyone = [node for source in self.capacities for node in source.nodes]
         nodes = tuple(node for node in everyone if not node.bare)
-        agenda = Agenda(setup.owner, setup.wants.jobs, nodes, fleet_envs=setup.env_fingerprints)
+        agenda = JobInputs(setup.owner, setup.wants.jobs, nodes, fleet_envs=setup.env_fingerprints)
         if decision is None:
             return agenda
         if decision.volumes != setup.wants.volumes:  # the engine skipped Offers, which judges such edits
             raise GpufleetError("The stack's volumes have changed. Run without --target.")
         ended = [node for node in decision.leaving if node.status == "terminated"]
-        ended += ended_by_offers(decision, setup.wants)
+        ended += terminated_by_offers(decision, setup.wants)
         ended += [
-            node for fleet in setup.wants.cloud_fleets for node in ended_by_launch(decision, fleet.name)
+            node for fleet in setup.wants.cloud_fleets for node in terminated_by_launch(decision, fleet.name)
         ]
         return replace(
             agenda,
-            ended=tuple(node.place for node in ended),
+            ended=tuple(node.uid for node in ended),
             volumes=setup.wants.volumes,
             disks=decision.disks,
             spare_zones=zones_beside(decision.spare_zones, setup.wants.volumes, everyone),
@@ -109,7 +109,7 @@ class _Wiring:
         setup, volumes = self.setup, {}
         accounts = {name: account for source in self.capacities for name, account in source.accounts.items()}
         for volume in setup.wants.volumes:
-            if site := self.done.timetable.disks.get(volume.name):
+            if site := self.done.job_plan.disks.get(volume.name):
                 found = self.done.disks.get(volume.name)
                 # A preview may not know the backend.
                 account = accounts.get(volume.backend) or Account(volume.backend)
@@ -132,7 +132,7 @@ class _Wiring:
         specs = {volume.name: volume for volume in self.setup.wants.volumes}
         attachments = {}
         first: dict[str, VolumeAttachment] = {}  # the others wait for it, or two hosts would format one disk
-        for mount in self.done.timetable.mounts:
+        for mount in self.done.job_plan.mounts:
             node, volume, disk = (
                 self.nodes[mount.place],
                 specs[mount.volume],
@@ -140,7 +140,7 @@ class _Wiring:
             )
             source = self.sources[node.name]
             args = VolumeAttachmentArgs(
-                address=address_of(
+                address=handle_of(
                     node, self.setup.owner, source.accounts[node.backend], self.setup.wants.timeouts
                 ),
                 volume=volume.name,
@@ -164,7 +164,7 @@ class _Wiring:
     def _job(
         self, job: desired.Job, attachments: Mapping[tuple[str, str], VolumeAttachment]
     ) -> dict[int, Job]:
-        setup, run = self.setup, self.done.timetable.runs[job.name]
+        setup, run = self.setup, self.done.job_plan.runs[job.name]
         numbers = [number for number, rank in enumerate(run.ranks) if rank.place in self.nodes]
         ranks: dict[int, Job] = {}
         for number in reversed(numbers) if job.startup_order == "workers-first" else numbers:
@@ -175,7 +175,7 @@ class _Wiring:
             if rank.active and not run.finished and run.fingerprint == job.fingerprint:
                 env = setup.envs[node.fleet].values
                 payload = encode(task_of(job, setup.programs[job.name], run, number, setup.owner, env))
-            address = address_of(node, setup.owner, source.accounts.get(node.backend), setup.wants.timeouts)
+            address = handle_of(node, setup.owner, source.accounts.get(node.backend), setup.wants.timeouts)
             args = JobArgs(address, setup.owner, run.task_id(number), setup.files.get(job.name, ""))
             earlier: list[Job | None] = []
             if job.startup_order == "master-first":
@@ -192,7 +192,7 @@ class _Wiring:
 
     async def _as_started(self, job: desired.Job, ranks: Mapping[int, Job]) -> Run:
         """A rank that Schedule has not seen yet, as the shim answered when it got it."""
-        run, seen = self.done.timetable.runs[job.name], {}
+        run, seen = self.done.job_plan.runs[job.name], {}
         for number, resource in ranks.items():
             report = await result_of(resource, TaskReport)
             if report and run.ranks[number].state == "assigned" and report.id == run.task_id(number):

@@ -10,13 +10,13 @@ from typing import Any
 
 import pulumi
 
-from gpufleet.convert import FleetEnv, fleet_envs, offline_route, programs_of, wants_of
+from gpufleet.convert import FleetEnv, desired_state_of, fleet_envs, offline_route, programs_of
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring, Route, stack_key
 from gpufleet.model.cloud import STACK_TAG, Account, Network
-from gpufleet.model.desired import Wants
+from gpufleet.model.desired import DesiredState
 from gpufleet.model.tasks import Program
-from gpufleet.resources.claim import Claim, ClaimArgs, Identity
+from gpufleet.resources.claim import Claim, ClaimArgs, StackIdentity
 from gpufleet.resources.support.base import unpack
 from gpufleet.spec import Login, SpecError, parse_stack
 from gpufleet.spec.unknown import holds_unknown
@@ -30,7 +30,7 @@ class Setup:
     name: str
     claim: Claim
     owner: str
-    wants: Wants
+    wants: DesiredState
     catalog: Path | None
     keyring: Keyring
     programs: dict[str, Program]
@@ -60,7 +60,7 @@ async def set_up(
         pulumi.log.warn(warning, root)
     keyring: Keyring = {}
     routes = _Routes(keyring)
-    wants = wants_of(spec, routes)
+    wants = desired_state_of(spec, routes)
     if routes.faults:
         raise SpecError(list(routes.faults))
     programs, envs = programs_of(spec, os.environ, Path.cwd()), fleet_envs(spec, os.environ)
@@ -68,7 +68,7 @@ async def set_up(
 
     args = ClaimArgs(buys and bool(wants.cloud_fleets), pulumi.runtime.is_dry_run(), _sellers(wants))
     claim = Claim(name, args, under(root), payload="")
-    identity = unpack(await claim.payload.future() or "", Identity)
+    identity = unpack(await claim.payload.future() or "", StackIdentity)
     if identity.private_key:
         keyring[stack_key(identity.owner)] = identity.private_key
     if buys:
@@ -98,7 +98,7 @@ async def set_up(
     )
 
 
-def _sellers(wants: Wants) -> tuple[str, ...]:
+def _sellers(wants: DesiredState) -> tuple[str, ...]:
     allowed = [fleet.filters.backends for fleet in wants.cloud_fleets]
     backends = (account.backend for account in wants.accounts)
     return tuple(name for name in backends if any(names is None or name in names for names in allowed))

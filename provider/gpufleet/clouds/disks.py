@@ -3,7 +3,7 @@
 from gpufleet.clock import Clock, wait_until
 from gpufleet.clouds.errors import CloudError, InUse
 from gpufleet.clouds.protocol import Storage
-from gpufleet.clouds.retry import patiently
+from gpufleet.clouds.retry import with_retries
 from gpufleet.model.cloud import Attachment, Ref
 from gpufleet.model.desired import Timeouts
 
@@ -20,7 +20,7 @@ def attach(
             attachment = _attachment(cloud, disk, machine, clock)
         # Asking again is harmless, and restarts an attachment that failed or was on its way out.
         if attachment is None:
-            attachment = patiently(
+            attachment = with_retries(
                 lambda: cloud.attach(disk, machine, read_only), clock, deadline - clock.now(), also=(InUse,)
             )
             if attachment.state == "attaching":
@@ -60,7 +60,7 @@ def detach(cloud: Storage, disk: Ref, machine: Ref, force: bool, timeouts: Timeo
 def delete_disk(cloud: Storage, disk: Ref, timeouts: Timeouts, clock: Clock) -> None:
     """Waits for a detach that is under way, and never starts one."""
     try:
-        patiently(lambda: cloud.delete_disk(disk), clock, timeouts.detach, also=(InUse,))
+        with_retries(lambda: cloud.delete_disk(disk), clock, timeouts.detach, also=(InUse,))
     except CloudError as error:
         raise type(error)(
             f"Could not delete volume {disk.id} in {disk.backend} {disk.region}: {error}"
@@ -74,14 +74,14 @@ def is_attached(cloud: Storage, disk: Ref, machine: Ref, clock: Clock) -> bool:
 def _detached(cloud: Storage, disk: Ref, machine: Ref, force: bool, seconds: float, clock: Clock) -> bool:
     deadline = clock.now() + seconds
     try:
-        patiently(lambda: cloud.detach(disk, machine, force), clock, seconds, also=(InUse,))
+        with_retries(lambda: cloud.detach(disk, machine, force), clock, seconds, also=(InUse,))
     except InUse:
         return False
     return wait_until(lambda: not is_attached(cloud, disk, machine, clock), clock, deadline - clock.now())
 
 
 def _attachment(cloud: Storage, disk: Ref, machine: Ref, clock: Clock) -> Attachment | None:
-    found = patiently(lambda: cloud.find_disk(disk.region, disk.id), clock)
+    found = with_retries(lambda: cloud.find_disk(disk.region, disk.id), clock)
     attachments = found.attachments if found else ()
     # Azure gives one id back in varying letter case.
     return next((item for item in attachments if item.machine.id.lower() == machine.id.lower()), None)

@@ -8,7 +8,16 @@ it raises OutcomeUnknown.
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from gpufleet.model.cloud import Attachment, Disk, DiskRequest, Group, LaunchRequest, Leftover, Machine, Ref
+from gpufleet.model.cloud import (
+    Attachment,
+    AuxResource,
+    Disk,
+    DiskRequest,
+    Group,
+    LaunchRequest,
+    Machine,
+    Ref,
+)
 from gpufleet.model.offers import Offer, Reservation
 
 
@@ -61,10 +70,10 @@ class Compute(Protocol):
     def delete_group(self, ref: Ref) -> None:
         """Succeeds on one that is gone. Raises InUse while it has members."""
 
-    def leftovers(self, region: str, owner: str | None) -> list[Leftover]:
+    def aux_resources(self, region: str, owner: str | None) -> list[AuxResource]:
         """In an order in which they can be deleted."""
 
-    def delete_leftover(self, leftover: Leftover) -> None:
+    def delete_aux_resource(self, aux_resource: AuxResource) -> None:
         """Succeeds on one that is gone. Raises InUse while a machine has it."""
 
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 SILENCE_SECONDS = 25  # how long a cloud may go on not answering
 
 
-def patiently(
+def with_retries(
     call: Callable[[], T], clock: Clock, seconds: float = 120, also: tuple[type[Exception], ...] = ()
 ) -> T:
     """Repeat `call` through throttling, lost replies and the errors in `also`, then raise the last one.

@@ -8,8 +8,8 @@ from functools import partial
 from gpufleet.clock import Clock, poll_pause, wait_until
 from gpufleet.clouds.errors import CloudError, InUse
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.clouds.retry import patiently
-from gpufleet.model.cloud import Leftover, Machine, Ref
+from gpufleet.clouds.retry import with_retries
+from gpufleet.model.cloud import AuxResource, Machine, Ref
 from gpufleet.model.desired import Timeouts
 
 SECOND_LOOK_SECONDS = 2  # reads lag behind changes
@@ -31,7 +31,7 @@ def terminate(
     deadline = clock.now() + timeouts.terminate
 
     def insist(call: Callable[[], None]) -> None:
-        patiently(call, clock, deadline - clock.now(), also=(CloudError,))
+        with_retries(call, clock, deadline - clock.now(), also=(CloudError,))
 
     def look() -> None:
         wanted = {ref.id for ref in refs}
@@ -60,7 +60,7 @@ def terminate(
 
 def delete_group(cloud: Cloud, ref: Ref, timeouts: Timeouts, clock: Clock) -> None:
     try:
-        patiently(lambda: cloud.delete_group(ref), clock, timeouts.terminate, also=(InUse,))
+        with_retries(lambda: cloud.delete_group(ref), clock, timeouts.terminate, also=(InUse,))
     except CloudError as error:
         raise type(error)(_not_deleted(f"placement group {ref.id}", ref, error)) from error
 
@@ -81,7 +81,7 @@ def sweep(cloud: Cloud, region: str, owner: str, timeouts: Timeouts, clock: Cloc
         faults: dict[str, CloudError] = {}  # one stuck thing must not leave the others billing
         for name, ref, delete in _deletions(cloud, region, owner, clock):
             try:
-                patiently(delete, clock)
+                with_retries(delete, clock)
                 removed[name] = None
             except CloudError as error:
                 faults[_not_deleted(name, ref, error)] = error
@@ -99,22 +99,24 @@ def sweep(cloud: Cloud, region: str, owner: str, timeouts: Timeouts, clock: Cloc
 def _deletions(
     cloud: Cloud, region: str, owner: str, clock: Clock
 ) -> Iterator[tuple[str, Ref, Callable[[], None]]]:
-    for disk in patiently(lambda: cloud.disks(region, owner), clock):
+    for disk in with_retries(lambda: cloud.disks(region, owner), clock):
         if disk.owner == owner and not disk.retained:
             yield f"volume {disk.name} ({disk.ref.id})", disk.ref, partial(cloud.delete_disk, disk.ref)
-    for group in patiently(lambda: cloud.groups(region, owner), clock):
+    for group in with_retries(lambda: cloud.groups(region, owner), clock):
         if group.owner == owner:
             yield f"placement group {group.ref.id}", group.ref, partial(cloud.delete_group, group.ref)
-    for leftover in _leftovers(cloud, region, owner, clock):
-        yield _describe(leftover), leftover.ref, partial(cloud.delete_leftover, leftover)
+    for aux_resource in _aux_resources(cloud, region, owner, clock):
+        yield _describe(aux_resource), aux_resource.ref, partial(cloud.delete_aux_resource, aux_resource)
 
 
-def tidy(cloud: Cloud, region: str, owner: str, timeouts: Timeouts, clock: Clock) -> list[str]:
+def release_unused_addresses(
+    cloud: Cloud, region: str, owner: str, timeouts: Timeouts, clock: Clock
+) -> list[str]:
     """Remove helpers that bill and serve no machine, such as the address of a preempted node."""
 
-    def idle() -> list[Leftover]:
-        leftovers = _leftovers(cloud, region, owner, clock)
-        return [item for item in leftovers if item.kind in BILLING_LEFTOVERS and not item.in_use]
+    def idle() -> list[AuxResource]:
+        aux_resources = _aux_resources(cloud, region, owner, clock)
+        return [item for item in aux_resources if item.kind in BILLING_LEFTOVERS and not item.in_use]
 
     def may_need_one(machine: Machine) -> bool:
         young = clock.now() - machine.launched_at < timeouts.boot
@@ -128,24 +130,30 @@ def tidy(cloud: Cloud, region: str, owner: str, timeouts: Timeouts, clock: Clock
     if any(map(may_need_one, _machines(cloud, region, owner, clock))):
         return []
     removed = []
-    for leftover in idle():
-        if leftover in suspects:
+    for aux_resource in idle():
+        if aux_resource in suspects:
             with suppress(InUse):
-                patiently(partial(cloud.delete_leftover, leftover), clock)
-                removed.append(_describe(leftover))
+                with_retries(partial(cloud.delete_aux_resource, aux_resource), clock)
+                removed.append(_describe(aux_resource))
     return removed
 
 
 def _machines(cloud: Cloud, region: str, owner: str, clock: Clock) -> list[Machine]:
-    return [item for item in patiently(lambda: cloud.machines(region, owner), clock) if item.owner == owner]
+    return [
+        item for item in with_retries(lambda: cloud.machines(region, owner), clock) if item.owner == owner
+    ]
 
 
-def _leftovers(cloud: Cloud, region: str, owner: str, clock: Clock) -> list[Leftover]:
-    return [item for item in patiently(lambda: cloud.leftovers(region, owner), clock) if item.owner == owner]
+def _aux_resources(cloud: Cloud, region: str, owner: str, clock: Clock) -> list[AuxResource]:
+    return [
+        item
+        for item in with_retries(lambda: cloud.aux_resources(region, owner), clock)
+        if item.owner == owner
+    ]
 
 
-def _describe(leftover: Leftover) -> str:
-    return f"{leftover.kind} {leftover.ref.id}"
+def _describe(aux_resource: AuxResource) -> str:
+    return f"{aux_resource.kind} {aux_resource.ref.id}"
 
 
 def _not_deleted(name: str, ref: Ref, error: CloudError) -> str:

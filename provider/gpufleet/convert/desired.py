@@ -7,7 +7,16 @@ from gpufleet.convert.fingerprints import job_fingerprint
 from gpufleet.convert.requirements import filters_of, requirements_of, retry_of
 from gpufleet.model.access import Hop, Route
 from gpufleet.model.cloud import Account, Network
-from gpufleet.model.desired import CloudFleet, HostFleet, Job, OwnHost, Timeouts, Volume, VolumeUse, Wants
+from gpufleet.model.desired import (
+    CloudFleet,
+    DesiredState,
+    HostFleet,
+    Job,
+    OwnHost,
+    Timeouts,
+    Volume,
+    VolumeUse,
+)
 from gpufleet.model.requirements import Requirements
 from gpufleet.spec.diagnostics import ANY_REGION
 from gpufleet.spec.fleets import FleetSpec
@@ -28,8 +37,8 @@ def offline_route(login: Login) -> Route:
     return Route(hop(login), hop(login.jump) if login.jump else None)
 
 
-def wants_of(spec: StackSpec, routes: Routes = offline_route) -> Wants:
-    return Wants(
+def desired_state_of(spec: StackSpec, routes: Routes = offline_route) -> DesiredState:
+    return DesiredState(
         accounts=tuple(_account(spec, name, routes) for name in spec.backends),
         cloud_fleets=tuple(
             _cloud_fleet(name, fleet) for name, fleet in spec.fleets.items() if fleet.in_cloud

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 from pydantic import ValidationError
 
 from gpufleet.errors import GpufleetError
-from gpufleet.model.desired import Wants
+from gpufleet.model.desired import DesiredState
 from gpufleet.model.hardware import Arch, Gpu, HostFacts, Shape, Vendor
 from gpufleet.model.nodes import Node
 from gpufleet.scheduler.blocks import block_count
 from gpufleet.spec import parsers, resources
 from gpufleet.spec.base import Section
-from gpufleet.spec.diagnostics import Note, SpecError, notes_of, shown
+from gpufleet.spec.diagnostics import Diagnostic, SpecError, notes_of, shown
 from gpufleet.spec.parsers import choice, form, whole_form
 
 DEFAULT_FLEET = "inventory"
@@ -92,7 +92,7 @@ def parse_inventory(document: Any, label: str) -> Inventory:
     return Inventory(label, tuple(entries))
 
 
-def supposed_nodes(inventory: Inventory, wants: Wants) -> list[Node]:
+def supposed_nodes(inventory: Inventory, wants: DesiredState) -> list[Node]:
     """An entry in one of the stack's own fleets takes that fleet's `blocks` and `placement` as defaults."""
     own = {fleet.name: fleet for fleet in wants.host_fleets}
     clusters = {fleet.name for fleet in wants.host_fleets if fleet.cluster}
@@ -116,14 +116,14 @@ def supposed_nodes(inventory: Inventory, wants: Wants) -> list[Node]:
         )
         notes = list(_notes(entry, node, bought, numbered))
         if (twin := first.setdefault(entry.name, index)) != index:
-            notes.append(Note("name", f"entry {twin + 1} has it too. Give each host its own."))
+            notes.append(Diagnostic("name", f"entry {twin + 1} has it too. Give each host its own."))
         faults += [f"{inventory.label}{_entry(index, entry.name)}: {note}" for note in notes]
         nodes.append(node)
     _refuse(faults)
     return nodes
 
 
-def without_stood_for(wants: Wants, inventory: Inventory) -> Wants:
+def without_stood_for(wants: DesiredState, inventory: Inventory) -> DesiredState:
     """Entries that name one of the stack's own fleets stand for all of its hosts."""
     named = inventory.fleets
     return replace(wants, host_fleets=tuple(fleet for fleet in wants.host_fleets if fleet.name not in named))
@@ -141,20 +141,20 @@ def _shape(entry: _HostEntry) -> Shape:
     return Shape(entry.cpus, entry.memory_mib, gpus, entry.arch)
 
 
-def _notes(entry: _HostEntry, node: Node, bought: set[str], numbered: set[str]) -> Iterator[Note]:
+def _notes(entry: _HostEntry, node: Node, bought: set[str], numbered: set[str]) -> Iterator[Diagnostic]:
     assert node.shape
     try:
         block_count(node.shape, node.blocks)
     except GpufleetError as error:
-        yield Note("blocks", f"{error}.")
+        yield Diagnostic("blocks", f"{error}.")
     if not entry.name.isprintable():
-        yield Note("name", "holds a control character. Remove it.")
+        yield Diagnostic("name", "holds a control character. Remove it.")
     if entry.fleet in bought:
-        yield Note("fleet", f"{entry.fleet} is a cloud fleet, whose nodes are bought. Name another.")
+        yield Diagnostic("fleet", f"{entry.fleet} is a cloud fleet, whose nodes are bought. Name another.")
     elif (parts := entry.name.rpartition("-"))[0] in numbered and parts[2].isdigit():
-        yield Note("name", f"fleet {parts[0]} gives such names to its own nodes. Choose another.")
+        yield Diagnostic("name", f"fleet {parts[0]} gives such names to its own nodes. Choose another.")
     if entry.placement == "any" and node.cluster:
-        yield Note("placement", f"is any, but fleet {entry.fleet} is a cluster. Remove it.")
+        yield Diagnostic("placement", f"is any, but fleet {entry.fleet} is a cluster. Remove it.")
 
 
 def _entry(index: int, name: Any) -> str:

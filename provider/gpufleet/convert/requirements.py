@@ -6,7 +6,7 @@ from typing import Literal
 
 from gpufleet.model.requirements import Filters, Requirements, Retry, Span
 from gpufleet.spec.parsers import Range
-from gpufleet.spec.provisioning import Buying
+from gpufleet.spec.provisioning import ProvisioningSpec
 from gpufleet.spec.resources import (
     DEFAULT_CPUS,
     DEFAULT_DISK,
@@ -57,7 +57,7 @@ def _distinct(names: Iterable[str] | None) -> tuple[str, ...] | None:
     return None if names is None else tuple(dict.fromkeys(names))
 
 
-def filters_of(entry: Buying) -> Filters:
+def filters_of(entry: ProvisioningSpec) -> Filters:
     return Filters(
         backends=_distinct(entry.supported_backends),
         regions=_distinct(entry.regions),
@@ -69,5 +69,5 @@ def filters_of(entry: Buying) -> Filters:
     )
 
 
-def retry_of(entry: Buying) -> Retry | None:
+def retry_of(entry: ProvisioningSpec) -> Retry | None:
     return Retry(tuple(dict.fromkeys(entry.retry.on_events)), entry.retry.duration) if entry.retry else None

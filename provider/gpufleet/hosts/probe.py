@@ -7,24 +7,28 @@ from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.errors import HostError, HostKeyChanged, KeyRefused, Unreachable
 from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.model.access import Keyring, Route
-from gpufleet.model.nodes import Answer, Node, Sightings, Silence
+from gpufleet.model.nodes import Node, ProbeFailed, ProbeOk, Probes
 
 MOST_AT_ONCE = 64
 
 
-def sight(route: Route, keyring: Keyring, timeout: float) -> Answer | Silence:
+def probe_host(route: Route, keyring: Keyring, timeout: float) -> ProbeOk | ProbeFailed:
     try:
         with open_transport(route, keyring, timeout) as transport:
-            return Answer(ShimClient(transport).observe(), transport.route)
+            return ProbeOk(ShimClient(transport).observe(), transport.route)
     except (KeyRefused, HostKeyChanged) as error:
-        return Silence(str(error), locked_out=True)
+        return ProbeFailed(str(error), locked_out=True)
     except HostError as error:
-        return Silence(str(error), broken=not isinstance(error, Unreachable))
+        return ProbeFailed(str(error), broken=not isinstance(error, Unreachable))
 
 
-def survey(nodes: Iterable[Node], keyring: Keyring, timeout: float) -> Sightings:
-    routes = {node.place: node.route for node in nodes if node.route and not node.bare and not node.stopped}
+def probe_hosts(nodes: Iterable[Node], keyring: Keyring, timeout: float) -> Probes:
+    routes = {node.uid: node.route for node in nodes if node.route and not node.bare and not node.stopped}
     with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
         return dict(
-            zip(routes, pool.map(lambda route: sight(route, keyring, timeout), routes.values()), strict=True)
+            zip(
+                routes,
+                pool.map(lambda route: probe_host(route, keyring, timeout), routes.values()),
+                strict=True,
+            )
         )

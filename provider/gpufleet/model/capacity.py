@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from gpufleet.model.cloud import Account, Disk, Ref
 from gpufleet.model.desired import Volume
-from gpufleet.model.nodes import Event, Node, Sightings
+from gpufleet.model.nodes import Event, Node, Probes
 from gpufleet.model.orders import Order
 from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import Run
@@ -13,14 +13,14 @@ from gpufleet.model.runs import Run
 @dataclass(frozen=True)
 class Observation:
     nodes: tuple[Node, ...] = ()  # every host and machine that may be the stack's
-    sightings: Sightings = field(default_factory=dict)
+    probes: Probes = field(default_factory=dict)
     impaired: frozenset[Ref] = frozenset()
     disks: dict[str, Disk] = field(default_factory=dict)  # by volume name
     shim_version: str = ""  # ours
 
 
 @dataclass(frozen=True)
-class Territory:
+class AccountRegions:
     """The regions of one account where the stack may have made something."""
 
     account: Account
@@ -28,14 +28,14 @@ class Territory:
 
 
 @dataclass(frozen=True)
-class FleetMemory:
+class FleetProgress:
     target: int | None = None  # the last `nodes.target` that was carried out
     ordered_target: int | None = None  # the one that the last order was to reach
     generation: int = 0
 
 
 @dataclass(frozen=True)
-class Decision:
+class CapacityPlan:
     """It is stored, and is all that the next decision knows of the past."""
 
     nodes: tuple[Node, ...] = ()  # those that stay
@@ -51,10 +51,10 @@ class Decision:
     volumes: tuple[Volume, ...] = ()
     disks: dict[str, Disk] = field(default_factory=dict)
     spare_zones: dict[str, str] = field(default_factory=dict)  # for zoneless volumes that no job uses
-    fleets: dict[str, FleetMemory] = field(default_factory=dict)
-    territories: tuple[Territory, ...] = ()
-    abandoned: tuple[Territory, ...] = ()  # no longer configured and empty: to sweep and forget
-    retiring: tuple[Territory, ...] = ()  # no longer configured: to sweep once their nodes are replaced
+    fleets: dict[str, FleetProgress] = field(default_factory=dict)
+    territories: tuple[AccountRegions, ...] = ()
+    abandoned: tuple[AccountRegions, ...] = ()  # no longer configured and empty: to sweep and forget
+    retiring: tuple[AccountRegions, ...] = ()  # no longer configured: to sweep once their nodes are replaced
     events: tuple[Event, ...] = ()
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

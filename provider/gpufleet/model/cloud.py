@@ -100,7 +100,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Leftover:
+class AuxResource:
     """A helper that launches make on the side: an address, an interface, a security group."""
 
     ref: Ref

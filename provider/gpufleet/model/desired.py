@@ -100,7 +100,7 @@ class Timeouts:
 
 
 @dataclass(frozen=True)
-class Wants:
+class DesiredState:
     accounts: tuple[Account, ...] = ()
     cloud_fleets: tuple[CloudFleet, ...] = ()
     host_fleets: tuple[HostFleet, ...] = ()

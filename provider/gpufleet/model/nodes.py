@@ -35,7 +35,7 @@ class Node:
     needs_shim: bool = False  # it answered, and ours is missing, of another version or down
 
     @property
-    def place(self) -> str:
+    def uid(self) -> str:
         """What the node is, whatever it is called. A replacement has its name, but not its place."""
         if self.machine:
             return f"{self.machine.ref.backend}:{self.machine.ref.id}"
@@ -77,13 +77,13 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ProbeOk:
     report: HostReport
     route: Route  # with the host keys that were seen
 
 
 @dataclass(frozen=True)
-class Silence:
+class ProbeFailed:
     reason: str
     locked_out: bool = False  # our key was refused, or its host key has changed
     broken: bool = False  # we got in, but the shim didn't run
@@ -93,8 +93,8 @@ class Silence:
         return self.locked_out or (self.broken and not node.facts and not node.machine)
 
 
-# By `Node.place`. A node that was not asked has no entry.
-Sightings = dict[str, Answer | Silence]
+# By `Node.uid`. A node that was not asked has no entry.
+Probes = dict[str, ProbeOk | ProbeFailed]
 
 
 @dataclass(frozen=True)
@@ -104,9 +104,9 @@ class Event:
     text: str
 
 
-def report_of(node: Node, sightings: Sightings) -> HostReport | None:
-    sighting = sightings.get(node.place)
-    return sighting.report if isinstance(sighting, Answer) else None
+def report_of(node: Node, probes: Probes) -> HostReport | None:
+    probe = probes.get(node.uid)
+    return probe.report if isinstance(probe, ProbeOk) else None
 
 
 def holder(owner: str, node: str) -> str:

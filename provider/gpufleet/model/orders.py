@@ -38,7 +38,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Bought:
+class LaunchedNode:
     machine: Machine
     offer: Offer
     route: Route | None = None  # with the keys seen at first contact; None with `shim: false`

@@ -11,7 +11,7 @@ from gpufleet.model.tasks import Share
 
 
 @dataclass(frozen=True)
-class Held:
+class UsedShare:
     """A part of a host that a running task has. It holds every block that it overlaps."""
 
     job: str  # for reasons
@@ -29,7 +29,7 @@ class Host:
     # Device ids and topology come from this where known. It can have fewer CPUs than `shape`, even than
     # `blocks`; jobs are then not pinned to CPUs.
     facts: HostFacts | None = None
-    held: tuple[Held, ...] = ()
+    held: tuple[UsedShare, ...] = ()
     closed: str | None = None  # why it takes no new job for now: "unreachable", "unhealthy", "stopped"
     cluster: bool = False
     backend: str = "remote"
@@ -40,7 +40,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Pool:
+class NodePool:
     """What a cloud fleet may still buy."""
 
     fleet: str
@@ -56,7 +56,7 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class VolumeSite:
+class VolumeState:
     name: str
     backend: str
     region: str
@@ -71,8 +71,8 @@ class VolumeSite:
 class Problem:
     jobs: tuple[Job, ...]  # waiting ones only; running ones are in `Host.held`
     hosts: tuple[Host, ...] = ()
-    pools: tuple[Pool, ...] = ()
-    volumes: tuple[VolumeSite, ...] = ()
+    pools: tuple[NodePool, ...] = ()
+    volumes: tuple[VolumeState, ...] = ()
     budget: float | None = None  # for the purchases alone
 
 

@@ -8,18 +8,18 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.placement import Unplaced
 from gpufleet.model.tasks import Port, Share
 
-RankState = Literal["assigned", "running", "done", "failed", "stopped", "lost"]
+AllocationState = Literal["assigned", "running", "done", "failed", "stopped", "lost"]
 
 
 @dataclass(frozen=True)
-class Rank:
+class Allocation:
     node: str
     place: str
     share: Share
     volumes: tuple[str, ...] = ()  # one for each of the job's mounts
     address: str | None = None
     fleet_env: str = ""  # the fingerprint of what its fleet adds to `env`
-    state: RankState = "assigned"  # as last seen
+    state: AllocationState = "assigned"  # as last seen
     reason: str = ""
     exit_code: int | None = None
     ports: tuple[Port, ...] = ()
@@ -35,7 +35,7 @@ class Run:
 
     job: str
     fingerprint: str
-    ranks: tuple[Rank, ...]
+    ranks: tuple[Allocation, ...]
     # Counts up through the stack's life, so no two runs of a job share task ids.
     serial: int = 0
     # Offers places jobs only to know what to buy. Such a run has the serial of the one before it.
@@ -64,21 +64,21 @@ class Mount:
 
 
 @dataclass(frozen=True)
-class NewDisk:
+class DiskLocation:
     zone: str
     type: str | None = None
     region: str = ""
 
 
 @dataclass(frozen=True)
-class Timetable:
+class JobPlan:
     """What Schedule decided, and remembers for the next run."""
 
     nodes: tuple[Node, ...] = ()
     runs: dict[str, Run] = field(default_factory=dict)
     unplaced: dict[str, Unplaced] = field(default_factory=dict)
     mounts: tuple[Mount, ...] = ()
-    disks: dict[str, NewDisk] = field(default_factory=dict)  # where each volume is, or is to be made
+    disks: dict[str, DiskLocation] = field(default_factory=dict)  # where each volume is, or is to be made
     busy_blocks: dict[str, int] = field(default_factory=dict)  # by node, other stacks' included
     serial: int = 0
     departed: tuple[Node, ...] = ()  # no longer the stack's, but with something still to release

@@ -18,7 +18,7 @@ class ClaimArgs:
 
 
 @dataclass(frozen=True)
-class Identity:
+class StackIdentity:
     owner: str  # on every cloud resource and every task
     salt: str = field(repr=False)  # keys the fingerprints, which would otherwise let `env` values be guessed
     private_key: str | None = field(default=None, repr=False)
@@ -29,7 +29,9 @@ class ClaimProvider(Provider[ClaimArgs]):
 
     def decide(self, old: Props[ClaimArgs] | None, new: Props[ClaimArgs]) -> dict[str, str]:
         identity = (
-            old.need("payload", Identity) if old else Identity(secrets.token_hex(6), secrets.token_hex(16))
+            old.need("payload", StackIdentity)
+            if old
+            else StackIdentity(secrets.token_hex(6), secrets.token_hex(16))
         )
         if old:
             declare("earlier claim", identity.owner)

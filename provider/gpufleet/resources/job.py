@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from gpufleet.hosts import uploads
 from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.model.tasks import Task, TaskReport
-from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
-from gpufleet.resources.support.shim_access import Address, clean_up, visit
+from gpufleet.resources.support.base import Props, Provider, Resource, log, pack
+from gpufleet.resources.support.shim_access import NodeHandle, clean_up, connect_shim
 
 
 @dataclass(frozen=True)
 class JobArgs:
-    address: Address
+    address: NodeHandle
     owner: str
     task_id: str
     files: str = ""  # a digest of the uploads
@@ -44,11 +44,11 @@ class JobProvider(Provider[JobArgs]):
         try:
             with (
                 uploads.pack(task.program.uploads) if task.program.uploads else nullcontext() as files,
-                visit(new.args.address, new.keys) as shim,
+                connect_shim(new.args.address, new.keys) as shim,
             ):
                 return pack(shim.start(task, files))
         except Unreachable as error:
-            say(f"warning: job {task.job} was not sent, and waits for the next `up`: {error}")
+            log(f"warning: job {task.job} was not sent, and waits for the next `up`: {error}")
             return None
 
     def remove(self, old: Props[JobArgs]) -> None:
@@ -63,7 +63,7 @@ class JobProvider(Provider[JobArgs]):
     def refresh(self, old: Props[JobArgs]) -> dict[str, str]:
         args, known = old.args, old.get("result", TaskReport)
         try:
-            with visit(args.address, old.keys) as shim:
+            with connect_shim(args.address, old.keys) as shim:
                 tasks = shim.observe().tasks
         except HostError:
             return {}  # its Shim says so

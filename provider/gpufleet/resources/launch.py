@@ -5,19 +5,19 @@ from functools import partial
 
 from gpufleet.clock import SYSTEM_CLOCK, wait_until
 from gpufleet.clouds.launch.order import launch
-from gpufleet.clouds.launch.state import Contact, site_of
-from gpufleet.clouds.retry import patiently
+from gpufleet.clouds.launch.state import Contact, cloud_region
+from gpufleet.clouds.retry import with_retries
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring, Route, stack_key
 from gpufleet.model.cloud import Account, Machine, Ref
 from gpufleet.model.desired import Timeouts
-from gpufleet.model.nodes import Answer, Node, Silence
-from gpufleet.model.orders import Bought, Order
+from gpufleet.model.nodes import Node, ProbeFailed, ProbeOk
+from gpufleet.model.orders import LaunchedNode, Order
 from gpufleet.parallel import in_parallel
 from gpufleet.planning.nodes.discovery import has_ended
 from gpufleet.planning.nodes.routes import cloud_route
-from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
-from gpufleet.resources.support.cleanup import end_nodes, sweep
+from gpufleet.resources.support.base import Props, Provider, Resource, log, pack
+from gpufleet.resources.support.cleanup import sweep, terminate_nodes
 from gpufleet.resources.support.session import Clouds, cloud_of
 from gpufleet.resources.vacating import clearing_after
 
@@ -36,8 +36,8 @@ class LaunchArgs:
 
 
 @dataclass(frozen=True)
-class Delivery:
-    bought: tuple[Bought, ...] = ()
+class LaunchResult:
+    bought: tuple[LaunchedNode, ...] = ()
     awaited: tuple[Ref, ...] = ()  # those of them that an interrupted run bought
 
 
@@ -52,22 +52,22 @@ class LaunchProvider(Provider[LaunchArgs]):
         args, keys = new.args, new.keys
         for backend, (tags, dropped) in _retags(old.args, args).items() if old else ():
             refs = [ref for ref in args.kept if ref.backend == backend]
-            patiently(partial(cloud_of(args.accounts[backend]).retag, refs, tags, dropped), SYSTEM_CLOCK)
+            with_retries(partial(cloud_of(args.accounts[backend]).retag, refs, tags, dropped), SYSTEM_CLOCK)
         bought = _buy(_after(old, args), keys) if args.order.batches else []
         awaited = list(filter(None, in_parallel(partial(_await_boot, args, keys), _never_awaited(old, args))))
-        end_nodes(args.strays, args.owner, args.accounts, keys, args.timeouts, wait=bool(args.vacated))
+        terminate_nodes(args.strays, args.owner, args.accounts, keys, args.timeouts, wait=bool(args.vacated))
         in_parallel(lambda site: _sweep_if_empty(args, *site), args.vacated)
-        return pack(Delivery((*bought, *awaited), tuple(item.machine.ref for item in awaited)))
+        return pack(LaunchResult((*bought, *awaited), tuple(item.machine.ref for item in awaited)))
 
 
 def _after(old: Props[LaunchArgs] | None, args: LaunchArgs) -> LaunchArgs:
     """Offers never learns of a machine that vanishes before its next look."""
-    delivered = old.need("result", Delivery).bought if old else ()
+    delivered = old.need("result", LaunchResult).bought if old else ()
     spent = {*args.order.spent_tokens, *(bought.machine.token for bought in delivered)}
     return replace(args, order=replace(args.order, spent_tokens=tuple(spent)))
 
 
-def _buy(args: LaunchArgs, keys: Keyring) -> list[Bought]:
+def _buy(args: LaunchArgs, keys: Keyring) -> list[LaunchedNode]:
     from gpufleet.hosts.ssh.keys import public_key
 
     backends = {offer.backend for batch in args.order.batches for offer in batch.offers}
@@ -87,17 +87,19 @@ def _buy(args: LaunchArgs, keys: Keyring) -> list[Bought]:
             max_offers=args.max_offers,
             probe=partial(_probe, keys, args.timeouts),
             clock=SYSTEM_CLOCK,
-            progress=say,
+            progress=log,
             touched=sites,
         )
-        sites -= {site_of(item.machine.ref) for item in bought}
+        sites -= {cloud_region(item.machine.ref) for item in bought}
     return bought
 
 
 def _sweep_if_empty(args: LaunchArgs, backend: str, region: str) -> None:
     """Other fleets may still be waiting for successors to their nodes there. The last to leave sweeps."""
     account = args.accounts[backend]
-    if all(map(has_ended, patiently(lambda: cloud_of(account).machines(region, args.owner), SYSTEM_CLOCK))):
+    if all(
+        map(has_ended, with_retries(lambda: cloud_of(account).machines(region, args.owner), SYSTEM_CLOCK))
+    ):
         sweep(account, region, args.owner, args.timeouts)
 
 
@@ -114,40 +116,42 @@ def _with_jump_checked(account: Account, keys: Keyring, timeouts: Timeouts) -> A
         raise GpufleetError(f"backends.{account.backend}.proxy_jump: nothing was bought. {error}") from error
 
 
-def _probe(keys: Keyring, timeouts: Timeouts, machine: Machine, account: Account) -> Contact | Silence:
+def _probe(keys: Keyring, timeouts: Timeouts, machine: Machine, account: Account) -> Contact | ProbeFailed:
     """A refusal counts as not yet: sshd can be up before first-boot set-up has put our key in place."""
-    from gpufleet.hosts.probe import sight
+    from gpufleet.hosts.probe import probe_host
 
     route = cloud_route(machine, account)
-    answer = sight(route, keys, timeouts.connect) if route else Silence("it has no address")
-    return (answer.route, answer.report.facts) if isinstance(answer, Answer) else answer
+    answer = probe_host(route, keys, timeouts.connect) if route else ProbeFailed("it has no address")
+    return (answer.route, answer.report.facts) if isinstance(answer, ProbeOk) else answer
 
 
 def _never_awaited(old: Props[LaunchArgs] | None, args: LaunchArgs) -> list[Node]:
-    delivered = {bought.machine.ref for bought in old.need("result", Delivery).bought} if old else set()
+    delivered = {bought.machine.ref for bought in old.need("result", LaunchResult).bought} if old else set()
     return [node for node in args.booting if node.machine and node.machine.ref not in delivered]
 
 
-def _await_boot(args: LaunchArgs, keys: Keyring, node: Node) -> Bought | None:
+def _await_boot(args: LaunchArgs, keys: Keyring, node: Node) -> LaunchedNode | None:
     """An interrupted run bought it. If it never answers, it is left to the rules for unreachable nodes."""
     assert node.machine and node.offer
     ref, offer, account = node.machine.ref, node.offer, args.accounts[node.backend]
     cloud = cloud_of(account)
-    ready: list[Bought] = []
+    ready: list[LaunchedNode] = []
 
     def settled() -> bool:
         listed = [
-            m for m in patiently(lambda: cloud.machines(ref.region, args.owner), SYSTEM_CLOCK) if m.ref == ref
+            m
+            for m in with_retries(lambda: cloud.machines(ref.region, args.owner), SYSTEM_CLOCK)
+            if m.ref == ref
         ]
         if not listed or listed[0].state != "running":
             return not listed or listed[0].state != "pending"
-        (machine,) = patiently(lambda: cloud.finish_boot(listed), SYSTEM_CLOCK)
+        (machine,) = with_retries(lambda: cloud.finish_boot(listed), SYSTEM_CLOCK)
         contact = (None, None) if node.bare else _probe(keys, args.timeouts, machine, account)
-        if not isinstance(contact, Silence):
-            ready.append(Bought(machine, offer, *contact))
+        if not isinstance(contact, ProbeFailed):
+            ready.append(LaunchedNode(machine, offer, *contact))
         return bool(ready)
 
-    say(f"Waiting for {node.name}, which an earlier run bought")
+    log(f"Waiting for {node.name}, which an earlier run bought")
     wait_until(settled, SYSTEM_CLOCK, node.machine.launched_at + args.timeouts.boot - SYSTEM_CLOCK.now())
     return ready[0] if ready else None
 

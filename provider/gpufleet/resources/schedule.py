@@ -4,23 +4,29 @@ from dataclasses import dataclass, field
 
 from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.errors import GpufleetError
-from gpufleet.hosts.probe import survey
+from gpufleet.hosts.probe import probe_hosts
 from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
-from gpufleet.model.nodes import Silence
-from gpufleet.model.runs import Mount, Timetable
+from gpufleet.model.nodes import ProbeFailed
+from gpufleet.model.runs import JobPlan, Mount
 from gpufleet.parallel import in_parallel
-from gpufleet.planning.jobs.plan import Agenda, make_timetable, nodes_to_ask, unschedulable_errors
-from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
+from gpufleet.planning.jobs.plan import JobInputs, nodes_to_probe, plan_jobs, unschedulable_errors
+from gpufleet.resources.support.base import Props, Provider, Resource, log, pack
 from gpufleet.resources.support.observe import find_disks
 from gpufleet.resources.support.session import Clouds
-from gpufleet.resources.support.shim_access import Address, address_of, clean_up, release_volume, visit
+from gpufleet.resources.support.shim_access import (
+    NodeHandle,
+    clean_up,
+    connect_shim,
+    handle_of,
+    release_volume,
+)
 
 
 @dataclass(frozen=True)
 class ScheduleArgs:
-    agenda: Agenda
+    agenda: JobInputs
     accounts: dict[str, dict[str, Account]] = field(default_factory=dict)  # by owner and backend
     timeouts: Timeouts = Timeouts()
 
@@ -30,64 +36,64 @@ class ScheduleProvider(Provider[ScheduleArgs]):
 
     def decide(self, old: Props[ScheduleArgs] | None, new: Props[ScheduleArgs]) -> dict[str, str]:
         agenda = new.args.agenda
-        previous = old.need("decision", Timetable) if old else Timetable()
-        current, departed = nodes_to_ask(agenda, previous)
+        previous = old.need("decision", JobPlan) if old else JobPlan()
+        current, departed = nodes_to_probe(agenda, previous)
         # What Offers could not reach a moment ago is not waited for again.
         asked = [node for node in current if node.reachable]
-        asked += [node for node in departed if node.place not in agenda.ended]
-        sightings = survey(asked, {**(old.keys if old else {}), **new.keys}, new.args.timeouts.connect)
+        asked += [node for node in departed if node.uid not in agenda.ended]
+        probes = probe_hosts(asked, {**(old.keys if old else {}), **new.keys}, new.args.timeouts.connect)
         faults = [
-            f"{node.name}: {sighting.reason}"
+            f"{node.name}: {probe.reason}"
             for node in current
-            if isinstance(sighting := sightings.get(node.place), Silence) and sighting.stops_deploy(node)
+            if isinstance(probe := probes.get(node.uid), ProbeFailed) and probe.stops_deploy(node)
         ]
-        timetable = make_timetable(agenda, previous, sightings, SYSTEM_CLOCK.now())
-        if faults := faults or unschedulable_errors(timetable.unplaced):
+        job_plan = plan_jobs(agenda, previous, probes, SYSTEM_CLOCK.now())
+        if faults := faults or unschedulable_errors(job_plan.unplaced):
             raise GpufleetError("\n".join(faults))
-        return {"decision": pack(timetable)}
+        return {"decision": pack(job_plan)}
 
     def has_work(self, old: Props[ScheduleArgs], new: Props[ScheduleArgs]) -> bool:
-        timetable = new.need("decision", Timetable)
-        started = timetable.serial != old.need("decision", Timetable).serial
-        return bool(started or timetable.stops or timetable.releases) or old.keys != new.keys
+        job_plan = new.need("decision", JobPlan)
+        started = job_plan.serial != old.need("decision", JobPlan).serial
+        return bool(started or job_plan.stops or job_plan.releases) or old.keys != new.keys
 
     def apply(self, old: Props[ScheduleArgs] | None, new: Props[ScheduleArgs]) -> None:
-        args, timetable = new.args, new.need("decision", Timetable)
+        args, job_plan = new.args, new.need("decision", JobPlan)
         owner, keys = args.agenda.owner, {**(old.keys if old else {}), **new.keys}
         accounts = dict(old.args.accounts) if old else {}
         accounts |= {who: {**accounts.get(who, {}), **theirs} for who, theirs in args.accounts.items()}
-        nodes = {node.place: node for node in (*timetable.departed, *timetable.nodes)}
+        nodes = {node.uid: node for node in (*job_plan.departed, *job_plan.nodes)}
 
-        def address(place: str) -> Address:
+        def address(place: str) -> NodeHandle:
             node = nodes[place]
             account = accounts.get(node.machine.owner, {}).get(node.backend) if node.machine else None
-            return address_of(node, owner, account, args.timeouts)
+            return handle_of(node, owner, account, args.timeouts)
 
         def stop(place: str) -> None:
             def stop_tasks(shim: ShimClient) -> None:
-                shim.stop(owner, timetable.stops[place])
+                shim.stop(owner, job_plan.stops[place])
 
-            say(f"Stopping {', '.join(timetable.stops[place])} on {nodes[place].name}")
-            if nodes[place] in timetable.departed:
+            log(f"Stopping {', '.join(job_plan.stops[place])} on {nodes[place].name}")
+            if nodes[place] in job_plan.departed:
                 clean_up(address(place), keys, "a job", stop_tasks)
             else:
-                with visit(address(place), keys) as shim:
+                with connect_shim(address(place), keys) as shim:
                     stop_tasks(shim)
 
         def release(mount: Mount) -> None:
-            say(f"Detaching volume {mount.volume} from {mount.node}")
+            log(f"Detaching volume {mount.volume} from {mount.node}")
             disk = disks.get(mount.volume)
-            force = any(volume.force_detach for volume in timetable.volumes if volume.name == mount.volume)
+            force = any(volume.force_detach for volume in job_plan.volumes if volume.name == mount.volume)
             release_volume(address(mount.place), keys, mount.volume, disk.ref if disk else None, force)
 
-        in_parallel(stop, timetable.stops)
+        in_parallel(stop, job_plan.stops)
         # Offers hands on no disk for a volume that was dropped.
-        lacking = {mount.volume for mount in timetable.releases} - args.agenda.disks.keys()
-        sought = [volume for volume in timetable.volumes if volume.name in lacking]
+        lacking = {mount.volume for mount in job_plan.releases} - args.agenda.disks.keys()
+        sought = [volume for volume in job_plan.volumes if volume.name in lacking]
         disks = args.agenda.disks | find_disks(
             sought, {}, owner, Clouds(accounts.get(owner, {})), SYSTEM_CLOCK
         )
-        in_parallel(release, timetable.releases)
+        in_parallel(release, job_plan.releases)
 
 
 class Schedule(Resource, module="gpufleet", name="Schedule"):

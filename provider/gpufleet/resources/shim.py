@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from gpufleet.hosts.probe import sight
-from gpufleet.model.nodes import Answer, holder
+from gpufleet.hosts.probe import probe_host
+from gpufleet.model.nodes import ProbeOk, holder
 from gpufleet.planning.nodes.routes import keeping_pins
 from gpufleet.resources.declared import declare, is_declared
 from gpufleet.resources.support.base import Props, Provider, Resource, pack
-from gpufleet.resources.support.shim_access import Address, clean_up, visit
+from gpufleet.resources.support.shim_access import NodeHandle, clean_up, connect_shim
 
 
 @dataclass(frozen=True)
 class ShimArgs:
-    address: Address
+    address: NodeHandle
     install: bool = False  # the node answers, and its shim is missing, of another version or down
 
 
@@ -36,7 +36,7 @@ class ShimProvider(Provider[ShimArgs]):
     def apply(self, old: Props[ShimArgs] | None, new: Props[ShimArgs]) -> None:
         address = new.args.address
         if new.args.install:
-            with visit(address, new.keys) as shim:
+            with connect_shim(address, new.keys) as shim:
                 shim.install(holder(address.owner, address.node))
 
     def remove(self, old: Props[ShimArgs]) -> None:
@@ -50,12 +50,12 @@ class ShimProvider(Provider[ShimArgs]):
     def refresh(self, old: Props[ShimArgs]) -> dict[str, str]:
         """A host that doesn't answer is marked, never dropped."""
         address = old.args.address
-        sighting = address.route and sight(address.route, old.keys, address.timeouts.connect)
-        state = "reachable" if isinstance(sighting, Answer) else "unreachable"
+        probe = address.route and probe_host(address.route, old.keys, address.timeouts.connect)
+        state = "reachable" if isinstance(probe, ProbeOk) else "unreachable"
         return {} if state == old.raw.get("state", "reachable") else {"state": state}
 
 
-def _home(address: Address) -> tuple[str, str | None]:
+def _home(address: NodeHandle) -> tuple[str, str | None]:
     """Each user of a host has a shim of their own."""
     target = address.route.target if address.route and not address.machine else None
     return address.place, target.user if target else None

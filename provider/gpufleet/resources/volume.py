@@ -7,19 +7,14 @@ from functools import partial
 from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.disks import delete_disk
 from gpufleet.clouds.errors import InUse
-from gpufleet.clouds.retry import patiently
+from gpufleet.clouds.retry import with_retries
 from gpufleet.errors import GpufleetError
 from gpufleet.model import desired
 from gpufleet.model.cloud import Account, Disk, DiskRequest
-from gpufleet.model.runs import NewDisk
-from gpufleet.planning.volumes.protection import (
-    dropping_fault,
-    editing_faults,
-    missing_fault,
-    registering_faults,
-)
+from gpufleet.model.runs import DiskLocation
+from gpufleet.planning.volumes.protection import drop_error, edit_errors, missing_disk_error, register_errors
 from gpufleet.resources.declared import declare, is_declared
-from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
+from gpufleet.resources.support.base import Props, Provider, Resource, log, pack
 from gpufleet.resources.support.session import cloud_of, find_machine
 
 
@@ -28,7 +23,7 @@ class VolumeArgs:
     owner: str
     volume: desired.Volume
     account: Account
-    site: NewDisk  # only for making it
+    site: DiskLocation  # only for making it
     tags: dict[str, str] = field(default_factory=dict)
     timeouts: desired.Timeouts = desired.Timeouts()
     found: Disk | None = None  # by Offers, in this run
@@ -51,7 +46,7 @@ class VolumeProvider(Provider[VolumeArgs]):
         args = new.args
         declare_volumes(args.owner, [args.volume])
         if args.found:
-            _refuse(registering_faults(args.volume, args.found, args.owner))
+            _refuse(register_errors(args.volume, args.found, args.owner))
         return {}
 
     def has_work(self, old: Props[VolumeArgs], new: Props[VolumeArgs]) -> bool:
@@ -69,14 +64,14 @@ class VolumeProvider(Provider[VolumeArgs]):
         if known := old.need("result", Disk) if old else args.found:
             disk = _existing(args, known.ref.id)
         else:
-            disk = patiently(partial(cloud.create_disk, _request(args)), SYSTEM_CLOCK)
+            disk = with_retries(partial(cloud.create_disk, _request(args)), SYSTEM_CLOCK)
         dropped = sorted(old.args.tags.keys() - args.tags.keys()) if old else []
         # A disk that an earlier run left or retained has that run's tags.
         if (old.args.tags != args.tags if old else args.found) or disk.retained != bool(volume.retain):
-            patiently(partial(cloud.retag_disk, disk.ref, args.tags, dropped), SYSTEM_CLOCK)
+            with_retries(partial(cloud.retag_disk, disk.ref, args.tags, dropped), SYSTEM_CLOCK)
         # An earlier run may have only begun it, and the filesystem must not be grown to the old size.
         if disk.size_gb < volume.size_gb or (old and old.args.volume.size_gb != volume.size_gb):
-            patiently(partial(cloud.grow_disk, disk.ref, volume.size_gb), SYSTEM_CLOCK, also=(InUse,))
+            with_retries(partial(cloud.grow_disk, disk.ref, volume.size_gb), SYSTEM_CLOCK, also=(InUse,))
         return pack(replace(disk, size_gb=volume.size_gb, retained=bool(volume.retain), attachments=()))
 
     def remove(self, old: Props[VolumeArgs]) -> None:
@@ -86,14 +81,14 @@ class VolumeProvider(Provider[VolumeArgs]):
         cloud, disk = cloud_of(args.account), _find(args, made.ref.id)
         where = f"{made.ref.backend} {made.ref.zone or made.ref.region}"
         if disk is None:
-            say(f"warning: volume {volume.name} is forgotten: this account has no {made.ref.id} in {where}.")
+            log(f"warning: volume {volume.name} is forgotten: this account has no {made.ref.id} in {where}.")
         elif volume.retain or disk.retained:
             if not disk.retained:  # the sweep goes by the tag
-                patiently(partial(cloud.retag_disk, disk.ref, args.tags, []), SYSTEM_CLOCK)
-            say(f"Volume {volume.name} is retained as {disk.ref.id} in {where}.")
+                with_retries(partial(cloud.retag_disk, disk.ref, args.tags, []), SYSTEM_CLOCK)
+            log(f"Volume {volume.name} is retained as {disk.ref.id} in {where}.")
         elif volume.retain is None and is_declared("up"):
             # Offers refuses this in preview, unless it could not see the disk or its component was renamed.
-            raise GpufleetError(dropping_fault(volume.name, disk))
+            raise GpufleetError(drop_error(volume.name, disk))
         else:
             _delete(args, disk)
 
@@ -102,9 +97,9 @@ def _unseen(old: VolumeArgs, new: VolumeArgs, made: Disk) -> Disk | None:
     """Offers learns of a disk one run after it is made, and so has not judged an edit if it missed it."""
     disk = _find(old, made.ref.id)
     if disk:
-        _refuse(editing_faults(new.volume, old.volume, disk))
+        _refuse(edit_errors(new.volume, old.volume, disk))
     elif not new.volume.volume_id:
-        raise GpufleetError(missing_fault(new.volume.name, made))
+        raise GpufleetError(missing_disk_error(new.volume.name, made))
     return disk
 
 
@@ -113,7 +108,9 @@ def _delete(args: VolumeArgs, disk: Disk) -> None:
     for attachment in disk.attachments:
         # An interrupted run attached it, or its node doesn't answer. Force can't harm a disk that is deleted.
         if find_machine(args.account, args.owner, attachment.machine):
-            patiently(partial(cloud.detach, disk.ref, attachment.machine, True), SYSTEM_CLOCK, also=(InUse,))
+            with_retries(
+                partial(cloud.detach, disk.ref, attachment.machine, True), SYSTEM_CLOCK, also=(InUse,)
+            )
     delete_disk(cloud, disk.ref, args.timeouts, SYSTEM_CLOCK)
 
 
@@ -140,7 +137,7 @@ def _request(args: VolumeArgs) -> DiskRequest:
 
 
 def _find(args: VolumeArgs, disk_id: str) -> Disk | None:
-    return patiently(lambda: cloud_of(args.account).find_disk(args.volume.region, disk_id), SYSTEM_CLOCK)
+    return with_retries(lambda: cloud_of(args.account).find_disk(args.volume.region, disk_id), SYSTEM_CLOCK)
 
 
 def _existing(args: VolumeArgs, disk_id: str) -> Disk:

@@ -8,14 +8,14 @@ from gpufleet.hosts.errors import HostError
 from gpufleet.model.cloud import Attachment, Ref
 from gpufleet.model.tasks import VolumeMount
 from gpufleet.resources.declared import declare, is_declared
-from gpufleet.resources.support.base import Props, Provider, Resource, pack, say
+from gpufleet.resources.support.base import Props, Provider, Resource, log, pack
 from gpufleet.resources.support.session import cloud_of
-from gpufleet.resources.support.shim_access import Address, StillMounted, release_volume, visit
+from gpufleet.resources.support.shim_access import NodeHandle, StillMounted, connect_shim, release_volume
 
 
 @dataclass(frozen=True)
 class VolumeAttachmentArgs:
-    address: Address
+    address: NodeHandle
     volume: str
     disk: Ref | None = None  # None in preview, until it is made
     size_gb: int | None = None
@@ -58,14 +58,14 @@ class VolumeAttachmentProvider(Provider[VolumeAttachmentArgs]):
         attachment = attach(cloud, args.disk, address.machine, args.read_only, address.timeouts, SYSTEM_CLOCK)
         mount = VolumeMount(address.owner, args.volume, attachment.device, args.ours, args.read_only)
         try:
-            with visit(address, new.keys) as shim:
+            with connect_shim(address, new.keys) as shim:
                 shim.mount(mount)
         except HostError as error:
             mounted = old and old.get("result", Mounted)
             if not (mounted and args.ready):
                 raise
             # Jobs can use it as it is, so the rest of the deploy goes on.
-            say(f"warning: volume {args.volume} keeps its old size until an `up` can grow it: {error}")
+            log(f"warning: volume {args.volume} keeps its old size until an `up` can grow it: {error}")
             return pack(mounted)
         return pack(Mounted(attachment, args.size_gb))
 
@@ -77,7 +77,7 @@ class VolumeAttachmentProvider(Provider[VolumeAttachmentArgs]):
             release_volume(args.address, old.keys, args.volume, args.disk, args.force_detach)
         except StillMounted as error:
             # Failing would keep a dead node billing. Its terminate shuts it down, and so frees the disk.
-            say(f"warning: {error}")
+            log(f"warning: {error}")
 
 
 def _must_mount(old: _Props | None, args: VolumeAttachmentArgs) -> bool:

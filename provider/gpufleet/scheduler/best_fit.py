@@ -111,7 +111,7 @@ class _Packer:
         bought: Counter[str] = Counter()
         for supply, count in self._cart.items():
             bought[supply.fleet] += count
-        offers = [supply for supply in part.fits if supply.pool and supply not in part.leftovers]
+        offers = [supply for supply in part.fits if supply.pool and supply not in part.aux_resources]
         return sorted(offers, key=lambda s: (bought[s.fleet] >= self._limits.least[s.fleet], s.turn, s.price))
 
     def _cluster_moves(self, demand: Demand) -> Iterator[_Move]:

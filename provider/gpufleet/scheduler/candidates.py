@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.offers import Offer
-from gpufleet.model.placement import Host, Pool, Problem, VolumeSite
+from gpufleet.model.placement import Host, NodePool, Problem, VolumeState
 from gpufleet.model.requirements import Filters
 from gpufleet.scheduler.blocks import block_count, busy_blocks, divisible, is_tpu
 from gpufleet.scheduler.matching import Mismatch, compute_capability, place_mismatch
@@ -40,7 +40,7 @@ class Lot:
     shape: Shape  # of its first site
     blocks: int
     cluster: bool
-    pool: Pool | None  # None for hosts
+    pool: NodePool | None  # None for hosts
     hardware: int  # equal where every job would take the same blocks
     shared_zone: str | None  # set where a multi-attach volume that has no zone yet could be made
     sites: list[Site] = field(default_factory=list)  # hosts by name, offers in the order to buy
@@ -69,7 +69,7 @@ def filter_mismatch(filters: Filters, site: Site) -> Mismatch | None:
     )
 
 
-def volume_obstacle(volume: VolumeSite, site: Site) -> str | None:
+def volume_obstacle(volume: VolumeState, site: Site) -> str | None:
     """What keeps a volume from ever attaching here: "backend", "region", "zone" or "type"."""
     if volume.backend != site.backend and not is_unknown(volume.backend):
         return "backend"
@@ -105,14 +105,14 @@ class _Sorter:
         self._steps: dict[int, list[int]] = {}
         self._disk_steps = sorted({job.requirements.disk_gb.min or 0 for job in jobs})
         self._filters = list({job.filters for job in jobs} - {Filters()})
-        self._places = list({VolumeSite("", v.backend, v.region, v.zone, v.type) for v in volumes})
+        self._places = list({VolumeState("", v.backend, v.region, v.zone, v.type) for v in volumes})
         self._ports = {port for job in jobs for port in job.host_ports}
         self._names = {name for job in jobs for name in job.instances or ()}
         self._names |= {name for volume in volumes for name in (*volume.readers, volume.writer) if name}
         self._unsettled = {(v.backend, v.region) for v in volumes if v.zone is None and v.multi_attach}
         self._wanted_zones = {zone for filters in self._filters for zone in filters.zones or ()}
         self._known_zones: dict[tuple[str, str | None], set[str]] = defaultdict(set)
-        placed: list[VolumeSite | Host] = [*volumes, *(problem.hosts if self._unsettled else ())]
+        placed: list[VolumeState | Host] = [*volumes, *(problem.hosts if self._unsettled else ())]
         for thing in placed:
             self._known_zones[thing.backend, thing.region].update([thing.zone] if thing.zone else [])
 
@@ -127,7 +127,7 @@ class _Sorter:
         )
         self._file(site, self._intern(host.shape, host.blocks), host.cluster, None, state)
 
-    def add_pool(self, pool: Pool) -> None:
+    def add_pool(self, pool: NodePool) -> None:
         turns = list(dict.fromkeys(offer.reservation and offer.reservation.id for offer in pool.offers))
         regions = {offer.region for offer in pool.offers}
         hardware: dict[Shape, tuple[Shape, int, int] | None] = {}
@@ -155,7 +155,7 @@ class _Sorter:
                 if zone.startswith(offer.region) or not zone.startswith(tuple(regions)):
                     yield zone
 
-    def _intern_offer(self, shape: Shape, pool: Pool) -> tuple[Shape, int, int] | None:
+    def _intern_offer(self, shape: Shape, pool: NodePool) -> tuple[Shape, int, int] | None:
         if not divisible(shape, pool.blocks):
             return None
         largest = pool.max_disk_gb and max(pool.max_disk_gb, shape.disk_gb or 0)
@@ -183,7 +183,12 @@ class _Sorter:
         return self._steps[blocks]
 
     def _file(
-        self, site: Site, hardware: tuple[Shape, int, int], cluster: bool, pool: Pool | None, state: Hashable
+        self,
+        site: Site,
+        hardware: tuple[Shape, int, int],
+        cluster: bool,
+        pool: NodePool | None,
+        state: Hashable,
     ) -> None:
         shape, blocks, number = hardware
         unsettled = (site.backend, site.region) in self._unsettled

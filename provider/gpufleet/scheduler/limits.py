@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Mapping
 
-from gpufleet.model.placement import Pool
+from gpufleet.model.placement import NodePool
 from gpufleet.scheduler.reduction import Market, Supply
 
 Cart = Counter[Supply]  # how many of each offer
@@ -58,7 +58,7 @@ class Limits:
                 self._pad_pool(pool, full, by_price)
         return full
 
-    def _pad_pool(self, pool: Pool, cart: Cart, by_price: bool) -> None:
+    def _pad_pool(self, pool: NodePool, cart: Cart, by_price: bool) -> None:
         chosen = [supply for supply in cart if supply.pool is pool]
         missing = self.least[pool.fleet] - sum(cart[supply] for supply in chosen)
         offers = chosen if pool.cluster and chosen else self._offers[pool.fleet]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby, islice
 
 from gpufleet.model.offers import Offer
-from gpufleet.model.placement import Pool, Purchase
+from gpufleet.model.placement import NodePool, Purchase
 from gpufleet.scheduler.blocks import is_tpu
 from gpufleet.scheduler.candidates import OPEN_ZONE, Lot, Site, volume_obstacle
 from gpufleet.scheduler.nodes import Node, Tenant
@@ -39,7 +39,7 @@ def _spread_volumes(market: Market, nodes: list[Node]) -> set[str]:
 
 
 class _Shopper:
-    def __init__(self, market: Market, pool: Pool, spread: set[str]) -> None:
+    def __init__(self, market: Market, pool: NodePool, spread: set[str]) -> None:
         self._volumes = market.volumes
         self._pool = pool
         self._spread = spread

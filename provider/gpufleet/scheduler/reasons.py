@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gpufleet.model.placement import Pool, Unplaced
+from gpufleet.model.placement import NodePool, Unplaced
 from gpufleet.scheduler import volumes
 from gpufleet.scheduler.candidates import Lot, name_order
 from gpufleet.scheduler.job_classes import Need
@@ -161,7 +161,7 @@ class _Explainer:
                 )
         return describe_tally(counts.total(), "offer", counts) if counts else ""
 
-    def _not_bought(self, need: Need, lot: Lot, pool: Pool) -> Mismatch:
+    def _not_bought(self, need: Need, lot: Lot, pool: NodePool) -> Mismatch:
         offer, nodes = lot.sample.offer, need.job.nodes
         assert offer
         if need.job.reuse_only:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from gpufleet.model.desired import Job
-from gpufleet.model.placement import Pool, Problem
+from gpufleet.model.placement import NodePool, Problem
 from gpufleet.scheduler.candidates import Lot, Site, lots_of, name_order
 from gpufleet.scheduler.job_classes import Fit, Need, Survey
 
@@ -24,7 +24,7 @@ class Supply:
     limit: int | None = None  # how many there are; None is plenty
 
     @property
-    def pool(self) -> Pool | None:
+    def pool(self) -> NodePool | None:
         return self.lot.pool
 
     @property
@@ -71,7 +71,7 @@ class Part:
     width: int  # ranks for each job
     fits: dict[Supply, Fit]
     # Offers that may not be bought for it, but whose spare blocks it may have.
-    leftovers: dict[Supply, Fit] = field(default_factory=dict)
+    aux_resources: dict[Supply, Fit] = field(default_factory=dict)
 
 
 def requested_gpus(job: Job) -> int:
@@ -103,7 +103,7 @@ class Market:
         """Once the purchases are settled, jobs that only reuse machines may go on the new ones too."""
         self.demands = self._all_demands
         for part in (part for demand in self.demands for part in demand.parts):
-            part.fits |= part.leftovers
+            part.fits |= part.aux_resources
 
     def _host_supplies(self) -> list[Supply]:
         supplies: dict[Hashable, Supply] = {}
@@ -128,7 +128,7 @@ class Market:
             supply.limit = len(supply.sites)
         return list(supplies.values())
 
-    def _offer_supplies(self, pool: Pool) -> list[Supply]:
+    def _offer_supplies(self, pool: NodePool) -> list[Supply]:
         """The pool's offers in the order to buy, less those that an earlier one beats in every way."""
         kept: list[Supply] = []
         for lot in self.lots if pool.at_most != 0 else ():
@@ -177,8 +177,8 @@ class Market:
             if key not in demands:
                 demand = demands[key] = Demand(need, [])
                 for fits in ranks:
-                    leftovers = {s: fits.pop(s) for s in list(fits) if s.pool and job.reuse_only}
-                    demand.parts.append(Part(demand, job.nodes // len(ranks), fits, leftovers))
+                    aux_resources = {s: fits.pop(s) for s in list(fits) if s.pool and job.reuse_only}
+                    demand.parts.append(Part(demand, job.nodes // len(ranks), fits, aux_resources))
             demands[key].jobs += need.jobs
         for demand in demands.values():
             demand.jobs.sort(key=lambda job: name_order(job.name))

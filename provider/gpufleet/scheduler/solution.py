@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from gpufleet.model.hardware import HostFacts, Shape
-from gpufleet.model.placement import Placement, Pool
+from gpufleet.model.placement import NodePool, Placement
 from gpufleet.model.tasks import Share
 from gpufleet.scheduler import volumes
 from gpufleet.scheduler.candidates import name_order
@@ -58,7 +58,7 @@ class Answer:
                 machine.seats,
             )
 
-    def _free_slots(self, pool: Pool) -> Iterator[int]:
+    def _free_slots(self, pool: NodePool) -> Iterator[int]:
         taken = set(pool.taken_slots)
         return (slot for slot in count() if slot not in taken)
 

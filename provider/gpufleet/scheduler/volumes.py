@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from gpufleet.model.desired import Job, VolumeUse
-from gpufleet.model.placement import VolumeSite
+from gpufleet.model.placement import VolumeState
 from gpufleet.scheduler.candidates import Site, volume_obstacle
 from gpufleet.scheduler.matching import Mismatch
 from gpufleet.spec.unknown import holds_unknown
 
-Volumes = Mapping[str, VolumeSite]
+Volumes = Mapping[str, VolumeState]
 Choices = tuple[tuple[str, ...], ...]  # for each of a job's mounts, the volumes that could serve it
 
 
@@ -19,7 +19,7 @@ def alternatives(use: VolumeUse, rank: int) -> tuple[str, ...]:
     return use.by_rank[min(rank, len(use.by_rank) - 1)]
 
 
-def _place(volume: VolumeSite) -> str:
+def _place(volume: VolumeState) -> str:
     return f"`{volume.name}` ({volume.backend} {volume.zone or volume.region})"
 
 
@@ -41,7 +41,7 @@ def reach_mismatch(job: Job, rank: int, site: Site, volumes: Volumes) -> Mismatc
 def choices(job: Job, rank: int, site: Site, volumes: Volumes) -> Choices:
     """The volumes that attach here and that running jobs leave to this one."""
 
-    def usable(volume: VolumeSite, use: VolumeUse) -> bool:
+    def usable(volume: VolumeState, use: VolumeUse) -> bool:
         elsewhere = {*volume.readers, volume.writer} - {None, site.host and site.host.name}
         shareable = volume.multi_attach and use.read_only and volume.writer is None
         return volume_obstacle(volume, site) is None and (shareable or not elsewhere)
@@ -150,5 +150,5 @@ def _overlap(allowed: Iterable[str], values: Iterable[str]) -> bool:
     return bool({name.lower() for name in allowed} & {value.lower() for value in values})
 
 
-def _together(a: VolumeSite, b: VolumeSite) -> bool:
+def _together(a: VolumeState, b: VolumeState) -> bool:
     return (a.backend, a.region) == (b.backend, b.region) and (not (a.zone and b.zone) or a.zone == b.zone)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, GetPydanticSchema, ValidatorFunctionWrapHa
 
 from gpufleet.spec import parsers
 from gpufleet.spec.base import Section, key
-from gpufleet.spec.diagnostics import ANY_REGION, Note, shown, suggest
+from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, shown, suggest
 from gpufleet.spec.parsers import Flag, Id, Ids, Tags, Text, Words, form
 from gpufleet.spec.ssh import JumpSpec, User
 from gpufleet.spec.unknown import is_unknown
@@ -86,11 +86,13 @@ class BackendSpec(Section):
         own = type(self).model_fields.keys() - BackendSpec.model_fields.keys()
         return {name: value for name in sorted(own) if (value := getattr(self, name)) is not None}
 
-    def notes(self, written: Mapping[str, Any]) -> Iterator[Note]:
+    def notes(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         if self.proxy_jump:
             yield from (note.under("proxy_jump") for note in self.proxy_jump.key_notes())
         if self.network == "default" and not self.has_default_network:
-            yield Note("network", '"default" does not exist on this cloud. Write managed, or subnet ids.')
+            yield Diagnostic(
+                "network", '"default" does not exist on this cloud. Write managed, or subnet ids.'
+            )
         if isinstance(self.network, dict):
             yield from self._subnet_notes(
                 self.network, regions_pending="regions" in written and not self.regions
@@ -98,19 +100,25 @@ class BackendSpec(Section):
         for region in sorted(self.image or ()):
             if self.regions and region not in (ANY_REGION, *self.regions):
                 text = f"is not in regions, so it is unused. {suggest(region, self.regions)}"
-                yield Note(f"image.{region}", text, fatal=False)
+                yield Diagnostic(f"image.{region}", text, fatal=False)
 
-    def _subnet_notes(self, networks: dict[str, NetworkIds], *, regions_pending: bool) -> Iterator[Note]:
+    def _subnet_notes(
+        self, networks: dict[str, NetworkIds], *, regions_pending: bool
+    ) -> Iterator[Diagnostic]:
         for region in sorted(networks):
             if not networks[region].subnets:
                 path = "network" if region == ANY_REGION else f"network.{region}"
-                yield Note(path, "has no subnets. List at least one.")
+                yield Diagnostic(path, "has no subnets. List at least one.")
         if ANY_REGION not in networks:
             for region in self.regions or ():
                 if region not in networks:
-                    yield Note("network", f"has no entry for {shown(region)}. Add one, or drop that region.")
+                    yield Diagnostic(
+                        "network", f"has no entry for {shown(region)}. Add one, or drop that region."
+                    )
         elif len(set(self.regions or ())) != 1 and not regions_pending:
-            yield Note("network", "names no region. List exactly one in regions, or write {REGION: [ids]}.")
+            yield Diagnostic(
+                "network", "names no region. List exactly one in regions, or write {REGION: [ids]}."
+            )
 
 
 class GcpBackend(BackendSpec):

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from gpufleet.spec.diagnostics import Note, Refused, caused_by_unknown, suggest, warning
+from gpufleet.spec.diagnostics import Diagnostic, Refused, caused_by_unknown, suggest, warning
 from gpufleet.spec.unknown import holds_unknown
 
 # The validation context of a configuration that holds UNKNOWN somewhere. Others are spared the search.
@@ -67,7 +67,7 @@ class Section(BaseModel):
                 given[str(name)] = Refused(_unknown_key(cls, str(name)))
         return given
 
-    def notes(self, written: Mapping[str, Any]) -> Iterator[Note]:
+    def notes(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         """Rules that span keys. `written` also has the keys whose values were faulty or are not known yet."""
         for name in sorted(self.ignored.keys() & written.keys()):
             yield warning(name, f"is ignored. {self.ignored[name]}")

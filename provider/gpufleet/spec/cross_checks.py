@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from gpufleet.spec.diagnostics import Note, shown, suggest
+from gpufleet.spec.diagnostics import Diagnostic, shown, suggest
 from gpufleet.spec.job_parts import name_for_rank
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.login import Login
@@ -20,10 +20,10 @@ class Declared:
 
     names: Mapping[str, frozenset[str]]
 
-    def check(self, section: str, name: str, path: str, *, fatal: bool = True) -> Iterator[Note]:
+    def check(self, section: str, name: str, path: str, *, fatal: bool = True) -> Iterator[Diagnostic]:
         known = self.names.get(section)
         if known is not None and name not in known and not is_unknown(name):
-            yield Note(path, _not_declared(section, name, known), fatal)
+            yield Diagnostic(path, _not_declared(section, name, known), fatal)
 
 
 @lru_cache(maxsize=256)
@@ -36,7 +36,7 @@ def _not_declared(section: str, name: str, known: frozenset[str]) -> str:
     return f"{shown(name)} is not one of the stack's {section}. {hint}"
 
 
-def cross_check(spec: StackSpec, declared: Declared, cloud_fleets: Container[str]) -> Iterator[Note]:
+def cross_check(spec: StackSpec, declared: Declared, cloud_fleets: Container[str]) -> Iterator[Diagnostic]:
     for name in spec.fleets:
         if name in cloud_fleets:
             yield from _fleet_backends(spec, name, declared)
@@ -50,7 +50,7 @@ def cross_check(spec: StackSpec, declared: Declared, cloud_fleets: Container[str
             and not is_unknown(volume.region)
         ):
             text = f"{shown(volume.region)} is not in backends.{volume.backend}.regions. Add it there."
-            yield Note(origin.key("region"), text)
+            yield Diagnostic(origin.key("region"), text)
     for name, job in spec.jobs.items():
         yield from _job_names(job, spec.origins["jobs", name], declared)
     for path, template in _templates(spec):
@@ -60,21 +60,21 @@ def cross_check(spec: StackSpec, declared: Declared, cloud_fleets: Container[str
     yield from _secret_host_keys(spec)
 
 
-def _fleet_backends(spec: StackSpec, name: str, declared: Declared) -> Iterator[Note]:
+def _fleet_backends(spec: StackSpec, name: str, declared: Declared) -> Iterator[Diagnostic]:
     origin, wanted = spec.origins["fleets", name], spec.fleets[name].supported_backends
     configured = declared.names.get("backends")
     if configured is None:
         return
     if spec.fleets[name].backends is None and not configured:
         advice = "Add one, such as gpufleet:backends: {aws: {regions: [us-east-1]}}."
-        yield Note(origin.where, f"is a cloud fleet, but the stack has no backends. {advice}")
+        yield Diagnostic(origin.where, f"is a cloud fleet, but the stack has no backends. {advice}")
     for backend in wanted or ():
         yield from declared.check(
             "backends", backend, origin.key("backends"), fatal=configured.isdisjoint(wanted or ())
         )
 
 
-def _job_names(job: JobSpec, origin: Origin, declared: Declared) -> Iterator[Note]:
+def _job_names(job: JobSpec, origin: Origin, declared: Declared) -> Iterator[Diagnostic]:
     for index, fleet in enumerate(job.fleets or ()):
         yield from declared.check("fleets", fleet.name, origin.key(f"fleets[{index}]"))
     for index, instance in enumerate(job.instances or ()):
@@ -118,13 +118,13 @@ def _templates(spec: StackSpec) -> Iterator[tuple[str, str]]:
                 yield origin.key("registry_auth.password"), entry.registry_auth.password
 
 
-def _secret_host_keys(spec: StackSpec) -> Iterator[Note]:
+def _secret_host_keys(spec: StackSpec) -> Iterator[Diagnostic]:
     """Left unchecked, a wrong one would quietly turn into trust at first contact."""
     for _, path, login in credentials(spec):
         if isinstance(login, JumpSpec) and login.host_key:
             line = substitute(login.host_key, lambda _, name: spec.secret(name))
             if not is_unknown(line) and not bare_host_key(line):
-                yield Note(
+                yield Diagnostic(
                     f"{path}.host_key", "its secret is not a public key. Set it to: ssh-ed25519 AAAA..."
                 )
 
@@ -134,7 +134,7 @@ def _address(login: Login) -> str:
     return f"{own} via {_address(login.jump)}" if login.jump else own
 
 
-def repeated_hosts(spec: StackSpec, unsure: Container[str] = ()) -> Iterator[Note]:
+def repeated_hosts(spec: StackSpec, unsure: Container[str] = ()) -> Iterator[Diagnostic]:
     """Hosts of the `unsure` fleets may yet differ by a port that is not known."""
     first_seen: dict[str, str] = {}
     for name, fleet in spec.fleets.items():
@@ -143,6 +143,6 @@ def repeated_hosts(spec: StackSpec, unsure: Container[str] = ()) -> Iterator[Not
             places.append(("this machine", spec.origins["fleets", name].key("local")))
         for address, where in places:
             if (first := first_seen.setdefault(address, where)) != where and not is_unknown(address):
-                yield Note(
+                yield Diagnostic(
                     where, f"{address} is already at {first}. A host belongs to one fleet, once: remove one."
                 )

@@ -32,28 +32,28 @@ class SpecError(GpufleetError):
 
 
 @dataclass(frozen=True)
-class Note:
+class Diagnostic:
     """A fault or a warning about a key, by its path below the section that reports it."""
 
     key: str
     text: str
     fatal: bool = True
 
-    def under(self, parent: str) -> "Note":
-        return Note(join_path(parent, self.key), self.text, self.fatal)
+    def under(self, parent: str) -> "Diagnostic":
+        return Diagnostic(join_path(parent, self.key), self.text, self.fatal)
 
     def __str__(self) -> str:
         return f"{self.key.rstrip(': ')}: {self.text}" if self.key else self.text
 
 
-def warning(key: str, text: str) -> Note:
-    return Note(key, text, fatal=False)
+def warning(key: str, text: str) -> Diagnostic:
+    return Diagnostic(key, text, fatal=False)
 
 
 class Faults(ValueError):
     """Several faults in one value, already worded."""
 
-    def __init__(self, notes: Sequence[Note]) -> None:
+    def __init__(self, notes: Sequence[Diagnostic]) -> None:
         super().__init__("; ".join(map(str, notes)))
         self.notes = notes
 
@@ -108,7 +108,7 @@ def caused_by_unknown(error: ErrorDetails) -> bool:
     return not worded and not isinstance(error["input"], Mapping) and holds_unknown(error["input"])
 
 
-def notes_of(failure: ValidationError, *, secret: bool = False) -> Iterator[Note]:
+def notes_of(failure: ValidationError, *, secret: bool = False) -> Iterator[Diagnostic]:
     for error in failure.errors(include_url=False):
         if caused_by_unknown(error):
             continue
@@ -122,10 +122,12 @@ def notes_of(failure: ValidationError, *, secret: bool = False) -> Iterator[Note
         if isinstance(cause, Faults):
             yield from (note.under(path) for note in cause.notes)
         elif isinstance(value, Refused):
-            yield Note(path, value.text)
+            yield Diagnostic(path, value.text)
         elif error["type"] == "missing":
-            yield Note(path, "is required. Add it.")
+            yield Diagnostic(path, "is required. Add it.")
         elif error["type"] == "dict_type":
-            yield Note(path, f"{subject} is not a map. Write `name: value` lines, indented under the key.")
+            yield Diagnostic(
+                path, f"{subject} is not a map. Write `name: value` lines, indented under the key."
+            )
         else:
-            yield Note(path, f"{subject} {cause or 'is wrong: ' + error['msg']}")
+            yield Diagnostic(path, f"{subject} {cause or 'is wrong: ' + error['msg']}")

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from gpufleet.spec import parsers
 from gpufleet.spec.base import key
-from gpufleet.spec.diagnostics import Faults, Note, warning
+from gpufleet.spec.diagnostics import Diagnostic, Faults, warning
 from gpufleet.spec.parsers import MOST_NODES, Blocks, Flag, Tags, choice, form, limit_form, whole_form
-from gpufleet.spec.provisioning import Buying
+from gpufleet.spec.provisioning import ProvisioningSpec
 from gpufleet.spec.ssh import SshConfig
 from gpufleet.spec.unknown import UNKNOWN, holds_unknown, is_unknown
 from gpufleet.spec.variables import Env
@@ -43,14 +43,14 @@ def _nodes(value: Any) -> NodeCount:
     target = low if target is None else target
     if target < low or (high is not None and high < target):
         counts = f"min {low}, target {target} and max {'unlimited' if high is None else high}"
-        raise Faults([Note("", f"has {counts}. Make min <= target <= max.")])
+        raise Faults([Diagnostic("", f"has {counts}. Make min <= target <= max.")])
     return NodeCount(low, target, high, given)
 
 
 _NODES_SCHEMA = {**parsers.RANGE_SCHEMA, "properties": dict.fromkeys(_COUNT_KEYS, parsers.NUMERIC)}
 
 
-class FleetSpec(Buying):
+class FleetSpec(ProvisioningSpec):
     ignored: ClassVar[dict[str, str]] = {"backend_options": "It is only for Vast.ai."}
 
     type: Annotated[str, choice("fleet")] | None = key("`fleet`. Needed only in a file of its own.")
@@ -86,26 +86,28 @@ class FleetSpec(Buying):
     def in_cloud(self) -> bool:
         return not self.local and self.ssh_config is None
 
-    def notes(self, written: Mapping[str, Any]) -> Iterator[Note]:
+    def notes(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         yield from super().notes(written)
         kinds = [name for name in ("nodes", "ssh_config") if name in written]
         if self.local or (not kinds and parsers.as_flag(written.get("local", False)) is None):
             kinds.append("local")
         if not kinds:
-            yield Note("", "needs one of nodes (a cloud fleet), ssh_config or local: true. Add one.")
+            yield Diagnostic("", "needs one of nodes (a cloud fleet), ssh_config or local: true. Add one.")
         elif len(kinds) > 1:
-            yield Note("", f"has {' and '.join(kinds)}. A fleet is of one kind: keep one.")
+            yield Diagnostic("", f"has {' and '.join(kinds)}. A fleet is of one kind: keep one.")
         elif kinds == ["nodes"]:
             if "env" in written:
-                yield Note("env", "is only for SSH and local fleets. Move it to the jobs.")
+                yield Diagnostic("env", "is only for SSH and local fleets. Move it to the jobs.")
             if self.resources and self.resources.shm_size is not None:
                 yield warning("resources.shm_size", "is ignored on a fleet. Set it on the jobs.")
         else:
             for name in CLOUD_KEYS:
                 if name in written:
-                    yield Note(name, f"is only for cloud fleets, and this one has {kinds[0]}. Remove it.")
+                    yield Diagnostic(
+                        name, f"is only for cloud fleets, and this one has {kinds[0]}. Remove it."
+                    )
         if self.ssh_config:
             if not self.ssh_config.hosts:
-                yield Note("ssh_config.hosts", "is an empty list. Add a host, or remove the fleet.")
+                yield Diagnostic("ssh_config.hosts", "is an empty list. Add a host, or remove the fleet.")
             notes = self.ssh_config.host_notes(all_known=not holds_unknown(written["ssh_config"]))
             yield from (note.under("ssh_config") for note in notes)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 
 from gpufleet.spec import parsers
 from gpufleet.spec.base import Section, key
-from gpufleet.spec.diagnostics import Note
+from gpufleet.spec.diagnostics import Diagnostic
 from gpufleet.spec.parsers import (
     MANY,
     OR_ONE,
@@ -80,15 +80,17 @@ class MountSpec(Section):
             "read_only": mode == ["ro"],
         }
 
-    def source_notes(self, *, all_known: bool) -> Iterator[Note]:
+    def source_notes(self, *, all_known: bool) -> Iterator[Diagnostic]:
         if self.name and self.instance_path:
-            yield Note("", "has both name and instance_path. Keep one.")
+            yield Diagnostic("", "has both name and instance_path. Keep one.")
         elif not self.name and not self.instance_path and all_known:
-            yield Note("", "needs the name of a volume, or the instance_path of a host directory. Add one.")
+            yield Diagnostic(
+                "", "needs the name of a volume, or the instance_path of a host directory. Add one."
+            )
         elif self.name and self.optional:
-            yield Note("optional", "is only for host directories. Remove it.")
+            yield Diagnostic("optional", "is only for host directories. Remove it.")
         if self.path == "/":
-            yield Note("path", '"/" cannot be mounted over. Write a directory such as /data.')
+            yield Diagnostic("path", '"/" cannot be mounted over. Write a directory such as /data.')
 
 
 class PortSpec(Section):

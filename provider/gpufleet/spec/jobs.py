@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from gpufleet.spec import parsers
 from gpufleet.spec.backends import OWN_HOSTS
 from gpufleet.spec.base import key
-from gpufleet.spec.diagnostics import Note, shown, warning
+from gpufleet.spec.diagnostics import Diagnostic, shown, warning
 from gpufleet.spec.job_parts import (
     FileSpec,
     FleetRef,
@@ -29,7 +29,7 @@ from gpufleet.spec.parsers import (
     limit_form,
     whole_form,
 )
-from gpufleet.spec.provisioning import Buying
+from gpufleet.spec.provisioning import ProvisioningSpec
 from gpufleet.spec.unknown import holds_unknown
 from gpufleet.spec.variables import Env, references
 
@@ -65,7 +65,7 @@ _StartupOrder = Annotated[
 _StopCriteria = Annotated[Literal["all-done", "master-done"], choice("all-done", "master-done")]
 
 
-class JobSpec(Buying):
+class JobSpec(ProvisioningSpec):
     usable_backends = OWN_HOSTS
     unsupported: ClassVar[dict[str, str]] = {
         "groups": "Declare a job for each group, or use nodes and branch on NODE_RANK.",
@@ -128,20 +128,24 @@ class JobSpec(Buying):
         "The time from SIGTERM to SIGKILL. `off` waits.", _STOP_DURATION, "5m"
     )
 
-    def notes(self, written: Mapping[str, Any]) -> Iterator[Note]:
+    def notes(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         yield from super().notes(written)
         if not any(
             written.get(name) not in (None, [], ()) for name in ("commands", "image", "entrypoint", "groups")
         ):
-            yield Note("", "has nothing to run. Add commands or an image.")
+            yield Diagnostic("", "has nothing to run. Add commands or an image.")
         if "image" not in written:
             for name in ("registry_auth", "privileged"):
                 if getattr(self, name):
                     yield warning(name, "is ignored. The job has no image, so it runs as a process.")
         elif "python" in written:
-            yield Note("python", f"{shown(written['python'])} is given together with image. Keep the image.")
+            yield Diagnostic(
+                "python", f"{shown(written['python'])} is given together with image. Keep the image."
+            )
         if len(self.repos) > 1:
-            yield Note("repos", f"has {len(self.repos)} entries. Keep one, and list the others under files.")
+            yield Diagnostic(
+                "repos", f"has {len(self.repos)} entries. Keep one, and list the others under files."
+            )
         yield from self._command_notes()
         yield from self._place_notes(all_known=not holds_unknown(written.get("instances")))
         for index, mount in enumerate(self.volumes):
@@ -152,7 +156,7 @@ class JobSpec(Buying):
         yield from _repeats("ports", "host port", (port.local_port for port in self.ports))
         yield from _repeats("files", "destination", (file.path for file in self.files))
 
-    def _command_notes(self) -> Iterator[Note]:
+    def _command_notes(self) -> Iterator[Diagnostic]:
         for index, command in enumerate(self.commands):
             for space, name in references(command):
                 path, reference = f"commands[{index}]", f"${{{{ {space}.{name} }}}}"
@@ -162,29 +166,29 @@ class JobSpec(Buying):
                     )
                 elif space in ("secrets", "env"):
                     advice = f"Set a variable to it under env, and use that: {reference} would show in `ps`."
-                    yield Note(path, f"{space} are not substituted in commands. {advice}")
+                    yield Diagnostic(path, f"{space} are not substituted in commands. {advice}")
                 elif space in ("groups", "dstack", "run"):
                     advice = "Use a variable such as $DSTACK_NODE_RANK or $DSTACK_NODES_IPS."
-                    yield Note(path, f"a reference to {space} is not supported in commands. {advice}")
+                    yield Diagnostic(path, f"a reference to {space} is not supported in commands. {advice}")
 
-    def _place_notes(self, *, all_known: bool) -> Iterator[Note]:
+    def _place_notes(self, *, all_known: bool) -> Iterator[Diagnostic]:
         for index, fleet in enumerate(self.fleets or ()):
             if fleet.project:
                 yield warning(
                     f"fleets[{index}]", f"the project {shown(fleet.project)} is ignored. Remove it."
                 )
         if self.instances == ():
-            yield Note("instances", "is an empty list. Name a node, or remove the key.")
+            yield Diagnostic("instances", "is an empty list. Name a node, or remove the key.")
         for index, instance in enumerate(self.instances or ()):
             if all_known and not instance.node:
-                yield Note(
+                yield Diagnostic(
                     f"instances[{index}]", "names no single node. Give name, hostname, or fleet and instance."
                 )
 
 
-def _repeats(path: str, what: str, values: Iterable[object]) -> Iterator[Note]:
+def _repeats(path: str, what: str, values: Iterable[object]) -> Iterator[Diagnostic]:
     seen = set()
     for index, value in enumerate(values):
         if value in seen and value is not None and not holds_unknown(value):
-            yield Note(f"{path}[{index}]", f"repeats the {what} {shown(value)}. Remove or change one.")
+            yield Diagnostic(f"{path}[{index}]", f"repeats the {what} {shown(value)}. Remove or change one.")
         seen.add(value)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet.spec.cross_checks import credentials
-from gpufleet.spec.diagnostics import Note, SpecError, shown_key, suggest, warning
+from gpufleet.spec.diagnostics import Diagnostic, SpecError, shown_key, suggest, warning
 from gpufleet.spec.reader import Reader
 from gpufleet.spec.stack import StackKeys, StackSpec
 from gpufleet.spec.unknown import UNKNOWN, is_unknown
@@ -101,11 +101,11 @@ def _read_stack_file(reader: Reader, content: Any, label: str) -> None:
     reader.read_stack(readable, partial="environment" in content)  # Pulumi adds an environment's keys
 
 
-def _misplaced_keys(content: dict[str, Any]) -> Iterator[Note]:
+def _misplaced_keys(content: dict[str, Any]) -> Iterator[Diagnostic]:
     """Pulumi skips other top-level keys, which people use to hold anchors."""
     for name in content:
         if name.removeprefix(PREFIX) in StackKeys.model_fields or name.startswith(PREFIX):
-            yield Note(
+            yield Diagnostic(
                 shown_key(name),
                 f"is outside `config:`. Indent it there as {PREFIX}{name.removeprefix(PREFIX)}.",
             )
@@ -113,18 +113,18 @@ def _misplaced_keys(content: dict[str, Any]) -> Iterator[Note]:
             advice = suggest(
                 name, PULUMI_KEYS, "Give the Pulumi.<stack>.yaml that has `config:` at its top level."
             )
-            yield Note(shown_key(name), f"is not a key of a stack file. {advice}")
+            yield Diagnostic(shown_key(name), f"is not a key of a stack file. {advice}")
 
 
-def _unprefixed_keys(config: dict[str, Any]) -> Iterator[Note]:
+def _unprefixed_keys(config: dict[str, Any]) -> Iterator[Diagnostic]:
     """Such a key belongs to another namespace, but more likely is a slip that would leave the stack empty."""
     for name in config:
         space, _, rest = name.rpartition(":")
         if name == PREFIX.rstrip(":"):
-            yield Note(name, f"is not a key. Write each key with its prefix, such as {PREFIX}fleets.")
+            yield Diagnostic(name, f"is not a key. Write each key with its prefix, such as {PREFIX}fleets.")
         elif rest in StackKeys.model_fields and not name.startswith(PREFIX):
             if not space:
-                yield Note(name, f"lacks its namespace. Write {PREFIX}{rest}.")
+                yield Diagnostic(name, f"lacks its namespace. Write {PREFIX}{rest}.")
             elif suggest(space, ["gpufleet"], "far") != "far":
                 yield warning(
                     name,
@@ -144,7 +144,7 @@ def _without_ciphertext(value: Any) -> Any:
     return [_without_ciphertext(item) for item in value] if isinstance(value, list) else value
 
 
-def _absent_files(spec: StackSpec) -> Iterator[Note]:
+def _absent_files(spec: StackSpec) -> Iterator[Diagnostic]:
     """Only warnings: the machine that deploys may have them."""
     wanted = [
         (origin, f"{path}.identity_file", login.identity_file) for origin, path, login in credentials(spec)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 from gpufleet.spec import parsers
 from gpufleet.spec.backends import CLOUDS, BackendName, lacking_advice
 from gpufleet.spec.base import Section, key
-from gpufleet.spec.diagnostics import Note, shown
+from gpufleet.spec.diagnostics import Diagnostic, shown
 from gpufleet.spec.parsers import MANY, OR_ONE, Duration, Name, Price, Words, choice
 from gpufleet.spec.resources import ResourcesSpec
 
@@ -35,7 +35,7 @@ class RetrySpec(Section):
 _Retry = Annotated[RetrySpec | None, BeforeValidator(lambda v: None if parsers.as_flag(v) is False else v)]
 
 
-class Buying(Section):
+class ProvisioningSpec(Section):
     usable_backends: ClassVar[tuple[str, ...]] = ()  # besides the clouds
 
     name: Name | None = key("Needed only in a file of its own. In a stack, the key is the name.")
@@ -59,7 +59,7 @@ class Buying(Section):
             return None
         return tuple(name for name in self.backends if name in CLOUDS or name in self.usable_backends)
 
-    def notes(self, written: Mapping[str, Any]) -> Iterator[Note]:
+    def notes(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         yield from super().notes(written)
         if self.resources:
             yield from self.resources.advice()
@@ -68,10 +68,12 @@ class Buying(Section):
             if name not in supported:
                 advice = "The others are used." if supported else lacking_advice()
                 text = f"{shown(name)} is a backend that gpufleet does not support here. {advice}"
-                yield Note("backends", text, fatal=not supported)
+                yield Diagnostic("backends", text, fatal=not supported)
         if self.reservation == ():
-            yield Note("reservation", "is an empty list. Name a reservation, or remove the key.")
+            yield Diagnostic("reservation", "is an empty list. Name a reservation, or remove the key.")
         if self.reservation and self.spot_policy == "spot":
-            yield Note("spot_policy", '"spot" cannot be used with a reservation. Remove one of the two.')
+            yield Diagnostic(
+                "spot_policy", '"spot" cannot be used with a reservation. Remove one of the two.'
+            )
         if self.retry and not self.retry.on_events:
-            yield Note("retry.on_events", "is an empty list. Name an event, or write retry: false.")
+            yield Diagnostic("retry.on_events", "is an empty list. Name an event, or write retry: false.")

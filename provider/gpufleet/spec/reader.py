@@ -14,7 +14,7 @@ from gpufleet.spec import parsers
 from gpufleet.spec.backends import CLOUDS, cloud_name
 from gpufleet.spec.base import PREVIEW, Section
 from gpufleet.spec.cross_checks import Declared, cross_check, repeated_hosts
-from gpufleet.spec.diagnostics import Note, SpecError, notes_of, shown, shown_key, suggest, warning
+from gpufleet.spec.diagnostics import Diagnostic, SpecError, notes_of, shown, shown_key, suggest, warning
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.stack import Origin, StackKeys, StackSpec, TimeoutsSpec
@@ -41,7 +41,7 @@ class Reader:
         self._cloud_fleets: set[str] = set()
         self._unsure_fleets: set[str] = set()
 
-    def note(self, notes: Iterable[Note], where: str = "") -> None:
+    def note(self, notes: Iterable[Diagnostic], where: str = "") -> None:
         for note in notes:
             (self.faults if note.fatal else self.warnings).append(str(note.under(where)))
 
@@ -98,24 +98,24 @@ class Reader:
             )
         else:
             text = f"{shown(kind)} is not a type of file. {suggest(kind, _SECTION_OF_TYPE)}"
-        self.note([Note("type", text)], label)
+        self.note([Diagnostic("type", text)], label)
 
     def _add(self, section: str, key: Any, value: Any, origin: Origin, name_key: str = "") -> None:
         try:
             name = cloud_name(key) if section == "backends" else parsers.name(key)
         except ValueError as error:
-            self.note([Note(name_key, f"{shown(key)} {error}")], origin.where)
+            self.note([Diagnostic(name_key, f"{shown(key)} {error}")], origin.where)
             name = str(key)
         model = CLOUDS.get(name) if section == "backends" else ENTRY_MODELS[section]
         value = {} if value is None else value
         entry = self._validate(model, value, origin.where) if model else None
         if (first := self._origins.setdefault((section, name), origin)) is not origin:
             text = f"{shown(name)} is already declared at {first.where.rstrip(': ')}. Rename or remove one."
-            self.note([Note(name_key, text)], origin.where)
+            self.note([Diagnostic(name_key, text)], origin.where)
         elif entry:
             if getattr(entry, "name", None) not in (None, name):
                 text = f"{shown(value['name'])} differs from the key {name}. Remove it."
-                self.note([Note("name", text)], origin.where)
+                self.note([Diagnostic("name", text)], origin.where)
             self._keep(section, name, entry, value)
 
     def _keep(self, section: str, name: str, entry: Section, value: Mapping[str, Any]) -> None:
@@ -173,7 +173,7 @@ class Reader:
         return Declared({section: frozenset(names[section]) for section in names.keys() - self._unread})
 
 
-def _in_key_order(note: Note) -> list[Any]:
+def _in_key_order(note: Diagnostic) -> list[Any]:
     """The order of a map's keys is lost on the way through Pulumi, so it must not show."""
     return [
         int(part) if index % 2 else part for index, part in enumerate(re.split(r"\[([0-9]{1,9})\]", note.key))

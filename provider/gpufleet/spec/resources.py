@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from gpufleet.spec import parsers
 from gpufleet.spec.base import Section, key
-from gpufleet.spec.diagnostics import Note, warning
+from gpufleet.spec.diagnostics import Diagnostic, warning
 from gpufleet.spec.parsers import MANY, OR_ONE, CountRange, Range, Size, SizeRange, choice, form
 from gpufleet.spec.unknown import is_unknown
 
@@ -141,7 +141,7 @@ class ResourcesSpec(Section):
     )
     shm_size: Size | None = key("The size of a container's `/dev/shm`.")
 
-    def advice(self) -> Iterator[Note]:
+    def advice(self) -> Iterator[Diagnostic]:
         if not self.gpu:
             return
         for name in self.gpu.name or ():

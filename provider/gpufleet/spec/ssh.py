@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from gpufleet.spec import parsers
 from gpufleet.spec.base import Section, key
-from gpufleet.spec.diagnostics import Note, shown
+from gpufleet.spec.diagnostics import Diagnostic, shown
 from gpufleet.spec.parsers import MANY, OR_ONE, Blocks, LocalPath, PortNumber, form
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.spec.variables import references, template
@@ -77,9 +77,9 @@ class Credentials(Section):
         "The private key itself, in place of `identity_file`: `${{ secrets.NAME }}`."
     )
 
-    def key_notes(self) -> Iterator[Note]:
+    def key_notes(self) -> Iterator[Diagnostic]:
         if self.identity_file and self.ssh_key:
-            yield Note("ssh_key", "is given together with identity_file. Keep one.")
+            yield Diagnostic("ssh_key", "is given together with identity_file. Keep one.")
 
 
 class JumpSpec(Credentials):
@@ -127,17 +127,21 @@ class SshConfig(Credentials):
             if host.proxy_jump:
                 yield f"hosts[{index}].proxy_jump", host.proxy_jump
 
-    def host_notes(self, *, all_known: bool) -> Iterator[Note]:
+    def host_notes(self, *, all_known: bool) -> Iterator[Diagnostic]:
         for path, login in self.logins():
             yield from (note.under(path) for note in login.key_notes())
         addressed: dict[str, int] = {}
         for index, host in enumerate(self.hosts):
             if host.internal_ip and (first := addressed.setdefault(host.internal_ip, index)) != index:
                 text = f"{shown(host.internal_ip)} is also that of hosts[{first}]. Give each host its own."
-                yield Note(f"hosts[{index}].internal_ip", text)
+                yield Diagnostic(f"hosts[{index}].internal_ip", text)
         if addressed and self.network:
-            yield Note("network", f"{shown(self.network)} is given together with internal_ip. Keep one.")
+            yield Diagnostic(
+                "network", f"{shown(self.network)} is given together with internal_ip. Keep one."
+            )
         elif addressed and all_known:
             for index, host in enumerate(self.hosts):
                 if not host.internal_ip:
-                    yield Note(f"hosts[{index}].internal_ip", "is missing. Give it on all hosts or none.")
+                    yield Diagnostic(
+                        f"hosts[{index}].internal_ip", "is missing. Give it on all hosts or none."
+                    )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
 
-from gpufleet.spec.diagnostics import Faults, Note, suggest
+from gpufleet.spec.diagnostics import Diagnostic, Faults, suggest
 from gpufleet.spec.parsers import SCALAR, form, text
 from gpufleet.spec.unknown import is_unknown
 
@@ -72,14 +72,16 @@ def _env(value: Any) -> dict[str, str]:
             # What stands before an = or a space is a name. Anything else may be a stray secret.
             start = re.match(r"[\w.-]{1,40}(?=[= ])" if item is None else r"[\w.-]{1,40}", name)
             advice = "Write NAME=value or NAME: value, with only letters, digits and _ in the name."
-            notes.append(Note(start[0] if start else f"[{position}]", f"is not a variable's name. {advice}"))
+            notes.append(
+                Diagnostic(start[0] if start else f"[{position}]", f"is not a variable's name. {advice}")
+            )
         elif name in env:
-            notes.append(Note(name, "is set twice. Remove one."))
+            notes.append(Diagnostic(name, "is set twice. Remove one."))
         else:
             try:
                 env[name] = f"${{{{ env.{name} }}}}" if item is None else template(item)
             except ValueError as error:
-                notes.append(Note(name, f"the value {error}"))
+                notes.append(Diagnostic(name, f"the value {error}"))
     if notes:
         raise Faults(notes)
     return dict(sorted(env.items()))
@@ -92,14 +94,14 @@ def _secrets(value: Any) -> dict[str, str]:
     for name, item in value.items():
         if not _SECRET_NAME.fullmatch(str(name)):
             notes.append(
-                Note("", "has a name that is not made of letters, digits, _ and -. Write NAME: value.")
+                Diagnostic("", "has a name that is not made of letters, digits, _ and -. Write NAME: value.")
             )
             continue
         try:
             secrets[str(name)] = text(item)
         except ValueError:
             advice = f"Run: pulumi config set --secret --path gpufleet:secrets.{name}"
-            notes.append(Note(str(name), f"the value is not text. {advice}"))
+            notes.append(Diagnostic(str(name), f"the value is not text. {advice}"))
     if notes:
         raise Faults(notes)
     return secrets

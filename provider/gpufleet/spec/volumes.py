@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from gpufleet.spec.backends import CloudName
 from gpufleet.spec.base import Section, key
-from gpufleet.spec.diagnostics import Note, shown, warning
+from gpufleet.spec.diagnostics import Diagnostic, shown, warning
 from gpufleet.spec.parsers import Flag, Id, Name, Size, Tags, Word, limit_form, whole_form
 
 _CREATION_KEYS = ("size", "iops", "encrypted", "tags")
@@ -42,19 +42,19 @@ class VolumeSpec(Section):
     def tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
         return {**given, "type": None} if given.get("type") == "volume" else given
 
-    def notes(self, written: Mapping[str, Any]) -> Iterator[Note]:
+    def notes(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         if "size" not in written and "volume_id" not in written:
-            yield Note(
+            yield Diagnostic(
                 "size", "is required for a new volume. Add it, or give the volume_id of an existing one."
             )
         if self.size is not None and self.size < 1024:
-            yield Note("size", f"{shown(written['size'])} is less than 1GB. Write a larger size.")
+            yield Diagnostic("size", f"{shown(written['size'])} is less than 1GB. Write a larger size.")
         if self.auto_cleanup_duration:
             value = shown(written["auto_cleanup_duration"])
             advice = (
                 "Nothing deletes an unused volume: remove the key, and drop the volume when done with it."
             )
-            yield Note("auto_cleanup_duration", f"{value} is not supported by gpufleet. {advice}")
+            yield Diagnostic("auto_cleanup_duration", f"{value} is not supported by gpufleet. {advice}")
         if "volume_id" in written:
             for name in _CREATION_KEYS:
                 if name in written:

@@ -6,7 +6,7 @@ from typing import Any
 from gpufleet.model.cloud import Disk
 from gpufleet.model.desired import Volume
 from gpufleet.model.nodes import Node
-from gpufleet.model.runs import Rank, Timetable
+from gpufleet.model.runs import Allocation, JobPlan
 from gpufleet.planning.jobs.snapshot import total_blocks
 from gpufleet.planning.nodes.discovery import node_order
 from gpufleet.spec.unknown import is_unknown
@@ -19,18 +19,16 @@ def hourly_cost(nodes: Iterable[Node]) -> float:
     return round(sum(node.price for node in nodes if not node.stopped), 6)
 
 
-def fleet_outputs(fleets: Iterable[str], nodes: Sequence[Node], timetable: Timetable) -> Outputs:
-    latest = {node.place: node for node in timetable.nodes}
+def fleet_outputs(fleets: Iterable[str], nodes: Sequence[Node], job_plan: JobPlan) -> Outputs:
+    latest = {node.uid: node for node in job_plan.nodes}
     jobs: dict[str, list[str]] = {}
-    for run in timetable.runs.values():
+    for run in job_plan.runs.values():
         for rank in run.ranks if not run.finished else ():
             jobs.setdefault(rank.node, []).append(run.job)
     outputs: Outputs = {name: {"nodes": []} for name in sorted(fleets)}
     for node in nodes:
-        busy = timetable.busy_blocks.get(node.name, 0)
-        outputs[node.fleet]["nodes"].append(
-            _node(latest.get(node.place, node), busy, jobs.get(node.name, []))
-        )
+        busy = job_plan.busy_blocks.get(node.name, 0)
+        outputs[node.fleet]["nodes"].append(_node(latest.get(node.uid, node), busy, jobs.get(node.name, [])))
     return outputs
 
 
@@ -68,12 +66,12 @@ def _node(node: Node, busy: int, jobs: Sequence[str]) -> Outputs:
     }
 
 
-def job_outputs(timetable: Timetable) -> Outputs:
+def job_outputs(job_plan: JobPlan) -> Outputs:
     jobs: Outputs = {
         name: {"status": why.status, "reason": why.reason, "placements": []}
-        for name, why in timetable.unplaced.items()
+        for name, why in job_plan.unplaced.items()
     }
-    for name, run in timetable.runs.items():
+    for name, run in job_plan.runs.items():
         jobs[name] = {
             "status": run.status,
             "reason": run.reason,
@@ -82,7 +80,7 @@ def job_outputs(timetable: Timetable) -> Outputs:
     return dict(sorted(jobs.items()))
 
 
-def _placement(rank: Rank) -> Outputs:
+def _placement(rank: Allocation) -> Outputs:
     share = rank.share
     return {
         "node": rank.node,
@@ -96,14 +94,14 @@ def _placement(rank: Rank) -> Outputs:
 def volume_outputs(
     volumes: Sequence[Volume],
     disks: Mapping[str, Disk],
-    timetable: Timetable,
+    job_plan: JobPlan,
     devices: Mapping[tuple[str, str], str],
 ) -> Outputs:
     """`devices` has the cloud's name for each attachment that exists, by volume and node."""
-    fleets = {node.name: node.fleet for node in timetable.nodes}
+    fleets = {node.name: node.fleet for node in job_plan.nodes}
     outputs = {}
     for volume in volumes:
-        disk, planned = disks.get(volume.name), timetable.disks.get(volume.name)
+        disk, planned = disks.get(volume.name), job_plan.disks.get(volume.name)
         size = disk.size_gb if disk and volume.volume_id else volume.size_gb
         outputs[volume.name] = {
             "backend": volume.backend,
@@ -121,7 +119,7 @@ def volume_outputs(
                     "fleet": fleets[mount.node],
                     "device": devices.get((volume.name, mount.node)),
                 }
-                for mount in timetable.mounts
+                for mount in job_plan.mounts
                 if mount.volume == volume.name
             ],
         }

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpufleet.model.access import Keyring
-from gpufleet.model.capacity import Decision
+from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Disk, Ref
-from gpufleet.model.desired import Wants
-from gpufleet.model.nodes import Event, Node, Sightings, report_of
+from gpufleet.model.desired import DesiredState
+from gpufleet.model.nodes import Event, Node, Probes, report_of
 from gpufleet.model.placement import Unplaced
-from gpufleet.model.runs import Run, Timetable
+from gpufleet.model.runs import JobPlan, Run
 from gpufleet.model.tasks import HostReport
-from gpufleet.planning.jobs.plan import Agenda
-from gpufleet.planning.jobs.reconcile import Ledger, reconcile
+from gpufleet.planning.jobs.plan import JobInputs
+from gpufleet.planning.jobs.reconcile import Reconciliation, reconcile
 from gpufleet.planning.jobs.snapshot import hosts_of
 from gpufleet.planning.nodes import status
 from gpufleet.planning.nodes.routes import keeping_pins
@@ -22,13 +22,13 @@ from gpufleet.views import outputs
 
 
 @dataclass(frozen=True)
-class Estate:
+class DeployedFleets:
     """The nodes of one Deployment, Fleet or ShimDeploy."""
 
     name: str
     owner: str
-    wants: Wants
-    decision: Decision
+    wants: DesiredState
+    decision: CapacityPlan
     nodes: tuple[Node, ...] = ()
     keyring: Keyring = field(default_factory=dict, repr=False)
     catalog: str | None = None
@@ -40,12 +40,12 @@ class Estate:
 
 
 @dataclass(frozen=True)
-class Board:
+class DeployedJobs:
     """The jobs and volumes of one Deployment or Scheduler."""
 
     name: str
-    agenda: Agenda
-    timetable: Timetable
+    agenda: JobInputs
+    job_plan: JobPlan
     disks: dict[str, Disk] = field(default_factory=dict)
     devices: dict[tuple[str, str], str] = field(default_factory=dict)  # by volume and place
 
@@ -54,7 +54,10 @@ class Deployed:
     """Where two components use one name, each is known as COMPONENT.NAME."""
 
     def __init__(
-        self, estates: Sequence[Estate], boards: Sequence[Board], owned: frozenset[Ref] = frozenset()
+        self,
+        estates: Sequence[DeployedFleets],
+        boards: Sequence[DeployedJobs],
+        owned: frozenset[Ref] = frozenset(),
     ) -> None:
         self.estates, self.boards = estates, boards
         self.owned = owned  # every cloud thing that a resource in state names
@@ -62,30 +65,30 @@ class Deployed:
         for board in boards:
             self._uses.update(("job", job.name) for job in board.agenda.jobs)
             self._uses.update(("volume", volume.name) for volume in board.agenda.volumes)
-        scheduled = {node.place: node for board in boards for node in board.timetable.nodes}
+        scheduled = {node.uid: node for board in boards for node in board.job_plan.nodes}
         self.nodes = {
             node.name: (estate, node)
             for estate in estates
-            for node in (self._labelled(estate, _with_pins(n, scheduled.get(n.place))) for n in estate.nodes)
+            for node in (self._labelled(estate, _with_pins(n, scheduled.get(n.uid))) for n in estate.nodes)
         }
         self.jobs = {
             self.label("job", board, job.name): (board, job) for board in boards for job in board.agenda.jobs
         }
 
-    def label(self, kind: str, part: Estate | Board, name: str) -> str:
+    def label(self, kind: str, part: DeployedFleets | DeployedJobs, name: str) -> str:
         return f"{part.name}.{name}" if self._uses[kind, name] > 1 else name
 
-    def node_label(self, estate: Estate, name: str) -> str:
+    def node_label(self, estate: DeployedFleets, name: str) -> str:
         fleet, _, number = name.rpartition("-")
         return f"{self.label('fleet', estate, fleet)}-{number}"
 
-    def node_at(self, board: Board, place: str, name: str) -> tuple[Estate, Node] | None:
+    def node_at(self, board: DeployedJobs, place: str, name: str) -> tuple[DeployedFleets, Node] | None:
         """The node that the board knows by this name, unless another machine has replaced it."""
         labels = (f"{board.name}.{name}", name, *(f"{estate.name}.{name}" for estate in self.estates))
         found = (self.nodes[label] for label in labels if label in self.nodes)
-        return next((pair for pair in found if pair[1].place == place), None)
+        return next((pair for pair in found if pair[1].uid == place), None)
 
-    def _labelled(self, estate: Estate, node: Node) -> Node:
+    def _labelled(self, estate: DeployedFleets, node: Node) -> Node:
         fleet = self.label("fleet", estate, node.fleet)
         return replace(node, name=self.node_label(estate, node.name), fleet=fleet)
 
@@ -98,18 +101,16 @@ def _with_pins(node: Node, scheduled: Node | None) -> Node:
     return replace(node, route=route, facts=node.facts or scheduled.facts)
 
 
-def current_status(
-    deployed: Deployed, sightings: Sightings, now: float
-) -> tuple[list[Node], outputs.Outputs]:
+def current_status(deployed: Deployed, probes: Probes, now: float) -> tuple[list[Node], outputs.Outputs]:
     """The stack's outputs as they would be now, with exit codes, ports and events added."""
-    nodes = {name: _observed(*pair, sightings, now) for name, pair in deployed.nodes.items()}
+    nodes = {name: _observed(*pair, probes, now) for name, pair in deployed.nodes.items()}
     runs: dict[str, Run] = {}
     unplaced: dict[str, Unplaced] = {}
     volumes: outputs.Outputs = {}
     for board in deployed.boards:
-        found = ((node, deployed.node_at(board, node.place, node.name)) for node in board.timetable.nodes)
-        at = {node.place: nodes[pair[1].name] for node, pair in found if pair}
-        for job, state in _job_states(board, at, sightings, now):
+        found = ((node, deployed.node_at(board, node.uid, node.name)) for node in board.job_plan.nodes)
+        at = {node.uid: nodes[pair[1].name] for node, pair in found if pair}
+        for job, state in _job_states(board, at, probes, now):
             label = deployed.label("job", board, job)
             if isinstance(state, Run):
                 runs[label] = replace(state, job=label)
@@ -117,14 +118,14 @@ def current_status(
                 unplaced[label] = state
         volumes |= {deployed.label("volume", board, name): v for name, v in _volumes(board, at).items()}
     listed = outputs.in_order(nodes.values())
-    timetable = Timetable(runs=runs, unplaced=unplaced, busy_blocks=_busy(listed, runs, sightings))
+    job_plan = JobPlan(runs=runs, unplaced=unplaced, busy_blocks=_busy(listed, runs, probes))
     fleets = {deployed.label("fleet", e, fleet) for e in deployed.estates for fleet in e.fleets}
     return listed, {
         "hourly_cost": outputs.hourly_cost(listed),
-        "fleets": outputs.fleet_outputs(fleets, listed, timetable),
+        "fleets": outputs.fleet_outputs(fleets, listed, job_plan),
         "volumes": volumes,
-        "jobs": _jobs(timetable),
-        "events": [vars(event) for event in _events(deployed, sightings)],
+        "jobs": _jobs(job_plan),
+        "events": [vars(event) for event in _events(deployed, probes)],
     }
 
 
@@ -132,24 +133,24 @@ def worth_asking(node: Node) -> bool:
     return not node.bare and not status.is_leaving(node)
 
 
-def _observed(estate: Estate, node: Node, sightings: Sightings, now: float) -> Node:
+def _observed(estate: DeployedFleets, node: Node, probes: Probes, now: float) -> Node:
     if not worth_asking(node):
         return node
-    sighting, timeouts = sightings.get(node.place), estate.wants.timeouts
-    return status.observed(node, sighting, owner=estate.owner, version="", timeouts=timeouts, now=now)
+    probe, timeouts = probes.get(node.uid), estate.wants.timeouts
+    return status.update_status(node, probe, owner=estate.owner, version="", timeouts=timeouts, now=now)
 
 
 def _job_states(
-    board: Board, at: Mapping[str, Node], sightings: Sightings, now: float
+    board: DeployedJobs, at: Mapping[str, Node], probes: Probes, now: float
 ) -> Iterator[tuple[str, Run | Unplaced]]:
     agenda = board.agenda
     # The ledger finds a fleet's env by the name that the board knows it by.
-    nodes = [replace(at[n.place], fleet=n.fleet) for n in board.timetable.nodes if n.place in at]
+    nodes = [replace(at[n.uid], fleet=n.fleet) for n in board.job_plan.nodes if n.uid in at]
     ledger = reconcile(
         agenda.jobs,
-        board.timetable.runs,
+        board.job_plan.runs,
         nodes,
-        sightings,
+        probes,
         owner=agenda.owner,
         fleet_envs=agenda.fleet_envs,
         now=now,
@@ -159,54 +160,54 @@ def _job_states(
         if restart:
             reason = f"{restart.cause}, so it starts again at the next `pulumi up`"
             run = replace(restart.ended, reason=reason)
-            if not (run.finished or _seen_running(run, at, sightings, agenda.owner)):
+            if not (run.finished or _seen_running(run, at, probes, agenda.owner)):
                 yield job.name, Unplaced("pending", reason)
                 continue
         if run:
             ranks = (replace(r, node=at[r.place].name) if r.place in at else r for r in run.ranks)
             yield job.name, replace(run, ranks=tuple(ranks))
         else:
-            yield job.name, board.timetable.unplaced.get(job.name, Unplaced("pending", "not placed yet"))
+            yield job.name, board.job_plan.unplaced.get(job.name, Unplaced("pending", "not placed yet"))
 
 
-def _seen_running(run: Run, at: Mapping[str, Node], sightings: Sightings, owner: str) -> bool:
-    reports = (report_of(at[rank.place], sightings) for rank in run.ranks if rank.place in at)
+def _seen_running(run: Run, at: Mapping[str, Node], probes: Probes, owner: str) -> bool:
+    reports = (report_of(at[rank.place], probes) for rank in run.ranks if rank.place in at)
     tasks = (task for report in reports if report for task in report.tasks)
     return any(task.active and (task.owner, task.job) == (owner, run.job) for task in tasks)
 
 
-def _volumes(board: Board, at: Mapping[str, Node]) -> outputs.Outputs:
+def _volumes(board: DeployedJobs, at: Mapping[str, Node]) -> outputs.Outputs:
     mounts = [
-        replace(mount, node=at[mount.place].name) for mount in board.timetable.mounts if mount.place in at
+        replace(mount, node=at[mount.place].name) for mount in board.job_plan.mounts if mount.place in at
     ]
     devices = {
         (volume, at[place].name): name for (volume, place), name in board.devices.items() if place in at
     }
-    timetable = replace(board.timetable, nodes=tuple(at.values()), mounts=tuple(mounts))
-    return outputs.volume_outputs(board.agenda.volumes, board.disks, timetable, devices)
+    job_plan = replace(board.job_plan, nodes=tuple(at.values()), mounts=tuple(mounts))
+    return outputs.volume_outputs(board.agenda.volumes, board.disks, job_plan, devices)
 
 
-def _busy(nodes: Sequence[Node], runs: Mapping[str, Run], sightings: Sightings) -> dict[str, int]:
+def _busy(nodes: Sequence[Node], runs: Mapping[str, Run], probes: Probes) -> dict[str, int]:
     """A host that answers has the last word. A silent one is taken to run what it did."""
     busy: Counter[str] = Counter()
-    for _, _, rank in Ledger(dict(runs)).active_ranks():
+    for _, _, rank in Reconciliation(dict(runs)).active_ranks():
         busy[rank.node] += len(rank.share.blocks)
-    answering = [node for node in nodes if report_of(node, sightings)]
-    hosts = hosts_of(answering, Ledger(), (), sightings, owner="")
+    answering = [node for node in nodes if report_of(node, probes)]
+    hosts = hosts_of(answering, Reconciliation(), (), probes, owner="")
     return {**busy, **{host.name: len(busy_blocks(host)) for host in hosts}}
 
 
-def _jobs(timetable: Timetable) -> outputs.Outputs:
-    jobs = outputs.job_outputs(timetable)
-    for name, run in timetable.runs.items():
+def _jobs(job_plan: JobPlan) -> outputs.Outputs:
+    jobs = outputs.job_outputs(job_plan)
+    for name, run in job_plan.runs.items():
         for placement, rank in zip(jobs[name]["placements"], run.ranks, strict=True):
             placement |= {"exit_code": rank.exit_code, "ports": [vars(port) for port in rank.ports]}
     return jobs
 
 
-def _events(deployed: Deployed, sightings: Sightings) -> list[Event]:
+def _events(deployed: Deployed, probes: Probes) -> list[Event]:
     owners = {board.agenda.owner for board in deployed.boards}
-    reports = {name: report_of(node, sightings) for name, (_, node) in deployed.nodes.items()}
+    reports = {name: report_of(node, probes) for name, (_, node) in deployed.nodes.items()}
     events = [
         event for name, report in reports.items() if report for event in _host_events(name, report, owners)
     ]

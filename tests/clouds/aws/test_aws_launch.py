@@ -186,7 +186,7 @@ def test_a_cluster_node_gets_its_types_efa_layout_and_one_address(rig, cloud, us
 
 def test_an_address_whose_node_was_taken_back_is_a_free_leftover(rig, cloud, user):
     rig.preempt(user.boot(**user.cluster())[0].ref.id)
-    assert [(each.kind, each.in_use) for each in cloud.leftovers(rig.region, OWNER)] == [
+    assert [(each.kind, each.in_use) for each in cloud.aux_resources(rig.region, OWNER)] == [
         ("address", False),
         ("security-group", False),
     ]

@@ -42,7 +42,7 @@ def test_a_stack_lives_and_ends_on_plain_moto(rig, user, monkeypatch):
     cloud.detach(disk.ref, first, force=False)
 
     user.sweep()
-    assert user.live() == cloud.leftovers(rig.region, None) == ec2.describe_volumes()["Volumes"] == []
+    assert user.live() == cloud.aux_resources(rig.region, None) == ec2.describe_volumes()["Volumes"] == []
 
 
 def test_the_emulator_passes_other_services_to_moto(rig):

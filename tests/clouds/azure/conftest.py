@@ -45,8 +45,8 @@ class Scene:
         )
 
     def sweep(self):
-        for leftover in self.cloud.leftovers(self.rig.region, OWNER):
-            self.cloud.delete_leftover(leftover)
+        for aux_resource in self.cloud.aux_resources(self.rig.region, OWNER):
+            self.cloud.delete_aux_resource(aux_resource)
 
     def kinds(self):
         return sorted(helper.kind for helper in self.rig.helpers())

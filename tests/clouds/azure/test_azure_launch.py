@@ -98,9 +98,11 @@ def test_infiniband_nodes_share_a_scale_set_and_stay_in_their_zone(scene, rig):
     for vm in rig.machines():
         assert vm.extra["properties"]["virtualMachineScaleSet"]["id"].lower() == scale_set.id
         assert (vm.zone, vm.group) == (request.zone, request.group.id)
-    (leftover,) = [one for one in scene.cloud.leftovers(rig.region, scene.owner) if one.kind == "scale-set"]
+    (aux_resource,) = [
+        one for one in scene.cloud.aux_resources(rig.region, scene.owner) if one.kind == "scale-set"
+    ]
     with pytest.raises(InUse):
-        scene.cloud.delete_leftover(leftover)
+        scene.cloud.delete_aux_resource(aux_resource)
     scene.cloud.terminate([machine.ref for machine in first + later])
     scene.cloud.delete_group(request.group)
     assert scene.kinds() == SHARED

@@ -8,7 +8,7 @@ import pytest
 from gpufleet.clouds.azure import connect
 from gpufleet.clouds.errors import CloudError, InUse
 from gpufleet.clouds.teardown import sweep
-from gpufleet.model.cloud import RETAIN_TAG, Leftover, Ref
+from gpufleet.model.cloud import RETAIN_TAG, AuxResource, Ref
 from gpufleet.model.desired import Timeouts
 
 
@@ -78,7 +78,9 @@ def test_copies_that_carry_our_tags_are_not_ours(scene, rig):
     rig.add_disk(tags=rig.disks()[0].tags)
     copy = rig.add_disk(tags=rig.helpers_of("os-disk")[0].tags)
     assert scene.cloud.disks(rig.region, scene.owner) == [volume]
-    assert copy.id not in [leftover.ref.id for leftover in scene.cloud.leftovers(rig.region, scene.owner)]
+    assert copy.id not in [
+        aux_resource.ref.id for aux_resource in scene.cloud.aux_resources(rig.region, scene.owner)
+    ]
 
 
 @pytest.mark.parametrize("index_lags", [False, True])
@@ -90,7 +92,9 @@ def test_a_sweep_spares_a_retained_volume_and_its_group(scene, rig, index_lags):
     scene.sweep()
     (group,) = rig.helpers()
     with pytest.raises(InUse):
-        scene.cloud.delete_leftover(Leftover(Ref("azure", rig.region, "", group.id), scene.owner, group.kind))
+        scene.cloud.delete_aux_resource(
+            AuxResource(Ref("azure", rig.region, "", group.id), scene.owner, group.kind)
+        )
     scene.cloud.delete_disk(disk.ref)
     scene.sweep()
     assert rig.everything() == []

@@ -8,7 +8,7 @@ from gpufleet.clouds.errors import AccessDenied, OutcomeUnknown
 from gpufleet.model.cloud import Account, Network
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.requirements import Filters, Requirements, Span
-from gpufleet.planning.offers.filter import unmet
+from gpufleet.planning.offers.filter import spec_mismatch
 from tests.rigs.memory_cloud import START, offer, reservation, shape
 
 ROWS = (
@@ -108,7 +108,10 @@ def test_quota_that_our_old_node_holds_counts_as_free(cloud):
 
 def test_a_disk_that_the_image_enlarged_still_meets_an_exact_size(cloud):
     bought = offer(shape=shape(disk_gb=50))
-    assert unmet(fleet(Requirements(disk_gb=Span(50, 50))), bought, cloud.add_machine(disk_gb=75)) is None
+    assert (
+        spec_mismatch(fleet(Requirements(disk_gb=Span(50, 50))), bought, cloud.add_machine(disk_gb=75))
+        is None
+    )
 
 
 class TestReservations:
@@ -180,4 +183,4 @@ class TestReservations:
     ],
 )
 def test_why_a_node_no_longer_meets_its_spec(cloud, wanted, reason):
-    assert unmet(wanted, offer(), cloud.add_machine(disk_gb=100)) == reason
+    assert spec_mismatch(wanted, offer(), cloud.add_machine(disk_gb=100)) == reason

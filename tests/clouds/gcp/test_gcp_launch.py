@@ -334,7 +334,7 @@ def test_a_sweep_waits_for_a_bulk_insert_whose_vms_do_not_show_yet(rig, cloud, u
     operation.until = lambda: len(rig.calls_to("zone_operations.get")) >= 2
     for machine in rig.machines():
         machine.visible_at_poll = float("inf")
-    assert cloud.leftovers(rig.region, STRANGER) == []
+    assert cloud.aux_resources(rig.region, STRANGER) == []
 
     def sleep(seconds):
         for machine in rig.machines() if operation.done else ():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model.hardware import Gpu
-from gpufleet.model.nodes import Silence
+from gpufleet.model.nodes import ProbeFailed
 from gpufleet.model.requirements import Retry
 from gpufleet.model.tasks import HealthCheck
 from gpufleet.planning.nodes.status import MAX_EVENTS, gpu_shortfall
@@ -29,9 +29,9 @@ def leaving(decision):
 
 def test_time_passing_alone_changes_nothing():
     world = deployed(job("a"))
-    before = world.decision, world.timetable
+    before = world.decision, world.job_plan
     world.up(400 * 24 * HOUR)
-    assert (world.decision, world.timetable) == before
+    assert (world.decision, world.job_plan) == before
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_idle_nodes_go_down_to_the_minimum_unless_a_waiting_job_takes_them():
     world.end("a", "done"), world.end("b", "failed")
     assert len(world.up().leaving) == 1
     assert not world.up().orders and len(world.machines) == 1
-    assert {name: run.status for name, run in world.timetable.runs.items()} == {"a": "done", "b": "failed"}
+    assert {name: run.status for name, run in world.job_plan.runs.items()} == {"a": "done", "b": "failed"}
     assert world.started == ["a", "b"]
 
 
@@ -140,7 +140,7 @@ def test_shrinking_takes_idle_nodes_and_then_the_least_important_job():
     assert world.running() == ["high", "low"]
     world.fleet = replace(world.fleet, min=1, target=1, max=1)
     assert any("stops the running jobs low" in warning for warning in world.up().warnings)
-    assert world.running() == ["high"] and world.timetable.unplaced["low"].status == "pending"
+    assert world.running() == ["high"] and world.job_plan.unplaced["low"].status == "pending"
 
 
 @pytest.mark.parametrize(("given", "left"), [(True, 1), (False, 3)])
@@ -156,7 +156,7 @@ def test_an_unhealthy_node_keeps_its_job_and_gets_no_other():
     world.reports = {id: {"health": HealthCheck("failure", "Xid 79")} for id in world.machines}
     world.jobs.append(job("b"))
     assert not world.up().leaving
-    assert world.running() == ["a"] and "unhealthy" in world.timetable.unplaced["b"].reason
+    assert world.running() == ["a"] and "unhealthy" in world.job_plan.unplaced["b"].reason
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ def test_an_edit_waits_while_the_old_run_may_still_be_going():
     world.silent = {world.host_of("a")}
     world.jobs = [job("a", fingerprint="two")]
     world.up()
-    assert world.started == ["a"] and "starts again once" in world.timetable.runs["a"].reason
+    assert world.started == ["a"] and "starts again once" in world.job_plan.runs["a"].reason
     world.silent = set()
     world.up()
     assert world.started == ["a", "a"] and world.running() == ["a"]
@@ -228,7 +228,7 @@ def test_ranks_fail_and_are_retried_together(state, retry, again):
     if again:
         world.end("pair", state, rank=1)
         world.up(2 * HOUR)
-    assert world.timetable.runs["pair"].status == "failed" and world.running() == []
+    assert world.job_plan.runs["pair"].status == "failed" and world.running() == []
 
 
 def test_a_rank_that_fails_because_its_peer_was_preempted_is_no_failure():
@@ -303,12 +303,12 @@ def test_a_job_on_a_stopped_node_says_so():
     id = world.host_of("a")
     world.machines[id] = replace(world.machines[id], state="stopped")
     world.up()
-    assert world.timetable.runs["a"].reason == f"as last seen: {world.machines[id].name} is stopped"
+    assert world.job_plan.runs["a"].reason == f"as last seen: {world.machines[id].name} is stopped"
 
 
 @pytest.mark.parametrize(("silence", "fatal"), [({"broken": True}, False), ({"locked_out": True}, True)])
 def test_only_a_fault_of_keys_on_a_cloud_node_stops_a_deploy(silence, fatal):
     world = deployed()
-    world.silent, world.silence = {"m1"}, Silence("it said no", **silence)
+    world.silent, world.silence = {"m1"}, ProbeFailed("it said no", **silence)
     with pytest.raises(GpufleetError, match="pool-0: it said no") if fatal else nullcontext():
         assert world.decide().nodes[0].unreachable_since == world.now

@@ -7,13 +7,14 @@ import pytest
 from gpufleet.clouds.catalog.fetch import Catalog
 from gpufleet.clouds.catalog.search import find_offers
 from gpufleet.errors import GpufleetError
-from gpufleet.model.capacity import Decision, Observation
+from gpufleet.model.capacity import CapacityPlan, Observation
 from gpufleet.model.cloud import Account
-from gpufleet.model.desired import CloudFleet, Job, Volume, Wants
+from gpufleet.model.desired import CloudFleet, DesiredState, Job, Volume
 from gpufleet.model.requirements import Filters, Requirements, Retry, Span
-from gpufleet.planning.capacity.plan import Situation, decide
-from gpufleet.planning.capacity.regions import accounts_in_use, with_territories
-from gpufleet.planning.capacity.termination import ended_by_launch, ended_by_offers, vacated
+from gpufleet.planning.capacity.inputs import CapacityInputs
+from gpufleet.planning.capacity.plan import plan_capacity
+from gpufleet.planning.capacity.regions import accounts_in_use, with_regions
+from gpufleet.planning.capacity.termination import terminated_by_launch, terminated_by_offers, vacated_regions
 from gpufleet.planning.nodes.discovery import bought_as, cloud_nodes
 from tests.rigs.memory_cloud import OWNER, MemoryCloud, offer, reservation, shape
 
@@ -25,10 +26,10 @@ ONE_GPU = Requirements(gpu_count=Span(1, 1))
 
 class Stack:
     def __init__(self, *catalog):
-        self.cloud, self.catalog, self.previous = MemoryCloud(), Catalog(catalog), Decision()
+        self.cloud, self.catalog, self.previous = MemoryCloud(), Catalog(catalog), CapacityPlan()
 
     def decide(self, *fleets, regions=("east", "west"), **more):
-        self.wants = wants = Wants((Account("aws", regions),) if regions else (), fleets, **more)
+        self.wants = wants = DesiredState((Account("aws", regions),) if regions else (), fleets, **more)
         cloud, previous, now = self.cloud, self.previous, self.cloud.clock.now()
         machines = list(map(cloud.now_state, cloud.vms.values()))
         accounts = accounts_in_use(wants, previous)
@@ -37,12 +38,14 @@ class Stack:
         def search(fleet, freed):
             return find_offers(fleet, wants.accounts, self.catalog, {"aws": cloud}, now, freed=freed)
 
-        decision = decide(Situation(wants, previous, Observation(tuple(nodes)), OWNER, {}, now), search)
-        return with_territories(decision, wants, previous)
+        decision = plan_capacity(
+            CapacityInputs(wants, previous, Observation(tuple(nodes)), OWNER, {}, now), search
+        )
+        return with_regions(decision, wants, previous)
 
     def up(self, *fleets, **more):
         self.previous = decision = self.decide(*fleets, **more)
-        self.cloud.terminate([node.ref for node in ended_by_offers(decision, self.wants)])
+        self.cloud.terminate([node.ref for node in terminated_by_offers(decision, self.wants)])
         for order in decision.orders.values():
             self.cloud.run(order)
         self.cloud.terminate([node.ref for node in decision.leaving])
@@ -192,8 +195,8 @@ def test_a_removed_region_is_swept_only_once_its_nodes_have_successors():
     stack.up(bare(1))
     decision = stack.up(bare(1), regions=("west",))
     assert (regions(decision.retiring), decision.abandoned) == (["east"], ())
-    assert ended_by_offers(decision, stack.wants) == []
-    assert vacated(decision, ended_by_launch(decision, "train")) == (("aws", "east"),)
+    assert terminated_by_offers(decision, stack.wants) == []
+    assert vacated_regions(decision, terminated_by_launch(decision, "train")) == (("aws", "east"),)
     decision = stack.decide(bare(1), regions=("west",))
     assert (regions(decision.territories), regions(decision.abandoned)) == (["west"], ["east"])
 

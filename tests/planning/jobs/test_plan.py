@@ -6,12 +6,12 @@ from gpufleet.model.access import Hop, Route
 from gpufleet.model.cloud import Attachment, Device, Disk, Machine, Ref
 from gpufleet.model.desired import Volume, VolumeUse
 from gpufleet.model.hardware import HostFacts
-from gpufleet.model.nodes import Answer, Node, Silence
-from gpufleet.model.runs import Timetable
+from gpufleet.model.nodes import Node, ProbeFailed, ProbeOk
+from gpufleet.model.runs import JobPlan
 from gpufleet.model.tasks import HostReport, MountReport, TaskReport
-from gpufleet.planning.jobs.plan import Agenda, make_timetable
+from gpufleet.planning.jobs.plan import JobInputs, plan_jobs
 from gpufleet.planning.jobs.reconcile import labels
-from gpufleet.planning.jobs.snapshot import sites_of
+from gpufleet.planning.jobs.snapshot import volume_states
 from tests.scheduler.build import job, mount, offer
 
 OWNER = "owner"
@@ -40,26 +40,24 @@ def attached(disk, *slots, state="attached"):
     return replace(disk, attachments=tuple(Attachment(NODES[n].ref, "", state, Device()) for n in slots))
 
 
-def decide(jobs, done=Timetable(), disk=DISK, *, remembers=True, silent=(), ended=(), **agenda):  # noqa: B008
+def decide(jobs, done=JobPlan(), disk=DISK, *, remembers=True, silent=(), ended=(), **agenda):  # noqa: B008
     """The hosts show that `done` was carried out."""
-    sightings = {}
+    probes = {}
     for host in NODES:
         tasks = tuple(
             TaskReport(run.task_id(n), OWNER, name, rank.share, state, labels(run, n))
             for name, run in done.runs.items()
             for state in ["done" if name in ended else "running"]
             for n, rank in enumerate(run.ranks)
-            if rank.place == host.place
+            if rank.place == host.uid
         )
         mounts = tuple(
             MountReport(OWNER, m.volume, True, m.read_only) for m in done.mounts if m.node == host.name
         )
         report = HostReport(HostFacts(host.shape), 0, tasks=tasks, mounts=mounts)
-        sightings[host.place] = Silence("no route") if host.name in silent else Answer(report, host.route)
+        probes[host.uid] = ProbeFailed("no route") if host.name in silent else ProbeOk(report, host.route)
     agenda = {"nodes": NODES, "volumes": (DATA,), "disks": {"data": disk} if disk else {}, **agenda}
-    return make_timetable(
-        Agenda(OWNER, tuple(jobs), **agenda), done if remembers else Timetable(), sightings, 0
-    )
+    return plan_jobs(JobInputs(OWNER, tuple(jobs), **agenda), done if remembers else JobPlan(), probes, 0)
 
 
 def where(mounts):
@@ -109,7 +107,7 @@ def test_a_silent_host_keeps_a_volume_even_if_nothing_remembers_it():
 
 def test_buying_counts_a_silent_hosts_disk_as_taken():
     def writer(*nodes):
-        return sites_of([DATA], {"data": attached(DISK, 0)}, [], nodes)[0].writer
+        return volume_states([DATA], {"data": attached(DISK, 0)}, [], nodes)[0].writer
 
     assert (writer(replace(NODES[0], reachable=False)), writer(*NODES)) == ("gpu-0", None)
 

@@ -44,7 +44,7 @@ def test_pinned_keys_follow_the_host_and_its_jump():
 def test_an_unknown_address_stands_for_the_host_that_is_missing():
     first = named([route("a"), route("b")])
     unknown, other, extra = named([route(UNKNOWN), route("b"), route(UNKNOWN)], first)
-    assert (unknown.name, unknown.place, other.name, extra.name) == ("lab-0", "a:22", "lab-1", "lab-2")
+    assert (unknown.name, unknown.uid, other.name, extra.name) == ("lab-0", "a:22", "lab-1", "lab-2")
 
 
 HOST = Node(

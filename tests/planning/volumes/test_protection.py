@@ -6,7 +6,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Disk, Ref
 from gpufleet.model.desired import Volume
 from gpufleet.planning.volumes.discovery import tagged_disk
-from gpufleet.planning.volumes.protection import unprotected, volume_faults
+from gpufleet.planning.volumes.protection import missing_retain_tag, volume_errors
 from gpufleet.spec.unknown import UNKNOWN
 
 DATA = Volume("data", "aws", "east", size_gb=20)
@@ -18,7 +18,7 @@ REGISTERED = Volume("data", "aws", "east", volume_id="vol-2")
 def faults(wanted, before=DATA, disk=DISK, known=None):
     """The keys that are named."""
     disks, seen = ({"data": item} if item else {} for item in (disk, known))
-    return [fault.split(":")[0] for fault in volume_faults(wanted, [before], disks, seen)]
+    return [fault.split(":")[0] for fault in volume_errors(wanted, [before], disks, seen)]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_lost_disk_can_give_way_only_to_a_registered_one():
 
 def test_one_disk_cannot_have_two_names():
     twin = replace(REGISTERED, name="twin", volume_id="vol-1")
-    (fault,) = volume_faults([twin], [replace(DATA, retain=False)], {"data": DISK, "twin": DISK}, {})
+    (fault,) = volume_errors([twin], [replace(DATA, retain=False)], {"data": DISK, "twin": DISK}, {})
     assert "volumes.twin and volumes.data are both vol-1" in fault
 
 
@@ -87,6 +87,6 @@ def test_two_disks_with_one_volumes_tags_are_not_chosen_between():
 
 
 def test_only_a_disk_of_ours_is_tagged_to_be_retained():
-    assert unprotected([replace(DATA, retain=True)], {"data": DISK}) == [DISK]
-    assert unprotected([DATA], {"data": DISK}) == []
-    assert unprotected([replace(REGISTERED, retain=True)], {"data": THEIRS}) == []
+    assert missing_retain_tag([replace(DATA, retain=True)], {"data": DISK}) == [DISK]
+    assert missing_retain_tag([DATA], {"data": DISK}) == []
+    assert missing_retain_tag([replace(REGISTERED, retain=True)], {"data": THEIRS}) == []

@@ -8,7 +8,7 @@ from gpufleet.clouds.aws.api import Api, Json, chunks, ids_by_region, ignoring, 
 from gpufleet.clouds.aws.launch import launch
 from gpufleet.clouds.aws.tags import ZONE_TAG, change_tags, owned_by, tag_specifications, tags_of
 from gpufleet.clouds.errors import OutcomeUnknown
-from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, Group, LaunchRequest, Leftover, Machine, Ref
+from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, AuxResource, Group, LaunchRequest, Machine, Ref
 from gpufleet.model.offers import Offer
 
 ADDRESS, SECURITY_GROUP = "address", "security-group"
@@ -86,9 +86,9 @@ class AwsCompute:
         with ignoring("InvalidPlacementGroup.Unknown"):
             self.api.call(ref.region, "DeletePlacementGroup", GroupName=ref.id)
 
-    def leftovers(self, region: str, owner: str | None) -> list[Leftover]:
-        def leftover(thing: Json, name: str, kind: str, in_use: bool) -> Leftover:
-            return Leftover(Ref("aws", region, "", name), tags_of(thing)[OWNER_TAG], kind, in_use)
+    def aux_resources(self, region: str, owner: str | None) -> list[AuxResource]:
+        def aux_resource(thing: Json, name: str, kind: str, in_use: bool) -> AuxResource:
+            return AuxResource(Ref("aws", region, "", name), tags_of(thing)[OWNER_TAG], kind, in_use)
 
         groups = network.our_security_groups(self.api, region, owner)
         used = {
@@ -98,14 +98,17 @@ class AwsCompute:
             for group in instance.get("SecurityGroups", ())
         }
         return [
-            leftover(address, address["AllocationId"], ADDRESS, bool(address.get("AssociationId")))
+            aux_resource(address, address["AllocationId"], ADDRESS, bool(address.get("AssociationId")))
             for address in addresses.our_addresses(self.api, region, owner)
-        ] + [leftover(group, group["GroupId"], SECURITY_GROUP, group["GroupId"] in used) for group in groups]
+        ] + [
+            aux_resource(group, group["GroupId"], SECURITY_GROUP, group["GroupId"] in used)
+            for group in groups
+        ]
 
-    def delete_leftover(self, leftover: Leftover) -> None:
-        ref = leftover.ref
-        if leftover.kind == ADDRESS:
-            addresses.release_if_free(self.api, ref.region, leftover.owner, ref.id)
+    def delete_aux_resource(self, aux_resource: AuxResource) -> None:
+        ref = aux_resource.ref
+        if aux_resource.kind == ADDRESS:
+            addresses.release_if_free(self.api, ref.region, aux_resource.owner, ref.id)
             return
         network.forget_security_groups(self.api, ref.region)
         with ignoring("InvalidGroup.NotFound"):

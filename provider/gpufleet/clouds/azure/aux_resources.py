@@ -11,13 +11,13 @@ from gpufleet.clouds.azure.placement import delete_scale_set, scale_sets_in_use
 from gpufleet.clouds.azure.scopes import own_group_name
 from gpufleet.clouds.azure.storage import delete_disk, list_disks
 from gpufleet.clouds.errors import InUse
-from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, VOLUME_TAG, Leftover
+from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, VOLUME_TAG, AuxResource
 
 RESOURCES_API = "2025-04-01"
 
 
-class Leftovers(Part):
-    def leftovers(self, region: str, owner: str | None) -> list[Leftover]:
+class AuxResources(Part):
+    def aux_resources(self, region: str, owner: str | None) -> list[AuxResource]:
         def ours(kind: str, api: str = NETWORK_API) -> list[Json]:
             listed = self.arm.listing(f"{self.arm.scope}/{kind}", api, f"list {kind.rsplit('/', 1)[-1]}")
             return names.owned(listed, region, owner)
@@ -45,7 +45,7 @@ class Leftovers(Part):
         ]
         return found + self._resource_groups(region, owner, homes)
 
-    def _resource_groups(self, region: str, owner: str | None, homes: set[str]) -> list[Leftover]:
+    def _resource_groups(self, region: str, owner: str | None, homes: set[str]) -> list[AuxResource]:
         """Not those that hold a volume or something of the user's: they must stay."""
         listed = self.arm.listing(f"{self.arm.scope}/resourcegroups", RESOURCES_API, "list resource groups")
         found = []
@@ -62,13 +62,13 @@ class Leftovers(Part):
         """All that a group holds, by a listing that lags behind those of each kind."""
         return self.arm.listing(f"{group_id}/resources", RESOURCES_API, f"list {group_id}")
 
-    def delete_leftover(self, leftover: Leftover) -> None:
-        resource_id = leftover.ref.id
-        if leftover.kind == "resource-group":
+    def delete_aux_resource(self, aux_resource: AuxResource) -> None:
+        resource_id = aux_resource.ref.id
+        if aux_resource.kind == "resource-group":
             self._delete_resource_group(resource_id)
-        elif leftover.kind == "scale-set":
+        elif aux_resource.kind == "scale-set":
             delete_scale_set(self.arm, resource_id)
-        elif leftover.kind == "os-disk":
+        elif aux_resource.kind == "os-disk":
             delete_disk(self.arm, resource_id)
         else:
             with suppress(Missing):
@@ -89,8 +89,8 @@ class Leftovers(Part):
             )
 
 
-def _leftover(resource: Json, kind: str, in_use: bool) -> Leftover:
-    return Leftover(names.ref_of(resource), resource["tags"][OWNER_TAG], kind, in_use)
+def _leftover(resource: Json, kind: str, in_use: bool) -> AuxResource:
+    return AuxResource(names.ref_of(resource), resource["tags"][OWNER_TAG], kind, in_use)
 
 
 def _launch_of(resource: Json) -> tuple[str | None, ...]:

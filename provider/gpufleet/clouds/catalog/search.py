@@ -7,7 +7,7 @@ from gpufleet.clock import SYSTEM_CLOCK, Clock
 from gpufleet.clouds.catalog.fetch import Catalog
 from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown
 from gpufleet.clouds.protocol import Market
-from gpufleet.clouds.retry import patiently
+from gpufleet.clouds.retry import with_retries
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.offers import Offer, Reservation
@@ -47,9 +47,9 @@ def find_offers(
     notes: list[str] = []
     if ids and survey:
         found = [rules.with_freed(item, freed) for item in survey.reservations()]
-        faults = rules.faults(ids, found, shortlist.offers, survey.describe_scope())
+        faults = rules.unusable_reasons(ids, found, shortlist.offers, survey.describe_scope())
         notes = faults + [rules.describe_slots(item) for item in found if item.state == "active"]
-        warnings += faults + rules.endings(found, now)
+        warnings += faults + rules.expiry_warnings(found, now)
         shortlist = rules.reserved(shortlist, found)
     elif ids:
         warnings.append(
@@ -81,7 +81,7 @@ def reservation_warnings(
     if not fleet.filters.reservations:
         return []
     try:
-        return rules.endings(_Survey(fleet, _by_backend(accounts), clouds, clock).reservations(), now)
+        return rules.expiry_warnings(_Survey(fleet, _by_backend(accounts), clouds, clock).reservations(), now)
     except CloudError as error:
         return [f"Fleet {fleet.name}: could not check when its reservation ends: {error}"]
 
@@ -136,7 +136,7 @@ class _Survey:
 
         def ask(backend: str) -> list[Reservation]:
             regions = self._regions(backend)
-            return patiently(lambda: self._clouds[backend].reservations(ids, regions), self._clock)
+            return with_retries(lambda: self._clouds[backend].reservations(ids, regions), self._clock)
 
         backends = [backend for backend in self._accounts if self._regions(backend)]
         return [reservation for found in in_parallel(ask, backends) for reservation in found]
@@ -176,7 +176,7 @@ class _Survey:
         """An error is returned, not raised, for a region that the user never asked for."""
         backend, region = offers[0].backend, offers[0].region
         try:
-            answer = patiently(lambda: self._clouds[backend].availability(region, offers), self._clock)
+            answer = with_retries(lambda: self._clouds[backend].availability(region, offers), self._clock)
         except (AccessDenied, OutcomeUnknown) as error:
             if self._accounts[backend].regions is None and self._fleet.filters.regions is None:
                 return error
@@ -186,7 +186,7 @@ class _Survey:
     def _regions(self, backend: str) -> list[str]:
         if backend not in self._known_regions:
             listed, wanted = self._accounts[backend].regions, self._fleet.filters.regions
-            regions = patiently(self._clouds[backend].regions, self._clock) if listed is None else listed
+            regions = with_retries(self._clouds[backend].regions, self._clock) if listed is None else listed
             wanted = wanted and tuple(region.lower() for region in wanted)
             self._known_regions[backend] = [name for name in regions if wanted is None or name in wanted]
         return self._known_regions[backend]

@@ -17,7 +17,7 @@ from gpufleet.planning.nodes.discovery import bought_as
 from gpufleet.planning.offers.filter import OfferSearch
 
 
-class Shop:
+class OfferSource:
     def __init__(
         self,
         accounts: Sequence[Account],

@@ -9,7 +9,7 @@ from gpufleet.clouds.errors import InUse, NoCapacity, OutcomeUnknown, TokenSpent
 from gpufleet.clouds.gcp import families, instances, launch, names, network, tpus
 from gpufleet.clouds.gcp.api import Api, together
 from gpufleet.clouds.gcp.errors import AlreadyExists, NotFound
-from gpufleet.model.cloud import Account, Group, LaunchRequest, Leftover, Machine, Ref
+from gpufleet.model.cloud import Account, AuxResource, Group, LaunchRequest, Machine, Ref
 from gpufleet.model.offers import Offer
 
 
@@ -87,21 +87,21 @@ class GcpCompute:
         with suppress(NotFound):
             self._api.change("resource_policies.delete", region=ref.region, resource_policy=ref.id)
 
-    def leftovers(self, region: str, owner: str | None) -> list[Leftover]:
+    def aux_resources(self, region: str, owner: str | None) -> list[AuxResource]:
         launches = launch.under_way(self._api, region, owner) if owner else []
         rules = network.firewalls(self._api, region, owner)
         busy = self._owners(region, owner) if rules else set()
         return launches + [replace(rule, in_use=bool(launches) or rule.owner in busy) for rule in rules]
 
-    def delete_leftover(self, leftover: Leftover) -> None:
-        if leftover.kind == launch.UNDER_WAY:
-            launch.wait_out(self._api, leftover.ref)
+    def delete_aux_resource(self, aux_resource: AuxResource) -> None:
+        if aux_resource.kind == launch.UNDER_WAY:
+            launch.wait_out(self._api, aux_resource.ref)
             return
         # GCP itself would delete a rule from under running machines.
-        if self._owners(leftover.ref.region, leftover.owner):
-            raise InUse(f"GCP firewall rule {leftover.ref.id} still guards machines.")
+        if self._owners(aux_resource.ref.region, aux_resource.owner):
+            raise InUse(f"GCP firewall rule {aux_resource.ref.id} still guards machines.")
         with suppress(NotFound):
-            self._api.change("firewalls.delete", firewall=leftover.ref.id)
+            self._api.change("firewalls.delete", firewall=aux_resource.ref.id)
 
     def _owners(self, region: str, owner: str | None) -> set[str]:
         return {machine.owner for machine in self.machines(region, owner) if machine.state != "terminated"}

@@ -9,11 +9,11 @@ from gpufleet.clouds.gcp.api import Api, is_done, together
 from gpufleet.clouds.gcp.errors import AlreadyExists, NotFound
 from gpufleet.clouds.gcp.marks import marks
 from gpufleet.clouds.gcp.names import digest, last, machine_name, zonal_ref
-from gpufleet.model.cloud import Account, LaunchRequest, Leftover, Ref
+from gpufleet.model.cloud import Account, AuxResource, LaunchRequest, Ref
 from gpufleet.model.offers import Offer
 
 _CALL = "instances.bulk_insert"
-UNDER_WAY = "launch"  # a kind of leftover
+UNDER_WAY = "launch"  # a kind of AuxResource
 
 
 def insert(api: Api, account: Account, request: LaunchRequest) -> None:
@@ -46,7 +46,7 @@ def insert(api: Api, account: Account, request: LaunchRequest) -> None:
         raise
 
 
-def under_way(api: Api, region: str, owner: str) -> list[Leftover]:
+def under_way(api: Api, region: str, owner: str) -> list[AuxResource]:
     """The owner's unfinished bulk inserts. One that a killed run began may have no VM to show yet."""
     found = api.find("regions.get", region=region)
     zones = [last(zone) for zone in found.zones] if found else []
@@ -55,7 +55,7 @@ def under_way(api: Api, region: str, owner: str) -> list[Leftover]:
         zones,
     )
     return [
-        Leftover(zonal_ref(zone, operation.name), owner, UNDER_WAY, in_use=True)
+        AuxResource(zonal_ref(zone, operation.name), owner, UNDER_WAY, in_use=True)
         for zone, operations in zip(zones, listed, strict=True)
         for operation in operations
         if not is_done(operation) and operation.client_operation_id.endswith(digest(owner))

@@ -11,7 +11,7 @@ from gpufleet.clouds.gcp.api import Api, together
 from gpufleet.clouds.gcp.errors import AlreadyExists, NotFound
 from gpufleet.clouds.gcp.families import CLUSTER_INTERFACES
 from gpufleet.clouds.gcp.names import BACKEND, describe, described, digest, last, log, name_filter, relative
-from gpufleet.model.cloud import Account, LaunchRequest, Leftover, Network, Ref
+from gpufleet.model.cloud import Account, AuxResource, LaunchRequest, Network, Ref
 
 _ANYWHERE = ["0.0.0.0/0"]
 
@@ -120,7 +120,7 @@ def firewall_tags(api: Api, account: Account, owner: str, region: str, link: Lin
         "target_tags": [here],
         "description": describe(owner=owner, region=region),
     }
-    present = {leftover.ref.id for leftover in firewalls(api, region, owner)}
+    present = {aux_resource.ref.id for aux_resource in firewalls(api, region, owner)}
     wanted = [{"name": f"{here}-{kind}", **common, **rule} for kind, rule in rules.items()]
     together(lambda rule: _add_rule(api, rule), [rule for rule in wanted if rule["name"] not in present])
     return [stack, here]
@@ -134,10 +134,10 @@ def _add_rule(api: Api, rule: dict[str, Any]) -> None:
         raise CloudError(f"{error}. Set backends.gcp.network to `managed` or to existing subnets.") from error
 
 
-def firewalls(api: Api, region: str, owner: str | None) -> list[Leftover]:
+def firewalls(api: Api, region: str, owner: str | None) -> list[AuxResource]:
     rules = api.items("firewalls.list", filter=name_filter(owner))
     return [
-        Leftover(Ref(BACKEND, region, "", rule.name), facts["owner"], "firewall")
+        AuxResource(Ref(BACKEND, region, "", rule.name), facts["owner"], "firewall")
         for rule in rules
         if (facts := described(rule.description)).get("region") == region
     ]

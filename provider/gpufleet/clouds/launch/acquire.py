@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from gpufleet.clock import wait_until
 from gpufleet.clouds.errors import CloudError, NoCapacity, NoQuota, OutcomeUnknown, TokenSpent
 from gpufleet.clouds.launch.rollback import drop, end
-from gpufleet.clouds.launch.state import VISIBLE_SECONDS, Run, site_of
-from gpufleet.clouds.retry import patiently
+from gpufleet.clouds.launch.state import VISIBLE_SECONDS, LaunchState, cloud_region
+from gpufleet.clouds.retry import with_retries
 from gpufleet.model.cloud import LaunchRequest, Machine, Ref
 from gpufleet.planning.capacity.failover import (
     Attempt,
-    Place,
-    Standing,
+    LaunchCandidate,
+    LaunchProgress,
     adoptable,
     bought_at,
     describe_nodes,
+    launch_candidates,
     next_attempts,
-    places,
     wants_group,
 )
 
@@ -25,8 +25,8 @@ THROTTLE_SECONDS = 300
 MOST_SPENT_TOKENS = 200
 
 
-class Buyer:
-    def __init__(self, run: Run) -> None:
+class Launcher:
+    def __init__(self, run: LaunchState) -> None:
         self._run = run
         self._counters: Counter[Attempt] = Counter()
 
@@ -59,13 +59,13 @@ class Buyer:
     def adopt(self) -> None:
         """Take over what an interrupted run bought for this order, and end what doesn't suit it."""
         run, order = self._run, self._run.order
-        candidates = places(order)
+        candidates = launch_candidates(order)
         sites = {(place.offer.backend, place.offer.region) for place in candidates}
         listed = run.look(sites)
         run.group_sites = sites
         strays = run.strays(listed)
         stray_refs = {machine.ref for machine in strays}
-        run.touched.update(site_of(machine.ref) for machine in strays)
+        run.touched.update(cloud_region(machine.ref) for machine in strays)
         outsiders = [machine for machine in run.unclaimed(listed) if machine.ref not in stray_refs]
         for machine in outsiders:
             run.progress(f"{machine.name} ({machine.ref.id}) is not in the stack: see `gpufleet orphans`")
@@ -87,7 +87,7 @@ class Buyer:
         if run.nodes:
             run.progress(f"Adopted {describe_nodes(order.fleet, run.nodes)} from an interrupted run")
 
-    def _repeat_half_seen(self, candidates: Sequence[Place], strays: Sequence[Machine]) -> None:
+    def _repeat_half_seen(self, candidates: Sequence[LaunchCandidate], strays: Sequence[Machine]) -> None:
         """Where only part of a launch shows, its token brings the rest."""
         run, order = self._run, self._run.order
         for token, count in Counter(machine.token for machine in strays).items():
@@ -96,7 +96,7 @@ class Buyer:
             if place is None:
                 continue
             alone = Attempt.of(dict.fromkeys(order.batches[place.batch].slots, place))
-            firsts = next_attempts(order, candidates, Standing())
+            firsts = next_attempts(order, candidates, LaunchProgress())
             whole = next((first for first in firsts if first.token(run.owner, order, 0) == token), alone)
             spend = sum(node.place.offer.price for node in run.nodes.values())
             spend += place.offer.price * len(whole.slots)
@@ -109,7 +109,7 @@ class Buyer:
                 self.attempt(whole)
                 run.tried -= set(whole.places)
 
-    def _joins_cluster(self, place: Place, machine: Machine) -> bool:
+    def _joins_cluster(self, place: LaunchCandidate, machine: Machine) -> bool:
         order = self._run.order
         if not order.cluster:
             return machine.group is None
@@ -119,12 +119,12 @@ class Buyer:
             return (machine.group and machine.group.id) == (order.group and order.group.id)
         return (machine.group is not None) == wants_group(order, place.offer)
 
-    def _group(self, place: Place) -> Ref | None:
+    def _group(self, place: LaunchCandidate) -> Ref | None:
         run, offer = self._run, place.offer
         if not wants_group(run.order, offer):
             return run.order.group if run.order.grows_cluster else None
         cloud = run.clouds[offer.backend]
-        group = patiently(
+        group = with_retries(
             lambda: cloud.create_group(run.owner, run.order.fleet, offer, place.zone), run.clock
         )
         run.groups.add(group.ref)
@@ -163,7 +163,7 @@ class Buyer:
 
         def call() -> list[Machine]:
             nonlocal lost_reply
-            run.doubts[request.token] = site  # stays if we are interrupted
+            run.unconfirmed_tokens[request.token] = site  # stays if we are interrupted
             try:
                 return run.clouds[request.offer.backend].launch(request)
             except OutcomeUnknown:
@@ -171,14 +171,14 @@ class Buyer:
                 raise
             except CloudError as error:
                 if type(error) is not CloudError and not lost_reply:
-                    del run.doubts[request.token]
+                    del run.unconfirmed_tokens[request.token]
                 raise
 
         def found() -> list[Machine]:
             return [machine for machine in run.strays(run.look([site])) if machine.token == request.token]
 
         try:
-            machines = patiently(call, run.clock, THROTTLE_SECONDS)
+            machines = with_retries(call, run.clock, THROTTLE_SECONDS)
         except (NoCapacity, TokenSpent, OutcomeUnknown) as error:
             if not lost_reply:
                 raise
@@ -189,10 +189,10 @@ class Buyer:
                 raise
             if len(machines) < len(request.slots):
                 return machines
-        del run.doubts[request.token]
+        del run.unconfirmed_tokens[request.token]
         return machines
 
 
-def _without_older(run: Run, machines: list[Machine]) -> list[Machine]:
-    existing = {ref.id for ref in run.order.existing if site_of(ref) in run.touched}
+def _without_older(run: LaunchState, machines: list[Machine]) -> list[Machine]:
+    existing = {ref.id for ref in run.order.existing if cloud_region(ref) in run.touched}
     return [machine for machine in machines if machine.ref.id not in existing]

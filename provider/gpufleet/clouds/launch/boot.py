@@ -5,13 +5,13 @@ from dataclasses import replace
 from gpufleet.clock import poll_pause
 from gpufleet.clouds.errors import CloudError, InUse, NoCapacity
 from gpufleet.clouds.launch.rollback import drop, end
-from gpufleet.clouds.launch.state import VISIBLE_SECONDS, Node, Run, Site, site_of
-from gpufleet.clouds.retry import patiently
+from gpufleet.clouds.launch.state import VISIBLE_SECONDS, CloudRegion, LaunchState, PendingNode, cloud_region
+from gpufleet.clouds.retry import with_retries
 from gpufleet.model.cloud import Machine
-from gpufleet.model.nodes import Silence
+from gpufleet.model.nodes import ProbeFailed
 from gpufleet.model.requirements import RetryEvent
 from gpufleet.parallel import in_parallel
-from gpufleet.planning.capacity.failover import Place, describe_nodes
+from gpufleet.planning.capacity.failover import LaunchCandidate, describe_nodes
 
 NEVER_SEEN_SECONDS = 120
 MOST_SILENT_ROUNDS = 3  # of machines that boot while none accepts SSH
@@ -19,7 +19,7 @@ MOST_SILENT_ROUNDS = 3  # of machines that boot while none accepts SSH
 Loss = tuple[str, RetryEvent]  # what follows the nodes' names, and the `retry` event that covers it
 
 
-def wait_for_boots(run: Run) -> None:
+def wait_for_boots(run: LaunchState) -> None:
     """Return when every node is ready, or as soon as some are lost and confirmed gone."""
     started = run.clock.now()
     while True:
@@ -39,13 +39,13 @@ def wait_for_boots(run: Run) -> None:
         run.clock.sleep(max(0.0, poll_pause(now - started) - (now - polled)))
 
 
-def _poll(run: Run) -> dict[int, Loss]:
+def _poll(run: LaunchState) -> dict[int, Loss]:
     nodes = list(run.nodes.values())
-    listed = run.look(site_of(node.machine.ref) for node in nodes)
-    by_id = {(site_of(machine.ref), machine.ref.id): machine for machine in listed}
+    listed = run.look(cloud_region(node.machine.ref) for node in nodes)
+    by_id = {(cloud_region(machine.ref), machine.ref.id): machine for machine in listed}
     now = run.clock.now()
     for node in nodes:
-        if machine := by_id.get((site_of(node.machine.ref), node.machine.ref.id)):
+        if machine := by_id.get((cloud_region(node.machine.ref), node.machine.ref.id)):
             _update(node, machine, now)
     end(run, run.strays(listed))  # from an interrupted run, and not visible when this one began
 
@@ -65,7 +65,7 @@ def _poll(run: Run) -> dict[int, Loss]:
     return losses
 
 
-def _update(node: Node, machine: Machine, now: float) -> None:
+def _update(node: PendingNode, machine: Machine, now: float) -> None:
     """Listings lag, so they don't take away what an earlier answer gave."""
     known = node.machine
     node.seen_at = now
@@ -77,7 +77,7 @@ def _update(node: Node, machine: Machine, now: float) -> None:
     )
 
 
-def _death(node: Node, now: float) -> Loss | None:
+def _death(node: PendingNode, now: float) -> Loss | None:
     machine = node.machine
     if machine.preempted or machine.state not in ("pending", "running"):
         fate = "preempted" if machine.preempted else "stopped" if machine.state == "stopped" else "terminated"
@@ -89,11 +89,11 @@ def _death(node: Node, now: float) -> Loss | None:
     return ("vanished while booting", "no-capacity") if now - node.seen_at > VISIBLE_SECONDS else None
 
 
-def _finish(run: Run, nodes: list[Node]) -> dict[int, Loss]:
-    def finish_at(site: Site) -> dict[int, Loss]:
-        machines = [node.machine for node in nodes if site_of(node.machine.ref) == site]
+def _finish(run: LaunchState, nodes: list[PendingNode]) -> dict[int, Loss]:
+    def finish_at(site: CloudRegion) -> dict[int, Loss]:
+        machines = [node.machine for node in nodes if cloud_region(node.machine.ref) == site]
         try:
-            finished = patiently(lambda: run.clouds[site[0]].finish_boot(machines), run.clock)
+            finished = with_retries(lambda: run.clouds[site[0]].finish_boot(machines), run.clock)
         except InUse:
             return {}
         except NoCapacity as error:
@@ -103,11 +103,11 @@ def _finish(run: Run, nodes: list[Node]) -> dict[int, Loss]:
             run.nodes[machine.slot].finished = True
         return {}
 
-    results = in_parallel(finish_at, {site_of(node.machine.ref) for node in nodes})
+    results = in_parallel(finish_at, {cloud_region(node.machine.ref) for node in nodes})
     return {slot: loss for losses in results for slot, loss in losses.items()}
 
 
-def _reach(run: Run, node: Node) -> None:
+def _reach(run: LaunchState, node: PendingNode) -> None:
     machine = node.machine
     account = run.accounts[machine.ref.backend]
     by_private_address = account.jump or not account.public_ips
@@ -115,14 +115,14 @@ def _reach(run: Run, node: Node) -> None:
         node.ready = True
     elif machine.public_ip or (by_private_address and machine.private_ip):
         heard = run.probe(machine, account)
-        if isinstance(heard, Silence):
+        if isinstance(heard, ProbeFailed):
             node.silence = heard.reason
         else:
             node.contact, node.ready, run.answered = heard, True, True
 
 
-def _give_up(run: Run, losses: dict[int, Loss]) -> None:
-    alike: dict[tuple[Place, Loss], list[int]] = {}
+def _give_up(run: LaunchState, losses: dict[int, Loss]) -> None:
+    alike: dict[tuple[LaunchCandidate, Loss], list[int]] = {}
     for slot, loss in losses.items():
         alike.setdefault((run.nodes[slot].place, loss), []).append(slot)
     for (place, (cause, event)), slots in alike.items():
@@ -135,7 +135,7 @@ def _give_up(run: Run, losses: dict[int, Loss]) -> None:
     _limit_silence(run, [node for node in silent if node.finished])
 
 
-def _limit_silence(run: Run, silent: list[Node]) -> None:
+def _limit_silence(run: LaunchState, silent: list[PendingNode]) -> None:
     """While no machine has answered, the fault most likely lies on our side, and each round is paid for."""
     if not silent or run.answered:
         return

@@ -5,19 +5,26 @@ from functools import partial
 
 from gpufleet.clock import Clock
 from gpufleet.clouds.errors import AccessDenied, CloudError, NoCapacity
-from gpufleet.clouds.launch.acquire import Buyer
+from gpufleet.clouds.launch.acquire import Launcher
 from gpufleet.clouds.launch.boot import wait_for_boots
-from gpufleet.clouds.launch.rollback import clear_helpers, end_strays, give_back
-from gpufleet.clouds.launch.state import Probe, Run, Site
+from gpufleet.clouds.launch.rollback import delete_unused_resources, roll_back, terminate_untracked
+from gpufleet.clouds.launch.state import CloudRegion, LaunchState, Probe
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.clouds.retry import patiently
+from gpufleet.clouds.retry import with_retries
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
-from gpufleet.model.orders import Bought, Order
+from gpufleet.model.orders import LaunchedNode, Order
 from gpufleet.model.requirements import Retry
 from gpufleet.parallel import in_parallel
-from gpufleet.planning.capacity.failover import Place, is_filled, next_attempts, places, pool_of, untried
+from gpufleet.planning.capacity.failover import (
+    LaunchCandidate,
+    is_filled,
+    launch_candidates,
+    next_attempts,
+    reservation_key,
+    untried,
+)
 
 FIRST_RETRY_PAUSE = 15
 LONGEST_RETRY_PAUSE = 120
@@ -39,25 +46,25 @@ def launch(
     probe: Probe,
     clock: Clock,
     progress: Callable[[str], None],
-    touched: set[Site] | None = None,
-) -> list[Bought]:
+    touched: set[CloudRegion] | None = None,
+) -> list[LaunchedNode]:
     """Returns at least `order.required` ready nodes, in slot order.
 
     `probe` and `progress` are called from threads. `touched` gains the sites where it may have made things.
     """
     if not _wanted(order):
         return []
-    run = Run(order, owner, public_key, accounts, clouds, timeouts, probe, clock, progress)
+    run = LaunchState(order, owner, public_key, accounts, clouds, timeouts, probe, clock, progress)
     if touched is not None:
         run.touched = touched
-    candidates = places(order, max_offers)
+    candidates = launch_candidates(order, max_offers)
     try:
         _fill(run, candidates)
-        clear_helpers(run)
+        delete_unused_resources(run)
     except BaseException as error:
         report = _report(run, candidates, error)
-        faults = give_back(run)
-        clear_helpers(run)
+        faults = roll_back(run)
+        delete_unused_resources(run)
         if not isinstance(error, GpufleetError):
             for fault in faults:
                 progress(fault)
@@ -71,7 +78,7 @@ def launch(
     if not _is_filled(run):
         progress(_report(run, candidates, None))
     return [
-        Bought(node.machine, node.place.offer, *(node.contact or (None, None)))
+        LaunchedNode(node.machine, node.place.offer, *(node.contact or (None, None)))
         for _, node in sorted(run.nodes.items())
     ]
 
@@ -80,15 +87,15 @@ def _wanted(order: Order) -> int:
     return sum(len(batch.slots) for batch in order.batches)
 
 
-def _is_filled(run: Run) -> bool:
+def _is_filled(run: LaunchState) -> bool:
     return is_filled(run.order, run.standing().held)
 
 
-def _fill(run: Run, candidates: Sequence[Place]) -> None:
+def _fill(run: LaunchState, candidates: Sequence[LaunchCandidate]) -> None:
     order, retry = run.order, _retry(run, candidates)
     deadline = run.clock.now() + (retry.duration if retry else 0)
     pause = FIRST_RETRY_PAUSE
-    buyer = Buyer(run)
+    buyer = Launcher(run)
     buyer.adopt()
     while True:
         _try_everywhere(run, buyer, candidates)
@@ -104,11 +111,11 @@ def _fill(run: Run, candidates: Sequence[Place]) -> None:
         _start_over(run, candidates)
     if len(run.nodes) < order.required:
         raise _Short
-    if run.doubts:
-        end_strays(run)
+    if run.unconfirmed_tokens:
+        terminate_untracked(run)
 
 
-def _try_everywhere(run: Run, buyer: Buyer, candidates: Sequence[Place]) -> None:
+def _try_everywhere(run: LaunchState, buyer: Launcher, candidates: Sequence[LaunchCandidate]) -> None:
     while True:
         if attempts := next_attempts(run.order, candidates, run.standing()):
             in_parallel(buyer.attempt, attempts)
@@ -118,7 +125,7 @@ def _try_everywhere(run: Run, buyer: Buyer, candidates: Sequence[Place]) -> None
             wait_for_boots(run)
 
 
-def _retry(run: Run, candidates: Sequence[Place]) -> Retry | None:
+def _retry(run: LaunchState, candidates: Sequence[LaunchCandidate]) -> Retry | None:
     """A slot that our old node gave up can take minutes to return, so that is waited for unasked."""
     retry = run.order.retry
     if not any(place.offer.reservation and place.offer.reservation.returning for place in candidates):
@@ -127,29 +134,31 @@ def _retry(run: Run, candidates: Sequence[Place]) -> Retry | None:
     return Retry((*events, "no-capacity"), max(duration, run.timeouts.boot))
 
 
-def _worth_retrying(run: Run, retry: Retry | None, candidates: Sequence[Place]) -> bool:
+def _worth_retrying(run: LaunchState, retry: Retry | None, candidates: Sequence[LaunchCandidate]) -> bool:
     """Waiting doesn't help against the budget, but a reservation's slots can come free."""
     events = run.events | ({"no-capacity"} if any(place.offer.reservation for place in candidates) else set())
     return retry is not None and not events.isdisjoint(retry.events)
 
 
-def _start_over(run: Run, candidates: Sequence[Place]) -> None:
+def _start_over(run: LaunchState, candidates: Sequence[LaunchCandidate]) -> None:
     run.tried.clear()
     run.last_resorts.clear()
     run.events.clear()
-    reserved = {pool: place.offer.backend for place in candidates if (pool := pool_of(place.offer))}
+    reserved = {pool: place.offer.backend for place in candidates if (pool := reservation_key(place.offer))}
     for pool, backend in reserved.items():
         name, region, zone, instance_type = pool
-        found = patiently(partial(run.clouds[backend].reservations, [name], [region]), run.clock)
+        found = with_retries(partial(run.clouds[backend].reservations, [name], [region]), run.clock)
         free = sum(
             item.free
             for item in found
             if (item.zone, item.instance_type, item.state) == (zone, instance_type, "active")
         )
-        run.slots_for_us[pool] = free + sum(pool_of(node.place.offer) == pool for node in run.nodes.values())
+        run.slots_for_us[pool] = free + sum(
+            reservation_key(node.place.offer) == pool for node in run.nodes.values()
+        )
 
 
-def _report(run: Run, candidates: Sequence[Place], error: BaseException | None) -> str:
+def _report(run: LaunchState, candidates: Sequence[LaunchCandidate], error: BaseException | None) -> str:
     order = run.order
     attempts = [line + (f" ({count} times)" if count > 1 else "") for line, count in run.failures.items()]
     passed_over = []

@@ -1,12 +1,12 @@
 """The cap on the stack's hourly total."""
 
 from gpufleet.errors import GpufleetError
-from gpufleet.model.capacity import Decision
-from gpufleet.model.desired import Wants
+from gpufleet.model.capacity import CapacityPlan
+from gpufleet.model.desired import DesiredState
 from gpufleet.text import dollars
 
 
-def check_budget(wants: Wants, decision: Decision) -> None:
+def check_budget(wants: DesiredState, decision: CapacityPlan) -> None:
     nodes = [node for node in (*decision.nodes, *decision.planned) if node.offer]
     total = sum(node.price for node in nodes)
     if wants.budget is not None and round(total - wants.budget, 6) > 0:

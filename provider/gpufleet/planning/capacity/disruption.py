@@ -4,20 +4,22 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from gpufleet.model.capacity import FleetMemory, Observation
+from gpufleet.model.capacity import FleetProgress, Observation
 from gpufleet.model.desired import CloudFleet, Timeouts
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run
 from gpufleet.model.tasks import HostReport
-from gpufleet.planning.capacity.inputs import Situation
+from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.regions import is_configured
 from gpufleet.planning.nodes.discovery import node_order
 from gpufleet.planning.nodes.status import is_leaving
-from gpufleet.planning.offers.filter import unmet
-from gpufleet.text import span_of_time
+from gpufleet.planning.offers.filter import spec_mismatch
+from gpufleet.text import format_duration
 
 
-def judged(situation: Situation, runs: Mapping[str, Run], memory: Mapping[str, FleetMemory]) -> list[Node]:
+def mark_for_removal(
+    situation: CapacityInputs, runs: Mapping[str, Run], memory: Mapping[str, FleetProgress]
+) -> list[Node]:
     wants = situation.wants
     priorities: dict[str, int] = {}
     for job in wants.jobs:
@@ -75,7 +77,7 @@ def judge_fleet(
     reasons: dict[str, str] = {}
     for node in judged:
         if not is_leaving(node) and staying.setdefault(node.name, node) is not node:
-            reasons[node.place] = "a second machine of this name, left by an interrupted run"
+            reasons[node.uid] = "a second machine of this name, left by an interrupted run"
     kept = list(staying.values())
     if fleet.cluster and kept:
         sites = defaultdict(list)
@@ -83,16 +85,16 @@ def judge_fleet(
             sites[_site(node)].append(node)
         cluster = max(sites.values(), key=lambda site: (sum(n.status == "busy" for n in site), len(site)))
         reasons |= {
-            n.place: "it is not in the cluster's zone, type and group" for n in kept if n not in cluster
+            n.uid: "it is not in the cluster's zone, type and group" for n in kept if n not in cluster
         }
         kept = cluster
     shrink_to = shrink_to if fleet.target_given else None
     for position, node in enumerate(kept):
         if fleet.max is not None and position >= fleet.max:
-            reasons[node.place] = f"the fleet shrinks to {fleet.max}"
+            reasons[node.uid] = f"the fleet shrinks to {fleet.max}"
         elif shrink_to is not None and position >= shrink_to and node.status != "busy" and not node.stopped:
-            reasons[node.place] = f"nodes.target is now {shrink_to}"
-    return sorted((leave(n, reasons[n.place]) if n.place in reasons else n for n in judged), key=node_order)
+            reasons[node.uid] = f"nodes.target is now {shrink_to}"
+    return sorted((leave(n, reasons[n.uid]) if n.uid in reasons else n for n in judged), key=node_order)
 
 
 def _judge(
@@ -104,11 +106,11 @@ def _judge(
     now: float,
 ) -> Node:
     assert node.machine and node.offer
-    if fault := unmet(fleet, node.offer, node.machine):
+    if fault := spec_mismatch(fleet, node.offer, node.machine):
         return leave(node, f"it no longer meets its fleet's spec: {fault}")
     if node.unreachable_since is None or now - node.unreachable_since < timeouts.unreachable:
         return node
-    silent = f"unreachable for over {span_of_time(timeouts.unreachable)}"
+    silent = f"unreachable for over {format_duration(timeouts.unreachable)}"
     if node.machine.ref in observation.impaired:
         return leave(node, f"{silent}, and the cloud reports it impaired")
     # Without both of these, the fault may lie in the deployer's own network.
@@ -122,7 +124,7 @@ def _worth(node: Node, priorities: Mapping[str, int]) -> tuple[bool, int, bool, 
     broken = node.reachable is False or node.health == "failure"
     return (
         node.status != "busy",
-        -priorities.get(node.place, 0),
+        -priorities.get(node.uid, 0),
         not node.stopped,  # somebody stopped it to keep its disk
         broken,
         node.machine.slot,
@@ -145,7 +147,7 @@ def idle_too_long(fleet: CloudFleet, node: Node, report: HostReport | None) -> b
 
 def expire(fleet: CloudFleet, nodes: Sequence[Node], expired: Collection[str], floor: int) -> list[Node]:
     """The expired nodes that go, so that at least `floor` of `nodes` stay."""
-    spare = [node for node in reversed(nodes) if node.place in expired]
+    spare = [node for node in reversed(nodes) if node.uid in expired]
     spare.sort(key=lambda node: (node.health != "failure", -node.price))
-    limit = span_of_time(fleet.idle_duration or 0)
+    limit = format_duration(fleet.idle_duration or 0)
     return [leave(node, f"idle for over {limit}") for node in spare[: max(0, len(nodes) - floor)]]

@@ -9,15 +9,15 @@ from gpufleet.model.cloud import Machine
 from gpufleet.model.offers import Offer
 from gpufleet.model.orders import Order
 from gpufleet.planning.offers.filter import describe_offer, takes_group
-from gpufleet.text import dollars, some
+from gpufleet.text import dollars, format_names
 
 _ROUNDING = 1e-9  # three nodes at $0.10 fit a limit of $0.30
 
-Pool = tuple[str, str, str | None, str]  # a reservation's id, region, zone and type
+ReservationKey = tuple[str, str, str | None, str]  # a reservation's id, region, zone and type
 
 
 @dataclass(frozen=True)
-class Place:
+class LaunchCandidate:
     """One zone of one of a batch's offers."""
 
     batch: int
@@ -34,15 +34,15 @@ class Attempt:
     """One launch. It serves several batches where their next places differ in nothing else."""
 
     slots: tuple[int, ...]
-    places: tuple[Place, ...]  # one for each slot
+    places: tuple[LaunchCandidate, ...]  # one for each slot
 
     @classmethod
-    def of(cls, places: Mapping[int, Place]) -> "Attempt":
+    def of(cls, places: Mapping[int, LaunchCandidate]) -> "Attempt":
         slots = tuple(sorted(places))
         return cls(slots, tuple(places[slot] for slot in slots))
 
     @property
-    def place(self) -> Place:
+    def place(self) -> LaunchCandidate:
         return self.places[0]
 
     def token(self, owner: str, order: Order, counter: int) -> str:
@@ -56,32 +56,32 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Standing:
+class LaunchProgress:
     """How far an order has got."""
 
-    held: Mapping[int, Place] = field(default_factory=dict)  # by slot
-    tried: Collection[Place] = ()
-    last_resorts: Collection[Place] = ()  # tried, but worth another go when nothing else is left
-    slots_for_us: Mapping[Pool, int] = field(default_factory=dict)  # newer than the offers' `free`
+    held: Mapping[int, LaunchCandidate] = field(default_factory=dict)  # by slot
+    tried: Collection[LaunchCandidate] = ()
+    last_resorts: Collection[LaunchCandidate] = ()  # tried, but worth another go when nothing else is left
+    slots_for_us: Mapping[ReservationKey, int] = field(default_factory=dict)  # newer than the offers' `free`
 
 
-def places(order: Order, max_offers: int | None = None) -> list[Place]:
+def launch_candidates(order: Order, max_offers: int | None = None) -> list[LaunchCandidate]:
     """Batch by batch, offer by offer, zone by zone."""
     return [
-        Place(number, offer, zone, batch.stands_for[position] if batch.stands_for else 1)
+        LaunchCandidate(number, offer, zone, batch.stands_for[position] if batch.stands_for else 1)
         for number, batch in enumerate(order.batches)
         for position, offer in enumerate(batch.offers[:max_offers])
         for zone in offer.zones or ()
     ]
 
 
-def pool_of(offer: Offer) -> Pool | None:
+def reservation_key(offer: Offer) -> ReservationKey | None:
     held = offer.reservation
     return (held.id, held.region, held.zone, held.instance_type) if held else None
 
 
 def missing_slots(
-    order: Order, number: int, held: Mapping[int, Place], stands_for: int = 1
+    order: Order, number: int, held: Mapping[int, LaunchCandidate], stands_for: int = 1
 ) -> tuple[int, ...]:
     """The slots that a batch still has to fill, with machines that each stand for that many planned ones."""
     batch = order.batches[number]
@@ -91,14 +91,16 @@ def missing_slots(
     return tuple(empty[: max(0, -(-unserved // stands_for), batch.at_least - filled)])
 
 
-def is_filled(order: Order, held: Mapping[int, Place]) -> bool:
+def is_filled(order: Order, held: Mapping[int, LaunchCandidate]) -> bool:
     return not any(missing_slots(order, number, held) for number in range(len(order.batches)))
 
 
-def next_attempts(order: Order, candidates: Sequence[Place], standing: Standing) -> list[Attempt]:
+def next_attempts(
+    order: Order, candidates: Sequence[LaunchCandidate], standing: LaunchProgress
+) -> list[Attempt]:
     """They serve each batch at most once, and can all succeed within the spend limit and reservations."""
     missing = [missing_slots(order, batch, standing.held) for batch in range(len(order.batches))]
-    choices: list[list[Place]] = [[] for _ in missing]
+    choices: list[list[LaunchCandidate]] = [[] for _ in missing]
     for place in [p for p in candidates if p not in standing.tried] + [
         p for p in candidates if p in standing.last_resorts
     ]:
@@ -107,7 +109,7 @@ def next_attempts(order: Order, candidates: Sequence[Place], standing: Standing)
     means = _Means(order, standing)
     if not _can_reach_required(order, means, missing, choices, len(standing.held)):
         return []
-    launches: dict[tuple[Offer, str], dict[int, Place]] = {}
+    launches: dict[tuple[Offer, str], dict[int, LaunchCandidate]] = {}
     # Batches that are still on their planned offer go first, so that a dear fall-back can't starve them.
     for batch in sorted(range(len(missing)), key=lambda number: _surcharge(order, choices[number])):
         for place in choices[batch]:
@@ -123,8 +125,8 @@ def next_attempts(order: Order, candidates: Sequence[Place], standing: Standing)
 
 
 def adoptable(
-    order: Order, candidates: Sequence[Place], standing: Standing, machine: Machine
-) -> Place | None:
+    order: Order, candidates: Sequence[LaunchCandidate], standing: LaunchProgress, machine: Machine
+) -> LaunchCandidate | None:
     """The place that an interrupted run's machine can count for, if any."""
     if machine.state not in ("pending", "running") or machine.preempted or machine.slot in standing.held:
         return None
@@ -132,7 +134,7 @@ def adoptable(
     return next((p for p in candidates if bought_at(order, p, machine) and means.affords(p.offer, 1)), None)
 
 
-def bought_at(order: Order, place: Place, machine: Machine) -> bool:
+def bought_at(order: Order, place: LaunchCandidate, machine: Machine) -> bool:
     offer, ref = place.offer, machine.ref
     return (
         machine.slot in order.batches[place.batch].slots
@@ -148,7 +150,7 @@ def wants_group(order: Order, offer: Offer) -> bool:
     return order.cluster and not order.grows_cluster and takes_group(offer)
 
 
-def untried(order: Order, candidates: Sequence[Place], standing: Standing) -> list[str]:
+def untried(order: Order, candidates: Sequence[LaunchCandidate], standing: LaunchProgress) -> list[str]:
     """Why offers that might have served were passed over."""
     means = _Means(order, standing)
     notes: dict[str, None] = {}
@@ -167,35 +169,35 @@ def untried(order: Order, candidates: Sequence[Place], standing: Standing) -> li
             f"{len(too_dear)} more, from {describe_offer(cheapest)}: over gpufleet:budget, "
             f"which leaves {dollars(order.spend_limit or 0)} for these nodes"
         ] = None
-    if order.capped or len(candidates) < len(places(order)):
+    if order.capped or len(candidates) < len(launch_candidates(order)):
         notes["dearer offers: beyond the fleet's max_offers"] = None
     return list(notes)
 
 
 def describe_nodes(fleet: str, slots: Iterable[int]) -> str:
-    return some(f"{fleet}-{slot}" for slot in sorted(slots))
+    return format_names(f"{fleet}-{slot}" for slot in sorted(slots))
 
 
 class _Means:
     """The money and the reserved slots that are left."""
 
-    def __init__(self, order: Order, standing: Standing) -> None:
+    def __init__(self, order: Order, standing: LaunchProgress) -> None:
         self._all_or_none = order.cluster
         self._slots_for_us = standing.slots_for_us
-        self._taken: Counter[Pool | None] = Counter()
+        self._taken: Counter[ReservationKey | None] = Counter()
         self.money = float("inf") if order.spend_limit is None else order.spend_limit + _ROUNDING
         for place in standing.held.values():
             self.take(place.offer, 1)
 
     def take(self, offer: Offer, count: int) -> None:
         self.money -= offer.price * count
-        self._taken[pool_of(offer)] += count
+        self._taken[reservation_key(offer)] += count
 
     def affords(self, offer: Offer, count: int) -> bool:
         return offer.price * count <= self.money
 
     def free(self, offer: Offer) -> int | None:
-        if not (offer.reservation and (pool := pool_of(offer))):
+        if not (offer.reservation and (pool := reservation_key(offer))):
             return None
         return max(0, self._slots_for_us.get(pool, offer.reservation.free) - self._taken[pool])
 
@@ -208,7 +210,11 @@ class _Means:
 
 
 def _can_reach_required(
-    order: Order, means: _Means, missing: list[tuple[int, ...]], choices: list[list[Place]], held: int
+    order: Order,
+    means: _Means,
+    missing: list[tuple[int, ...]],
+    choices: list[list[LaunchCandidate]],
+    held: int,
 ) -> bool:
     """False only if the best case falls short, in which case anything bought would just be given back."""
     needed = order.required - held
@@ -223,5 +229,5 @@ def _can_reach_required(
     return len(prices) >= needed and sum(sorted(prices)[:needed]) <= means.money
 
 
-def _surcharge(order: Order, choices: Sequence[Place]) -> float:
+def _surcharge(order: Order, choices: Sequence[LaunchCandidate]) -> float:
     return choices[0].offer.price - order.batches[choices[0].batch].offers[0].price if choices else 0.0

@@ -3,28 +3,28 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gpufleet.model.capacity import Decision, Observation
-from gpufleet.model.desired import Wants
+from gpufleet.model.capacity import CapacityPlan, Observation
+from gpufleet.model.desired import DesiredState
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run
-from gpufleet.planning.jobs.reconcile import Ledger, reconcile
+from gpufleet.planning.jobs.reconcile import Reconciliation, reconcile
 
 
 @dataclass(frozen=True)
-class Situation:
-    wants: Wants
-    previous: Decision
+class CapacityInputs:
+    wants: DesiredState
+    previous: CapacityPlan
     observation: Observation
     owner: str
     fleet_envs: Mapping[str, str]
     now: float
 
-    def ledger(self, nodes: Sequence[Node], remembered: Mapping[str, Run]) -> Ledger:
+    def ledger(self, nodes: Sequence[Node], remembered: Mapping[str, Run]) -> Reconciliation:
         return reconcile(
             self.wants.jobs,
             remembered,
             nodes,
-            self.observation.sightings,
+            self.observation.probes,
             owner=self.owner,
             fleet_envs=self.fleet_envs,
             now=self.now,

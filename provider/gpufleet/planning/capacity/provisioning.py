@@ -8,17 +8,17 @@ from gpufleet.model.cloud import Account
 from gpufleet.model.desired import CloudFleet, Job
 from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
-from gpufleet.model.orders import Bought, Order
-from gpufleet.model.placement import Pool, Purchase
+from gpufleet.model.orders import LaunchedNode, Order
+from gpufleet.model.placement import NodePool, Purchase
 from gpufleet.planning.capacity.batching import batches_of
 from gpufleet.planning.nodes.discovery import bought_as, in_fleet, node_order
 from gpufleet.planning.nodes.routes import cloud_route
 from gpufleet.planning.offers.filter import OfferSearch
-from gpufleet.text import some
+from gpufleet.text import format_names
 
 
 @dataclass(frozen=True)
-class Demand:
+class FleetDemand:
     """A fleet with the nodes that it keeps."""
 
     fleet: CloudFleet
@@ -30,19 +30,19 @@ class Demand:
         return max(0, self.floor - len(self.kept))
 
     @property
-    def duds(self) -> list[Node]:
+    def unhealthy_idle(self) -> list[Node]:
         """One bad machine is chance. More suggest an image with no driver, which buying won't cure."""
         failed = [node for node in self.kept if node.health == "failure" and node.status == "idle"]
         return failed if len(failed) > 1 else []
 
     @property
     def room(self) -> int | None:
-        if self.duds:
+        if self.unhealthy_idle:
             return self.missing
         return None if self.fleet.max is None else max(0, self.fleet.max - len(self.kept))
 
 
-def pool_of(demand: Demand, found: OfferSearch) -> Pool:
+def pool_of(demand: FleetDemand, found: OfferSearch) -> NodePool:
     fleet, offers = demand.fleet, tuple(found.offers)
     if fleet.cluster and demand.kept:
         member = demand.kept[0]
@@ -50,7 +50,7 @@ def pool_of(demand: Demand, found: OfferSearch) -> Pool:
     available = [offer for offer in offers if not offer.unavailable]
     if len(demand.kept) < fleet.min and not available:
         raise GpufleetError(nothing_to_buy(demand, found))
-    return Pool(
+    return NodePool(
         fleet=fleet.name,
         offers=offers,
         at_least=demand.missing if available else 0,
@@ -64,7 +64,7 @@ def pool_of(demand: Demand, found: OfferSearch) -> Pool:
     )
 
 
-def without_undelivered(pool: Pool, previous: Order | None, nodes: Sequence[Node]) -> Pool:
+def without_undelivered(pool: NodePool, previous: Order | None, nodes: Sequence[Node]) -> NodePool:
     """Without the offers that the last launch was to try for jobs, and got nothing from."""
     if previous is None or previous.required or pool.at_least:
         return pool
@@ -79,7 +79,7 @@ def without_undelivered(pool: Pool, previous: Order | None, nodes: Sequence[Node
     return replace(pool, offers=offers)
 
 
-def nothing_to_buy(demand: Demand, found: OfferSearch) -> str:
+def nothing_to_buy(demand: FleetDemand, found: OfferSearch) -> str:
     limit = ""
     if demand.fleet.cluster and demand.kept and (offer := demand.kept[0].offer):
         where = demand.kept[0].zone or offer.region
@@ -97,7 +97,7 @@ def _joins(offer: Offer, member: Node) -> bool:
     ) and (offer.zones is None or ref.zone in offer.zones)
 
 
-def check_minimum(demand: Demand, pool: Pool, purchases: Sequence[Purchase]) -> None:
+def check_minimum(demand: FleetDemand, pool: NodePool, purchases: Sequence[Purchase]) -> None:
     """Only reservations run out before a launch is tried."""
     needed = demand.fleet.min - len(demand.kept)
     if len(purchases) < needed:
@@ -118,7 +118,7 @@ def planned_node(purchase: Purchase, fleet: CloudFleet) -> Node:
 
 
 def order_of(
-    demand: Demand,
+    demand: FleetDemand,
     purchases: Sequence[Purchase],
     tenants: Mapping[str, Sequence[Job]],
     existing: Sequence[Node],
@@ -146,8 +146,8 @@ def order_of(
     )
 
 
-def delivered(
-    fleet: CloudFleet, kept: Sequence[Node], planned: Sequence[Node], bought: Sequence[Bought]
+def nodes_after_launch(
+    fleet: CloudFleet, kept: Sequence[Node], planned: Sequence[Node], bought: Sequence[LaunchedNode]
 ) -> list[Node]:
     """The fleet's nodes after its launch."""
     nodes = {node.name: node for node in kept}
@@ -174,9 +174,9 @@ def delivered(
     return sorted(nodes.values(), key=node_order)
 
 
-def too_many_duds(demand: Demand) -> str:
+def unhealthy_idle_warning(demand: FleetDemand) -> str:
     return (
         f"Fleet {demand.fleet.name} buys no more for its jobs while "
-        f"{some(node.name for node in demand.duds)} are unhealthy. "
+        f"{format_names(node.name for node in demand.unhealthy_idle)} are unhealthy. "
         "Check the backend's `image`, then terminate them."
     )

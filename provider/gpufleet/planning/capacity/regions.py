@@ -3,24 +3,24 @@
 from dataclasses import replace
 from itertools import groupby
 
-from gpufleet.model.capacity import Decision, Territory
+from gpufleet.model.capacity import AccountRegions, CapacityPlan
 from gpufleet.model.cloud import Account
-from gpufleet.model.desired import Volume, Wants
+from gpufleet.model.desired import DesiredState, Volume
 from gpufleet.model.offers import Offer
 from gpufleet.spec.unknown import holds_unknown
 
 
-def accounts_in_use(wants: Wants, previous: Decision) -> dict[str, Account]:
+def accounts_in_use(wants: DesiredState, previous: CapacityPlan) -> dict[str, Account]:
     remembered = (territory.account for territory in previous.territories)
     return {account.backend: account for account in (*remembered, *wants.accounts)}
 
 
-def is_configured(wants: Wants, backend: str, region: str) -> bool:
+def is_configured(wants: DesiredState, backend: str, region: str) -> bool:
     lists = [account.regions for account in wants.accounts if account.backend == backend]
     return any(regions is None or region in regions or holds_unknown(regions) for regions in lists)
 
 
-def with_territories(decision: Decision, wants: Wants, previous: Decision) -> Decision:
+def with_regions(decision: CapacityPlan, wants: DesiredState, previous: CapacityPlan) -> CapacityPlan:
     """A region is added before anything is bought in it, and stays until nothing can be left there."""
     accounts = accounts_in_use(wants, previous)
     sites = {(old.account.backend, region) for old in previous.territories for region in old.regions}
@@ -40,9 +40,9 @@ def with_territories(decision: Decision, wants: Wants, previous: Decision) -> De
         if node.ref and node.status == "terminating" and node.fleet in decision.orders
     }
 
-    def territories(chosen: set[tuple[str, str]]) -> tuple[Territory, ...]:
+    def territories(chosen: set[tuple[str, str]]) -> tuple[AccountRegions, ...]:
         return tuple(
-            Territory(accounts[backend], tuple(region for _, region in group))
+            AccountRegions(accounts[backend], tuple(region for _, region in group))
             for backend, group in groupby(sorted(chosen), key=lambda site: site[0])
         )
 
@@ -55,7 +55,7 @@ def with_territories(decision: Decision, wants: Wants, previous: Decision) -> De
     )
 
 
-def occupied_regions(decision: Decision, backend: str) -> set[str]:
+def occupied_regions(decision: CapacityPlan, backend: str) -> set[str]:
     """Where the stack had, or was about to buy, a node or a volume."""
     nodes = [node for node in (*decision.nodes, *decision.leaving) if node.status != "terminated"]
     offers = [

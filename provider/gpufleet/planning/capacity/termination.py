@@ -9,13 +9,13 @@ reservation slot, or when its region is about to be swept.
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from gpufleet.model.capacity import Decision, Territory
+from gpufleet.model.capacity import AccountRegions, CapacityPlan
 from gpufleet.model.cloud import Machine
-from gpufleet.model.desired import Wants
+from gpufleet.model.desired import DesiredState
 from gpufleet.model.nodes import Node
 from gpufleet.model.placement import Purchase
 from gpufleet.planning.offers.reservations import holds
-from gpufleet.text import some
+from gpufleet.text import format_names
 
 
 def freed_machines(nodes: Sequence[Node]) -> list[Machine]:
@@ -29,20 +29,22 @@ def slots_to_release(purchases: Sequence[Purchase], nodes: Sequence[Node]) -> tu
     places: list[str] = []
     for reservation, count in Counter(purchase.offer.reservation for purchase in purchases).items():
         if reservation:
-            holders = [node.place for node in freed if node.machine and holds(reservation, node.machine)]
+            holders = [node.uid for node in freed if node.machine and holds(reservation, node.machine)]
             places += holders[: max(0, count - (reservation.free - reservation.returning))]
     return tuple(places)
 
 
-def early_releases(decision: Decision) -> list[str]:
+def early_releases(decision: CapacityPlan) -> list[str]:
     """A warning, since a launch that fails then leaves fewer nodes than before."""
-    names = [node.name for node in _alive(decision) if node.place in decision.release_first]
+    names = [node.name for node in _alive(decision) if node.uid in decision.release_first]
     return (
-        [f"A reservation is too full for the new nodes, so these go first: {some(names)}."] if names else []
+        [f"A reservation is too full for the new nodes, so these go first: {format_names(names)}."]
+        if names
+        else []
     )
 
 
-def ended_by_offers(decision: Decision, wants: Wants) -> list[Node]:
+def terminated_by_offers(decision: CapacityPlan, wants: DesiredState) -> list[Node]:
     """Before any launch."""
     fleets = {fleet.name for fleet in wants.cloud_fleets}
     swept = _sites(decision.abandoned)
@@ -50,13 +52,13 @@ def ended_by_offers(decision: Decision, wants: Wants) -> list[Node]:
     return [
         node
         for node in _alive(decision)
-        if node.place in decision.release_first
+        if node.uid in decision.release_first
         or _is_in(node, swept)
         or (node.fleet not in fleets and (not node.registered or _is_in(node, retiring)))
     ]
 
 
-def ended_by_launch(decision: Decision, fleet: str) -> list[Node]:
+def terminated_by_launch(decision: CapacityPlan, fleet: str) -> list[Node]:
     """Only once the launch has succeeded, since capacity that is given up may not come back."""
     swept, retiring = _sites(decision.abandoned), _sites(decision.retiring)
     return [
@@ -64,16 +66,16 @@ def ended_by_launch(decision: Decision, fleet: str) -> list[Node]:
         for node in _alive(decision)
         if node.fleet == fleet
         and (not node.registered or _is_in(node, retiring))
-        and not (node.place in decision.release_first or _is_in(node, swept))
+        and not (node.uid in decision.release_first or _is_in(node, swept))
     ]
 
 
-def vacated(decision: Decision, ended: Sequence[Node]) -> tuple[tuple[str, str], ...]:
+def vacated_regions(decision: CapacityPlan, ended: Sequence[Node]) -> tuple[tuple[str, str], ...]:
     """The backends and regions that may be empty for good once these nodes are gone."""
     return tuple(site for site in sorted(_sites(decision.retiring)) if any(_is_in(n, {site}) for n in ended))
 
 
-def _sites(territories: Sequence[Territory]) -> set[tuple[str, str]]:
+def _sites(territories: Sequence[AccountRegions]) -> set[tuple[str, str]]:
     return {(territory.account.backend, region) for territory in territories for region in territory.regions}
 
 
@@ -85,5 +87,5 @@ def _freed(nodes: Sequence[Node]) -> list[Node]:
     return [n for n in nodes if n.machine and "terminating" in (n.status, n.machine.state)]
 
 
-def _alive(decision: Decision) -> list[Node]:
+def _alive(decision: CapacityPlan) -> list[Node]:
     return [node for node in decision.leaving if node.machine and node.status == "terminating"]

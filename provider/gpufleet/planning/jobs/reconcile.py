@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpufleet.model.desired import Job
-from gpufleet.model.nodes import Node, Sightings, report_of
-from gpufleet.model.runs import Rank, Run
+from gpufleet.model.nodes import Node, Probes, report_of
+from gpufleet.model.runs import Allocation, Run
 from gpufleet.model.tasks import TaskReport
 
 # The tasks of one run that were seen, by rank.
@@ -21,13 +21,13 @@ class Restart:
 
 
 @dataclass
-class Ledger:
+class Reconciliation:
     runs: dict[str, Run] = field(default_factory=dict)  # those that stand, finished ones included
     waiting: list[Job] = field(default_factory=list)
     restarts: dict[str, Restart] = field(default_factory=dict)
     highest_serial: int = 0
 
-    def active_ranks(self) -> Iterable[tuple[Run, int, Rank]]:
+    def active_ranks(self) -> Iterable[tuple[Run, int, Allocation]]:
         for run in self.runs.values():
             if not run.finished:
                 yield from ((run, number, rank) for number, rank in enumerate(run.ranks) if rank.active)
@@ -53,16 +53,18 @@ def reconcile(
     jobs: Sequence[Job],
     remembered: Mapping[str, Run],
     nodes: Sequence[Node],
-    sightings: Sightings,
+    probes: Probes,
     *,
     owner: str,
     fleet_envs: Mapping[str, str],
     now: float,
-) -> Ledger:
-    seen = seen_runs(nodes, sightings, owner)
-    by_place = {node.place: node for node in nodes}
+) -> Reconciliation:
+    seen = seen_runs(nodes, probes, owner)
+    by_place = {node.uid: node for node in nodes}
     by_name = {node.name: node for node in nodes}
-    ledger = Ledger(highest_serial=max((serial for runs in seen.values() for serial in runs), default=0))
+    ledger = Reconciliation(
+        highest_serial=max((serial for runs in seen.values() for serial in runs), default=0)
+    )
     for job in jobs:
         run = _latest(job, remembered.get(job.name), seen.get(job.name, {}), by_name)
         if run is None:
@@ -74,10 +76,10 @@ def reconcile(
             rank.node for rank in run.ranks if rank.active and not run.finished and rank.place not in by_place
         ]
         run = refreshed(run, job, tasks, now)
-        cause = _restart_cause(job, run, tasks, by_place, sightings, fleet_envs, now)
+        cause = _restart_cause(job, run, tasks, by_place, probes, fleet_envs, now)
         if gone and run.status != "done" and any(rank.place not in by_place for rank in run.ranks):
             cause = f"{gone[0]} is gone"
-        silent = _silent_nodes(run, by_place, sightings)
+        silent = _silent_nodes(run, by_place, probes)
         if cause and silent:
             # Starting again now could run it twice.
             waits = f"{cause}, and it starts again once {', '.join(silent)} answers or is removed"
@@ -94,11 +96,11 @@ def reconcile(
     return ledger
 
 
-def seen_runs(nodes: Sequence[Node], sightings: Sightings, owner: str) -> dict[str, dict[int, Seen]]:
+def seen_runs(nodes: Sequence[Node], probes: Probes, owner: str) -> dict[str, dict[int, Seen]]:
     """The owner's tasks by job and serial."""
     seen: dict[str, dict[int, Seen]] = defaultdict(lambda: defaultdict(dict))
     for node in nodes:
-        report = report_of(node, sightings)
+        report = report_of(node, probes)
         for task in report.tasks if report else ():
             if task.owner == owner:
                 seen[task.job][int(task.labels["serial"])][int(task.labels["rank"])] = (node, task)
@@ -128,10 +130,10 @@ def refreshed(run: Run, job: Job, tasks: Seen, now: float) -> Run:
     return replace(run, status="assigned", reason="")
 
 
-def _rank(node: Node, task: TaskReport) -> Rank:
-    return Rank(
+def _rank(node: Node, task: TaskReport) -> Allocation:
+    return Allocation(
         node=node.name,
-        place=node.place,
+        place=node.uid,
         share=task.share,
         volumes=volumes_of(task),
         address=node.internal_ip,
@@ -149,7 +151,7 @@ def _latest(
     """The remembered run, unless the hosts show a later one."""
     if remembered and remembered.forecast:
         # Its nodes had no place yet when it was made.
-        placed = [replace(r, place=nodes[r.node].place) if r.node in nodes else r for r in remembered.ranks]
+        placed = [replace(r, place=nodes[r.node].uid) if r.node in nodes else r for r in remembered.ranks]
         remembered = replace(remembered, ranks=tuple(placed))
     serial = max(seen, default=0)
     if not seen or (remembered and not _supersedes(serial, seen[serial], remembered, job)):
@@ -160,7 +162,7 @@ def _latest(
     _, sample = next(iter(tasks.values()))
     count = int(sample.labels["ranks"])
     expected = remembered.ranks if remembered and len(remembered.ranks) == count else None
-    unseen = Rank(node="an unknown node", place="", share=sample.share)
+    unseen = Allocation(node="an unknown node", place="", share=sample.share)
     ranks = tuple(
         _rank(*tasks[n]) if n in tasks else expected[n] if expected else unseen for n in range(count)
     )
@@ -184,7 +186,7 @@ def _restart_cause(
     run: Run,
     tasks: Seen,
     nodes: Mapping[str, Node],
-    sightings: Sightings,
+    probes: Probes,
     fleet_envs: Mapping[str, str],
     now: float,
 ) -> str | None:
@@ -194,7 +196,7 @@ def _restart_cause(
         node = nodes.get(rank.place)
         if node and rank.fleet_env != fleet_envs.get(node.fleet, ""):
             return f"the env of fleet {node.fleet} has changed"
-        if node and rank.active and not run.finished and number not in tasks and report_of(node, sightings):
+        if node and rank.active and not run.finished and number not in tasks and report_of(node, probes):
             return f"{rank.node} has no record of it"
     return f"it failed ({run.reason}), and has `retry`" if _retries(job, run, now) else None
 
@@ -207,15 +209,15 @@ def _retries(job: Job, run: Run, now: float) -> bool:
     return event in job.retry.events and now - (run.first_failed_at or now) <= job.retry.duration
 
 
-def _is_stopped(rank: Rank, nodes: Mapping[str, Node]) -> bool:
+def _is_stopped(rank: Allocation, nodes: Mapping[str, Node]) -> bool:
     return rank.place in nodes and nodes[rank.place].stopped
 
 
-def _silent_nodes(run: Run, nodes: Mapping[str, Node], sightings: Sightings) -> list[str]:
+def _silent_nodes(run: Run, nodes: Mapping[str, Node], probes: Probes) -> list[str]:
     """Where the run may be going on unseen."""
     active = (nodes.get(rank.place) for rank in run.ranks if rank.active)
     return [
         node.name
         for node in active
-        if node and node.reachable is False and not node.stopped and not report_of(node, sightings)
+        if node and node.reachable is False and not node.stopped and not report_of(node, probes)
     ]

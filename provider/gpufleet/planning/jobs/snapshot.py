@@ -7,13 +7,13 @@ from dataclasses import replace
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Disk
 from gpufleet.model.desired import Job, Volume
-from gpufleet.model.nodes import Node, Sightings, report_of
-from gpufleet.model.placement import Held, Host, Placement, Unplaced, VolumeSite
-from gpufleet.model.runs import Mount, Rank, Run
+from gpufleet.model.nodes import Node, Probes, report_of
+from gpufleet.model.placement import Host, Placement, Unplaced, UsedShare, VolumeState
+from gpufleet.model.runs import Allocation, Mount, Run
 from gpufleet.model.tasks import Share
-from gpufleet.planning.jobs.reconcile import Ledger
+from gpufleet.planning.jobs.reconcile import Reconciliation
 from gpufleet.scheduler.blocks import block_count
-from gpufleet.text import some
+from gpufleet.text import format_names
 
 
 def total_blocks(node: Node) -> int | None:
@@ -25,17 +25,17 @@ def total_blocks(node: Node) -> int | None:
         # A host that lost a GPU no longer divides. It is closed, and must not stop the deploy.
         if node.health == "failure":
             return 1
-        raise GpufleetError(f"fleets.{node.fleet}: {node.place}: {error}") from None
+        raise GpufleetError(f"fleets.{node.fleet}: {node.uid}: {error}") from None
 
 
 def hosts_of(
-    nodes: Iterable[Node], ledger: Ledger, jobs: Sequence[Job], sightings: Sightings, owner: str
+    nodes: Iterable[Node], ledger: Reconciliation, jobs: Sequence[Job], probes: Probes, owner: str
 ) -> tuple[Host, ...]:
     """Our own tasks outside the ledger hold nothing: they are stopped before anything starts."""
     ports = {job.name: job.host_ports for job in jobs}
     held = defaultdict(list)
     for run, _, rank in ledger.active_ranks():
-        held[rank.place].append(Held(run.job, rank.share, ports.get(run.job, ())))
+        held[rank.place].append(UsedShare(run.job, rank.share, ports.get(run.job, ())))
     hosts = []
     for node in nodes:
         blocks = total_blocks(node)
@@ -47,7 +47,7 @@ def hosts_of(
             shape=node.shape,
             blocks=blocks,
             facts=node.facts,
-            held=(*held[node.place], *_held_by_others(node, sightings, owner)),
+            held=(*held[node.uid], *_held_by_others(node, probes, owner)),
             closed=_closed(node),
             cluster=node.cluster,
             backend=node.backend,
@@ -60,16 +60,16 @@ def hosts_of(
     return tuple(hosts)
 
 
-def _held_by_others(node: Node, sightings: Sightings, owner: str) -> Iterable[Held]:
-    report = report_of(node, sightings)
+def _held_by_others(node: Node, probes: Probes, owner: str) -> Iterable[UsedShare]:
+    report = report_of(node, probes)
     if report is None:
         return
     for task in report.tasks:
         if task.active and task.owner != owner:
             ports = tuple(port.host for port in task.ports if port.host)
-            yield Held(f"{task.job} (another stack's)", task.share, ports)
+            yield UsedShare(f"{task.job} (another stack's)", task.share, ports)
     if report.foreign_gpus:
-        yield Held("another user's job", Share((), report.foreign_gpus, (), 0))
+        yield UsedShare("another user's job", Share((), report.foreign_gpus, (), 0))
 
 
 def _closed(node: Node) -> str | None:
@@ -104,13 +104,13 @@ def multi_attach(volumes: Sequence[Volume], disks: Mapping[str, Disk]) -> dict[s
     return {v.name: disks[v.name].multi_attach if v.name in disks else v.multi_attach for v in volumes}
 
 
-def sites_of(
+def volume_states(
     volumes: Sequence[Volume], disks: Mapping[str, Disk], mounts: Iterable[Mount], nodes: Sequence[Node] = ()
-) -> tuple[VolumeSite, ...]:
+) -> tuple[VolumeState, ...]:
     """Those of `nodes` that don't answer keep their disks, so nothing is bought for a job that needs one."""
     silent = {n.ref.id.lower(): n for n in nodes if n.ref and n.reachable is False and not n.stopped}
     held = {
-        (name, node.place): Mount(name, node.name, node.place)
+        (name, node.uid): Mount(name, node.name, node.uid)
         for name, disk in disks.items()
         for attachment in disk.attachments
         if (node := silent.get(attachment.machine.id.lower()))
@@ -121,14 +121,14 @@ def sites_of(
     return tuple(_site(volume, disks.get(volume.name), by_volume[volume.name]) for volume in volumes)
 
 
-def _site(volume: Volume, disk: Disk | None, mounts: Sequence[Mount]) -> VolumeSite:
+def _site(volume: Volume, disk: Disk | None, mounts: Sequence[Mount]) -> VolumeState:
     if disk is None:
-        site = VolumeSite(
+        site = VolumeState(
             volume.name, volume.backend, volume.region, volume.zone, volume.type, volume.multi_attach
         )
     else:
         ref = disk.ref
-        site = VolumeSite(volume.name, ref.backend, ref.region, ref.zone, disk.type, disk.multi_attach)
+        site = VolumeState(volume.name, ref.backend, ref.region, ref.zone, disk.type, disk.multi_attach)
     # A reader keeps the mode of the writer that it shared its host with.
     writers = [m.node for m in mounts if not m.read_only or (disk and m.node in disk.writers)]
     # Under a name of no host, so a writer waits even beside a reader: not every cloud can change the mode.
@@ -139,7 +139,7 @@ def _site(volume: Volume, disk: Disk | None, mounts: Sequence[Mount]) -> VolumeS
 
 def new_runs(
     placements: Mapping[str, Sequence[Placement]],
-    ledger: Ledger,
+    ledger: Reconciliation,
     nodes: Iterable[Node],
     fleet_envs: Mapping[str, str],
     serial: int | None,
@@ -155,7 +155,7 @@ def new_runs(
             node = by_name[placement.node]
             env = fleet_envs.get(node.fleet, "")
             ranks.append(
-                Rank(node.name, node.place, placement.share, placement.volumes, node.internal_ip, env)
+                Allocation(node.name, node.uid, placement.share, placement.volumes, node.internal_ip, env)
             )
         run = Run(job.name, job.fingerprint, tuple(ranks), serial or 0, forecast=serial is None)
         if restart := ledger.restarts.get(job.name):
@@ -166,7 +166,9 @@ def new_runs(
     return runs
 
 
-def giving_benefit_of_doubt(unplaced: Mapping[str, Unplaced], nodes: Iterable[Node]) -> dict[str, Unplaced]:
+def pending_while_hosts_unknown(
+    unplaced: Mapping[str, Unplaced], nodes: Iterable[Node]
+) -> dict[str, Unplaced]:
     """No job is unschedulable while a host that we have never seen, or a broken one, might hold it."""
     unseen = [
         node.name for node in nodes if node.shape is None or (node.health == "failure" and not node.offer)
@@ -174,6 +176,6 @@ def giving_benefit_of_doubt(unplaced: Mapping[str, Unplaced], nodes: Iterable[No
     if not unseen:
         return dict(unplaced)
     return {
-        job: Unplaced("pending", f"{why.reason}; what {some(unseen)} can hold is not known yet")
+        job: Unplaced("pending", f"{why.reason}; what {format_names(unseen)} can hold is not known yet")
         for job, why in unplaced.items()
     }

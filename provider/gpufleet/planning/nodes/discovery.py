@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import count
 
 from gpufleet.model.access import Route
-from gpufleet.model.capacity import Decision
+from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Account, Machine
-from gpufleet.model.desired import CloudFleet, HostFleet, Wants
+from gpufleet.model.desired import CloudFleet, DesiredState, HostFleet
 from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
 from gpufleet.planning.nodes.routes import cloud_route, known_pins, with_pins
@@ -18,7 +18,7 @@ FindOffer = Callable[[Machine], Offer]
 
 def own_nodes(fleet: HostFleet, previous: Sequence[Node]) -> list[Node]:
     """A host keeps its name wherever it moves in the list. A new one gets a name not used last time."""
-    before = {node.place: node for node in previous if node.fleet == fleet.name and not node.offer}
+    before = {node.uid: node for node in previous if node.fleet == fleet.name and not node.offer}
     listed = {host.route.identity for host in fleet.hosts}
     # In preview an address can be unknown; it then most likely stands for a host that we no longer find.
     unmatched = iter([node for place, node in before.items() if place not in listed])
@@ -36,7 +36,7 @@ def own_nodes(fleet: HostFleet, previous: Sequence[Node]) -> list[Node]:
     return nodes
 
 
-def unknown_places(wants: Wants, nodes: Iterable[Node]) -> set[str]:
+def unknown_uids(wants: DesiredState, nodes: Iterable[Node]) -> set[str]:
     """The own hosts that can't be asked in this preview."""
     known = {
         host.route.identity
@@ -44,14 +44,14 @@ def unknown_places(wants: Wants, nodes: Iterable[Node]) -> set[str]:
         for host in fleet.hosts
         if not is_unknown(repr(host.route))
     }
-    return {node.place for node in nodes if not node.offer and node.place not in known}
+    return {node.uid for node in nodes if not node.offer and node.uid not in known}
 
 
 def cloud_nodes(
-    wants: Wants,
+    wants: DesiredState,
     accounts: Mapping[str, Account],
     machines: Collection[Machine],
-    previous: Decision,
+    previous: CapacityPlan,
     find_offer: FindOffer,
 ) -> list[Node]:
     """One for each listed machine, and for each remembered one that the cloud no longer lists."""
@@ -93,14 +93,14 @@ UNLISTED = "the cloud no longer lists it"
 
 
 def node_order(node: Node) -> tuple[str, int, str, str]:
-    return node.fleet, len(node.name), node.name, node.place
+    return node.fleet, len(node.name), node.name, node.uid
 
 
 def has_ended(machine: Machine) -> bool:
     return machine.state in ("terminating", "terminated")
 
 
-def worth_asking(node: Node) -> bool:
+def should_probe(node: Node) -> bool:
     """One that the cloud no longer lists is asked too: if it answers, we are looking in the wrong account."""
     machine = node.machine
     return not node.bare and (machine is None or machine.state == "running" or machine.reason == UNLISTED)

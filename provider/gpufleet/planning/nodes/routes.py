@@ -47,7 +47,7 @@ def internal_ip(node: Node, fleet: HostFleet, given: str | None) -> str | None:
     if node.facts is None:
         return given
     addresses = [ipaddress.ip_address(text) for text in node.facts.addresses]
-    where = f"fleets.{fleet.name}: {node.place}"
+    where = f"fleets.{fleet.name}: {node.uid}"
     has = ", ".join(node.facts.addresses) or "only loopback"
     if given:
         wanted = ipaddress.ip_address(given)

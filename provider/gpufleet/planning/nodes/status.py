@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.hardware import Shape
-from gpufleet.model.nodes import Answer, Event, Node, NodeStatus, Silence, holder
+from gpufleet.model.nodes import Event, Node, NodeStatus, ProbeFailed, ProbeOk, holder
 from gpufleet.planning.nodes.discovery import has_ended
 
 MAX_EVENTS = 200
@@ -13,8 +13,14 @@ MAX_EVENTS = 200
 USABLE_GPU_MEMORY = 0.85
 
 
-def observed(
-    node: Node, sighting: Answer | Silence | None, *, owner: str, version: str, timeouts: Timeouts, now: float
+def update_status(
+    node: Node,
+    probe: ProbeOk | ProbeFailed | None,
+    *,
+    owner: str,
+    version: str,
+    timeouts: Timeouts,
+    now: float,
 ) -> Node:
     machine = node.machine
     node = replace(node, registered=False, needs_shim=False)
@@ -26,22 +32,22 @@ def observed(
         reason = _with_detail("stopped in the cloud, and kept with its disk", machine.reason)
         status = "busy" if node.status == "busy" else "idle"
         return replace(node, status=status, reason=reason, reachable=False, unreachable_since=None)
-    if isinstance(sighting, Answer):
-        return answered(node, sighting, owner=owner, version=version)
+    if isinstance(probe, ProbeOk):
+        return with_report(node, probe, owner=owner, version=version)
     if machine and node.bare:
         if machine.state == "pending":
             return replace(node, status="provisioning", reason="booting")
         return replace(node, status="idle", reason="running, with no shim", reachable=None, health=None)
     if machine and node.facts is None and now - machine.launched_at < timeouts.boot:
         return replace(node, status="provisioning", reason="booting", reachable=False)
-    if machine or sighting:
-        reason = sighting.reason if sighting else "it has no address"
+    if machine or probe:
+        reason = probe.reason if probe else "it has no address"
         since = now if node.unreachable_since is None else node.unreachable_since
         return replace(node, reason=reason, reachable=False, unreachable_since=since)
     return node
 
 
-def answered(node: Node, answer: Answer, *, owner: str, version: str) -> Node:
+def with_report(node: Node, answer: ProbeOk, *, owner: str, version: str) -> Node:
     report = answer.report
     shortfall = node.offer and gpu_shortfall(node.offer.shape, report.facts.shape)
     registered = holder(owner, node.name) in report.holders
@@ -78,14 +84,14 @@ def is_leaving(node: Node) -> bool:
     return node.status in ("terminating", "terminated")
 
 
-def history(
+def record_events(
     events: Sequence[Event], before: Sequence[Node], after: Sequence[Node], now: float
 ) -> tuple[Event, ...]:
     """Adds an event for each change of status, reachability or health."""
-    old = {node.place: node for node in before}
+    old = {node.uid: node for node in before}
     added = []
     for node in after:
-        was = old.get(node.place)
+        was = old.get(node.uid)
         texts = []
         if node.reachable is False and node.status != "provisioning" and not is_leaving(node):
             if was is None or was.reachable is not False or was.stopped != node.stopped:

@@ -118,7 +118,7 @@ def in_buying_order(offers: Iterable[Offer], filters: Filters) -> tuple[Offer, .
     return tuple(sorted(offers, key=rank))
 
 
-def unmet(fleet: CloudFleet, offer: Offer, machine: Machine) -> str | None:
+def spec_mismatch(fleet: CloudFleet, offer: Offer, machine: Machine) -> str | None:
     """Why a node, bought as `offer`, no longer meets its fleet's spec. Today's prices play no part."""
     shape = offer.shape
     # An image can force a larger disk than was ordered, and a new node would get the same.

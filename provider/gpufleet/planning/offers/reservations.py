@@ -58,7 +58,7 @@ def assumed(shortlist: Shortlist, ids: Sequence[str]) -> Shortlist:
     return shortlist.through(step)
 
 
-def faults(
+def unusable_reasons(
     ids: Sequence[str], reservations: Sequence[Reservation], catalog: Sequence[Offer], searched: str
 ) -> list[str]:
     """Why reservations give no offer. `searched` says where we looked."""
@@ -79,7 +79,7 @@ def describe_slots(reservation: Reservation) -> str:
     return f"{_name(reservation)} has {reservation.free} of its {slots} free."
 
 
-def endings(reservations: Iterable[Reservation], now: float) -> list[str]:
+def expiry_warnings(reservations: Iterable[Reservation], now: float) -> list[str]:
     """Warnings about reservations that end within a day, or have ended."""
     warnings = []
     for reservation in reservations:

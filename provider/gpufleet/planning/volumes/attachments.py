@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from gpufleet.model.cloud import Attachment, Disk
 from gpufleet.model.desired import Volume
-from gpufleet.model.nodes import Node, Sightings, report_of
+from gpufleet.model.nodes import Node, Probes, report_of
 from gpufleet.model.runs import Mount
-from gpufleet.text import some
+from gpufleet.text import format_names
 
 Mounts = dict[tuple[str, str], Mount]  # by volume and place
 
 
-class Holdings:
+class MountState:
     """Every mount that may exist. An interrupted run can leave one that only the host or the cloud shows."""
 
     def __init__(
@@ -21,13 +21,13 @@ class Holdings:
         disks: Mapping[str, Disk],
         nodes: Sequence[Node],
         departed: Sequence[Node],
-        sightings: Sightings,
+        probes: Probes,
         owner: str,
     ) -> None:
-        self._disks, self._places = disks, {node.place for node in nodes}
-        self._unreachable = {node.place for node in nodes if node.reachable is False}
+        self._disks, self._places = disks, {node.uid for node in nodes}
+        self._unreachable = {node.uid for node in nodes if node.reachable is False}
         # A stopped machine writes nothing, but one that doesn't answer may.
-        self._silent = self._unreachable - {node.place for node in nodes if node.stopped}
+        self._silent = self._unreachable - {node.uid for node in nodes if node.stopped}
         self._attached: dict[tuple[str, str], Attachment] = {}
         self._mounted: Mounts = {}
         self._ours: Mounts = {}
@@ -37,13 +37,13 @@ class Holdings:
         for name, disk in disks.items():
             for attachment in disk.attachments:
                 if node := machines.get(attachment.machine.id.lower()):
-                    self._attached[name, node.place] = attachment
-                    self._held[name, node.place] = Mount(name, node.name, node.place)
+                    self._attached[name, node.uid] = attachment
+                    self._held[name, node.uid] = Mount(name, node.name, node.uid)
         for node in machines.values():
-            report = report_of(node, sightings)
+            report = report_of(node, probes)
             for seen in (seen for seen in (report.mounts if report else ()) if seen.owner == owner):
-                key = seen.volume, node.place
-                self._ours[key] = Mount(seen.volume, node.name, node.place, seen.read_only)
+                key = seen.volume, node.uid
+                self._ours[key] = Mount(seen.volume, node.name, node.uid, seen.read_only)
                 if seen.mounted:
                     self._mounted[key] = self._ours[key]
         self._ours |= {(mount.volume, mount.place): mount for mount in remembered}
@@ -78,7 +78,7 @@ class Holdings:
             left = {mount.place: mount.node for mount in releases if mount.volume == volume}
             reached = [m.node for m in mounts if m.volume == volume and not m.ready and m.place not in left]
             if reached:
-                yield f"Volume {volume} moves from {some(left.values())} to {some(reached)}."
+                yield f"Volume {volume} moves from {format_names(left.values())} to {format_names(reached)}."
         for key, mount in sorted(staying.items()):
             if mount.place in self._silent:
                 yield f"Volume {mount.volume} stays on {mount.node} until that answers, stops or is removed."

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import VOLUME_TAG, Disk
 from gpufleet.model.desired import Volume
-from gpufleet.model.nodes import Node, Sightings, report_of
+from gpufleet.model.nodes import Node, Probes, report_of
 from gpufleet.spec.unknown import holds_unknown
 
 
@@ -25,7 +25,7 @@ def tagged_disk(name: str, listed: Sequence[Disk]) -> Disk | None:
     return disks[0] if disks else None
 
 
-def with_holders(name: str, disk: Disk, nodes: Sequence[Node], sightings: Sightings, owner: str) -> Disk:
+def with_holders(name: str, disk: Disk, nodes: Sequence[Node], probes: Probes, owner: str) -> Disk:
     # Azure gives one id back in varying letter case.
     ours = {node.machine.ref.id.lower() for node in nodes if node.machine and not node.bare}
     strangers = [
@@ -36,7 +36,7 @@ def with_holders(name: str, disk: Disk, nodes: Sequence[Node], sightings: Sighti
     writers = [
         node.name
         for node in nodes
-        if (report := report_of(node, sightings))
+        if (report := report_of(node, probes))
         for mount in report.mounts
         if (mount.owner, mount.volume) == (owner, name) and not mount.read_only
     ]

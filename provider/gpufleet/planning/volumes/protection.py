@@ -8,13 +8,13 @@ from gpufleet.planning.volumes.discovery import can_be_looked_up
 from gpufleet.spec.unknown import is_unknown
 
 
-def unprotected(volumes: Sequence[Volume], disks: Mapping[str, Disk]) -> list[Disk]:
+def missing_retain_tag(volumes: Sequence[Volume], disks: Mapping[str, Disk]) -> list[Disk]:
     """Those with `retain: true` that a `destroy` would still delete."""
     kept = [volume.name for volume in volumes if volume.retain and not volume.volume_id]
     return [disks[name] for name in kept if name in disks and not disks[name].retained]
 
 
-def volume_faults(
+def volume_errors(
     wanted: Sequence[Volume],
     before: Sequence[Volume],
     disks: Mapping[str, Disk],
@@ -24,7 +24,7 @@ def volume_faults(
     names = {volume.name for volume in wanted}
     old = {volume.name: volume for volume in before}
     faults = [
-        dropping_fault(volume.name, disks[volume.name])
+        drop_error(volume.name, disks[volume.name])
         for volume in before
         if volume.name not in names and volume.name in disks
         # `retain: true` counts only once it is on the disk, since the `up` that set it may have failed.
@@ -35,7 +35,7 @@ def volume_faults(
         if disk:
             # Where the last definition has no disk, there is nothing that a new one would replace.
             same = known.ref == disk.ref if known else disk.name == volume.name
-            faults += editing_faults(volume, old.get(volume.name) if same else None, disk)
+            faults += edit_errors(volume, old.get(volume.name) if same else None, disk)
         elif not can_be_looked_up(volume):
             continue
         elif volume.volume_id:
@@ -44,11 +44,11 @@ def volume_faults(
                 f"{volume.region}. Check the id, the region and the account."
             )
         elif known:
-            faults.append(missing_fault(volume.name, known))
+            faults.append(missing_disk_error(volume.name, known))
     return faults + list(_twice(disks, names))
 
 
-def missing_fault(name: str, disk: Disk) -> str:
+def missing_disk_error(name: str, disk: Disk) -> str:
     return (
         f"volumes.{name}: its disk {disk.ref.id} no longer exists. Check that your credentials are for the "
         "right account. If a `pulumi destroy` was cut short, run it again. Otherwise give the volume_id of a "
@@ -56,7 +56,7 @@ def missing_fault(name: str, disk: Disk) -> str:
     )
 
 
-def dropping_fault(name: str, disk: Disk) -> str:
+def drop_error(name: str, disk: Disk) -> str:
     return (
         f"volumes.{name}: dropping or renaming it would delete {disk.ref.id} and its data. Put it "
         "back with `retain: true` to keep the disk or `retain: false` to delete it, run `pulumi up`, and "
@@ -64,7 +64,7 @@ def dropping_fault(name: str, disk: Disk) -> str:
     )
 
 
-def registering_faults(volume: Volume, disk: Disk, owner: str) -> Iterator[str]:
+def register_errors(volume: Volume, disk: Disk, owner: str) -> Iterator[str]:
     if volume.volume_id and disk.owner == owner and not disk.retained:
         yield (
             f"volumes.{volume.name}.volume_id: this stack made {disk.ref.id} as volume {disk.name}, and "
@@ -73,7 +73,7 @@ def registering_faults(volume: Volume, disk: Disk, owner: str) -> Iterator[str]:
         )
 
 
-def editing_faults(volume: Volume, old: Volume | None, disk: Disk) -> Iterator[str]:
+def edit_errors(volume: Volume, old: Volume | None, disk: Disk) -> Iterator[str]:
     where = f"volumes.{volume.name}"
     fixed: list[tuple[str, object, object]] = [
         ("backend", volume.backend, disk.ref.backend),

@@ -107,13 +107,13 @@ class Provider(dynamic.ResourceProvider, Generic[A]):
         threading.Thread(target=_exit_with_engine, daemon=True).start()
 
     def check(self, _olds: dict[str, Any], news: dict[str, Any]) -> dynamic.CheckResult:
-        inputs = {key: value for key, value in news.items() if key != "mailbox"}
+        inputs = {key: value for key, value in news.items() if key != "decision_file"}
         try:
             added = self.decide(self._props(_olds) if _olds else None, self._props(news))
         except GpufleetError as error:
             return dynamic.CheckResult(inputs, [dynamic.CheckFailure("", str(error))])
-        if "mailbox" in news:
-            Path(news["mailbox"]).write_text(added["decision"])
+        if "decision_file" in news:
+            Path(news["decision_file"]).write_text(added["decision"])
         return dynamic.CheckResult({**inputs, **added}, [])
 
     def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:
@@ -165,20 +165,20 @@ class Resource(dynamic.Resource):
         *,
         keys: Keyring | None = None,
         payload: str | None = None,
-        mailbox: Path | None = None,
+        decision_file: Path | None = None,
     ) -> None:
-        """`check` leaves its decision in `mailbox`, since outputs go stale when there is nothing to do."""
+        """`check` writes to `decision_file`, since outputs go stale when there is nothing to do."""
         props: dict[str, Any] = {"format": FORMAT, "args": pack(args), "result": None}
         if keys:
             props["keys"] = pulumi.Output.secret(encode(dict(sorted(keys.items())), Keyring))
         if payload is not None:
             props["payload"] = pulumi.Output.secret(payload)
-        if mailbox:
-            props |= {"mailbox": str(mailbox), "decision": None}
+        if decision_file:
+            props |= {"decision_file": str(decision_file), "decision": None}
         super().__init__(self.provider_type(), name, props, opts)
 
 
-def say(text: str) -> None:
+def log(text: str) -> None:
     """The engine shows a provider's standard error as it comes."""
     sys.stderr.write(text + "\n")
     sys.stderr.flush()

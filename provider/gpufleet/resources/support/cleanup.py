@@ -9,12 +9,12 @@ from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Node, holder
 from gpufleet.parallel import in_parallel
-from gpufleet.resources.support.base import say
+from gpufleet.resources.support.base import log
 from gpufleet.resources.support.session import cloud_of
-from gpufleet.text import some
+from gpufleet.text import format_names
 
 
-def end_nodes(
+def terminate_nodes(
     nodes: Sequence[Node],
     owner: str,
     accounts: Mapping[str, Account],
@@ -25,10 +25,10 @@ def end_nodes(
     """It always waits for one that may run a job or hold a volume, since those go elsewhere next."""
 
     def uninstall(node: Node) -> None:
-        from gpufleet.resources.support.shim_access import address_of, clean_up
+        from gpufleet.resources.support.shim_access import clean_up, handle_of
 
         # This stops its jobs and unmounts its volumes.
-        address = address_of(node, owner, accounts[node.backend], timeouts)
+        address = handle_of(node, owner, accounts[node.backend], timeouts)
         clean_up(address, keys, "the shim", lambda shim: shim.uninstall(holder(owner, node.name)))
 
     def terminate(backend: str) -> None:
@@ -39,11 +39,11 @@ def end_nodes(
         )
 
     if nodes:
-        say(f"Releasing {some(node.name for node in nodes)}")
+        log(f"Releasing {format_names(node.name for node in nodes)}")
     in_parallel(uninstall, [node for node in nodes if node.registered])
     in_parallel(terminate, {node.backend for node in nodes})
 
 
 def sweep(account: Account, region: str, owner: str, timeouts: Timeouts) -> None:
     for thing in teardown.sweep(cloud_of(account), region, owner, timeouts, SYSTEM_CLOCK):
-        say(f"Removed {thing} in {region}")
+        log(f"Removed {thing} in {region}")

@@ -5,17 +5,17 @@ from functools import partial
 
 from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.errors import AccessDenied
-from gpufleet.clouds.retry import patiently
+from gpufleet.clouds.retry import with_retries
 from gpufleet.errors import GpufleetError
-from gpufleet.model.capacity import Decision, Territory
-from gpufleet.model.desired import Wants
+from gpufleet.model.capacity import AccountRegions, CapacityPlan
+from gpufleet.model.desired import DesiredState
 from gpufleet.planning.capacity.regions import is_configured, occupied_regions
 from gpufleet.planning.nodes.discovery import has_ended
-from gpufleet.resources.support.base import say
+from gpufleet.resources.support.base import log
 from gpufleet.resources.support.session import cloud_of, other_account
 
 
-def settled(previous: Decision, wants: Wants, owner: str) -> Decision:
+def prune_regions(previous: CapacityPlan, wants: DesiredState, owner: str) -> CapacityPlan:
     """Without the empty places that are now out of reach. Raises for any that is not empty."""
     configured = {account.backend: account for account in wants.accounts}
     territories = []
@@ -35,34 +35,34 @@ def settled(previous: Decision, wants: Wants, owner: str) -> Decision:
             or is_configured(wants, old.backend, region)
             or _can_see(territory, region, owner)
         ]
-        territories += [Territory(old, tuple(regions))] if regions else []
+        territories += [AccountRegions(old, tuple(regions))] if regions else []
     return replace(previous, territories=tuple(territories))
 
 
-def stamped(decision: Decision, previous: Decision) -> Decision:
+def with_account_ids(decision: CapacityPlan, previous: CapacityPlan) -> CapacityPlan:
     """Each territory with the id of its account, which every later call there is checked against."""
     known = {territory.account.backend: territory.account.identity for territory in previous.territories}
 
-    def stamp(territory: Territory) -> Territory:
+    def stamp(territory: AccountRegions) -> AccountRegions:
         identity = known.get(territory.account.backend) or cloud_of(territory.account).identity()
         return replace(territory, account=replace(territory.account, identity=identity))
 
     return replace(decision, territories=tuple(map(stamp, decision.territories)))
 
 
-def _holds_anything(territory: Territory, owner: str) -> bool:
+def _holds_anything(territory: AccountRegions, owner: str) -> bool:
     cloud = cloud_of(territory.account)
     return any(
-        not all(map(has_ended, patiently(partial(cloud.machines, region, owner), SYSTEM_CLOCK)))
-        or any(not disk.retained for disk in patiently(partial(cloud.disks, region, owner), SYSTEM_CLOCK))
+        not all(map(has_ended, with_retries(partial(cloud.machines, region, owner), SYSTEM_CLOCK)))
+        or any(not disk.retained for disk in with_retries(partial(cloud.disks, region, owner), SYSTEM_CLOCK))
         for region in territory.regions
     )
 
 
-def _can_see(territory: Territory, region: str, owner: str) -> bool:
+def _can_see(territory: AccountRegions, region: str, owner: str) -> bool:
     try:
-        patiently(partial(cloud_of(territory.account).machines, region, owner), SYSTEM_CLOCK)
+        with_retries(partial(cloud_of(territory.account).machines, region, owner), SYSTEM_CLOCK)
     except AccessDenied as error:
-        say(f"warning: {region}, where the stack has no node or volume, is forgotten with no sweep: {error}")
+        log(f"warning: {region}, where the stack has no node or volume, is forgotten with no sweep: {error}")
         return False
     return True

@@ -7,7 +7,7 @@ from dataclasses import replace
 from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.protocol import Cloud
 from gpufleet.clouds.registry import connect
-from gpufleet.clouds.retry import patiently
+from gpufleet.clouds.retry import with_retries
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Account, Machine, Ref
 from gpufleet.model.codec import encode
@@ -46,7 +46,7 @@ def find_machine(account: Account, owner: str, ref: Ref, recent: bool = False) -
     """With `recent`, this run's first listing will do, which saves a refresh one call for each machine."""
     key = encode(account), ref.region, owner
     if not recent or key not in _listed:
-        listed = patiently(lambda: cloud_of(account).machines(ref.region, owner), SYSTEM_CLOCK)
+        listed = with_retries(lambda: cloud_of(account).machines(ref.region, owner), SYSTEM_CLOCK)
         _listed[key] = {machine.ref.id: machine for machine in listed}
     return _listed[key].get(ref.id)
 

@@ -9,21 +9,21 @@ from gpufleet.clouds.disks import detach, is_attached
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.errors import HostError, Unreachable
-from gpufleet.hosts.probe import sight
+from gpufleet.hosts.probe import probe_host
 from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.model.access import Keyring, Route
 from gpufleet.model.cloud import Account, Ref
 from gpufleet.model.desired import Timeouts
-from gpufleet.model.nodes import Answer, Node
-from gpufleet.planning.capacity.warnings import unlisted_fault
+from gpufleet.model.nodes import Node, ProbeOk
+from gpufleet.planning.capacity.warnings import unlisted_error
 from gpufleet.planning.jobs.reconcile import volumes_of
 from gpufleet.resources.declared import declare, is_declared
-from gpufleet.resources.support.base import say
+from gpufleet.resources.support.base import log
 from gpufleet.resources.support.session import cloud_of, find_machine, login_only
 
 
 @dataclass(frozen=True)
-class Address:
+class NodeHandle:
     owner: str  # of the machine
     node: str
     place: str
@@ -33,12 +33,12 @@ class Address:
     timeouts: Timeouts = Timeouts()
 
 
-def address_of(node: Node, owner: str, account: Account | None, timeouts: Timeouts) -> Address:
+def handle_of(node: Node, owner: str, account: Account | None, timeouts: Timeouts) -> NodeHandle:
     machine = node.machine
-    return Address(
+    return NodeHandle(
         owner=machine.owner if machine else owner,
         node=node.name,
-        place=node.place,
+        place=node.uid,
         route=node.route,
         machine=node.ref,
         account=account and login_only(account),
@@ -52,14 +52,14 @@ def keys_for(route: Route | None, keyring: Keyring) -> Keyring:
 
 
 @contextmanager
-def visit(address: Address, keys: Keyring) -> Iterator[ShimClient]:
+def connect_shim(address: NodeHandle, keys: Keyring) -> Iterator[ShimClient]:
     if address.route is None:
         raise Unreachable(f"{address.node} has no address.")
     with open_transport(address.route, keys, address.timeouts.connect) as transport:
         yield ShimClient(transport)
 
 
-def clean_up(address: Address, keys: Keyring, what: str, action: Callable[[ShimClient], None]) -> None:
+def clean_up(address: NodeHandle, keys: Keyring, what: str, action: Callable[[ShimClient], None]) -> None:
     """Undo something on a host that may be gone.
 
     No fault in reaching a cloud node stops this, or it would stop the terminate that follows.
@@ -67,7 +67,7 @@ def clean_up(address: Address, keys: Keyring, what: str, action: Callable[[ShimC
     if _is_down(address, keys):
         return
     try:
-        with visit(address, keys) as shim:
+        with connect_shim(address, keys) as shim:
             action(shim)
     except HostError as error:
         if not address.machine and not isinstance(error, Unreachable):
@@ -75,14 +75,14 @@ def clean_up(address: Address, keys: Keyring, what: str, action: Callable[[ShimC
                 f"Could not remove {what} from {address.node}: {error}\nIf the host is no longer yours, "
                 "forget this resource with `pulumi state delete URN`; `pulumi stack --show-urns` lists them."
             ) from error
-        say(f"warning: {what} on {address.node} is forgotten, and may still be there: {error}")
+        log(f"warning: {what} on {address.node} is forgotten, and may still be there: {error}")
 
 
 class StillMounted(HostError):
     """We could not get in to unmount a volume, so it was left attached."""
 
 
-def release_volume(address: Address, keys: Keyring, volume: str, disk: Ref | None, force: bool) -> None:
+def release_volume(address: NodeHandle, keys: Keyring, volume: str, disk: Ref | None, force: bool) -> None:
     """Stop its jobs, unmount it and detach it.
 
     GCP and Azure pull a disk from under its mount if asked, so only `force` gets past a failed unmount.
@@ -91,7 +91,7 @@ def release_volume(address: Address, keys: Keyring, volume: str, disk: Ref | Non
     cloud, answered = cloud_of(address.account), False
     try:
         if not _is_down(address, keys):
-            with visit(address, keys) as shim:
+            with connect_shim(address, keys) as shim:
                 tasks = [task for task in shim.observe().tasks if task.owner == address.owner and task.active]
                 answered = True
                 shim.stop(address.owner, [task.id for task in tasks if volume in volumes_of(task)])
@@ -104,18 +104,18 @@ def release_volume(address: Address, keys: Keyring, volume: str, disk: Ref | Non
                 f"Volume {volume} was left attached to {address.node}, since it could not be unmounted: "
                 f"{error}\nTry again, or set force_detach: true on the volume, which risks unwritten data."
             ) from error
-        say(f"warning: volume {volume} is detached from {address.node} without an unmount: {error}")
+        log(f"warning: volume {volume} is detached from {address.node} without an unmount: {error}")
     if disk:
         detach(cloud, disk, address.machine, force, address.timeouts, SYSTEM_CLOCK)
 
 
-def _is_down(address: Address, keys: Keyring) -> bool:
+def _is_down(address: NodeHandle, keys: Keyring) -> bool:
     if not (address.machine and address.account):
         return False
     machine = find_machine(address.account, address.owner, address.machine)
     if machine is None and address.route and not is_declared("gone", address.place):
         # Under another account's credentials every machine looks gone, and `destroy` would forget them all.
-        if isinstance(sight(address.route, keys, address.timeouts.connect), Answer):
-            raise GpufleetError(unlisted_fault(address.node, address.machine))
+        if isinstance(probe_host(address.route, keys, address.timeouts.connect), ProbeOk):
+            raise GpufleetError(unlisted_error(address.node, address.machine))
         declare("gone", address.place)  # so that a run waits for it only once
     return machine is None or machine.state != "running"
