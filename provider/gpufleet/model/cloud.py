@@ -48,6 +48,11 @@ class Ref:
     zone: str  # "" where it has none
     id: str
 
+    @property
+    def key(self) -> str:
+        """Returns the id in the form in which ids are compared. Azure varies the letter case of one id."""
+        return self.id.lower()
+
 
 @dataclass(frozen=True)
 class LaunchRequest:

@@ -1,6 +1,7 @@
 """Which disk a volume is, and the edits of volumes that are refused because they would lose data."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 from gpufleet.model.cloud import VOLUME_TAG, Disk
 from gpufleet.model.desired import Volume
@@ -117,3 +118,14 @@ def _twice(disks: Mapping[str, Disk], wanted: set[str]) -> Iterator[str]:
 
 def _shown(value: object) -> str:
     return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def on_delete(volume: Volume, disk: Disk, during_up: bool) -> Literal["retain", "refuse", "delete"]:
+    """Returns what deleting a Volume resource does to the disk that it made.
+
+    With `retain` unset, only a `destroy` deletes it. A preview refuses that drop sooner, unless it could not
+    see the disk or the volume's component was renamed.
+    """
+    if volume.retain or disk.retained:
+        return "retain"
+    return "refuse" if volume.retain is None and during_up else "delete"
