@@ -13,12 +13,12 @@ from gpufleet.planning.capacity.failover import (
     Attempt,
     LaunchCandidate,
     LaunchProgress,
-    adoptable,
-    bought_at,
-    describe_nodes,
+    candidate_to_adopt,
+    format_node_names,
     launch_candidates,
+    needs_own_group,
     next_attempts,
-    wants_group,
+    was_launched_from,
 )
 
 THROTTLE_SECONDS = 300
@@ -32,9 +32,9 @@ class Launcher:
 
     def attempt(self, attempt: Attempt) -> None:
         """Hold what the place sells. A lack of capacity is recorded; any other error is raised."""
-        run, place = self._run, attempt.place
-        run.tell_once(f"Trying {place} for {describe_nodes(run.order.fleet, attempt.slots)}")
-        shared = set(attempt.places)
+        run, place = self._run, attempt.candidate
+        run.tell_once(f"Trying {place} for {format_node_names(run.order.fleet, attempt.slots)}")
+        shared = set(attempt.candidates)
         run.tried |= shared
         run.last_resorts.update(dict.fromkeys(shared.intersection(run.last_resorts), False))
         run.touched.add((place.offer.backend, place.offer.region))
@@ -48,7 +48,7 @@ class Launcher:
         except CloudError as error:
             run.failures[f"{place}: {error}"] += 1
             raise
-        by_slot = dict(zip(attempt.slots, attempt.places, strict=True))
+        by_slot = dict(zip(attempt.slots, attempt.candidates, strict=True))
         for machine in machines:
             run.hold(machine, by_slot[machine.slot])
         if (count := len({machine.slot for machine in machines})) < len(attempt.slots):
@@ -78,21 +78,21 @@ class Launcher:
         # The largest launch first, so that a complete cluster wins over the remains of another.
         sizes = Counter(machine.token for machine in strays)
         for machine in sorted(run.strays(strays), key=lambda m: (-sizes[m.token], m.token, m.slot)):
-            place = adoptable(order, candidates, run.standing(), machine)
+            place = candidate_to_adopt(order, candidates, run.standing(), machine)
             if place and self._joins_cluster(place, machine):
                 run.hold(machine, place, seen=True)
         if order.cluster and len(run.nodes) < len(order.batches[0].slots):
             drop(run, list(run.nodes.values()))
         end(run, run.strays(strays))
         if run.nodes:
-            run.progress(f"Adopted {describe_nodes(order.fleet, run.nodes)} from an interrupted run")
+            run.progress(f"Adopted {format_node_names(order.fleet, run.nodes)} from an interrupted run")
 
     def _repeat_half_seen(self, candidates: Sequence[LaunchCandidate], strays: Sequence[Machine]) -> None:
         """Where only part of a launch shows, its token brings the rest."""
         run, order = self._run, self._run.order
         for token, count in Counter(machine.token for machine in strays).items():
             machine = next(machine for machine in strays if machine.token == token)
-            place = next((place for place in candidates if bought_at(order, place, machine)), None)
+            place = next((place for place in candidates if was_launched_from(order, place, machine)), None)
             if place is None:
                 continue
             alone = Attempt.of(dict.fromkeys(order.batches[place.batch].slots, place))
@@ -107,7 +107,7 @@ class Launcher:
                 and (order.spend_limit is None or round(spend, 9) <= order.spend_limit)
             ):
                 self.attempt(whole)
-                run.tried -= set(whole.places)
+                run.tried -= set(whole.candidates)
 
     def _joins_cluster(self, place: LaunchCandidate, machine: Machine) -> bool:
         order = self._run.order
@@ -117,11 +117,11 @@ class Launcher:
             return (first.place, first.machine.group) == (place, machine.group)
         if order.grows_cluster:
             return (machine.group and machine.group.id) == (order.group and order.group.id)
-        return (machine.group is not None) == wants_group(order, place.offer)
+        return (machine.group is not None) == needs_own_group(order, place.offer)
 
     def _group(self, place: LaunchCandidate) -> Ref | None:
         run, offer = self._run, place.offer
-        if not wants_group(run.order, offer):
+        if not needs_own_group(run.order, offer):
             return run.order.group if run.order.grows_cluster else None
         cloud = run.clouds[offer.backend]
         group = with_retries(
@@ -131,7 +131,7 @@ class Launcher:
         return group.ref
 
     def _launch(self, attempt: Attempt, group: Ref | None) -> list[Machine]:
-        run, order, offer = self._run, self._run.order, attempt.place.offer
+        run, order, offer = self._run, self._run.order, attempt.candidate.offer
         for _ in range(MOST_SPENT_TOKENS):
             request = LaunchRequest(
                 owner=run.owner,
@@ -139,7 +139,7 @@ class Launcher:
                 slots=attempt.slots,
                 token=attempt.token(run.owner, order, self._counters[attempt]),
                 offer=offer,
-                zone=attempt.place.zone,
+                zone=attempt.candidate.zone,
                 public_key=run.public_key,
                 tags={**order.tags, **run.accounts[offer.backend].tags},
                 cluster=order.cluster,

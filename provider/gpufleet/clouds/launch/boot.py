@@ -11,7 +11,7 @@ from gpufleet.model.cloud import Machine
 from gpufleet.model.nodes import ProbeFailed
 from gpufleet.model.requirements import RetryEvent
 from gpufleet.parallel import in_parallel
-from gpufleet.planning.capacity.failover import LaunchCandidate, describe_nodes
+from gpufleet.planning.capacity.failover import LaunchCandidate, format_node_names
 
 NEVER_SEEN_SECONDS = 120
 MOST_SILENT_ROUNDS = 3  # of machines that boot while none accepts SSH
@@ -34,7 +34,7 @@ def wait_for_boots(run: LaunchState) -> None:
         waited = f" after {minutes} min" if (minutes := int(now - started) // 60) else ""
         run.tell_once(
             f"{len(run.nodes) - len(booting)} of {len(run.nodes)} nodes up{waited}; "
-            f"still booting: {describe_nodes(run.order.fleet, booting)}"
+            f"still booting: {format_node_names(run.order.fleet, booting)}"
         )
         run.clock.sleep(max(0.0, poll_pause(now - started) - (now - polled)))
 
@@ -126,7 +126,7 @@ def _give_up(run: LaunchState, losses: dict[int, Loss]) -> None:
     for slot, loss in losses.items():
         alike.setdefault((run.nodes[slot].place, loss), []).append(slot)
     for (place, (cause, event)), slots in alike.items():
-        run.fail(place, f"{describe_nodes(run.order.fleet, slots)} {cause}", event)
+        run.fail(place, f"{format_node_names(run.order.fleet, slots)} {cause}", event)
     silent = [run.nodes[slot] for slot, (_, event) in losses.items() if event == "error"]
     drop(run, [node for slot, node in run.nodes.items() if run.order.cluster or slot in losses])
     # One bad machine among good ones says little about its place.

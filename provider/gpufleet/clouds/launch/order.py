@@ -19,11 +19,11 @@ from gpufleet.model.requirements import Retry
 from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.failover import (
     LaunchCandidate,
+    explain_untried_offers,
     is_filled,
     launch_candidates,
     next_attempts,
     reservation_key,
-    untried,
 )
 
 FIRST_RETRY_PAUSE = 15
@@ -153,7 +153,7 @@ def _start_over(run: LaunchState, candidates: Sequence[LaunchCandidate]) -> None
             for item in found
             if (item.zone, item.instance_type, item.state) == (zone, instance_type, "active")
         )
-        run.slots_for_us[pool] = free + sum(
+        run.reserved_slots[pool] = free + sum(
             reservation_key(node.place.offer) == pool for node in run.nodes.values()
         )
 
@@ -166,7 +166,7 @@ def _report(run: LaunchState, candidates: Sequence[LaunchCandidate], error: Base
         need = f", and needs {order.required}" if error else ""
         together = " in one zone" if order.cluster else ""
         lines = [f"Fleet {order.fleet} got {len(run.nodes)} of {_wanted(order)} new nodes{together}{need}."]
-        passed_over = untried(order, candidates, run.standing())
+        passed_over = explain_untried_offers(order, candidates, run.standing())
         if not candidates:
             lines.append("It has no offer to try.")
     else:

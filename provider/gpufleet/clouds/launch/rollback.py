@@ -11,7 +11,7 @@ from gpufleet.clouds.teardown import delete_group, release_unused_addresses, ter
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Machine
 from gpufleet.parallel import in_parallel
-from gpufleet.planning.capacity.failover import describe_nodes
+from gpufleet.planning.capacity.failover import format_node_names
 
 
 class NotRemoved(CloudError):
@@ -34,7 +34,7 @@ def end(run: LaunchState, machines: Sequence[Machine]) -> None:
 
     if not machines:
         return
-    run.progress(f"Terminating {describe_nodes(run.order.fleet, {machine.slot for machine in machines})}")
+    run.progress(f"Terminating {format_node_names(run.order.fleet, {machine.slot for machine in machines})}")
     if faults := list(filter(None, in_parallel(end_at, sorted({cloud_region(m.ref) for m in machines})))):
         raise NotRemoved("\n".join(faults))
 

@@ -55,7 +55,7 @@ class LaunchState:
     nodes: dict[int, PendingNode] = field(default_factory=dict)  # by slot
     tried: set[LaunchCandidate] = field(default_factory=set)
     last_resorts: dict[LaunchCandidate, bool] = field(default_factory=dict)  # False once used
-    slots_for_us: dict[ReservationKey, int] = field(default_factory=dict)
+    reserved_slots: dict[ReservationKey, int] = field(default_factory=dict)
     failures: Counter[str] = field(default_factory=Counter)
     events: set[RetryEvent] = field(default_factory=set)
     touched: set[CloudRegion] = field(default_factory=set)  # where something may have been made
@@ -76,7 +76,7 @@ class LaunchState:
     def standing(self) -> LaunchProgress:
         held = {slot: node.place for slot, node in self.nodes.items()}
         last_resorts = {place for place, unused in self.last_resorts.items() if unused}
-        return LaunchProgress(held, self.tried, last_resorts, self.slots_for_us)
+        return LaunchProgress(held, self.tried, last_resorts, self.reserved_slots)
 
     def hold(self, machine: Machine, place: LaunchCandidate, seen: bool = False) -> None:
         now = self.clock.now()

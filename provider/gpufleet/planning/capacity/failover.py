@@ -31,25 +31,25 @@ class LaunchCandidate:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One launch. It serves several batches where their next places differ in nothing else."""
+    """One launch. It serves several batches where their next candidates differ in nothing else."""
 
     slots: tuple[int, ...]
-    places: tuple[LaunchCandidate, ...]  # one for each slot
+    candidates: tuple[LaunchCandidate, ...]  # one for each slot
 
     @classmethod
-    def of(cls, places: Mapping[int, LaunchCandidate]) -> "Attempt":
-        slots = tuple(sorted(places))
-        return cls(slots, tuple(places[slot] for slot in slots))
+    def of(cls, candidates: Mapping[int, LaunchCandidate]) -> "Attempt":
+        slots = tuple(sorted(candidates))
+        return cls(slots, tuple(candidates[slot] for slot in slots))
 
     @property
-    def place(self) -> LaunchCandidate:
-        return self.places[0]
+    def candidate(self) -> LaunchCandidate:
+        return self.candidates[0]
 
     def token(self, owner: str, order: Order, counter: int) -> str:
         """Equal in a rerun, so that the cloud answers with the machines of the interrupted run."""
-        offer = self.place.offer
+        offer, zone = self.candidate.offer, self.candidate.zone
         parts = (
-            owner, order.fleet, order.generation, self.slots, offer.backend, offer.region, self.place.zone,
+            owner, order.fleet, order.generation, self.slots, offer.backend, offer.region, zone,
             offer.key, offer.spot, offer.shape.disk_gb, offer.reservation and offer.reservation.id, counter,
         )  # fmt: skip
         return hashlib.sha256("/".join(map(str, parts)).encode()).hexdigest()[:32]
@@ -62,7 +62,7 @@ class LaunchProgress:
     held: Mapping[int, LaunchCandidate] = field(default_factory=dict)  # by slot
     tried: Collection[LaunchCandidate] = ()
     last_resorts: Collection[LaunchCandidate] = ()  # tried, but worth another go when nothing else is left
-    slots_for_us: Mapping[ReservationKey, int] = field(default_factory=dict)  # newer than the offers' `free`
+    reserved_slots: Mapping[ReservationKey, int] = field(default_factory=dict)  # newer than offers say
 
 
 def launch_candidates(order: Order, max_offers: int | None = None) -> list[LaunchCandidate]:
@@ -96,73 +96,77 @@ def is_filled(order: Order, held: Mapping[int, LaunchCandidate]) -> bool:
 
 
 def next_attempts(
-    order: Order, candidates: Sequence[LaunchCandidate], standing: LaunchProgress
+    order: Order, candidates: Sequence[LaunchCandidate], progress: LaunchProgress
 ) -> list[Attempt]:
     """They serve each batch at most once, and can all succeed within the spend limit and reservations."""
-    missing = [missing_slots(order, batch, standing.held) for batch in range(len(order.batches))]
+    missing = [missing_slots(order, batch, progress.held) for batch in range(len(order.batches))]
     choices: list[list[LaunchCandidate]] = [[] for _ in missing]
-    for place in [p for p in candidates if p not in standing.tried] + [
-        p for p in candidates if p in standing.last_resorts
+    for candidate in [p for p in candidates if p not in progress.tried] + [
+        p for p in candidates if p in progress.last_resorts
     ]:
-        choices[place.batch].append(place)
+        choices[candidate.batch].append(candidate)
 
-    means = _Means(order, standing)
-    if not _can_reach_required(order, means, missing, choices, len(standing.held)):
+    means = _Means(order, progress)
+    if not _can_reach_required(order, means, missing, choices, len(progress.held)):
         return []
     launches: dict[tuple[Offer, str], dict[int, LaunchCandidate]] = {}
     # Batches that are still on their planned offer go first, so that a dear fall-back can't starve them.
     for batch in sorted(range(len(missing)), key=lambda number: _surcharge(order, choices[number])):
-        for place in choices[batch]:
+        for candidate in choices[batch]:
             slots = missing[batch]
-            if place.stands_for > 1:
-                slots = missing_slots(order, batch, standing.held, place.stands_for)
-            if count := means.allow(place.offer, len(slots)):
-                launch = launches.setdefault((replace(place.offer, zones=None), place.zone), {})
-                launch.update(dict.fromkeys(slots[:count], place))
-                means.take(place.offer, count)
+            if candidate.stands_for > 1:
+                slots = missing_slots(order, batch, progress.held, candidate.stands_for)
+            if count := means.allow(candidate.offer, len(slots)):
+                launch = launches.setdefault((replace(candidate.offer, zones=None), candidate.zone), {})
+                launch.update(dict.fromkeys(slots[:count], candidate))
+                means.take(candidate.offer, count)
                 break
     return [Attempt.of(launch) for launch in launches.values()]
 
 
-def adoptable(
-    order: Order, candidates: Sequence[LaunchCandidate], standing: LaunchProgress, machine: Machine
+def candidate_to_adopt(
+    order: Order, candidates: Sequence[LaunchCandidate], progress: LaunchProgress, machine: Machine
 ) -> LaunchCandidate | None:
-    """The place that an interrupted run's machine can count for, if any."""
-    if machine.state not in ("pending", "running") or machine.preempted or machine.slot in standing.held:
+    """The candidate that an interrupted run's machine can count for, if any."""
+    if machine.state not in ("pending", "running") or machine.preempted or machine.slot in progress.held:
         return None
-    means = _Means(order, standing)
-    return next((p for p in candidates if bought_at(order, p, machine) and means.affords(p.offer, 1)), None)
+    means = _Means(order, progress)
+    return next(
+        (p for p in candidates if was_launched_from(order, p, machine) and means.affords(p.offer, 1)), None
+    )
 
 
-def bought_at(order: Order, place: LaunchCandidate, machine: Machine) -> bool:
-    offer, ref = place.offer, machine.ref
+def was_launched_from(order: Order, candidate: LaunchCandidate, machine: Machine) -> bool:
+    offer, ref = candidate.offer, machine.ref
     return (
-        machine.slot in order.batches[place.batch].slots
-        and (ref.backend, ref.region, ref.zone) == (offer.backend, offer.region, place.zone)
+        machine.slot in order.batches[candidate.batch].slots
+        and (ref.backend, ref.region, ref.zone) == (offer.backend, offer.region, candidate.zone)
         and (machine.offer_key, machine.spot) == (offer.key, offer.spot)
         and machine.reservation == (offer.reservation.id if offer.reservation else None)
         and (machine.disk_gb is None or machine.disk_gb >= (offer.shape.disk_gb or 0))
     )
 
 
-def wants_group(order: Order, offer: Offer) -> bool:
+def needs_own_group(order: Order, offer: Offer) -> bool:
     """Whether a launch makes a placement group of its own."""
     return order.cluster and not order.grows_cluster and takes_group(offer)
 
 
-def untried(order: Order, candidates: Sequence[LaunchCandidate], standing: LaunchProgress) -> list[str]:
+def explain_untried_offers(
+    order: Order, candidates: Sequence[LaunchCandidate], progress: LaunchProgress
+) -> list[str]:
     """Why offers that might have served were passed over."""
-    means = _Means(order, standing)
+    means = _Means(order, progress)
     notes: dict[str, None] = {}
     too_dear: dict[Offer, None] = {}
-    for place in candidates:
-        count = len(missing_slots(order, place.batch, standing.held, place.stands_for))
-        if place in standing.tried or not count:
+    for candidate in candidates:
+        count = len(missing_slots(order, candidate.batch, progress.held, candidate.stands_for))
+        if candidate in progress.tried or not count:
             continue
-        if (free := means.free(place.offer)) is not None and free < count:
-            notes[f"{place}: the reservation has {free} free slots, and {count} are needed"] = None
-        elif not means.affords(place.offer, count):
-            too_dear[place.offer] = None
+        if (free := means.free(candidate.offer)) is not None and free < count:
+            notes[f"{candidate}: the reservation has {free} free slots, and {count} are needed"] = None
+        elif not means.affords(candidate.offer, count):
+            too_dear[candidate.offer] = None
     if too_dear:
         cheapest = min(too_dear, key=lambda offer: offer.price)
         notes[
@@ -174,20 +178,20 @@ def untried(order: Order, candidates: Sequence[LaunchCandidate], standing: Launc
     return list(notes)
 
 
-def describe_nodes(fleet: str, slots: Iterable[int]) -> str:
+def format_node_names(fleet: str, slots: Iterable[int]) -> str:
     return format_names(f"{fleet}-{slot}" for slot in sorted(slots))
 
 
 class _Means:
     """The money and the reserved slots that are left."""
 
-    def __init__(self, order: Order, standing: LaunchProgress) -> None:
+    def __init__(self, order: Order, progress: LaunchProgress) -> None:
         self._all_or_none = order.cluster
-        self._slots_for_us = standing.slots_for_us
+        self._reserved_slots = progress.reserved_slots
         self._taken: Counter[ReservationKey | None] = Counter()
         self.money = float("inf") if order.spend_limit is None else order.spend_limit + _ROUNDING
-        for place in standing.held.values():
-            self.take(place.offer, 1)
+        for candidate in progress.held.values():
+            self.take(candidate.offer, 1)
 
     def take(self, offer: Offer, count: int) -> None:
         self.money -= offer.price * count
@@ -199,7 +203,7 @@ class _Means:
     def free(self, offer: Offer) -> int | None:
         if not (offer.reservation and (pool := reservation_key(offer))):
             return None
-        return max(0, self._slots_for_us.get(pool, offer.reservation.free) - self._taken[pool])
+        return max(0, self._reserved_slots.get(pool, offer.reservation.free) - self._taken[pool])
 
     def allow(self, offer: Offer, wanted: int) -> int:
         free = self.free(offer)
@@ -223,7 +227,7 @@ def _can_reach_required(
     prices: list[float] = []
     for slots, options in zip(missing, choices, strict=True):
         best: list[float] = []
-        for offer in sorted({place.offer for place in options}, key=lambda offer: offer.price):
+        for offer in sorted({candidate.offer for candidate in options}, key=lambda offer: offer.price):
             best += [offer.price] * min(means.allow(offer, len(slots)), len(slots) - len(best))
         prices += best
     return len(prices) >= needed and sum(sorted(prices)[:needed]) <= means.money
