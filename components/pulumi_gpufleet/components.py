@@ -11,8 +11,8 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.runs import JobPlan
 from gpufleet.views import outputs
 from pulumi_gpufleet.summary import summary
-from pulumi_gpufleet.wiring.capacity import Capacity, provide
-from pulumi_gpufleet.wiring.engine import group, in_background
+from pulumi_gpufleet.wiring.register_fleets import Capacity, provide
+from pulumi_gpufleet.wiring.registration import group, in_background
 from pulumi_gpufleet.wiring.secret_env import with_env_secrets_named
 from pulumi_gpufleet.wiring.setup import set_up
 
@@ -54,7 +54,7 @@ class Deployment(pulumi.ComponentResource):
             or wants.host_fleets
             or any(fleet.shim for fleet in wants.cloud_fleets)
         ):
-            from pulumi_gpufleet.wiring.jobs import schedule
+            from pulumi_gpufleet.wiring.register_jobs import schedule
 
             done = await schedule(setup, group("Scheduler", name, self), [capacity], capacity.decision)
             job_plan = done.job_plan
@@ -167,7 +167,7 @@ class Scheduler(pulumi.ComponentResource):
         _publish(self, in_background(self._schedule(name, config, fleets), self), "jobs")
 
     async def _schedule(self, name: str, config: Section, fleets: Sequence[_OneFleet]) -> dict[str, Any]:
-        from pulumi_gpufleet.wiring.jobs import schedule
+        from pulumi_gpufleet.wiring.register_jobs import schedule
 
         setup = await set_up(self, name, await with_env_secrets_named(config), Path.cwd(), buys=False)
         done = await schedule(setup, self, [await fleet._provided() for fleet in fleets], None)

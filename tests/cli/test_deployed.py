@@ -17,8 +17,8 @@ from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.desired import DesiredState
 from gpufleet.model.nodes import Node
 from gpufleet.views.status import DeployedFleets
-from pulumi_gpufleet.cli.ssh_files import config_file
-from pulumi_gpufleet.cli.targets import Target
+from pulumi_gpufleet.cli.support.destinations import Target
+from pulumi_gpufleet.cli.support.ssh_files import config_file
 from tests.rigs.containers import Podman
 from tests.rigs.engine import Project
 from tests.rigs.gpus import FakeGpus

@@ -18,7 +18,7 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.runs import JobPlan, Run
 from gpufleet.text import dollars
 from gpufleet.views.outputs import hourly_cost
-from pulumi_gpufleet.cli.options import AsJson
+from pulumi_gpufleet.cli.support.options import AsJson
 from pulumi_gpufleet.summary import hardware, printable
 
 T = TypeVar("T")

@@ -13,9 +13,9 @@ from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.hosts.transport import CHUNK_BYTES, Tunnel
 from gpufleet.model.tasks import HostReport
-from pulumi_gpufleet.cli import targets
-from pulumi_gpufleet.cli.drawing import warn
-from pulumi_gpufleet.cli.options import JobName, ProjectFolder, RankNumber, StackName
+from pulumi_gpufleet.cli.support import destinations
+from pulumi_gpufleet.cli.support.options import JobName, ProjectFolder, RankNumber, StackName
+from pulumi_gpufleet.cli.support.terminal import warn
 
 LOOPBACK = "127.0.0.1"
 
@@ -34,7 +34,7 @@ def command(
     Example: gpufleet forward notebook 9000:8888
     """
     local, remote = _ports(ports)
-    target = targets.find_job(targets.load(stack, cwd), job, rank)
+    target = destinations.find_job(destinations.load(stack, cwd), job, rank)
     with closing(_Link(target)) as link:
         published = _host_port(target, ShimClient(link.transport).observe(), remote)
         if target.route.target is None and local == published:
@@ -54,7 +54,7 @@ def _ports(text: str) -> tuple[int, int]:
     return int(found[1] or found[2]), int(found[2])
 
 
-def _host_port(target: targets.Target, report: HostReport, port: int) -> int:
+def _host_port(target: destinations.Target, report: HostReport, port: int) -> int:
     assert target.job
     task = next((t for t in report.tasks if (t.owner, t.id) == (target.owner, target.task_id)), None)
     if task is None or task.state != "running":
@@ -81,7 +81,7 @@ def _listen(local: int, remote: int) -> socket.socket:
 class _Link:
     """One login serves every connection, and is made again when it has dropped."""
 
-    def __init__(self, target: targets.Target) -> None:
+    def __init__(self, target: destinations.Target) -> None:
         self._target, self._lock = target, Lock()
         self.transport = target.connect()
 

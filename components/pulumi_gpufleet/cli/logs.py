@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from gpufleet.hosts.shim_client import ShimClient
-from pulumi_gpufleet.cli import targets
-from pulumi_gpufleet.cli.options import JobName, ProjectFolder, RankNumber, StackName
+from pulumi_gpufleet.cli.support import destinations
+from pulumi_gpufleet.cli.support.options import JobName, ProjectFolder, RankNumber, StackName
 
 
 def command(
@@ -22,7 +22,7 @@ def command(
 
     Example: gpufleet logs train --tail 20 -f
     """
-    target = targets.find_job(targets.load(stack, cwd), job, rank)
+    target = destinations.find_job(destinations.load(stack, cwd), job, rank)
     with target.connect() as transport:
         for chunk in ShimClient(transport).logs(target.owner, target.task_id, follow, tail):
             sys.stdout.buffer.write(chunk)

@@ -14,9 +14,9 @@ from gpufleet.model.cloud import Disk, Machine
 from gpufleet.spec.diagnostics import shown
 from gpufleet.text import dollars
 from gpufleet.views.orphans import CloudResource, kind_of
-from pulumi_gpufleet.cli import drawing
-from pulumi_gpufleet.cli.engine import Engine
-from pulumi_gpufleet.cli.options import AsJson, ProjectFolder, StackName
+from pulumi_gpufleet.cli.support import terminal
+from pulumi_gpufleet.cli.support.options import AsJson, ProjectFolder, StackName
+from pulumi_gpufleet.cli.support.pulumi_cli import Engine
 
 
 def command(
@@ -50,7 +50,7 @@ def command(
     found = sweep.orphans()
     rows = [_row(thing, sweep.price(thing), sweep.stack_of(thing)) for thing in found]
     if not as_json and (rows or not sweep.faults):
-        drawing.echo(_text(rows, others=bool(all_stacks or owner)))
+        terminal.echo(_text(rows, others=bool(all_stacks or owner)))
     deleted: list[CloudResource] = []
     if delete and (chosen := _chosen(found, volume or ())):
         if not yes:
@@ -62,7 +62,7 @@ def command(
             json.dumps([{**row, "deleted": thing in deleted} for row, thing in zip(rows, found, strict=True)])
         )
     for thing in deleted if not as_json else ():
-        drawing.echo([f"Deleted {kind_of(thing)} {thing.ref.id}."])
+        terminal.echo([f"Deleted {kind_of(thing)} {thing.ref.id}."])
     if sweep.faults:
         raise GpufleetError("\n".join(sweep.faults))
 
@@ -100,7 +100,7 @@ def _row(thing: CloudResource, price: float | None, stack: str | None) -> dict[s
     }
 
 
-def _text(rows: Sequence[drawing.Outputs], others: bool) -> list[str]:
+def _text(rows: Sequence[terminal.Outputs], others: bool) -> list[str]:
     if not rows:
         return ["No orphans."]
     cells = [
@@ -118,7 +118,7 @@ def _text(rows: Sequence[drawing.Outputs], others: bool) -> list[str]:
     cost = dollars(sum(row["hourly_cost"] or 0 for row in rows))
     unpriced = ", not counting what has no price here" if any(r["hourly_cost"] is None for r in rows) else ""
     return [
-        *drawing.listing(("OWNER", "STACK", "KIND", "NAME", "WHERE", "PRICE", "DETAIL", "ID"), cells),
+        *terminal.listing(("OWNER", "STACK", "KIND", "NAME", "WHERE", "PRICE", "DETAIL", "ID"), cells),
         f"Not in this stack's state: {len(rows)}, at {cost}{unpriced}.",
     ]
 
@@ -133,7 +133,7 @@ def _chosen(found: Sequence[CloudResource], volumes: Sequence[str]) -> list[Clou
         if disks[volume].retained:
             raise GpufleetError(f"--volume {volume} is retained. Only the cloud's own tools delete it.")
     for spared in (disk for disk in disks.values() if not disk.retained and disk.ref.id not in volumes):
-        drawing.warn(f"volume {spared.name} stays. To delete it and its data, add --volume {spared.ref.id}")
+        terminal.warn(f"volume {spared.name} stays. To delete it and its data, add --volume {spared.ref.id}")
     return [thing for thing in found if not isinstance(thing, Disk) or thing.ref.id in volumes]
 
 

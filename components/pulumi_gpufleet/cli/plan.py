@@ -23,8 +23,8 @@ from gpufleet.spec import load_stack_file
 from gpufleet.spec.diagnostics import shown
 from gpufleet.text import dollars
 from gpufleet.views.offline_plan import OfflinePlan, plan_offline
-from pulumi_gpufleet.cli import drawing
-from pulumi_gpufleet.cli.options import AsJson, Limit
+from pulumi_gpufleet.cli.support import terminal
+from pulumi_gpufleet.cli.support.options import AsJson, Limit
 from pulumi_gpufleet.summary import job_rows, printable
 
 MOST_INVENTORY_BYTES = 16 * 1024**2
@@ -55,7 +55,7 @@ def command(
     if as_json:
         print(json.dumps(plan.outputs))
     else:
-        drawing.echo(_text(plan, limit))
+        terminal.echo(_text(plan, limit))
     if faults := unschedulable_errors(plan.decision.unplaced):
         raise GpufleetError("\n".join(map(printable, faults)))
 
@@ -66,12 +66,12 @@ def _plan(stack_file: Path, inventory: Inventory) -> OfflinePlan:
     hosts = supposed_nodes(inventory, wants)
     wants = without_stood_for(wants, inventory)
     for warning in (*spec.warnings, *_guesses(wants)):
-        drawing.warn(warning)
+        terminal.warn(warning)
     hosts += _own_hosts(wants)
     shop = OfferSource(wants.accounts, spec.catalog, None, SYSTEM_CLOCK)
     plan = plan_offline(wants, hosts, shop.search, SYSTEM_CLOCK.now())
     for warning in dict.fromkeys((*plan.decision.warnings, *shop.notes)):
-        drawing.warn(warning)
+        terminal.warn(warning)
     return plan
 
 
@@ -135,7 +135,7 @@ def _read_inventory(path: Path) -> Inventory:
 
 def _text(plan: OfflinePlan, limit: int) -> list[str]:
     outputs, decision = plan.outputs, plan.decision
-    jobs = job_rows(drawing.troubled_first(outputs["jobs"], limit))
+    jobs = job_rows(terminal.troubled_first(outputs["jobs"], limit))
     proof = (
         "This plan is optimal."
         if decision.optimal
@@ -143,10 +143,10 @@ def _text(plan: OfflinePlan, limit: int) -> list[str]:
         + (f", or as many for less than {dollars(decision.cost_bound)}." if decision.cost_bound else ".")
     )
     return [
-        *drawing.node_table(outputs, {node.name: node.shape for node in plan.nodes}, limit),
-        *drawing.listing(("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "CPUS", "REASON"), jobs, limit),
-        *drawing.volume_table(outputs["volumes"], limit),
-        drawing.totals(outputs),
+        *terminal.node_table(outputs, {node.name: node.shape for node in plan.nodes}, limit),
+        *terminal.listing(("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "CPUS", "REASON"), jobs, limit),
+        *terminal.volume_table(outputs["volumes"], limit),
+        terminal.totals(outputs),
         *([proof] if jobs else []),
         *map(printable, decision.notes),
     ]

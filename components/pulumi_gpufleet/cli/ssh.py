@@ -11,8 +11,8 @@ import typer
 
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.shim_client import ShimClient
-from pulumi_gpufleet.cli import ssh_files, targets
-from pulumi_gpufleet.cli.options import ProjectFolder, StackName
+from pulumi_gpufleet.cli.support import destinations, ssh_files
+from pulumi_gpufleet.cli.support.options import ProjectFolder, StackName
 
 
 def command(
@@ -31,7 +31,7 @@ def command(
 
     Example: gpufleet ssh train -- nvidia-smi -L
     """
-    target = targets.find_node_or_job(targets.load(stack, cwd), name, rank)
+    target = destinations.find_node_or_job(destinations.load(stack, cwd), name, rank)
     argv = ["sh", "-c", *words] if words and len(words) == 1 else words or []
     if target.job:
         with target.connect() as transport:

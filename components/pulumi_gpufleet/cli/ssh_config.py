@@ -1,8 +1,8 @@
 """`gpufleet ssh-config`."""
 
-from pulumi_gpufleet.cli import ssh_files, targets
-from pulumi_gpufleet.cli.drawing import warn
-from pulumi_gpufleet.cli.options import ProjectFolder, StackName
+from pulumi_gpufleet.cli.support import destinations, ssh_files
+from pulumi_gpufleet.cli.support.options import ProjectFolder, StackName
+from pulumi_gpufleet.cli.support.terminal import warn
 
 
 def command(stack: StackName = None, cwd: ProjectFolder = None) -> None:
@@ -12,9 +12,11 @@ def command(stack: StackName = None, cwd: ProjectFolder = None) -> None:
 
     Example: gpufleet ssh-config > hosts.conf && rsync -a -e 'ssh -F hosts.conf' data/ lab-0:data/
     """
-    deployed = targets.load(stack, cwd)
+    deployed = destinations.load(stack, cwd)
     remote = [
-        targets.Target(e, node) for e, node in deployed.nodes.values() if node.route and node.route.target
+        destinations.Target(e, node)
+        for e, node in deployed.nodes.values()
+        if node.route and node.route.target
     ]
     if not remote:
         warn("the stack has no node that is reached over SSH.")

@@ -14,9 +14,9 @@ from gpufleet.model.nodes import Node, Probes
 from gpufleet.parallel import in_parallel
 from gpufleet.text import format_ranges
 from gpufleet.views.status import Deployed, DeployedFleets, current_status, worth_asking
-from pulumi_gpufleet.cli import drawing, targets
-from pulumi_gpufleet.cli.drawing import Outputs
-from pulumi_gpufleet.cli.options import AsJson, Limit, ProjectFolder, StackName
+from pulumi_gpufleet.cli.support import destinations, terminal
+from pulumi_gpufleet.cli.support.options import AsJson, Limit, ProjectFolder, StackName
+from pulumi_gpufleet.cli.support.terminal import Outputs
 
 WATCH_SECONDS = 5
 LATEST_EVENTS = 10
@@ -39,14 +39,14 @@ def command(
     Example: gpufleet status --stack dev --watch
     """
     while True:
-        deployed = targets.load(stack, cwd)
+        deployed = destinations.load(stack, cwd)
         nodes, outputs = current_status(deployed, _ask(deployed), time.time())
         if as_json:
             print(json.dumps(outputs), flush=True)
         else:
             lead = "" if not watch else _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
             heading = [f"{lead}At {_time(time.time())}", ""] if watch else []
-            drawing.echo([*heading, *_text(nodes, outputs, limit)])
+            terminal.echo([*heading, *_text(nodes, outputs, limit)])
         if not watch:
             return
         time.sleep(WATCH_SECONDS)
@@ -63,18 +63,22 @@ def _ask(deployed: Deployed) -> Probes:
 def _text(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[str]:
     troubles = [
         (node["name"], node["reason"])
-        for node in drawing.listed_nodes(outputs)
+        for node in terminal.listed_nodes(outputs)
         if node["health"] not in ("healthy", "unknown") or node["status"] not in ("idle", "busy")
     ]
     events = outputs["events"][-LATEST_EVENTS if limit else 0 :]
-    jobs = _job_rows(drawing.troubled_first(outputs["jobs"], limit))
+    jobs = _job_rows(terminal.troubled_first(outputs["jobs"], limit))
     return [
-        *drawing.node_table(outputs, {node.name: node.shape for node in nodes}, limit),
-        *drawing.listing(("NODE", "TROUBLE"), troubles, limit),
-        *drawing.listing(("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "EXIT", "PORTS", "REASON"), jobs, limit),
-        *drawing.volume_table(outputs["volumes"], limit),
-        *drawing.listing(("TIME", "NODE", "EVENT"), [(_time(e["at"]), e["node"], e["text"]) for e in events]),
-        drawing.totals(outputs),
+        *terminal.node_table(outputs, {node.name: node.shape for node in nodes}, limit),
+        *terminal.listing(("NODE", "TROUBLE"), troubles, limit),
+        *terminal.listing(
+            ("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "EXIT", "PORTS", "REASON"), jobs, limit
+        ),
+        *terminal.volume_table(outputs["volumes"], limit),
+        *terminal.listing(
+            ("TIME", "NODE", "EVENT"), [(_time(e["at"]), e["node"], e["text"]) for e in events]
+        ),
+        terminal.totals(outputs),
     ]
 
 

@@ -18,9 +18,9 @@ from gpufleet.parallel import in_parallel
 from gpufleet.planning.nodes.discovery import bought_as
 from gpufleet.resources.support.session import cloud_of, login_only
 from gpufleet.views.orphans import CloudResource, RegionListing, freed_since, kind_of, orphans_in
-from pulumi_gpufleet.cli.drawing import warn
-from pulumi_gpufleet.cli.engine import Engine
-from pulumi_gpufleet.cli.state import State
+from pulumi_gpufleet.cli.support.pulumi_cli import Engine
+from pulumi_gpufleet.cli.support.state import State
+from pulumi_gpufleet.cli.support.terminal import warn
 from pulumi_gpufleet.project import stack_label
 
 Site = tuple[Account, str]  # and a region

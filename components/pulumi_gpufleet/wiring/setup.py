@@ -21,7 +21,7 @@ from gpufleet.resources.support.base import unpack
 from gpufleet.spec import Login, SpecError, parse_stack
 from gpufleet.spec.unknown import holds_unknown
 from pulumi_gpufleet.project import stack_label
-from pulumi_gpufleet.wiring.engine import resolved, under
+from pulumi_gpufleet.wiring.registration import resolved, under
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from gpufleet.resources.offers import Offers, OffersArgs
 from gpufleet.resources.placement_group import PlacementGroup, PlacementGroupArgs
 from gpufleet.resources.support.session import login_only
 from gpufleet.views.outputs import in_order
-from pulumi_gpufleet.wiring.engine import decided, result_of, under
+from pulumi_gpufleet.wiring.registration import decided, result_of, under
 from pulumi_gpufleet.wiring.setup import Setup, stack_tag
 
 # The parent of a fleet's resources, given its component's kind and its name.

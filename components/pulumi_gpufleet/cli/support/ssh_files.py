@@ -12,8 +12,8 @@ from gpufleet.hosts.errors import HostError
 from gpufleet.model.access import Route
 from gpufleet.parallel import in_parallel
 from gpufleet.views.status import DeployedFleets
-from pulumi_gpufleet.cli.drawing import warn
-from pulumi_gpufleet.cli.targets import Target
+from pulumi_gpufleet.cli.support.destinations import Target
+from pulumi_gpufleet.cli.support.terminal import warn
 
 
 def folder_of(estate: DeployedFleets) -> Path:

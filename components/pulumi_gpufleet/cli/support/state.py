@@ -22,7 +22,7 @@ from gpufleet.resources.volume import VolumeArgs
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachmentArgs
 from gpufleet.views.outputs import in_order
 from gpufleet.views.status import Deployed, DeployedFleets, DeployedJobs
-from pulumi_gpufleet.cli.engine import Engine
+from pulumi_gpufleet.cli.support.pulumi_cli import Engine
 
 A = TypeVar("A")
 

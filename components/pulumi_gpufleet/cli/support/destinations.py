@@ -12,7 +12,7 @@ from gpufleet.model.nodes import Node
 from gpufleet.spec.diagnostics import shown, suggest
 from gpufleet.text import format_names
 from gpufleet.views.status import Deployed, DeployedFleets
-from pulumi_gpufleet.cli.engine import Engine
+from pulumi_gpufleet.cli.support.pulumi_cli import Engine
 from pulumi_gpufleet.summary import printable
 
 
@@ -37,7 +37,9 @@ class Target:
 
 
 def load(stack: str | None, folder: Path | None) -> Deployed:
-    from pulumi_gpufleet.cli.state import read_deployed  # it imports Pulumi, which --help can do without
+    from pulumi_gpufleet.cli.support.state import (
+        read_deployed,  # it imports Pulumi, which --help can do without
+    )
 
     return read_deployed(Engine(stack, folder))
 

@@ -1,0 +1,1 @@
+"""What the commands share. No module here is a command."""
