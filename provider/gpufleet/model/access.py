@@ -1,10 +1,12 @@
-"""How to reach a host."""
+"""The records that say how to reach a host."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Hop:
+    """One SSH connection: where it goes, as whom, and with which keys."""
+
     hostname: str
     user: str
     port: int = 22
@@ -15,12 +17,14 @@ class Hop:
 
 @dataclass(frozen=True)
 class Route:
+    """The way to a host: directly, through a jump host, or with no SSH at all."""
+
     target: Hop | None = None  # None is this machine, with no SSH
     jump: Hop | None = None
 
     @property
     def identity(self) -> str:
-        """A host is its address, port and route."""
+        """Returns the addresses and ports on the way. Two routes with the same ones lead to one host."""
         hops = [f"{hop.hostname.lower()}:{hop.port}" for hop in (self.target, self.jump) if hop]
         return " via ".join(hops) or "this machine"
 
@@ -32,5 +36,5 @@ STACK_KEY_PREFIX = "stack-"
 
 
 def stack_key(owner: str) -> str:
-    """The name of a Claim's own key, which opens its cloud nodes."""
+    """Returns the name of a Claim's own key, which opens its cloud nodes."""
     return STACK_KEY_PREFIX + owner

@@ -1,4 +1,4 @@
-"""What Offers sees, and what it decides."""
+"""What Offers observes, and the capacity plan that it makes."""
 
 from dataclasses import dataclass, field
 
@@ -12,6 +12,8 @@ from gpufleet.model.runs import Run
 
 @dataclass(frozen=True)
 class Observation:
+    """What the clouds and the hosts report of a stack now."""
+
     nodes: tuple[Node, ...] = ()  # every host and machine that may be the stack's
     probes: Probes = field(default_factory=dict)
     impaired: frozenset[Ref] = frozenset()
@@ -29,6 +31,8 @@ class AccountRegions:
 
 @dataclass(frozen=True)
 class FleetProgress:
+    """How far a cloud fleet has come towards its `nodes.target`, and its orders' generation."""
+
     target: int | None = None  # the last `nodes.target` that was carried out
     ordered_target: int | None = None  # the one that the last order was to reach
     generation: int = 0
@@ -36,23 +40,23 @@ class FleetProgress:
 
 @dataclass(frozen=True)
 class CapacityPlan:
-    """It is stored, and is all that the next decision knows of the past."""
+    """Which nodes stay, go and are bought. It is stored, and is all that the next plan knows of the past."""
 
     nodes: tuple[Node, ...] = ()  # those that stay
     planned: tuple[Node, ...] = ()  # those to buy
     leaving: tuple[Node, ...] = ()
     orders: dict[str, Order] = field(default_factory=dict)  # by fleet
-    release_first: tuple[str, ...] = ()  # places that hold a reservation slot which an order needs
-    runs: dict[str, Run] = field(default_factory=dict)
+    release_first: tuple[str, ...] = ()  # uids of nodes whose reservation slots an order needs
+    runs: dict[str, Run] = field(default_factory=dict)  # by job
     unplaced: dict[str, Unplaced] = field(default_factory=dict)
-    optimal: bool = True
+    optimal: bool = True  # this and the two bounds are those of `Solution`
     gpu_bound: int = 0
     cost_bound: float = 0.0
     volumes: tuple[Volume, ...] = ()
     disks: dict[str, Disk] = field(default_factory=dict)
     spare_zones: dict[str, str] = field(default_factory=dict)  # for zoneless volumes that no job uses
     fleets: dict[str, FleetProgress] = field(default_factory=dict)
-    territories: tuple[AccountRegions, ...] = ()
+    territories: tuple[AccountRegions, ...] = ()  # the regions that were planned for
     abandoned: tuple[AccountRegions, ...] = ()  # no longer configured and empty: to sweep and forget
     retiring: tuple[AccountRegions, ...] = ()  # no longer configured: to sweep once their nodes are replaced
     events: tuple[Event, ...] = ()

@@ -1,4 +1,4 @@
-"""Accounts, and the things that we make in them."""
+"""Cloud accounts, and the resources that we make in them."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -41,7 +41,7 @@ class Account:
 
 @dataclass(frozen=True)
 class Ref:
-    """Enough to find one thing in a cloud again."""
+    """A reference to one resource in a cloud, with enough to find it again."""
 
     backend: str
     region: str
@@ -56,6 +56,8 @@ class Ref:
 
 @dataclass(frozen=True)
 class LaunchRequest:
+    """A request for machines of one offer in one zone."""
+
     owner: str  # 12 hexadecimal digits
     fleet: str
     slots: tuple[int, ...]  # one machine for each; node names are FLEET-SLOT
@@ -70,6 +72,8 @@ class LaunchRequest:
 
 @dataclass(frozen=True)
 class Machine:
+    """A cloud's VM, as the cloud reports it."""
+
     ref: Ref
     owner: str
     fleet: str
@@ -92,6 +96,7 @@ class Machine:
 
     @property
     def name(self) -> str:
+        """Returns the name of its node."""
         return f"{self.fleet}-{self.slot}"
 
 
@@ -106,7 +111,7 @@ class Group:
 
 @dataclass(frozen=True)
 class AuxResource:
-    """A helper that launches make on the side: an address, an interface, a security group."""
+    """An address, interface or security group that a launch makes beside its machines."""
 
     ref: Ref
     owner: str
@@ -116,6 +121,8 @@ class AuxResource:
 
 @dataclass(frozen=True)
 class DiskRequest:
+    """A request for the disk of one volume."""
+
     owner: str
     name: str
     region: str
@@ -130,7 +137,10 @@ class DiskRequest:
 
 @dataclass(frozen=True)
 class Device:
-    """How a guest recognises an attached disk: by either of these, never by a kernel name."""
+    """The serial number and links by which a guest recognises an attached disk.
+
+    Either will do, but a kernel name never does.
+    """
 
     serial: str | None = None
     links: tuple[str, ...] = ()  # under /dev/disk/
@@ -138,6 +148,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Attachment:
+    """A disk's attachment to one machine."""
+
     machine: Ref
     name: str  # the cloud's name for it: /dev/sdf, a device name or lun0
     state: Literal["attaching", "attached", "detaching"]
@@ -146,6 +158,8 @@ class Attachment:
 
 @dataclass(frozen=True)
 class Disk:
+    """A cloud's disk, as the cloud reports it."""
+
     ref: Ref
     size_gb: int
     type: str
@@ -156,5 +170,5 @@ class Disk:
     retained: bool = False
     attachments: tuple[Attachment, ...] = ()
     # Adapters leave these empty; Offers fills them in.
-    strangers: tuple[str, ...] = ()  # ids of the machines that hold it and have no shim of the stack's
+    strangers: tuple[str, ...] = ()  # foreign attachments: ids of machines with no shim of the stack's
     writers: tuple[str, ...] = ()  # the nodes that have it mounted writable

@@ -1,4 +1,4 @@
-"""Records to JSON and back."""
+"""Converts records to JSON and back."""
 
 from functools import cache
 from typing import Any, TypeVar
@@ -14,11 +14,12 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def encode(record: Any, kind: Any = None, *, defaults: bool = False) -> str:
-    """`kind` is needed only for containers, such as `tuple[Offer, ...]`."""
+    """Returns the record as JSON. `kind` is needed only for containers, such as `tuple[Offer, ...]`."""
     kind = kind or type(record)
     return _adapter(kind).dump_json(record, exclude_defaults=not defaults).decode()
 
 
 def decode(text: str | bytes, kind: type[T]) -> T:
+    """Returns the record of type `kind` that the JSON holds. Unknown keys are ignored."""
     record: T = _adapter(kind).validate_json(text)  # type: ignore[arg-type]
     return record

@@ -1,4 +1,4 @@
-"""A stack's configuration, as the planners read it."""
+"""The desired state: a stack's configuration, as the planners read it."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,6 +10,8 @@ from gpufleet.model.requirements import Blocks, Filters, Requirements, Retry
 
 @dataclass(frozen=True)
 class CloudFleet:
+    """A fleet whose nodes are bought in clouds."""
+
     name: str
     min: int = 0
     target: int = 0
@@ -28,6 +30,8 @@ class CloudFleet:
 
 @dataclass(frozen=True)
 class OwnHost:
+    """A host that the user brings."""
+
     route: Route
     blocks: Blocks = 1
     internal_ip: str | None = None
@@ -35,7 +39,7 @@ class OwnHost:
 
 @dataclass(frozen=True)
 class HostFleet:
-    """SSH hosts, or this machine."""
+    """A fleet of SSH hosts, or of this machine."""
 
     name: str
     hosts: tuple[OwnHost, ...]
@@ -45,6 +49,8 @@ class HostFleet:
 
 @dataclass(frozen=True)
 class Volume:
+    """A volume as the user declares it: a disk to make, or with `volume_id` one to register."""
+
     name: str
     backend: str
     region: str
@@ -62,6 +68,8 @@ class Volume:
 
 @dataclass(frozen=True)
 class VolumeUse:
+    """One entry of a job's `volumes` that names network volumes."""
+
     path: str
     by_rank: tuple[tuple[str, ...], ...]  # for each rank, the volumes of which one is mounted
     read_only: bool = False
@@ -69,7 +77,7 @@ class VolumeUse:
 
 @dataclass(frozen=True)
 class Job:
-    """What placing a job takes. What it runs is its Program."""
+    """What it takes to place a job. What the job runs is its `Program`."""
 
     name: str
     requirements: Requirements = Requirements()
@@ -90,7 +98,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Timeouts:
-    """`gpufleet:timeouts`."""
+    """The values of `gpufleet:timeouts`."""
 
     connect: int = 20  # for each SSH hop
     boot: int = 600
@@ -101,6 +109,8 @@ class Timeouts:
 
 @dataclass(frozen=True)
 class DesiredState:
+    """Everything that a stack declares."""
+
     accounts: tuple[Account, ...] = ()
     cloud_fleets: tuple[CloudFleet, ...] = ()
     host_fleets: tuple[HostFleet, ...] = ()

@@ -1,4 +1,4 @@
-"""What a machine has."""
+"""The records that say what hardware a machine or host has."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -23,7 +23,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Shape:
-    """What requests are compared with."""
+    """The size of a machine or host, which requirements are compared with."""
 
     cpus: int
     memory_mib: int
@@ -34,6 +34,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class Cpu:
+    """One logical CPU of a host."""
+
     id: int
     numa_node: int | None = None
     core: int | None = None  # equal for the threads of one core

@@ -1,4 +1,4 @@
-"""The stack's hosts, and what became of them."""
+"""A stack's nodes, their probes and their events."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +15,8 @@ NodeStatus = Literal["pending", "provisioning", "idle", "busy", "terminating", "
 
 @dataclass(frozen=True)
 class Node:
+    """A machine or host as a member of a fleet."""
+
     name: str
     fleet: str
     status: NodeStatus = "pending"
@@ -36,7 +38,10 @@ class Node:
 
     @property
     def uid(self) -> str:
-        """What the node is, whatever it is called. A replacement has its name, but not its place."""
+        """Returns what identifies the node, whatever it is called.
+
+        A replacement has its name, but not its uid.
+        """
         if self.machine:
             return f"{self.machine.ref.backend}:{self.machine.ref.id}"
         return self.route.identity if self.route and not self.offer else f"planned:{self.name}"
@@ -47,6 +52,7 @@ class Node:
 
     @property
     def shape(self) -> Shape | None:
+        """Returns the shape of its offer, or else the one that its shim found."""
         return self.offer.shape if self.offer else self.facts.shape if self.facts else None
 
     @property
@@ -55,12 +61,14 @@ class Node:
 
     @property
     def backend(self) -> str:
+        """Returns its cloud, or "remote" for an SSH host, or "local" for this machine."""
         if self.offer:
             return self.offer.backend
         return "local" if self.route == Route() else "remote"
 
     @property
     def zone(self) -> str | None:
+        """Returns its machine's zone, or until it is bought the first of its offer."""
         if self.machine:
             return self.machine.ref.zone
         return self.offer.zones[0] if self.offer and self.offer.zones else None
@@ -78,37 +86,47 @@ class Node:
 
 @dataclass(frozen=True)
 class ProbeOk:
+    """A probe that the host answered."""
+
     report: HostReport
     route: Route  # with the host keys that were seen
 
 
 @dataclass(frozen=True)
 class ProbeFailed:
+    """A probe that got no report."""
+
     reason: str
     locked_out: bool = False  # our key was refused, or its host key has changed
     broken: bool = False  # we got in, but the shim didn't run
 
     def stops_deploy(self, node: Node) -> bool:
-        """A host that breaks is only marked. One of the user's that never worked is a fault of set-up."""
+        """Returns whether the failure is an error that stops the operation.
+
+        A host that breaks is only marked, but one of the user's that never worked is set up wrongly.
+        """
         return self.locked_out or (self.broken and not node.facts and not node.machine)
 
 
-# By `Node.uid`. A node that was not asked has no entry.
+# By `Node.uid`. A node that was not probed has no entry.
 Probes = dict[str, ProbeOk | ProbeFailed]
 
 
 @dataclass(frozen=True)
 class Event:
+    """One line of a node's history."""
+
     at: float
     node: str
     text: str
 
 
 def report_of(node: Node, probes: Probes) -> HostReport | None:
+    """Returns the node's report, or None if its probe failed or it was not probed."""
     probe = probes.get(node.uid)
     return probe.report if isinstance(probe, ProbeOk) else None
 
 
 def holder(owner: str, node: str) -> str:
-    """The name under which a stack registers with a host's shim."""
+    """Returns the name under which a stack registers with a host's shim."""
     return f"{owner}/{node}"

@@ -1,4 +1,4 @@
-"""What clouds sell."""
+"""The records that say what clouds sell."""
 
 import hashlib
 from dataclasses import dataclass
@@ -30,6 +30,8 @@ class Reservation:
 
 @dataclass(frozen=True)
 class Offer:
+    """An instance type that a cloud sells in one region, at one price."""
+
     backend: str
     region: str
     instance_type: str
@@ -46,7 +48,10 @@ class Offer:
 
     @property
     def key(self) -> str:
-        """Tells apart offers of one instance type with different GPUs. Machines carry it as a tag."""
+        """Returns a hash that tells apart offers of one instance type with different GPUs.
+
+        Machines carry it as a tag.
+        """
         gpus = self.shape.gpus
         text = f"{self.instance_type}/{gpus[0].name if gpus else ''}/{len(gpus)}"
         return hashlib.sha256(text.encode()).hexdigest()[:10]

@@ -1,4 +1,4 @@
-"""What Offers tells a Launch to get, and what it got."""
+"""The orders that Offers gives a Launch, and the nodes that come of them."""
 
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ from gpufleet.model.requirements import Retry
 
 @dataclass(frozen=True)
 class Batch:
-    """Nodes that the same offers can serve."""
+    """The nodes of an order that the same offers can serve."""
 
     slots: tuple[int, ...]
     offers: tuple[Offer, ...]  # in the order to try; each has its zones
@@ -21,17 +21,19 @@ class Batch:
 
 @dataclass(frozen=True)
 class Order:
+    """The nodes to buy for one fleet, and the terms on which to buy them."""
+
     fleet: str
     batches: tuple[Batch, ...] = ()  # a cluster has one
-    required: int = 0  # with fewer new nodes than this, all are given back and the launch fails
-    generation: int = 0  # part of each token: the same after an interrupted run, new after a finished one
+    required: int = 0  # with fewer new nodes than this, all are terminated and the launch fails
+    generation: int = 0  # part of each token: the same after an interrupted `up`, new after a finished one
     cluster: bool = False
     group: Ref | None = None  # the group of the cluster's kept nodes
     grows_cluster: bool = False  # kept nodes fix the group, even where that is none
     shim: bool = True  # wait for SSH
     retry: Retry | None = None
     tags: dict[str, str] = field(default_factory=dict)  # the fleet's, and STACK_TAG; an account's beat them
-    existing: tuple[Ref, ...] = ()  # the fleet's machines when the order was made; never adopt or end these
+    existing: tuple[Ref, ...] = ()  # the fleet's machines before the order; never adopted or terminated
     spent_tokens: tuple[str, ...] = ()  # on GCP and Azure they would make a new machine with an old one's id
     spend_limit: float | None = None  # for the new nodes together
     capped: bool = False  # `max_offers` left offers out
@@ -39,6 +41,8 @@ class Order:
 
 @dataclass(frozen=True)
 class LaunchedNode:
+    """A machine that a launch bought, with its offer and what its first probe found."""
+
     machine: Machine
     offer: Offer
     route: Route | None = None  # with the keys seen at first contact; None with `shim: false`

@@ -1,4 +1,4 @@
-"""The scheduler's question and its answer."""
+"""The problem that the scheduler is given, and its solution."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -14,13 +14,15 @@ from gpufleet.model.tasks import Share
 class UsedShare:
     """A part of a host that a running task has. It holds every block that it overlaps."""
 
-    job: str  # for reasons
+    job: str  # named in the reasons why other jobs wait
     share: Share
     host_ports: tuple[int, ...] = ()  # those that it has published
 
 
 @dataclass(frozen=True)
 class Host:
+    """A node that exists, as the scheduler sees it."""
+
     name: str
     fleet: str
     # Requests are compared with this. A cloud node has its offer's, so a job fits what was bought for it.
@@ -41,7 +43,7 @@ class Host:
 
 @dataclass(frozen=True)
 class NodePool:
-    """What a cloud fleet may still buy."""
+    """What a cloud fleet may still buy: its offers, and how many nodes."""
 
     fleet: str
     offers: tuple[Offer, ...]  # cheapest first; unavailable ones only tell pending from unschedulable
@@ -57,6 +59,8 @@ class NodePool:
 
 @dataclass(frozen=True)
 class VolumeState:
+    """Where a volume is, and which hosts use it now."""
+
     name: str
     backend: str
     region: str
@@ -69,6 +73,8 @@ class VolumeState:
 
 @dataclass(frozen=True)
 class Problem:
+    """The waiting jobs, with all that they could be placed on."""
+
     jobs: tuple[Job, ...]  # waiting ones only; running ones are in `Host.held`
     hosts: tuple[Host, ...] = ()
     pools: tuple[NodePool, ...] = ()
@@ -78,6 +84,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Placement:
+    """Where one rank of a job goes."""
+
     node: str
     share: Share
     volumes: tuple[str, ...] = ()  # the one chosen for each of the job's VolumeUses
@@ -85,6 +93,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class Purchase:
+    """One node to buy."""
+
     fleet: str
     slot: int
     offer: Offer  # with `zones` narrowed to those that suit its jobs, and a disk that holds them
@@ -92,17 +102,22 @@ class Purchase:
 
     @property
     def name(self) -> str:
+        """Returns the name that the node will have."""
         return f"{self.fleet}-{self.slot}"
 
 
 @dataclass(frozen=True)
 class Unplaced:
+    """Why a job was not placed. A pending job may fit later, and an unschedulable one never will."""
+
     status: Literal["pending", "unschedulable"]
     reason: str
 
 
 @dataclass(frozen=True)
 class Solution:
+    """Where the jobs go and what to buy, with what is proved about that."""
+
     placements: dict[str, tuple[Placement, ...]] = field(default_factory=dict)  # by job, in rank order
     unplaced: dict[str, Unplaced] = field(default_factory=dict)
     purchases: tuple[Purchase, ...] = ()

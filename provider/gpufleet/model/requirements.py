@@ -1,4 +1,4 @@
-"""What a fleet or a job asks of a machine."""
+"""The records that say what a fleet or a job asks of a machine or host."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -23,6 +23,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Requirements:
+    """The hardware that `resources` asks for."""
+
     cpus: Span = Span()
     memory_mib: Span = Span()
     disk_gb: Span = Span()
@@ -33,13 +35,16 @@ class Requirements:
     gpu_memory_mib: Span = Span()
     gpu_total_memory_mib: Span = Span()
     compute_capability: tuple[int, int] | None = None
-    # The keys left out. A rejection by one says so, and a defaulted disk only sizes new machines.
+    # The keys left out. A mismatch with one says so, and a defaulted disk only sizes new machines.
     defaulted: tuple[Literal["cpu", "memory", "disk"], ...] = ()
 
 
 @dataclass(frozen=True)
 class Filters:
-    """Where a machine may be. None allows anything, and an empty tuple allows nothing."""
+    """Where a machine may be, and how it may be bought.
+
+    None allows anything, and an empty tuple allows nothing.
+    """
 
     backends: tuple[str, ...] | None = None  # SSH hosts are "remote", and this machine is "local"
     regions: tuple[str, ...] | None = None
@@ -52,5 +57,7 @@ class Filters:
 
 @dataclass(frozen=True)
 class Retry:
+    """The events after which to try again, and for how long."""
+
     events: tuple[RetryEvent, ...]
     duration: int

@@ -1,4 +1,4 @@
-"""What the shim is told, and what it reports. It speaks these records as JSON, field for field."""
+"""What the shim is sent, and what it reports. It speaks these records as JSON, field for field."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -12,6 +12,8 @@ HealthLevel = Literal["healthy", "warning", "failure"]
 
 @dataclass(frozen=True)
 class Port:
+    """A port that a task publishes."""
+
     container: int
     host: int | None = None  # None takes any free one
 
@@ -61,7 +63,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Share:
-    """A task's part of its host."""
+    """A task's blocks, GPUs, CPUs and memory on its host."""
 
     blocks: tuple[int, ...]
     gpus: tuple[int, ...]  # the host's indices
@@ -72,7 +74,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Task:
-    """One rank of one run of a job."""
+    """What the shim is sent to start one allocation."""
 
     id: str  # unique for its owner; [a-z0-9-], at most 100 long
     owner: str
@@ -85,6 +87,8 @@ class Task:
 
 @dataclass(frozen=True)
 class TaskReport:
+    """A task's state, as the shim reports it."""
+
     id: str
     owner: str
     job: str
@@ -106,6 +110,8 @@ class TaskReport:
 
 @dataclass(frozen=True)
 class VolumeMount:
+    """A request that the shim mount an attached disk."""
+
     owner: str
     volume: str
     device: Device
@@ -115,6 +121,8 @@ class VolumeMount:
 
 @dataclass(frozen=True)
 class MountReport:
+    """A volume's state on a host, as the shim reports it."""
+
     owner: str
     volume: str
     mounted: bool
@@ -123,6 +131,8 @@ class MountReport:
 
 @dataclass(frozen=True)
 class HealthCheck:
+    """The result of one check of a host's GPUs."""
+
     level: HealthLevel = "healthy"
     reason: str = ""
     at: float = 0.0
@@ -130,6 +140,8 @@ class HealthCheck:
 
 @dataclass(frozen=True)
 class HostReport:
+    """Everything that a probe learns about a host."""
+
     facts: HostFacts
     now: float  # the host's clock
     shim_version: str | None = None  # None where none is installed
