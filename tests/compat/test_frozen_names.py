@@ -17,7 +17,7 @@ from gpufleet.model.orders import Order
 from gpufleet.model.runs import Allocation, Run
 from gpufleet.model.tasks import Share, Upload
 from gpufleet.planning.capacity.failover import Attempt, LaunchCandidate
-from gpufleet.planning.jobs.reconcile import labels
+from gpufleet.planning.jobs.tasks import task_labels
 from gpufleet.shim import claims, service
 from gpufleet.shim import tasks as shim_tasks
 from gpufleet.shim.folder import Folder
@@ -63,7 +63,7 @@ def test_task_ids_and_labels():
     rank = Allocation("train-0", "aws:i-1", Share((0,), (), (), 1), ("data", "logs"), fleet_env="e1")
     run = Run("tune", "f1", (rank, rank), serial=7)
     assert run.task_id(1) == "tune-7-1"
-    assert labels(run, 1) == {
+    assert task_labels(run, 1) == {
         "serial": "7",
         "rank": "1",
         "ranks": "2",

@@ -14,7 +14,7 @@ from gpufleet.model.tasks import HostReport, TaskReport
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.plan import plan_capacity
 from gpufleet.planning.jobs.plan import JobInputs, plan_jobs
-from gpufleet.planning.jobs.reconcile import labels
+from gpufleet.planning.jobs.tasks import task_labels
 from gpufleet.planning.nodes.discovery import cloud_nodes, should_probe
 from gpufleet.planning.offers.filter import OfferSearch
 
@@ -104,7 +104,7 @@ class World:
                     and id not in self.tasks.get(host, [id])
                 ):
                     self.tasks[host][id] = TaskReport(
-                        id, OWNER, run.job, rank.share, "running", labels(run, number)
+                        id, OWNER, run.job, rank.share, "running", task_labels(run, number)
                     )
                     self.started.append(run.job)
 

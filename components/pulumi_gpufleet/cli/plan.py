@@ -56,7 +56,7 @@ def command(
         print(json.dumps(plan.outputs))
     else:
         terminal.echo(_text(plan, limit))
-    if faults := unschedulable_errors(plan.decision.unplaced):
+    if faults := unschedulable_errors(plan.capacity_plan.unplaced):
         raise GpufleetError("\n".join(map(printable, faults)))
 
 
@@ -70,7 +70,7 @@ def _plan(stack_file: Path, inventory: Inventory) -> OfflinePlan:
     hosts += _own_hosts(wants)
     shop = OfferSource(wants.accounts, spec.catalog, None, SYSTEM_CLOCK)
     plan = plan_offline(wants, hosts, shop.search, SYSTEM_CLOCK.now())
-    for warning in dict.fromkeys((*plan.decision.warnings, *shop.notes)):
+    for warning in dict.fromkeys((*plan.capacity_plan.warnings, *shop.notes)):
         terminal.warn(warning)
     return plan
 
@@ -134,7 +134,7 @@ def _read_inventory(path: Path) -> Inventory:
 
 
 def _text(plan: OfflinePlan, limit: int) -> list[str]:
-    outputs, decision = plan.outputs, plan.decision
+    outputs, decision = plan.outputs, plan.capacity_plan
     jobs = job_rows(terminal.troubled_first(outputs["jobs"], limit))
     proof = (
         "This plan is optimal."

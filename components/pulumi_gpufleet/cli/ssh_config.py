@@ -20,6 +20,6 @@ def command(stack: StackName = None, cwd: ProjectFolder = None) -> None:
     ]
     if not remote:
         warn("the stack has no node that is reached over SSH.")
-    for estate in deployed.estates:
+    for estate in deployed.fleet_components:
         if own := [target for target in remote if target.estate is estate]:
             print(ssh_files.config_text(estate, own))

@@ -13,7 +13,7 @@ from gpufleet.hosts.probe import probe_hosts
 from gpufleet.model.nodes import Node, Probes
 from gpufleet.parallel import in_parallel
 from gpufleet.text import format_ranges
-from gpufleet.views.status import Deployed, DeployedFleets, current_status, worth_asking
+from gpufleet.views.status import Deployed, DeployedFleets, current_status, should_probe_for_status
 from pulumi_gpufleet.cli.support import destinations, terminal
 from pulumi_gpufleet.cli.support.options import AsJson, Limit, ProjectFolder, StackName
 from pulumi_gpufleet.cli.support.terminal import Outputs
@@ -54,10 +54,14 @@ def command(
 
 def _ask(deployed: Deployed) -> Probes:
     def ask(estate: DeployedFleets) -> Probes:
-        nodes = [node for own, node in deployed.nodes.values() if own is estate and worth_asking(node)]
-        return probe_hosts(nodes, estate.keyring, estate.wants.timeouts.connect)
+        nodes = [
+            node for own, node in deployed.nodes.values() if own is estate and should_probe_for_status(node)
+        ]
+        return probe_hosts(nodes, estate.keyring, estate.desired.timeouts.connect)
 
-    return {place: seen for found in in_parallel(ask, deployed.estates) for place, seen in found.items()}
+    return {
+        place: seen for found in in_parallel(ask, deployed.fleet_components) for place, seen in found.items()
+    }
 
 
 def _text(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[str]:

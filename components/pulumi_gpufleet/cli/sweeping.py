@@ -36,15 +36,15 @@ class Sweep:
 
     def __init__(self, engine: Engine, stack_file: Path | None, owner: str | None, anybody: bool) -> None:
         self._engine, self._state = engine, State(engine.export())
-        estates = self._state.deployed.estates
+        estates = self._state.deployed.fleet_components
         self._ours = {estate.owner for estate in estates}
         self._owners = None if anybody else {owner} if owner else self._ours
-        self._timeouts = estates[0].wants.timeouts if estates else Timeouts()
+        self._timeouts = estates[0].desired.timeouts if estates else Timeouts()
         self._catalog = next((engine.project()["main"] / e.catalog for e in estates if e.catalog), None)
         self._prices: dict[tuple[object, ...], float | None] = {}
         self.faults: list[str] = []
 
-        accounts = [a for estate in estates for a in estate.wants.accounts] if anybody or owner else []
+        accounts = [a for estate in estates for a in estate.desired.accounts] if anybody or owner else []
         if stack_file:
             accounts += self._accounts_in(stack_file)
         if not estates and not (stack_file and (anybody or owner)):
@@ -52,7 +52,7 @@ class Sweep:
                 "The stack has no gpufleet resources, and so no tag or cloud to look for. "
                 "To find what a lost stack left, add: --all-stacks --stack-file Pulumi.<stack>.yaml"
             )
-        territories = [t for e in estates for t in (*e.decision.territories, *e.decision.abandoned)]
+        territories = [t for e in estates for t in (*e.capacity_plan.territories, *e.capacity_plan.abandoned)]
         sites = _sites([*territories, *map(_whole, accounts)])
         self._stocks = list(zip(sites, in_parallel(self._look, sites), strict=True))
         self._stacks = {m.owner: m.stack for _, stock in self._stocks for m in stock.machines if m.stack}
@@ -104,7 +104,9 @@ class Sweep:
         return self._prices[kind]
 
     def _price_of(self, machine: Machine) -> float | None:
-        orders = (order for e in self._state.deployed.estates for order in e.decision.orders.values())
+        orders = (
+            order for e in self._state.deployed.fleet_components for order in e.capacity_plan.orders.values()
+        )
         ordered = (offer for order in orders for batch in order.batches for offer in batch.offers)
         try:
             shop = OfferSource((), self._catalog, None, SYSTEM_CLOCK)

@@ -17,6 +17,7 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.orders import Order
 from gpufleet.planning.capacity.provisioning import nodes_after_launch
 from gpufleet.planning.capacity.termination import terminated_by_launch, vacated_regions
+from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.routes import known_pins, with_pins
 from gpufleet.planning.offers.filter import takes_group
 from gpufleet.resources.instance import Instance, InstanceArgs
@@ -24,7 +25,6 @@ from gpufleet.resources.launch import Launch, LaunchArgs, LaunchResult
 from gpufleet.resources.offers import Offers, OffersArgs
 from gpufleet.resources.placement_group import PlacementGroup, PlacementGroupArgs
 from gpufleet.resources.support.session import login_only
-from gpufleet.views.outputs import in_order
 from pulumi_gpufleet.wiring.registration import decided, result_of, under
 from pulumi_gpufleet.wiring.setup import Setup, stack_tag
 
@@ -68,7 +68,7 @@ async def provide(setup: Setup, parents: Parents) -> Capacity:
         _cloud_fleet(setup, capacity, parents("Fleet", f.name), f, budget) for f in setup.wants.cloud_fleets
     ]
     await asyncio.gather(*work)
-    capacity.nodes = in_order(capacity.nodes)
+    capacity.nodes = sort_nodes(capacity.nodes)
     return capacity
 
 
@@ -142,7 +142,7 @@ async def _launch(
     launch = Launch(setup.child(fleet.name), args, under(parent, capacity.offers), keys=setup.keyring)
     delivery = await result_of(launch, LaunchResult)
     if delivery is None:
-        return launch, in_order([*kept, *planned])
+        return launch, sort_nodes([*kept, *planned])
     # With nothing to buy, the delivery is an earlier run's, and must not revive a node that fell silent.
     bought = [item for item in delivery.bought if planned or item.machine.ref in delivery.awaited]
     nodes = nodes_after_launch(fleet, kept, planned, bought)

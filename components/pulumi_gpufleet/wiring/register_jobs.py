@@ -14,7 +14,7 @@ from gpufleet.model.runs import JobPlan, Run
 from gpufleet.model.tasks import TaskReport
 from gpufleet.planning.capacity.termination import terminated_by_launch, terminated_by_offers
 from gpufleet.planning.jobs.plan import JobInputs
-from gpufleet.planning.jobs.reconcile import refreshed
+from gpufleet.planning.jobs.runs import update_run
 from gpufleet.planning.jobs.tasks import task_of
 from gpufleet.planning.volumes.zones import zones_beside
 from gpufleet.resources.job import Job, JobArgs
@@ -199,5 +199,5 @@ class _Wiring:
                 seen[number] = self.nodes[run.ranks[number].place], report
         if not seen:
             return run
-        started = refreshed(run, job, seen, now=0.0)
+        started = update_run(run, job, seen, now=0.0)
         return replace(started, reason=run.reason or started.reason)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from gpufleet.hosts.probe import probe_host
 from gpufleet.model.nodes import ProbeOk, holder
-from gpufleet.planning.nodes.routes import keeping_pins
+from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.resources.declared import declare, is_declared
 from gpufleet.resources.support.base import Props, Provider, Resource, pack
 from gpufleet.resources.support.shim_access import NodeHandle, clean_up, connect_shim
@@ -24,7 +24,7 @@ class ShimProvider(Provider[ShimArgs]):
         declare("shim", address.owner, address.node, _home(address))
         if old is None or address.machine is None or self.is_other(old, new):
             return {}
-        route = keeping_pins(address.route, old.args.address.route)
+        route = with_earlier_pin(address.route, old.args.address.route)
         return {"args": pack(replace(new.args, address=replace(address, route=route)))}
 
     def is_other(self, old: Props[ShimArgs], new: Props[ShimArgs]) -> bool:

@@ -11,16 +11,17 @@ from gpufleet.model.runs import DiskLocation, JobPlan
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.plan import plan_capacity
 from gpufleet.planning.jobs.snapshot import mounts_of, multi_attach
+from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.offers.filter import SearchOffers
 from gpufleet.spec.unknown import UNKNOWN
-from gpufleet.views import outputs
+from gpufleet.views.outputs import Outputs, fleet_outputs, hourly_cost, job_outputs, volume_outputs
 
 
 @dataclass(frozen=True)
 class OfflinePlan:
-    decision: CapacityPlan
+    capacity_plan: CapacityPlan
     nodes: list[Node]
-    outputs: outputs.Outputs
+    outputs: Outputs
 
 
 def plan_offline(wants: DesiredState, hosts: Sequence[Node], search: SearchOffers, now: float) -> OfflinePlan:
@@ -31,14 +32,14 @@ def plan_offline(wants: DesiredState, hosts: Sequence[Node], search: SearchOffer
         replace(wants, volumes=unseen), CapacityPlan(), Observation(tuple(hosts)), "", {}, now
     )
     decision = plan_capacity(situation, search)
-    nodes = outputs.in_order([*decision.nodes, *decision.planned])
+    nodes = sort_nodes([*decision.nodes, *decision.planned])
     job_plan = _job_plan(wants, decision, nodes)
     fleets = {fleet.name for fleet in wants.cloud_fleets} | {node.fleet for node in nodes}
     result = {
-        "hourly_cost": outputs.hourly_cost(nodes),
-        "fleets": outputs.fleet_outputs(fleets, nodes, job_plan),
-        "volumes": outputs.volume_outputs(wants.volumes, {}, job_plan, {}),
-        "jobs": outputs.job_outputs(job_plan),
+        "hourly_cost": hourly_cost(nodes),
+        "fleets": fleet_outputs(fleets, nodes, job_plan),
+        "volumes": volume_outputs(wants.volumes, {}, job_plan, {}),
+        "jobs": job_outputs(job_plan),
         "optimal": decision.optimal,
         "bound": decision.gpu_bound,
         "cost_bound": round(decision.cost_bound, 6),

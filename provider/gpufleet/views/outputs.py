@@ -8,7 +8,6 @@ from gpufleet.model.desired import Volume
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Allocation, JobPlan
 from gpufleet.planning.jobs.snapshot import total_blocks
-from gpufleet.planning.nodes.discovery import node_order
 from gpufleet.spec.unknown import is_unknown
 
 Outputs = dict[str, Any]
@@ -30,10 +29,6 @@ def fleet_outputs(fleets: Iterable[str], nodes: Sequence[Node], job_plan: JobPla
         busy = job_plan.busy_blocks.get(node.name, 0)
         outputs[node.fleet]["nodes"].append(_node(latest.get(node.uid, node), busy, jobs.get(node.name, [])))
     return outputs
-
-
-def in_order(nodes: Iterable[Node]) -> list[Node]:
-    return sorted(nodes, key=node_order)
 
 
 def _node(node: Node, busy: int, jobs: Sequence[str]) -> Outputs:

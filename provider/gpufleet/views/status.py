@@ -16,9 +16,10 @@ from gpufleet.planning.jobs.plan import JobInputs
 from gpufleet.planning.jobs.reconcile import Reconciliation, reconcile
 from gpufleet.planning.jobs.snapshot import hosts_of
 from gpufleet.planning.nodes import status
-from gpufleet.planning.nodes.routes import keeping_pins
+from gpufleet.planning.nodes.discovery import sort_nodes
+from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.scheduler.blocks import busy_blocks
-from gpufleet.views import outputs
+from gpufleet.views.outputs import Outputs, fleet_outputs, hourly_cost, job_outputs, volume_outputs
 
 
 @dataclass(frozen=True)
@@ -27,15 +28,17 @@ class DeployedFleets:
 
     name: str
     owner: str
-    wants: DesiredState
-    decision: CapacityPlan
+    desired: DesiredState
+    capacity_plan: CapacityPlan
     nodes: tuple[Node, ...] = ()
     keyring: Keyring = field(default_factory=dict, repr=False)
     catalog: str | None = None
 
     @property
     def fleets(self) -> set[str]:
-        wanted = {fleet.name for fleet in self.wants.cloud_fleets} | {f.name for f in self.wants.host_fleets}
+        wanted = {fleet.name for fleet in self.desired.cloud_fleets} | {
+            f.name for f in self.desired.host_fleets
+        }
         return wanted | {node.fleet for node in self.nodes}
 
 
@@ -44,7 +47,7 @@ class DeployedJobs:
     """The jobs and volumes of one Deployment or Scheduler."""
 
     name: str
-    agenda: JobInputs
+    inputs: JobInputs
     job_plan: JobPlan
     disks: dict[str, Disk] = field(default_factory=dict)
     devices: dict[tuple[str, str], str] = field(default_factory=dict)  # by volume and place
@@ -59,12 +62,12 @@ class Deployed:
         boards: Sequence[DeployedJobs],
         owned: frozenset[Ref] = frozenset(),
     ) -> None:
-        self.estates, self.boards = estates, boards
+        self.fleet_components, self.job_components = estates, boards
         self.owned = owned  # every cloud thing that a resource in state names
         self._uses = Counter(("fleet", fleet) for estate in estates for fleet in estate.fleets)
         for board in boards:
-            self._uses.update(("job", job.name) for job in board.agenda.jobs)
-            self._uses.update(("volume", volume.name) for volume in board.agenda.volumes)
+            self._uses.update(("job", job.name) for job in board.inputs.jobs)
+            self._uses.update(("volume", volume.name) for volume in board.inputs.volumes)
         scheduled = {node.uid: node for board in boards for node in board.job_plan.nodes}
         self.nodes = {
             node.name: (estate, node)
@@ -72,7 +75,7 @@ class Deployed:
             for node in (self._labelled(estate, _with_pins(n, scheduled.get(n.uid))) for n in estate.nodes)
         }
         self.jobs = {
-            self.label("job", board, job.name): (board, job) for board in boards for job in board.agenda.jobs
+            self.label("job", board, job.name): (board, job) for board in boards for job in board.inputs.jobs
         }
 
     def label(self, kind: str, part: DeployedFleets | DeployedJobs, name: str) -> str:
@@ -82,9 +85,13 @@ class Deployed:
         fleet, _, number = name.rpartition("-")
         return f"{self.label('fleet', estate, fleet)}-{number}"
 
-    def node_at(self, board: DeployedJobs, place: str, name: str) -> tuple[DeployedFleets, Node] | None:
+    def find_node(self, board: DeployedJobs, place: str, name: str) -> tuple[DeployedFleets, Node] | None:
         """The node that the board knows by this name, unless another machine has replaced it."""
-        labels = (f"{board.name}.{name}", name, *(f"{estate.name}.{name}" for estate in self.estates))
+        labels = (
+            f"{board.name}.{name}",
+            name,
+            *(f"{estate.name}.{name}" for estate in self.fleet_components),
+        )
         found = (self.nodes[label] for label in labels if label in self.nodes)
         return next((pair for pair in found if pair[1].uid == place), None)
 
@@ -97,18 +104,18 @@ def _with_pins(node: Node, scheduled: Node | None) -> Node:
     """Schedule may have been the first to reach a new machine."""
     if scheduled is None or node.machine is None:
         return node
-    route = keeping_pins(node.route, scheduled.route) or scheduled.route
+    route = with_earlier_pin(node.route, scheduled.route) or scheduled.route
     return replace(node, route=route, facts=node.facts or scheduled.facts)
 
 
-def current_status(deployed: Deployed, probes: Probes, now: float) -> tuple[list[Node], outputs.Outputs]:
+def current_status(deployed: Deployed, probes: Probes, now: float) -> tuple[list[Node], Outputs]:
     """The stack's outputs as they would be now, with exit codes, ports and events added."""
     nodes = {name: _observed(*pair, probes, now) for name, pair in deployed.nodes.items()}
     runs: dict[str, Run] = {}
     unplaced: dict[str, Unplaced] = {}
-    volumes: outputs.Outputs = {}
-    for board in deployed.boards:
-        found = ((node, deployed.node_at(board, node.uid, node.name)) for node in board.job_plan.nodes)
+    volumes: Outputs = {}
+    for board in deployed.job_components:
+        found = ((node, deployed.find_node(board, node.uid, node.name)) for node in board.job_plan.nodes)
         at = {node.uid: nodes[pair[1].name] for node, pair in found if pair}
         for job, state in _job_states(board, at, probes, now):
             label = deployed.label("job", board, job)
@@ -117,33 +124,33 @@ def current_status(deployed: Deployed, probes: Probes, now: float) -> tuple[list
             else:
                 unplaced[label] = state
         volumes |= {deployed.label("volume", board, name): v for name, v in _volumes(board, at).items()}
-    listed = outputs.in_order(nodes.values())
+    listed = sort_nodes(nodes.values())
     job_plan = JobPlan(runs=runs, unplaced=unplaced, busy_blocks=_busy(listed, runs, probes))
-    fleets = {deployed.label("fleet", e, fleet) for e in deployed.estates for fleet in e.fleets}
+    fleets = {deployed.label("fleet", e, fleet) for e in deployed.fleet_components for fleet in e.fleets}
     return listed, {
-        "hourly_cost": outputs.hourly_cost(listed),
-        "fleets": outputs.fleet_outputs(fleets, listed, job_plan),
+        "hourly_cost": hourly_cost(listed),
+        "fleets": fleet_outputs(fleets, listed, job_plan),
         "volumes": volumes,
         "jobs": _jobs(job_plan),
         "events": [vars(event) for event in _events(deployed, probes)],
     }
 
 
-def worth_asking(node: Node) -> bool:
+def should_probe_for_status(node: Node) -> bool:
     return not node.bare and not status.is_leaving(node)
 
 
 def _observed(estate: DeployedFleets, node: Node, probes: Probes, now: float) -> Node:
-    if not worth_asking(node):
+    if not should_probe_for_status(node):
         return node
-    probe, timeouts = probes.get(node.uid), estate.wants.timeouts
+    probe, timeouts = probes.get(node.uid), estate.desired.timeouts
     return status.update_status(node, probe, owner=estate.owner, version="", timeouts=timeouts, now=now)
 
 
 def _job_states(
     board: DeployedJobs, at: Mapping[str, Node], probes: Probes, now: float
 ) -> Iterator[tuple[str, Run | Unplaced]]:
-    agenda = board.agenda
+    agenda = board.inputs
     # The ledger finds a fleet's env by the name that the board knows it by.
     nodes = [replace(at[n.uid], fleet=n.fleet) for n in board.job_plan.nodes if n.uid in at]
     ledger = reconcile(
@@ -176,7 +183,7 @@ def _seen_running(run: Run, at: Mapping[str, Node], probes: Probes, owner: str) 
     return any(task.active and (task.owner, task.job) == (owner, run.job) for task in tasks)
 
 
-def _volumes(board: DeployedJobs, at: Mapping[str, Node]) -> outputs.Outputs:
+def _volumes(board: DeployedJobs, at: Mapping[str, Node]) -> Outputs:
     mounts = [
         replace(mount, node=at[mount.place].name) for mount in board.job_plan.mounts if mount.place in at
     ]
@@ -184,7 +191,7 @@ def _volumes(board: DeployedJobs, at: Mapping[str, Node]) -> outputs.Outputs:
         (volume, at[place].name): name for (volume, place), name in board.devices.items() if place in at
     }
     job_plan = replace(board.job_plan, nodes=tuple(at.values()), mounts=tuple(mounts))
-    return outputs.volume_outputs(board.agenda.volumes, board.disks, job_plan, devices)
+    return volume_outputs(board.inputs.volumes, board.disks, job_plan, devices)
 
 
 def _busy(nodes: Sequence[Node], runs: Mapping[str, Run], probes: Probes) -> dict[str, int]:
@@ -197,8 +204,8 @@ def _busy(nodes: Sequence[Node], runs: Mapping[str, Run], probes: Probes) -> dic
     return {**busy, **{host.name: len(busy_blocks(host)) for host in hosts}}
 
 
-def _jobs(job_plan: JobPlan) -> outputs.Outputs:
-    jobs = outputs.job_outputs(job_plan)
+def _jobs(job_plan: JobPlan) -> Outputs:
+    jobs = job_outputs(job_plan)
     for name, run in job_plan.runs.items():
         for placement, rank in zip(jobs[name]["placements"], run.ranks, strict=True):
             placement |= {"exit_code": rank.exit_code, "ports": [vars(port) for port in rank.ports]}
@@ -206,15 +213,15 @@ def _jobs(job_plan: JobPlan) -> outputs.Outputs:
 
 
 def _events(deployed: Deployed, probes: Probes) -> list[Event]:
-    owners = {board.agenda.owner for board in deployed.boards}
+    owners = {board.inputs.owner for board in deployed.job_components}
     reports = {name: report_of(node, probes) for name, (_, node) in deployed.nodes.items()}
     events = [
         event for name, report in reports.items() if report for event in _host_events(name, report, owners)
     ]
     # A deploy only noted later what the shim has the true time of.
     known = {(event.node, event.text) for event in events}
-    for estate in deployed.estates:
-        named = (replace(e, node=deployed.node_label(estate, e.node)) for e in estate.decision.events)
+    for estate in deployed.fleet_components:
+        named = (replace(e, node=deployed.node_label(estate, e.node)) for e in estate.capacity_plan.events)
         events += [event for event in named if (event.node, event.text) not in known]
     return sorted(events, key=lambda event: event.at)
 

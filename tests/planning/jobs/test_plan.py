@@ -10,8 +10,8 @@ from gpufleet.model.nodes import Node, ProbeFailed, ProbeOk
 from gpufleet.model.runs import JobPlan
 from gpufleet.model.tasks import HostReport, MountReport, TaskReport
 from gpufleet.planning.jobs.plan import JobInputs, plan_jobs
-from gpufleet.planning.jobs.reconcile import labels
 from gpufleet.planning.jobs.snapshot import volume_states
+from gpufleet.planning.jobs.tasks import task_labels
 from tests.scheduler.build import job, mount, offer
 
 OWNER = "owner"
@@ -45,7 +45,7 @@ def decide(jobs, done=JobPlan(), disk=DISK, *, remembers=True, silent=(), ended=
     probes = {}
     for host in NODES:
         tasks = tuple(
-            TaskReport(run.task_id(n), OWNER, name, rank.share, state, labels(run, n))
+            TaskReport(run.task_id(n), OWNER, name, rank.share, state, task_labels(run, n))
             for name, run in done.runs.items()
             for state in ["done" if name in ended else "running"]
             for n, rank in enumerate(run.ranks)

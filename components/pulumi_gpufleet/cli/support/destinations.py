@@ -33,7 +33,7 @@ class Target:
         return self.node.route
 
     def connect(self) -> Transport:
-        return open_transport(self.route, self.estate.keyring, self.estate.wants.timeouts.connect)
+        return open_transport(self.route, self.estate.keyring, self.estate.desired.timeouts.connect)
 
 
 def load(stack: str | None, folder: Path | None) -> Deployed:
@@ -54,10 +54,10 @@ def find_job(deployed: Deployed, name: str, rank: int) -> Target:
         raise GpufleetError(f"Job {name} has not started" + (f": {printable(why.reason)}" if why else "."))
     if rank >= len(run.ranks):
         raise GpufleetError(f"--rank {rank}: the last rank of job {name} is {len(run.ranks) - 1}.")
-    found = deployed.node_at(board, run.ranks[rank].place, run.ranks[rank].node)
+    found = deployed.find_node(board, run.ranks[rank].place, run.ranks[rank].node)
     if found is None:
         raise GpufleetError(f"Job {name} ran on {run.ranks[rank].node}, which is gone, and its log with it.")
-    return Target(*found, job, board.agenda.owner, run.task_id(rank))
+    return Target(*found, job, board.inputs.owner, run.task_id(rank))
 
 
 def find_node_or_job(deployed: Deployed, name: str, rank: int | None) -> Target:

@@ -38,7 +38,7 @@ def _pinned(target: Target) -> Route:
     from gpufleet.hosts.ssh.keys import fingerprint
     from gpufleet.hosts.ssh.known_hosts import trust_in
     from gpufleet.model.codec import decode, encode
-    from gpufleet.planning.nodes.routes import keeping_pins
+    from gpufleet.planning.nodes.routes import with_earlier_pin
 
     route = target.route
     if all(trust_in(hop).keys for hop in (route.target, route.jump) if hop):
@@ -60,7 +60,7 @@ def _pinned(target: Target) -> Route:
         route = replace(
             route, jump=replace(route.jump, pinned_key=route.jump.pinned_key or first.jump.pinned_key)
         )
-    return keeping_pins(route, first) or route
+    return with_earlier_pin(route, first) or route
 
 
 def _keep(estate: DeployedFleets, name: str, text: str) -> Path:

@@ -12,6 +12,7 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.orders import LaunchedNode
 from gpufleet.model.runs import JobPlan
 from gpufleet.planning.capacity.provisioning import nodes_after_launch
+from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.resources.instance import InstanceArgs
 from gpufleet.resources.launch import LaunchArgs, LaunchResult
 from gpufleet.resources.offers import OffersArgs
@@ -20,7 +21,6 @@ from gpufleet.resources.schedule import ScheduleArgs
 from gpufleet.resources.support.base import Props
 from gpufleet.resources.volume import VolumeArgs
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachmentArgs
-from gpufleet.views.outputs import in_order
 from gpufleet.views.status import Deployed, DeployedFleets, DeployedJobs
 from pulumi_gpufleet.cli.support.pulumi_cli import Engine
 
@@ -82,7 +82,7 @@ class State:
             args.owner,
             args.wants,
             decision,
-            tuple(in_order(nodes)),
+            tuple(sort_nodes(nodes)),
             offers.inputs.keys,
             args.catalog,
         )
@@ -110,9 +110,9 @@ class State:
     def _owned(self, estates: list[DeployedFleets]) -> Iterator[Ref]:
         yield from self._instances
         for estate in estates:
-            yield from (node.ref for node in (*estate.nodes, *estate.decision.nodes) if node.ref)
+            yield from (node.ref for node in (*estate.nodes, *estate.capacity_plan.nodes) if node.ref)
             yield from (item.machine.ref for item in self._bought(estate.owner))
-            yield from (disk.ref for disk in estate.decision.disks.values())
+            yield from (disk.ref for disk in estate.capacity_plan.disks.values())
         for group in self._all("PlacementGroup", PlacementGroupArgs):
             yield from filter(None, [group.inputs.args.group])
         yield from (disk.ref for volume in self._volumes if (disk := volume.outputs.get("result", Disk)))
@@ -127,7 +127,7 @@ def _revealed(props: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_deployed(engine: Engine) -> Deployed:
     deployed = State(engine.export()).deployed
-    if not deployed.estates:
+    if not deployed.fleet_components:
         raise GpufleetError(
             "The stack has no gpufleet resources. Run `pulumi up`, or name another with --stack."
         )

@@ -17,7 +17,7 @@ from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.provisioning import FleetDemand
 from gpufleet.planning.capacity.refresh import fleet_progress, refresh_nodes
 from gpufleet.planning.capacity.termination import early_releases, freed_machines, slots_to_release
-from gpufleet.planning.capacity.warnings import host_errors, warnings_and_notes
+from gpufleet.planning.capacity.warnings import warnings_and_notes
 from gpufleet.planning.jobs.reconcile import Reconciliation
 from gpufleet.planning.jobs.snapshot import (
     hosts_of,
@@ -27,6 +27,7 @@ from gpufleet.planning.jobs.snapshot import (
     pending_while_hosts_unknown,
     volume_states,
 )
+from gpufleet.planning.nodes.checks import host_errors
 from gpufleet.planning.nodes.discovery import node_order
 from gpufleet.planning.nodes.status import is_leaving, record_events
 from gpufleet.planning.offers.filter import SearchOffers

@@ -11,7 +11,7 @@ from gpufleet.model.offers import Offer
 from gpufleet.model.orders import LaunchedNode, Order
 from gpufleet.model.placement import NodePool, Purchase
 from gpufleet.planning.capacity.batching import batches_of
-from gpufleet.planning.nodes.discovery import bought_as, in_fleet, node_order
+from gpufleet.planning.nodes.discovery import bought_as, node_order, with_fleet_settings
 from gpufleet.planning.nodes.routes import cloud_route
 from gpufleet.planning.offers.filter import OfferSearch
 from gpufleet.text import format_names
@@ -114,7 +114,9 @@ def check_minimum(demand: FleetDemand, pool: NodePool, purchases: Sequence[Purch
 
 
 def planned_node(purchase: Purchase, fleet: CloudFleet) -> Node:
-    return in_fleet(Node(purchase.name, fleet.name, "pending", "to be bought", offer=purchase.offer), fleet)
+    return with_fleet_settings(
+        Node(purchase.name, fleet.name, "pending", "to be bought", offer=purchase.offer), fleet
+    )
 
 
 def order_of(
@@ -170,7 +172,7 @@ def nodes_after_launch(
             reachable=True if fleet.shim else None,
             needs_shim=fleet.shim,
         )
-        nodes[node.name] = in_fleet(node, fleet)
+        nodes[node.name] = with_fleet_settings(node, fleet)
     return sorted(nodes.values(), key=node_order)
 
 

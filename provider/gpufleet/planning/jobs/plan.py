@@ -17,8 +17,8 @@ from gpufleet.planning.jobs.snapshot import (
     pending_while_hosts_unknown,
     volume_states,
 )
-from gpufleet.planning.nodes.routes import keeping_pins
-from gpufleet.planning.nodes.status import with_report
+from gpufleet.planning.nodes.routes import with_earlier_pin
+from gpufleet.planning.nodes.status import apply_report
 from gpufleet.planning.volumes.attachments import MountState
 from gpufleet.planning.volumes.zones import disk_locations
 from gpufleet.scheduler import solve
@@ -49,7 +49,7 @@ def nodes_to_probe(agenda: JobInputs, previous: JobPlan) -> tuple[list[Node], li
     for node in agenda.nodes:
         old = before.pop(node.uid, None)
         current.append(
-            replace(node, route=keeping_pins(node.route, old.route)) if old and node.machine else node
+            replace(node, route=with_earlier_pin(node.route, old.route)) if old and node.machine else node
         )
     needed = {mount.place for mount in previous.mounts}
     needed |= {rank.place for run in previous.runs.values() if not run.finished for rank in run.ranks}
@@ -107,7 +107,7 @@ def plan_jobs(agenda: JobInputs, previous: JobPlan, probes: Probes, now: float) 
 def _as_seen(node: Node, probes: Probes, owner: str) -> Node:
     probe = probes.get(node.uid)
     if isinstance(probe, ProbeOk):
-        return with_report(node, probe, owner=owner, version=probe.report.shim_version or "")
+        return apply_report(node, probe, owner=owner, version=probe.report.shim_version or "")
     if probe is None or node.stopped:
         return node
     status = "idle" if node.status == "provisioning" else node.status

@@ -1,12 +1,12 @@
 """Makes the task that a shim runs for one rank of a job."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 
 from gpufleet.model.desired import Job
 from gpufleet.model.runs import Run
-from gpufleet.model.tasks import Bind, Program, Task
-from gpufleet.planning.jobs.reconcile import labels
+from gpufleet.model.tasks import Bind, Program, Task, TaskReport
 
 FIRST_MASTER_PORT = 29500  # torchrun's default
 
@@ -27,7 +27,7 @@ def task_of(
         retry=program.retry if len(run.ranks) == 1 else None,
     )
     return Task(
-        run.task_id(number), owner, job.name, rank.share, program, labels(run, number), _hostfile(run)
+        run.task_id(number), owner, job.name, rank.share, program, task_labels(run, number), _hostfile(run)
     )
 
 
@@ -60,3 +60,19 @@ def _hostfile(run: Run) -> str:
         f"{rank.address} slots={len(rank.share.gpus)}\n" if rank.share.gpus else f"{rank.address}\n"
         for rank in run.ranks
     )
+
+
+def task_labels(run: Run, rank: int) -> dict[str, str]:
+    """What a task carries, so that its run can be rebuilt from the hosts alone."""
+    return {
+        "serial": str(run.serial),
+        "rank": str(rank),
+        "ranks": str(len(run.ranks)),
+        "fingerprint": run.fingerprint,
+        "fleet_env": run.ranks[rank].fleet_env,
+        "volumes": json.dumps(run.ranks[rank].volumes),
+    }
+
+
+def task_volumes(task: TaskReport) -> tuple[str, ...]:
+    return tuple(json.loads(task.labels["volumes"]))

@@ -82,7 +82,9 @@ def cloud_nodes(
             # The run that was to end it failed first, so it is judged afresh, and as if it held a job.
             node = replace(old, status="busy")
         node = replace(node, machine=machine, offer=offer, route=route or node.route)
-        nodes.append(in_fleet(replace(node, internal_ip=machine.private_ip), fleets.get(machine.fleet)))
+        nodes.append(
+            with_fleet_settings(replace(node, internal_ip=machine.private_ip), fleets.get(machine.fleet))
+        )
     for node in missing.values():
         assert node.machine
         nodes.append(replace(node, machine=replace(node.machine, state="terminated", reason=UNLISTED)))
@@ -106,7 +108,7 @@ def should_probe(node: Node) -> bool:
     return not node.bare and (machine is None or machine.state == "running" or machine.reason == UNLISTED)
 
 
-def in_fleet(node: Node, fleet: CloudFleet | None) -> Node:
+def with_fleet_settings(node: Node, fleet: CloudFleet | None) -> Node:
     return replace(node, blocks=fleet.blocks, cluster=fleet.cluster, bare=not fleet.shim) if fleet else node
 
 
@@ -122,3 +124,7 @@ def bought_as(machine: Machine, offers: Iterable[Offer]) -> Offer | None:
             shape = replace(offer.shape, disk_gb=machine.disk_gb or offer.shape.disk_gb)
             return replace(offer, shape=shape, zones=(machine.ref.zone,))
     return None
+
+
+def sort_nodes(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=node_order)

@@ -35,7 +35,7 @@ def with_pins(route: Route, pins: Mapping[str, str]) -> Route:
     )
 
 
-def keeping_pins(route: Route | None, first: Route | None) -> Route | None:
+def with_earlier_pin(route: Route | None, first: Route | None) -> Route | None:
     """The route to a cloud node, with the host key that an earlier route to the same machine saw."""
     if route and route.target and first and first.target and first.target.pinned_key:
         return replace(route, target=replace(route.target, pinned_key=first.target.pinned_key))

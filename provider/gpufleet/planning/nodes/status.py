@@ -33,7 +33,7 @@ def update_status(
         status = "busy" if node.status == "busy" else "idle"
         return replace(node, status=status, reason=reason, reachable=False, unreachable_since=None)
     if isinstance(probe, ProbeOk):
-        return with_report(node, probe, owner=owner, version=version)
+        return apply_report(node, probe, owner=owner, version=version)
     if machine and node.bare:
         if machine.state == "pending":
             return replace(node, status="provisioning", reason="booting")
@@ -47,7 +47,7 @@ def update_status(
     return node
 
 
-def with_report(node: Node, answer: ProbeOk, *, owner: str, version: str) -> Node:
+def apply_report(node: Node, answer: ProbeOk, *, owner: str, version: str) -> Node:
     report = answer.report
     shortfall = node.offer and gpu_shortfall(node.offer.shape, report.facts.shape)
     registered = holder(owner, node.name) in report.holders

@@ -25,7 +25,7 @@ def tagged_disk(name: str, listed: Sequence[Disk]) -> Disk | None:
     return disks[0] if disks else None
 
 
-def with_holders(name: str, disk: Disk, nodes: Sequence[Node], probes: Probes, owner: str) -> Disk:
+def with_disk_users(name: str, disk: Disk, nodes: Sequence[Node], probes: Probes, owner: str) -> Disk:
     # Azure gives one id back in varying letter case.
     ours = {node.machine.ref.id.lower() for node in nodes if node.machine and not node.bare}
     strangers = [

@@ -13,7 +13,7 @@ from gpufleet.model.desired import DesiredState, Volume
 from gpufleet.model.nodes import Node, ProbeFailed, Probes
 from gpufleet.parallel import in_parallel
 from gpufleet.planning.nodes import discovery
-from gpufleet.planning.volumes.discovery import can_be_looked_up, tagged_disk, with_holders
+from gpufleet.planning.volumes.discovery import can_be_looked_up, tagged_disk, with_disk_users
 from gpufleet.resources.volume import declare_volumes
 
 
@@ -48,7 +48,7 @@ def observe(
         nodes=tuple(nodes),
         probes=probes,
         impaired=_impaired(nodes, probes, clouds, clock),
-        disks={name: with_holders(name, disk, nodes, probes, owner) for name, disk in disks.items()},
+        disks={name: with_disk_users(name, disk, nodes, probes, owner) for name, disk in disks.items()},
         shim_version=version,
     )
 

@@ -15,8 +15,8 @@ from gpufleet.model.access import Keyring, Route
 from gpufleet.model.cloud import Account, Ref
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Node, ProbeOk
-from gpufleet.planning.capacity.warnings import unlisted_error
-from gpufleet.planning.jobs.reconcile import volumes_of
+from gpufleet.planning.jobs.tasks import task_volumes
+from gpufleet.planning.nodes.checks import unlisted_error
 from gpufleet.resources.declared import declare, is_declared
 from gpufleet.resources.support.base import log
 from gpufleet.resources.support.session import cloud_of, find_machine, login_only
@@ -94,7 +94,7 @@ def release_volume(address: NodeHandle, keys: Keyring, volume: str, disk: Ref | 
             with connect_shim(address, keys) as shim:
                 tasks = [task for task in shim.observe().tasks if task.owner == address.owner and task.active]
                 answered = True
-                shim.stop(address.owner, [task.id for task in tasks if volume in volumes_of(task)])
+                shim.stop(address.owner, [task.id for task in tasks if volume in task_volumes(task)])
                 shim.unmount(address.owner, volume)
     except HostError as error:
         if disk and not is_attached(cloud, disk, address.machine, SYSTEM_CLOCK):
