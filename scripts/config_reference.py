@@ -235,7 +235,7 @@ A fleet with no `resources` has no minimums. Otherwise, and for every job, these
 |---|---|
 | A file | {yaml_file.MOST_BYTES >> 20} MiB, and one YAML document |
 | A file with its aliases expanded | {yaml_file.MOST_VALUES:,} values and {yaml_file.MOST_CHARACTERS >> 20} MiB |
-| Nesting | {yaml_file.DEEPEST} levels |
+| Nesting | {yaml_file.MAX_DEPTH} levels |
 | `nodes` | {MOST_NODES:,} |
 """  # noqa: E501
 

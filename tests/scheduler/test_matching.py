@@ -4,7 +4,7 @@ import pytest
 
 from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.requirements import Filters, Requirements, Span
-from gpufleet.scheduler.matching import Mismatch, describe_tally, place_mismatch, shape_mismatch
+from gpufleet.scheduler.matching import Mismatch, describe_tally, filters_mismatch, shape_mismatch
 from tests.scheduler.build import GB, shape
 
 
@@ -96,14 +96,14 @@ OWN = {"backend": "remote", "region": None, "zones": None, "instance_type": None
     ],
 )
 def test_places(filters, in_a_cloud, on_our_own):
-    assert kind(place_mismatch(filters, **CLOUD, spot=False, reservation=None)) == in_a_cloud
-    assert kind(place_mismatch(filters, **OWN, spot=False, reservation=None)) == on_our_own
+    assert kind(filters_mismatch(filters, **CLOUD, spot=False, reservation=None)) == in_a_cloud
+    assert kind(filters_mismatch(filters, **OWN, spot=False, reservation=None)) == on_our_own
 
 
 def test_zones_that_are_not_known_yet_are_any():
     offline = {**CLOUD, "zones": None, "spot": False, "reservation": None}
-    assert place_mismatch(Filters(zones=("east-b",)), **offline) is None
-    assert kind(place_mismatch(Filters(zones=()), **offline)) == "zone"
+    assert filters_mismatch(Filters(zones=("east-b",)), **offline) is None
+    assert kind(filters_mismatch(Filters(zones=()), **offline)) == "zone"
 
 
 def test_a_tally_is_in_order_of_count_and_agrees_in_number():

@@ -122,13 +122,15 @@ def _requirements(gpu: str | None) -> Requirements:
     from pydantic import ValidationError
 
     from gpufleet.convert import requirements_of
-    from gpufleet.spec.diagnostics import notes_of
+    from gpufleet.spec.diagnostics import diagnostics_of
     from gpufleet.spec.resources import GpuSpec, ResourcesSpec
 
     try:
         resources = ResourcesSpec.model_construct(gpu=GpuSpec.model_validate(gpu))
     except ValidationError as failure:
-        raise typer.BadParameter("; ".join(map(str, notes_of(failure))), param_hint="--gpu") from failure
+        raise typer.BadParameter(
+            "; ".join(map(str, diagnostics_of(failure))), param_hint="--gpu"
+        ) from failure
     for note in resources.advice():
         typer.echo(f"warning: --gpu {note.text}", err=True)
     return replace(requirements_of(resources), cpus=Span(), memory_mib=Span())

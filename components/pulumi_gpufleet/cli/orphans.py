@@ -11,7 +11,7 @@ import typer
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Disk, Machine
-from gpufleet.spec.diagnostics import shown
+from gpufleet.spec.diagnostics import format_value
 from gpufleet.text import dollars
 from gpufleet.views.orphans import CloudResource, kind_of
 from pulumi_gpufleet.cli.support import terminal
@@ -128,7 +128,7 @@ def _chosen(found: Sequence[CloudResource], volumes: Sequence[str]) -> list[Clou
     for volume in volumes:
         if volume not in disks:
             raise GpufleetError(
-                f"--volume {shown(volume)} is not among the orphans. Copy its id from the list."
+                f"--volume {format_value(volume)} is not among the orphans. Copy its id from the list."
             )
         if disks[volume].retained:
             raise GpufleetError(f"--volume {volume} is retained. Only the cloud's own tools delete it.")

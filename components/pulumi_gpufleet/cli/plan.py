@@ -12,7 +12,13 @@ import typer
 from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.catalog.source import OfferSource
 from gpufleet.convert import desired_state_of
-from gpufleet.convert.inventory import EXAMPLE, Inventory, parse_inventory, supposed_nodes, without_stood_for
+from gpufleet.convert.inventory import (
+    EXAMPLE,
+    Inventory,
+    inventory_nodes,
+    parse_inventory,
+    without_inventory_fleets,
+)
 from gpufleet.errors import GpufleetError
 from gpufleet.model.desired import DesiredState
 from gpufleet.model.hardware import HostFacts
@@ -20,7 +26,7 @@ from gpufleet.model.nodes import Node
 from gpufleet.planning.jobs.plan import unschedulable_errors
 from gpufleet.planning.nodes.discovery import own_nodes
 from gpufleet.spec import load_stack_file
-from gpufleet.spec.diagnostics import shown
+from gpufleet.spec.diagnostics import format_value
 from gpufleet.text import dollars
 from gpufleet.views.offline_plan import OfflinePlan, plan_offline
 from pulumi_gpufleet.cli.support import terminal
@@ -63,8 +69,8 @@ def command(
 def _plan(stack_file: Path, inventory: Inventory) -> OfflinePlan:
     spec = load_stack_file(stack_file, other_fleets=inventory.fleets)
     wants = desired_state_of(spec)
-    hosts = supposed_nodes(inventory, wants)
-    wants = without_stood_for(wants, inventory)
+    hosts = inventory_nodes(inventory, wants)
+    wants = without_inventory_fleets(wants, inventory)
     for warning in (*spec.warnings, *_guesses(wants)):
         terminal.warn(warning)
     hosts += _own_hosts(wants)
@@ -111,7 +117,9 @@ def _read_inventory(path: Path) -> Inventory:
     def unique(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
             key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise GpufleetError(f"{path}: {shown(found.get('name'))} has {shown(key)} twice. Remove one.")
+            raise GpufleetError(
+                f"{path}: {format_value(found.get('name'))} has {format_value(key)} twice. Remove one."
+            )
         return found
 
     try:

@@ -11,7 +11,7 @@ import pulumi
 from gpufleet.errors import GpufleetError
 from gpufleet.resources.support.base import Resource, unpack
 from gpufleet.spec.unknown import UNKNOWN
-from gpufleet.spec.yaml_file import DEEPEST
+from gpufleet.spec.yaml_file import MAX_DEPTH
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Resource)
@@ -32,7 +32,7 @@ def in_background(work: Coroutine[Any, Any, T], source: pulumi.Resource) -> pulu
     return pulumi.Output({source}, reported(), constant(True), constant(False))
 
 
-async def resolved(value: Any, sources: set[pulumi.Resource], room: int = DEEPEST) -> Any:
+async def resolved(value: Any, sources: set[pulumi.Resource], room: int = MAX_DEPTH) -> Any:
     """Plain data, with UNKNOWN for what a preview can't know. `sources` gains the resources behind it."""
     if isinstance(value, pulumi.Output):
         sources |= await value.resources()

@@ -14,7 +14,7 @@ from gpufleet.model.nodes import Node
 from gpufleet.scheduler.blocks import block_count
 from gpufleet.spec import parsers, resources
 from gpufleet.spec.base import Section
-from gpufleet.spec.diagnostics import Diagnostic, SpecError, notes_of, shown
+from gpufleet.spec.diagnostics import Diagnostic, SpecError, diagnostics_of, format_value
 from gpufleet.spec.parsers import choice, form, whole_form
 
 DEFAULT_FLEET = "inventory"
@@ -75,7 +75,7 @@ class Inventory:
 
 def parse_inventory(document: Any, label: str) -> Inventory:
     if not isinstance(document, list):
-        raise SpecError([f"{label}the file holds {shown(document)}, not a list. Write [{EXAMPLE}]."])
+        raise SpecError([f"{label}the file holds {format_value(document)}, not a list. Write [{EXAMPLE}]."])
     if len(document) > parsers.MOST_NODES:
         raise SpecError([f"{label}it lists {len(document):,} hosts. List at most {parsers.MOST_NODES:,}."])
     entries: list[_HostEntry] = []
@@ -85,14 +85,14 @@ def parse_inventory(document: Any, label: str) -> Inventory:
             entries.append(_HostEntry.model_validate(item))
         except ValidationError as failure:
             name = item.get("name") if isinstance(item, dict) else None
-            faults += [f"{label}{_entry(index, name)}: {note}" for note in notes_of(failure)]
+            faults += [f"{label}{_entry(index, name)}: {note}" for note in diagnostics_of(failure)]
         if len(faults) > MOST_FAULTS:
             break
     _refuse(faults)
     return Inventory(label, tuple(entries))
 
 
-def supposed_nodes(inventory: Inventory, wants: DesiredState) -> list[Node]:
+def inventory_nodes(inventory: Inventory, wants: DesiredState) -> list[Node]:
     """An entry in one of the stack's own fleets takes that fleet's `blocks` and `placement` as defaults."""
     own = {fleet.name: fleet for fleet in wants.host_fleets}
     clusters = {fleet.name for fleet in wants.host_fleets if fleet.cluster}
@@ -123,7 +123,7 @@ def supposed_nodes(inventory: Inventory, wants: DesiredState) -> list[Node]:
     return nodes
 
 
-def without_stood_for(wants: DesiredState, inventory: Inventory) -> DesiredState:
+def without_inventory_fleets(wants: DesiredState, inventory: Inventory) -> DesiredState:
     """Entries that name one of the stack's own fleets stand for all of its hosts."""
     named = inventory.fleets
     return replace(wants, host_fleets=tuple(fleet for fleet in wants.host_fleets if fleet.name not in named))
@@ -158,7 +158,7 @@ def _notes(entry: _HostEntry, node: Node, bought: set[str], numbered: set[str]) 
 
 
 def _entry(index: int, name: Any) -> str:
-    return f"entry {index + 1}" + (f" ({shown(name)})" if isinstance(name, str) else "")
+    return f"entry {index + 1}" + (f" ({format_value(name)})" if isinstance(name, str) else "")
 
 
 def _refuse(faults: Sequence[str]) -> None:

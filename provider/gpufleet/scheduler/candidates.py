@@ -11,7 +11,7 @@ from gpufleet.model.offers import Offer
 from gpufleet.model.placement import Host, NodePool, Problem, VolumeState
 from gpufleet.model.requirements import Filters
 from gpufleet.scheduler.blocks import block_count, busy_blocks, divisible, is_tpu
-from gpufleet.scheduler.matching import Mismatch, compute_capability, place_mismatch
+from gpufleet.scheduler.matching import Mismatch, compute_capability, filters_mismatch
 from gpufleet.spec.unknown import is_unknown
 
 # An offer's zone while it makes no difference: any zone that no job or volume names.
@@ -55,9 +55,9 @@ def name_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name
 
 
-def filter_mismatch(filters: Filters, site: Site) -> Mismatch | None:
+def candidate_mismatch(filters: Filters, site: Site) -> Mismatch | None:
     offer = site.offer
-    return place_mismatch(
+    return filters_mismatch(
         filters,
         backend=site.backend,
         region=site.region,
@@ -194,7 +194,7 @@ class _Sorter:
         unsettled = (site.backend, site.region) in self._unsettled
         shared_zone = f"{site.region}/{site.zone}" if unsettled else None
         answers = (
-            *(filter_mismatch(filters, site) for filters in self._filters),
+            *(candidate_mismatch(filters, site) for filters in self._filters),
             *(volume_obstacle(place, site) for place in self._places),
         )
         key = (site.fleet, number, cluster, state, shared_zone, answers)

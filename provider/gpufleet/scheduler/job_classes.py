@@ -9,7 +9,7 @@ from gpufleet.model.placement import Problem
 from gpufleet.model.requirements import Filters
 from gpufleet.scheduler import volumes
 from gpufleet.scheduler.blocks import blocks_needed
-from gpufleet.scheduler.candidates import Lot, filter_mismatch, name_order
+from gpufleet.scheduler.candidates import Lot, candidate_mismatch, name_order
 from gpufleet.scheduler.matching import Mismatch
 
 
@@ -44,7 +44,7 @@ class Need:
             return Mismatch("fleet", "are in another fleet")
         if lot.pool and not lot.pool.runs_jobs:
             return Mismatch("shim", "are for a fleet with `shim: false`")
-        if self._filtered and (mismatch := filter_mismatch(job.filters, site)):
+        if self._filtered and (mismatch := candidate_mismatch(job.filters, site)):
             return mismatch
         if job.volumes and (mismatch := volumes.reach_mismatch(job, rank, site, self._volumes)):
             return mismatch

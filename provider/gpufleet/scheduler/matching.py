@@ -41,7 +41,7 @@ class Mismatch:
     wording: str  # follows a plural count, and starts with its verb: "have the wrong GPU"
     hint: str = ""  # what to write, where a default or an exact size is the cause
 
-    def counted(self, count: int) -> str:
+    def describe(self, count: int) -> str:
         verb, _, rest = self.wording.partition(" ")
         if count == 1:
             verb = _SINGULAR.get(verb, verb + "s")
@@ -55,7 +55,7 @@ def describe_tally(total: int, noun: str, counts: Mapping[Mismatch, int]) -> str
     if not commonest:
         return f"{total or 'no'} {noun}"
     hints = "; ".join(dict.fromkeys(reason.hint for reason in commonest if reason.hint))
-    text = f"{total} {noun}: " + ", ".join(reason.counted(counts[reason]) for reason in commonest)
+    text = f"{total} {noun}: " + ", ".join(reason.describe(counts[reason]) for reason in commonest)
     return f"{text} ({hints})" if hints else text
 
 
@@ -151,7 +151,7 @@ def _outside(
     return Mismatch(kind, f"have too {amount} {thing}", hint)
 
 
-def place_mismatch(
+def filters_mismatch(
     filters: Filters,
     *,
     backend: str,

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, GetPydanticSchema, ValidatorFunctionWrapHa
 
 from gpufleet.spec import parsers
 from gpufleet.spec.base import Section, key
-from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, shown, suggest
+from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, format_value, suggest
 from gpufleet.spec.parsers import Flag, Id, Ids, Tags, Text, Words, form
 from gpufleet.spec.ssh import JumpSpec, User
 from gpufleet.spec.unknown import is_unknown
@@ -113,7 +113,7 @@ class BackendSpec(Section):
             for region in self.regions or ():
                 if region not in networks:
                     yield Diagnostic(
-                        "network", f"has no entry for {shown(region)}. Add one, or drop that region."
+                        "network", f"has no entry for {format_value(region)}. Add one, or drop that region."
                     )
         elif len(set(self.regions or ())) != 1 and not regions_pending:
             yield Diagnostic(

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from gpufleet.spec.diagnostics import Diagnostic, shown, suggest
+from gpufleet.spec.diagnostics import Diagnostic, format_value, suggest
 from gpufleet.spec.job_parts import name_for_rank
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.login import Login
@@ -33,7 +33,7 @@ def _not_declared(section: str, name: str, known: frozenset[str]) -> str:
         advice = f"Run: pulumi config set --secret --path gpufleet:secrets.{name}"
     near = [other for other in known if other.lower() == name.lower()]
     hint = f"Did you mean {near[0]}?" if near else suggest(name, known, advice)
-    return f"{shown(name)} is not one of the stack's {section}. {hint}"
+    return f"{format_value(name)} is not one of the stack's {section}. {hint}"
 
 
 def cross_check(spec: StackSpec, declared: Declared, cloud_fleets: Container[str]) -> Iterator[Diagnostic]:
@@ -49,7 +49,7 @@ def cross_check(spec: StackSpec, declared: Declared, cloud_fleets: Container[str
             and volume.region not in backend.regions
             and not is_unknown(volume.region)
         ):
-            text = f"{shown(volume.region)} is not in backends.{volume.backend}.regions. Add it there."
+            text = f"{format_value(volume.region)} is not in backends.{volume.backend}.regions. Add it there."
             yield Diagnostic(origin.key("region"), text)
     for name, job in spec.jobs.items():
         yield from _job_names(job, spec.origins["jobs", name], declared)

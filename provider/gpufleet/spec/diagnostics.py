@@ -70,7 +70,7 @@ def join_path(parent: str, key: str) -> str:
     return parent + key if not parent or not key or parent[-1] == " " or key[0] == "[" else f"{parent}.{key}"
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     """Containers are never spelled out, since a misplaced one can hold secrets."""
     if isinstance(value, Mapping):
         return "a map"
@@ -87,11 +87,13 @@ def shown(value: Any) -> str:
     return text if len(text) <= _LONGEST_SHOWN else f'{text[:_LONGEST_SHOWN]}..."'
 
 
-def shown_key(key: object) -> str:
+def format_key(key: object) -> str:
     text = str(key)
     if re.fullmatch(r"(gpufleet:)?[\w./*-]{1,80}", text):
         return text
-    return shown(re.sub(r"(?s)([=:]).*", r"\1...", text))  # NAME=value and name:value may hold a secret
+    return format_value(
+        re.sub(r"(?s)([=:]).*", r"\1...", text)
+    )  # NAME=value and name:value may hold a secret
 
 
 def suggest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
@@ -108,17 +110,17 @@ def caused_by_unknown(error: ErrorDetails) -> bool:
     return not worded and not isinstance(error["input"], Mapping) and holds_unknown(error["input"])
 
 
-def notes_of(failure: ValidationError, *, secret: bool = False) -> Iterator[Diagnostic]:
+def diagnostics_of(failure: ValidationError, *, secret: bool = False) -> Iterator[Diagnostic]:
     for error in failure.errors(include_url=False):
         if caused_by_unknown(error):
             continue
         path = ""
         for step in error["loc"]:
             if step not in (ANY_REGION, "[key]"):
-                path = join_path(path, f"[{step}]" if isinstance(step, int) else shown_key(step))
+                path = join_path(path, f"[{step}]" if isinstance(step, int) else format_key(step))
         cause, value = error.get("ctx", {}).get("error"), error["input"]
         hidden = (secret or not _SECRET_KEYS.isdisjoint(error["loc"])) and not isinstance(value, dict | list)
-        subject = "the value" if hidden else shown(value)
+        subject = "the value" if hidden else format_value(value)
         if isinstance(cause, Faults):
             yield from (note.under(path) for note in cause.notes)
         elif isinstance(value, Refused):

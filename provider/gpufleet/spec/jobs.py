@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from gpufleet.spec import parsers
 from gpufleet.spec.backends import OWN_HOSTS
 from gpufleet.spec.base import key
-from gpufleet.spec.diagnostics import Diagnostic, shown, warning
+from gpufleet.spec.diagnostics import Diagnostic, format_value, warning
 from gpufleet.spec.job_parts import (
     FileSpec,
     FleetRef,
@@ -140,7 +140,7 @@ class JobSpec(ProvisioningSpec):
                     yield warning(name, "is ignored. The job has no image, so it runs as a process.")
         elif "python" in written:
             yield Diagnostic(
-                "python", f"{shown(written['python'])} is given together with image. Keep the image."
+                "python", f"{format_value(written['python'])} is given together with image. Keep the image."
             )
         if len(self.repos) > 1:
             yield Diagnostic(
@@ -175,7 +175,7 @@ class JobSpec(ProvisioningSpec):
         for index, fleet in enumerate(self.fleets or ()):
             if fleet.project:
                 yield warning(
-                    f"fleets[{index}]", f"the project {shown(fleet.project)} is ignored. Remove it."
+                    f"fleets[{index}]", f"the project {format_value(fleet.project)} is ignored. Remove it."
                 )
         if self.instances == ():
             yield Diagnostic("instances", "is an empty list. Name a node, or remove the key.")
@@ -190,5 +190,7 @@ def _repeats(path: str, what: str, values: Iterable[object]) -> Iterator[Diagnos
     seen = set()
     for index, value in enumerate(values):
         if value in seen and value is not None and not holds_unknown(value):
-            yield Diagnostic(f"{path}[{index}]", f"repeats the {what} {shown(value)}. Remove or change one.")
+            yield Diagnostic(
+                f"{path}[{index}]", f"repeats the {what} {format_value(value)}. Remove or change one."
+            )
         seen.add(value)

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet.spec.cross_checks import credentials
-from gpufleet.spec.diagnostics import Diagnostic, SpecError, shown_key, suggest, warning
+from gpufleet.spec.diagnostics import Diagnostic, SpecError, format_key, suggest, warning
 from gpufleet.spec.reader import Reader
 from gpufleet.spec.stack import StackKeys, StackSpec
 from gpufleet.spec.unknown import UNKNOWN, is_unknown
-from gpufleet.spec.yaml_file import DEEPEST, read_yaml
+from gpufleet.spec.yaml_file import MAX_DEPTH, read_yaml
 
 PREFIX = "gpufleet:"
 PULUMI_KEYS = ("config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment")
@@ -20,7 +20,9 @@ _FREE_TEXT_KEYS = ("env", "secrets", "tags", "commands", "registry_auth")
 def parse_stack(config: Mapping[str, Any], base_dir: Path, *, other_fleets: Iterable[str] = ()) -> StackSpec:
     """`config` has no `gpufleet:` prefixes. Jobs may also name `other_fleets`, such as an inventory's."""
     if _too_deep(config):
-        raise SpecError([f"values are nested more than {DEEPEST} deep. Check the brackets and indentation."])
+        raise SpecError(
+            [f"values are nested more than {MAX_DEPTH} deep. Check the brackets and indentation."]
+        )
     reader = Reader(base_dir)
     reader.read_stack(config)
     return _sound(reader, reader.finish(other_fleets=other_fleets))
@@ -63,7 +65,7 @@ def _sound(reader: Reader, spec: StackSpec) -> StackSpec:
     return spec
 
 
-def _too_deep(value: Any, room: int = DEEPEST) -> bool:
+def _too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
     if isinstance(value, str) or not isinstance(value, Mapping | list | tuple):
         return False
     return not room or any(
@@ -76,7 +78,7 @@ def _read_as_pulumi(reader: Reader, path: Path, label: str) -> Any:
         names = [name.removeprefix(PREFIX) for name in keys if isinstance(name, str)]
         if any(name in _FREE_TEXT_KEYS for name in names):
             text = "Pulumi reads this value as a number, date or switch, and changes its spelling. Quote it."
-            reader.warnings.append(f"{label}line {line}: {'.'.join(map(shown_key, names[1:]))}: {text}")
+            reader.warnings.append(f"{label}line {line}: {'.'.join(map(format_key, names[1:]))}: {text}")
         return value
 
     content, faults = read_yaml(path, label, as_pulumi_reads)
@@ -106,14 +108,14 @@ def _misplaced_keys(content: dict[str, Any]) -> Iterator[Diagnostic]:
     for name in content:
         if name.removeprefix(PREFIX) in StackKeys.model_fields or name.startswith(PREFIX):
             yield Diagnostic(
-                shown_key(name),
+                format_key(name),
                 f"is outside `config:`. Indent it there as {PREFIX}{name.removeprefix(PREFIX)}.",
             )
         elif name not in PULUMI_KEYS and "config" not in content:
             advice = suggest(
                 name, PULUMI_KEYS, "Give the Pulumi.<stack>.yaml that has `config:` at its top level."
             )
-            yield Diagnostic(shown_key(name), f"is not a key of a stack file. {advice}")
+            yield Diagnostic(format_key(name), f"is not a key of a stack file. {advice}")
 
 
 def _unprefixed_keys(config: dict[str, Any]) -> Iterator[Diagnostic]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, GetPydanticSchema, PlainValidator, WithJsonSchema
 
-from gpufleet.spec.diagnostics import Diagnostic, Faults, shown, shown_key, suggest
+from gpufleet.spec.diagnostics import Diagnostic, Faults, format_key, format_value, suggest
 from gpufleet.spec.unknown import is_unknown
 
 SCALAR = {"type": ["string", "number", "boolean"]}
@@ -135,7 +135,9 @@ def limit_form(default: int | None, *, never: str = "off") -> GetPydanticSchema:
 
 def only_keys(value: Mapping[Any, Any], *names: str) -> None:
     if strays := [str(name) for name in value if name not in names]:
-        raise Faults([Diagnostic(shown_key(name), f"unknown key. {suggest(name, names)}") for name in strays])
+        raise Faults(
+            [Diagnostic(format_key(name), f"unknown key. {suggest(name, names)}") for name in strays]
+        )
 
 
 def part(value: Mapping[str, Any], name: str, parse: Callable[[Any], int]) -> int | None:
@@ -144,7 +146,7 @@ def part(value: Mapping[str, Any], name: str, parse: Callable[[Any], int]) -> in
     try:
         return None if item is None or is_unknown(item) else parse(item)
     except ValueError as error:
-        raise Faults([Diagnostic(name, f"{shown(item)} {error}")]) from None
+        raise Faults([Diagnostic(name, f"{format_value(item)} {error}")]) from None
 
 
 def range_of(value: Any, bound: Callable[[Any], int], examples: str) -> Range:
@@ -222,7 +224,7 @@ def _tags(value: Any) -> dict[str, str]:
     for tag, item in value.items():
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,60}", str(tag)):
             notes.append(
-                Diagnostic(shown_key(tag), "is not a tag's name. Use 1 to 60 letters, digits, _ or -.")
+                Diagnostic(format_key(tag), "is not a tag's name. Use 1 to 60 letters, digits, _ or -.")
             )
         elif str(tag).lower().startswith("gpufleet-"):
             notes.append(
@@ -232,7 +234,7 @@ def _tags(value: Any) -> dict[str, str]:
             isinstance(item, str | int | float) and re.fullmatch(r"[A-Za-z0-9 .:/=_+@-]{0,256}", text(item))
         ):
             advice = "Use up to 256 letters, digits, spaces or . : / = _ - + @"
-            notes.append(Diagnostic(str(tag), f"{shown(item)} is not a tag's value. {advice}"))
+            notes.append(Diagnostic(str(tag), f"{format_value(item)} is not a tag's value. {advice}"))
     if notes:
         raise Faults(notes)
     return {str(tag): text(value[tag]) for tag in sorted(value, key=str)}

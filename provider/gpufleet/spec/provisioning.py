@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 from gpufleet.spec import parsers
 from gpufleet.spec.backends import CLOUDS, BackendName, lacking_advice
 from gpufleet.spec.base import Section, key
-from gpufleet.spec.diagnostics import Diagnostic, shown
+from gpufleet.spec.diagnostics import Diagnostic, format_value
 from gpufleet.spec.parsers import MANY, OR_ONE, Duration, Name, Price, Words, choice
 from gpufleet.spec.resources import ResourcesSpec
 
@@ -67,7 +67,7 @@ class ProvisioningSpec(Section):
         for name in self.backends or ():
             if name not in supported:
                 advice = "The others are used." if supported else lacking_advice()
-                text = f"{shown(name)} is a backend that gpufleet does not support here. {advice}"
+                text = f"{format_value(name)} is a backend that gpufleet does not support here. {advice}"
                 yield Diagnostic("backends", text, fatal=not supported)
         if self.reservation == ():
             yield Diagnostic("reservation", "is an empty list. Name a reservation, or remove the key.")

@@ -14,7 +14,15 @@ from gpufleet.spec import parsers
 from gpufleet.spec.backends import CLOUDS, cloud_name
 from gpufleet.spec.base import PREVIEW, Section
 from gpufleet.spec.cross_checks import Declared, cross_check, repeated_hosts
-from gpufleet.spec.diagnostics import Diagnostic, SpecError, notes_of, shown, shown_key, suggest, warning
+from gpufleet.spec.diagnostics import (
+    Diagnostic,
+    SpecError,
+    diagnostics_of,
+    format_key,
+    format_value,
+    suggest,
+    warning,
+)
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.stack import Origin, StackKeys, StackSpec, TimeoutsSpec
@@ -61,7 +69,7 @@ class Reader:
             entries = getattr(self._keys, section) or {}
             for name in sorted(entries, key=str):
                 self._add(
-                    section, name, entries[name], Origin(f"{section}.{shown_key(name)}", self.top.folder)
+                    section, name, entries[name], Origin(f"{section}.{format_key(name)}", self.top.folder)
                 )
         for include in self._keys.include:
             self.include(self.top.path(include), f"{include}: ")
@@ -93,28 +101,26 @@ class Reader:
         if kind is None:
             text = "is missing. Add `type: fleet`, `type: volume` or `type: task` at the top level."
         elif kind in _OTHER_DSTACK_TYPES:
-            text = (
-                f"{shown(kind)} is a dstack type that gpufleet does not support. Use fleet, volume or task."
-            )
+            text = f"{format_value(kind)} is a dstack type that gpufleet does not support. Use fleet, volume or task."
         else:
-            text = f"{shown(kind)} is not a type of file. {suggest(kind, _SECTION_OF_TYPE)}"
+            text = f"{format_value(kind)} is not a type of file. {suggest(kind, _SECTION_OF_TYPE)}"
         self.note([Diagnostic("type", text)], label)
 
     def _add(self, section: str, key: Any, value: Any, origin: Origin, name_key: str = "") -> None:
         try:
             name = cloud_name(key) if section == "backends" else parsers.name(key)
         except ValueError as error:
-            self.note([Diagnostic(name_key, f"{shown(key)} {error}")], origin.where)
+            self.note([Diagnostic(name_key, f"{format_value(key)} {error}")], origin.where)
             name = str(key)
         model = CLOUDS.get(name) if section == "backends" else ENTRY_MODELS[section]
         value = {} if value is None else value
         entry = self._validate(model, value, origin.where) if model else None
         if (first := self._origins.setdefault((section, name), origin)) is not origin:
-            text = f"{shown(name)} is already declared at {first.where.rstrip(': ')}. Rename or remove one."
+            text = f"{format_value(name)} is already declared at {first.where.rstrip(': ')}. Rename or remove one."
             self.note([Diagnostic(name_key, text)], origin.where)
         elif entry:
             if getattr(entry, "name", None) not in (None, name):
-                text = f"{shown(value['name'])} differs from the key {name}. Remove it."
+                text = f"{format_value(value['name'])} differs from the key {name}. Remove it."
                 self.note([Diagnostic("name", text)], origin.where)
             self._keep(section, name, entry, value)
 
@@ -134,7 +140,7 @@ class Reader:
         try:
             entry = model.model_validate(value, context=context)
         except ValidationError as failure:
-            self.note(sorted(notes_of(failure), key=_in_key_order), where)
+            self.note(sorted(diagnostics_of(failure), key=_in_key_order), where)
             if not isinstance(value, Mapping):
                 return None
             faulty = {error["loc"][0] for error in failure.errors() if error["loc"]}

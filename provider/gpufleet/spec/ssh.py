@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from gpufleet.spec import parsers
 from gpufleet.spec.base import Section, key
-from gpufleet.spec.diagnostics import Diagnostic, shown
+from gpufleet.spec.diagnostics import Diagnostic, format_value
 from gpufleet.spec.parsers import MANY, OR_ONE, Blocks, LocalPath, PortNumber, form
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.spec.variables import references, template
@@ -133,11 +133,11 @@ class SshConfig(Credentials):
         addressed: dict[str, int] = {}
         for index, host in enumerate(self.hosts):
             if host.internal_ip and (first := addressed.setdefault(host.internal_ip, index)) != index:
-                text = f"{shown(host.internal_ip)} is also that of hosts[{first}]. Give each host its own."
+                text = f"{format_value(host.internal_ip)} is also that of hosts[{first}]. Give each host its own."
                 yield Diagnostic(f"hosts[{index}].internal_ip", text)
         if addressed and self.network:
             yield Diagnostic(
-                "network", f"{shown(self.network)} is given together with internal_ip. Keep one."
+                "network", f"{format_value(self.network)} is given together with internal_ip. Keep one."
             )
         elif addressed and all_known:
             for index, host in enumerate(self.hosts):

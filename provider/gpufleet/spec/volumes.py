@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from gpufleet.spec.backends import CloudName
 from gpufleet.spec.base import Section, key
-from gpufleet.spec.diagnostics import Diagnostic, shown, warning
+from gpufleet.spec.diagnostics import Diagnostic, format_value, warning
 from gpufleet.spec.parsers import Flag, Id, Name, Size, Tags, Word, limit_form, whole_form
 
 _CREATION_KEYS = ("size", "iops", "encrypted", "tags")
@@ -48,9 +48,11 @@ class VolumeSpec(Section):
                 "size", "is required for a new volume. Add it, or give the volume_id of an existing one."
             )
         if self.size is not None and self.size < 1024:
-            yield Diagnostic("size", f"{shown(written['size'])} is less than 1GB. Write a larger size.")
+            yield Diagnostic(
+                "size", f"{format_value(written['size'])} is less than 1GB. Write a larger size."
+            )
         if self.auto_cleanup_duration:
-            value = shown(written["auto_cleanup_duration"])
+            value = format_value(written["auto_cleanup_duration"])
             advice = (
                 "Nothing deletes an unused volume: remove the key, and drop the volume when done with it."
             )

@@ -14,12 +14,12 @@ from typing import Any
 import yaml
 
 from gpufleet.spec import parsers
-from gpufleet.spec.diagnostics import SpecError, shown_key
+from gpufleet.spec.diagnostics import SpecError, format_key
 
 MOST_BYTES = 8 * 1024**2
 MOST_VALUES = 1_000_000  # with aliases expanded
 MOST_CHARACTERS = 64 * 1024**2  # likewise
-DEEPEST = 32
+MAX_DEPTH = 32
 
 # Called for a plain scalar that Pulumi would not hand over as written, with the keys above it, its line, its
 # text and Pulumi's value. It returns the value to use.
@@ -108,9 +108,9 @@ class _Builder:
         if self.values > MOST_VALUES or self.characters > MOST_CHARACTERS:
             limit = f"{MOST_VALUES:,} values or {MOST_CHARACTERS >> 20} MiB"
             raise self.refuse(f"the file holds more than {limit}, with its aliases expanded. Split it.")
-        if len(self.open) + height > DEEPEST:
+        if len(self.open) + height > MAX_DEPTH:
             raise self.refuse(
-                f"values are nested more than {DEEPEST} deep. Check the brackets and indentation."
+                f"values are nested more than {MAX_DEPTH} deep. Check the brackets and indentation."
             )
 
     def _scalar(self, event: Any) -> None:
@@ -187,7 +187,7 @@ class _Builder:
             else parsers.text(value)
         )
         if parent.key in parent.lines:
-            name, first = "<<" if value is _MERGE else shown_key(parent.key), parent.lines[parent.key]
+            name, first = "<<" if value is _MERGE else format_key(parent.key), parent.lines[parent.key]
             self.faults.append(
                 f"{self.label}line {self.line}: duplicate key {name}, first on line {first}. Remove one."
             )

@@ -9,7 +9,7 @@ from gpufleet.hosts.transport import Transport
 from gpufleet.model.access import Route
 from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node
-from gpufleet.spec.diagnostics import shown, suggest
+from gpufleet.spec.diagnostics import format_value, suggest
 from gpufleet.text import format_names
 from gpufleet.views.status import Deployed, DeployedFleets
 from pulumi_gpufleet.cli.support.pulumi_cli import Engine
@@ -73,7 +73,7 @@ def _unknown(what: str, name: str, names: list[str]) -> GpufleetError:
     shared = [label for label in names if label.endswith(f".{name}")]
     if shared:
         return GpufleetError(
-            f"Several components have a {what} {shown(name)}. Use one of: {format_names(shared)}."
+            f"Several components have a {what} {format_value(name)}. Use one of: {format_names(shared)}."
         )
     advice = suggest(name, names, f"It has {format_names(names, 12)}." if names else "It has none.")
-    return GpufleetError(f"The stack has no {what} {shown(name)}. {advice}")
+    return GpufleetError(f"The stack has no {what} {format_value(name)}. {advice}")

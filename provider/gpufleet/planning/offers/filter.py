@@ -14,7 +14,7 @@ from gpufleet.scheduler.matching import (
     Mismatch,
     allowed_zones,
     describe_tally,
-    place_mismatch,
+    filters_mismatch,
     shape_mismatch,
 )
 from gpufleet.text import dollars
@@ -128,7 +128,7 @@ def spec_mismatch(fleet: CloudFleet, offer: Offer, machine: Machine) -> str | No
     if mismatch is None:
         ungrouped = fleet.cluster and machine.group is None and takes_group(offer)
         return "it is in no placement group, and cannot join one" if ungrouped else None
-    reason = f"it {mismatch.counted(1).removeprefix('1 ')}"
+    reason = f"it {mismatch.describe(1).removeprefix('1 ')}"
     return f"{reason} ({mismatch.hint})" if mismatch.hint else reason
 
 
@@ -176,7 +176,7 @@ def _meets_resources(fleet: CloudFleet) -> Step:
 def _misplaced(filters: Filters, offer: Offer, machine: Machine | None = None) -> Mismatch | None:
     # The offer of a machine that no stored order accounts for is a catalog row, and names no reservation.
     reservation = offer.reservation.id if offer.reservation else machine.reservation if machine else None
-    return place_mismatch(
+    return filters_mismatch(
         filters,
         backend=offer.backend,
         region=offer.region,
