@@ -88,13 +88,14 @@ def test_an_upgrade_restarts_no_job_and_replaces_no_node(release, tmp_path, ente
     gate, lab, desk = (enter(SshHost(tmp_path / name)) for name in ("gate", "lab", "desk"))
     FakeGpus(lab.bin, 2)
     FakeGpus(desk.bin, 1)
+    behind_gate = {"hosts": [lab.config()], "proxy_jump": gate.config()}
     jobs = Jobs(tmp_path / "starts")
     config = {
         "backends": {"aws": aws.backend_config()},
         "catalog": write_catalog(tmp_path / "catalog", aws),
         "fleets": {
             "cloud": {"nodes": 1, "resources": {"gpu": "L4:1"}},
-            "lab": {"blocks": 2, "ssh_config": {"hosts": [lab.config()], "proxy_jump": gate.config()}},
+            "lab": {"blocks": 2, "env": {"SITE": "lab"}, "ssh_config": behind_gate},
         },
         "volumes": {"data": {"backend": "aws", "region": aws.region, "size": "10GB"}},
         "jobs": {
