@@ -1,5 +1,6 @@
 """Writes docs/configuration.md from the models: python scripts/config_reference.py"""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from gpufleet.spec import yaml_file
@@ -16,7 +17,7 @@ from gpufleet.spec.job_parts import (
     RepoSpec,
 )
 from gpufleet.spec.jobs import JobSpec
-from gpufleet.spec.parsers import MOST_NODES
+from gpufleet.spec.parsers import MAX_NODES
 from gpufleet.spec.provisioning import ProvisioningSpec, RetrySpec
 from gpufleet.spec.resources import CpuSpec, GpuSpec, ResourcesSpec
 from gpufleet.spec.ssh import HostSpec, JumpSpec, SshConfig
@@ -27,16 +28,19 @@ PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
 
 
 def table(model: type[Section], without: type[Section] = Section, prefix: str = "") -> str:
+    """Returns a Markdown table of the model's keys, less those of `without`."""
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
     for name, field in model.model_fields.items():
         if name not in without.model_fields:
-            default = "required" if field.is_required() else written(field.json_schema_extra["written"])
+            default = (
+                "required" if field.is_required() else format_default(field.json_schema_extra["written"])
+            )
             rows.append(f"| `{prefix}{name}` | {default} | {field.description} |")
     return "\n".join(rows)
 
 
-def written(default: object) -> str:
-    """A default of one word is a value, and a longer one is prose."""
+def format_default(default: object) -> str:
+    """Returns a default as the table shows it. One word is a value, and anything longer is prose."""
     if default is None:
         return ""
     text = str(default).lower() if isinstance(default, bool) else str(default)
@@ -44,13 +48,14 @@ def written(default: object) -> str:
 
 
 def cloud_tables() -> str:
+    """Returns a table for each cloud that has keys of its own."""
     own_keys = {name: model for name, model in CLOUDS.items() if model is not BackendSpec}
     return "\n\n".join(
         f"`{name}` also has:\n\n{table(model, BackendSpec)}" for name, model in own_keys.items()
     )
 
 
-def code(names) -> str:
+def code(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
@@ -60,7 +65,7 @@ def page() -> str:
 
 # Configuration
 
-A stack is declared under `config:` in its `Pulumi.<stack>.yaml`. `gpufleet validate FILE` lists every fault in
+A stack is declared under `config:` in its `Pulumi.<stack>.yaml`. `gpufleet validate FILE` lists every error in
 one, and `gpufleet schema` prints a JSON Schema for editors.
 
 ```yaml
@@ -233,10 +238,10 @@ A fleet with no `resources` has no minimums. Otherwise, and for every job, these
 
 | What | Limit |
 |---|---|
-| A file | {yaml_file.MOST_BYTES >> 20} MiB, and one YAML document |
-| A file with its aliases expanded | {yaml_file.MOST_VALUES:,} values and {yaml_file.MOST_CHARACTERS >> 20} MiB |
+| A file | {yaml_file.MAX_BYTES >> 20} MiB, and one YAML document |
+| A file with its aliases expanded | {yaml_file.MAX_VALUES:,} values and {yaml_file.MAX_CHARACTERS >> 20} MiB |
 | Nesting | {yaml_file.MAX_DEPTH} levels |
-| `nodes` | {MOST_NODES:,} |
+| `nodes` | {MAX_NODES:,} |
 """  # noqa: E501
 
 

@@ -1,4 +1,4 @@
-"""A fingerprint that changes without cause restarts someone's week-long run."""
+"""Fingerprints change exactly when they must. One that changes without cause restarts a week-long job."""
 
 from pathlib import Path
 

@@ -184,7 +184,7 @@ def test_mounts_and_ports():
     assert job(**keys).host_ports == (2, 5)
 
 
-def test_places():
+def test_fleets_and_instances():
     instances = ["a", {"hostname": "b"}, {"fleet": "f", "instance": 0}]
     spec = stack(**with_fleet(local=True), **with_job(fleets=["team/f"], instances=instances))
     (found,) = desired_state_of(spec).jobs
@@ -209,7 +209,7 @@ def test_commands_stay_text():
 def test_unset_variables_are_listed_together():
     with pytest.raises(SpecError) as caught:
         program(env=["ONE", "TWO"])
-    assert [fault.split(":")[0] for fault in caught.value.faults] == ["jobs.j.env.ONE", "jobs.j.env.TWO"]
+    assert [error.split(":")[0] for error in caught.value.errors] == ["jobs.j.env.ONE", "jobs.j.env.TWO"]
 
 
 def test_fleet_variables():

@@ -41,10 +41,10 @@ def cloud_fleet(**keys):
     return desired_state_of(stack(**with_fleet(**{"nodes": 1, **keys}))).cloud_fleets[0]
 
 
-def faults(**config):
+def errors(**config):
     with pytest.raises(SpecError) as caught:
         stack(**config)
-    return caught.value.faults
+    return caught.value.errors
 
 
 def paths_in(value, path=()):

@@ -1,4 +1,4 @@
-"""Bad configuration: each fault has its key, its value and its fix, and no secret."""
+"""Bad configuration: each error has its key, its value and its fix, and no secret."""
 
 import pytest
 from hypothesis import given, settings
@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gpufleet.convert import desired_state_of, fleet_envs, programs_of
 from gpufleet.spec import UNKNOWN, SpecError, parse_stack
-from tests.spec.stacks import BASE, EVERY_KEY, faults, paths_in, replaced, stack, with_fleet, with_job
+from tests.spec.stacks import BASE, EVERY_KEY, errors, paths_in, replaced, stack, with_fleet, with_job
 
 
 def hosts(*entries, **keys):
@@ -118,21 +118,21 @@ def aws(**keys):
         (with_job(repos=[{"url": "https://example.com/a"}]), "jobs.j.repos[0].url", "does not support"),
     ],
 )
-def test_one_fault(config, path, words):
-    (fault,) = faults(**config)
-    assert fault.startswith(f"{path}: ")
-    assert words in fault
+def test_one_error(config, path, words):
+    (error,) = errors(**config)
+    assert error.startswith(f"{path}: ")
+    assert words in error
 
 
-def test_a_fault_hides_no_other():
-    found = faults(
+def test_an_error_hides_no_other():
+    found = errors(
         budgte=1,
         fleets={"f": {"nodes": "x", "env": ["A=1"]}},
         jobs={
             "j": {"priority": -1, "imag": "i", "fleets": ["f", "g"], "resources": {"cpu": "", "memory": ""}}
         },
     )
-    assert [fault.split(": ")[0] for fault in found] == [
+    assert [error.split(": ")[0] for error in found] == [
         "budgte", "fleets.f.nodes", "fleets.f.env", "jobs.j.imag", "jobs.j.priority", "jobs.j.resources.cpu",
         "jobs.j.resources.memory", "jobs.j", "jobs.j.fleets[1]",
     ]  # fmt: skip
@@ -186,8 +186,8 @@ MARKER = "hunter2"
         hosts("h", identity_file=f"-----BEGIN PRIVATE KEY-----\n{MARKER}"),
     ],
 )
-def test_secrets_stay_out_of_faults(config):
-    assert MARKER not in "".join(faults(**config))
+def test_secrets_stay_out_of_errors(config):
+    assert MARKER not in "".join(errors(**config))
 
 
 def test_secrets_stay_out_of_reprs():
@@ -202,7 +202,7 @@ def test_secrets_stay_out_of_reprs():
 def test_a_structure_that_holds_itself_is_refused():
     jobs = {}
     jobs["j"] = jobs
-    assert "nested more than 32" in faults(jobs=jobs)[0]
+    assert "nested more than 32" in errors(jobs=jobs)[0]
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text("a1.:/-$ {}", max_size=5)
@@ -222,4 +222,4 @@ def test_any_value_anywhere_is_read_or_refused(path, value):
         spec = parse_stack(replaced(EVERY_KEY, path, value), BASE)
         desired_state_of(spec), programs_of(spec, {}, BASE), fleet_envs(spec, {})
     except SpecError as error:
-        assert all(": " in fault and "is wrong: " not in fault for fault in error.faults)
+        assert all(": " in line and "is wrong: " not in line for line in error.errors)

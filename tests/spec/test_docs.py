@@ -26,8 +26,8 @@ def test_examples_in_the_manual(block, tmp_path):
 
 
 def test_ready_made_stacks():
-    faults = {path.name: check_file(path)[0] for path in ROOT.glob("stacks/Pulumi.*.yaml")}
-    assert {name: found for name, found in faults.items() if found} == {}
+    errors = {path.name: check_file(path)[0] for path in ROOT.glob("stacks/Pulumi.*.yaml")}
+    assert {name: found for name, found in errors.items() if found} == {}
 
 
 def test_the_reference_is_current():

@@ -12,7 +12,7 @@ import pytest
 from gpufleet.convert import desired_state_of, programs_of
 from gpufleet.spec import UNKNOWN, SpecError, check_file, load_stack_file, parse_stack
 from gpufleet.spec.backends import CLOUDS
-from gpufleet.spec.yaml_file import MOST_BYTES, read_yaml
+from gpufleet.spec.yaml_file import MAX_BYTES, read_yaml
 from tests.spec.stacks import SAMPLES
 
 FULL = (SAMPLES / "Pulumi.full.yaml").read_text()
@@ -117,7 +117,7 @@ REFUSED = {
     "64 MiB": f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 1000}]",
     "line 32: values are nested": TALL,
     "line 1: values are nested": "[" * 500,
-    "larger than 8 MiB": "#" * (MOST_BYTES + 1),
+    "larger than 8 MiB": "#" * (MAX_BYTES + 1),
     "no earlier anchor": "config: &a {x: *a}",
     "not tabs": "config:\n\tgpufleet:budget: 1",
     "line 2: invalid": "config:\n  # caf\xe9 au lait\n".encode("latin-1"),
@@ -140,14 +140,14 @@ def test_refused_files(stack_file, words):
     path = stack_file(REFUSED[words])
     with pytest.raises(SpecError, match=re.escape(words)):
         load_stack_file(path)
-    (fault,) = check_file(path)[0]
-    assert words in fault
+    (error,) = check_file(path)[0]
+    assert words in error
 
 
 def test_a_syntax_error_does_not_quote_its_line(stack_file):
-    (fault,) = check_file(stack_file("config:\n  gpufleet:secrets:\n    A: hunter2: x\n"))[0]
-    assert fault.startswith("line 3")
-    assert "hunter2" not in fault
+    (error,) = check_file(stack_file("config:\n  gpufleet:secrets:\n    A: hunter2: x\n"))[0]
+    assert error.startswith("line 3")
+    assert "hunter2" not in error
 
 
 def test_other_dstack_types_are_named(tmp_path):
@@ -167,13 +167,13 @@ def test_dstack_files_are_accepted_unless_they_need_another_backend():
         lacking = [
             name for name in content.get("backends", [content.get("backend", "aws")]) if name not in CLOUDS
         ]
-        faults, _ = check_file(path)
+        errors, _ = check_file(path)
         if lacking:
-            assert any(f'"{lacking[0]}" is a backend that' in fault for fault in faults), path
+            assert any(f'"{lacking[0]}" is a backend that' in error for error in errors), path
         elif content["type"] == "volume" and "resources" in content:  # dstack refuses this too
-            assert faults[0].startswith("resources: unknown key"), path
+            assert errors[0].startswith("resources: unknown key"), path
         else:
-            assert faults == [], path
+            assert errors == [], path
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def test_valid_stacks_pass(validator):
         (("jobs", "j", "docker"), True),
     ],
 )
-def test_slips_fail(validator, path, value):
+def test_mistakes_fail(validator, path, value):
     parent = EVERY_KEY
     for step in path[:-1]:
         parent = parent[step]

@@ -11,7 +11,7 @@ from tests.spec.stacks import (
     BASE,
     EVERY_KEY,
     cloud_fleet,
-    faults,
+    errors,
     job,
     paths_in,
     program,
@@ -65,12 +65,12 @@ def test_an_unknown_map_of_secrets_has_every_name():
     assert programs_of(spec, {}, BASE)["j"].env == {"X": UNKNOWN}
 
 
-def test_it_hides_no_fault_beside_it():
+def test_it_hides_no_error_beside_it():
     host = {"hostname": UNKNOWN, "prot": UNKNOWN}
-    found = faults(
+    found = errors(
         **with_fleet(ssh_config={"hosts": [host]}), **with_job(ports=[UNKNOWN, 0], user={"a": UNKNOWN})
     )
-    assert [fault.split(": ")[0] for fault in found] == [
+    assert [error.split(": ")[0] for error in found] == [
         "fleets.f.ssh_config.hosts[0].prot",
         "jobs.j.ports[1].container_port",
         "jobs.j.user",

@@ -1,4 +1,4 @@
-"""A stack's configuration, as the planners read it."""
+"""Converts a stack's configuration to the desired state that the planners read."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,11 +25,11 @@ from gpufleet.spec.login import Login
 from gpufleet.spec.stack import StackSpec
 from gpufleet.spec.volumes import VolumeSpec
 
-Routes = Callable[[Login], Route]
+RouteResolver = Callable[[Login], Route]
 
 
 def offline_route(login: Login) -> Route:
-    """Looks up no alias and no key, so it is good for planning but not for connecting."""
+    """Returns a route without looking up any alias or key. It is good for planning but not for connecting."""
 
     def hop(to: Login) -> Hop:
         return Hop(to.hostname, to.user or "", to.port or 22, host_key=to.host_key)
@@ -37,7 +37,8 @@ def offline_route(login: Login) -> Route:
     return Route(hop(login), hop(login.jump) if login.jump else None)
 
 
-def desired_state_of(spec: StackSpec, routes: Routes = offline_route) -> DesiredState:
+def desired_state_of(spec: StackSpec, routes: RouteResolver = offline_route) -> DesiredState:
+    """Returns the stack's desired state. `routes` resolves the login of each SSH host and jump host."""
     return DesiredState(
         accounts=tuple(_account(spec, name, routes) for name in spec.backends),
         cloud_fleets=tuple(
@@ -53,7 +54,7 @@ def desired_state_of(spec: StackSpec, routes: Routes = offline_route) -> Desired
     )
 
 
-def _account(spec: StackSpec, name: str, routes: Routes) -> Account:
+def _account(spec: StackSpec, name: str, routes: RouteResolver) -> Account:
     backend, jump = spec.backends[name], spec.backend_jump(name)
     regions = None if backend.regions is None else tuple(dict.fromkeys(backend.regions))
     networks = None
@@ -97,7 +98,7 @@ def _cloud_fleet(name: str, fleet: FleetSpec) -> CloudFleet:
     )
 
 
-def _host_fleet(spec: StackSpec, name: str, routes: Routes) -> HostFleet:
+def _host_fleet(spec: StackSpec, name: str, routes: RouteResolver) -> HostFleet:
     fleet = spec.fleets[name]
     cluster = fleet.placement == "cluster"
     if fleet.ssh_config is None:

@@ -15,23 +15,23 @@ from gpufleet.model.requirements import Requirements, Span
 from gpufleet.spec.job_parts import MountSpec, name_for_rank
 from gpufleet.spec.stack import Origin, StackSpec
 from gpufleet.spec.unknown import UNKNOWN, is_unknown
-from gpufleet.spec.variables import normalized, references
+from gpufleet.spec.variables import normalize_references, references
 
 _DEFAULT_RESOURCES = {"cpus": [2, None], "memory": [8192, None], "disk": [100, None]}
 
 
 def job_fingerprint(spec: StackSpec, name: str, requirements: Requirements) -> str:
-    """UNKNOWN while any text in it is."""
+    """Returns the job's fingerprint, or UNKNOWN while any text in it is unknown."""
     job, origin = spec.jobs[name], spec.origins["jobs", name]
     uploads = [("file", file) for file in job.files] + [("repo", repo) for repo in job.repos]
     return _digest(
         {
-            "commands": [normalized(command) for command in job.commands],
+            "commands": [normalize_references(command) for command in job.commands],
             "image": job.image,
             "entrypoint": job.entrypoint,
             "shell": None if job.shell == ("/bin/sh" if job.image else "/bin/bash") else job.shell,
             # References count by name, so a rotated value changes nothing.
-            "env": {variable: normalized(value) for variable, value in (job.env or {}).items()},
+            "env": {variable: normalize_references(value) for variable, value in (job.env or {}).items()},
             "user": job.user,
             "working_dir": job.working_dir,
             "privileged": job.privileged and job.image is not None,
@@ -43,7 +43,7 @@ def job_fingerprint(spec: StackSpec, name: str, requirements: Requirements) -> s
             "uploads": sorted(
                 [
                     kind,
-                    _source(spec, origin, file.local_path),
+                    _portable_path(spec, origin, file.local_path),
                     file.path or posixpath.normpath(file.local_path),
                 ]
                 for kind, file in uploads
@@ -54,17 +54,17 @@ def job_fingerprint(spec: StackSpec, name: str, requirements: Requirements) -> s
 
 
 def env_fingerprint(env: Mapping[str, str]) -> str:
-    """Of a fleet's literal variables, and "" with none."""
+    """Returns the fingerprint of a fleet's literal variables, or "" if it has none."""
     literal = {name: value for name, value in env.items() if not any(references(value))}
     return _digest({"env": literal}) if literal else ""
 
 
 def _digest(parts: Mapping[str, Any]) -> str:
-    text = json.dumps(_present(parts), sort_keys=True, separators=(",", ":"))
+    text = json.dumps(_without_empty(parts), sort_keys=True, separators=(",", ":"))
     return UNKNOWN if is_unknown(text) else hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _present(parts: Mapping[str, Any]) -> dict[str, Any]:
+def _without_empty(parts: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in parts.items() if value}
 
 
@@ -72,31 +72,33 @@ def _bounds(span: Span) -> list[int | None] | None:
     return [span.min or 0, span.max] if span.min or span.max is not None else None
 
 
-def _resources(wanted: Requirements) -> dict[str, Any]:
+def _resources(requirements: Requirements) -> dict[str, Any]:
     parts = {
-        "cpus": _bounds(wanted.cpus) or "any",
-        "memory": _bounds(wanted.memory_mib) or "any",
-        "disk": _bounds(wanted.disk_gb) or "any",
-        "arch": wanted.arch,
-        "gpus": _bounds(wanted.gpu_count),
-        "gpu_vendor": wanted.gpu_vendor,
-        "gpu_names": sorted({name.lower() for name in wanted.gpu_names or ()}),
-        "gpu_memory": _bounds(wanted.gpu_memory_mib),
-        "gpu_total_memory": _bounds(wanted.gpu_total_memory_mib),
-        "compute_capability": wanted.compute_capability,
+        "cpus": _bounds(requirements.cpus) or "any",
+        "memory": _bounds(requirements.memory_mib) or "any",
+        "disk": _bounds(requirements.disk_gb) or "any",
+        "arch": requirements.arch,
+        "gpus": _bounds(requirements.gpu_count),
+        "gpu_vendor": requirements.gpu_vendor,
+        "gpu_names": sorted({name.lower() for name in requirements.gpu_names or ()}),
+        "gpu_memory": _bounds(requirements.gpu_memory_mib),
+        "gpu_total_memory": _bounds(requirements.gpu_total_memory_mib),
+        "compute_capability": requirements.compute_capability,
     }
-    return {name: value for name, value in _present(parts).items() if value != _DEFAULT_RESOURCES.get(name)}
+    return {
+        name: value for name, value in _without_empty(parts).items() if value != _DEFAULT_RESOURCES.get(name)
+    }
 
 
 def _mount(mount: MountSpec, nodes: int) -> dict[str, Any]:
     volumes = mount.name and [
         sorted({name_for_rank(name, rank) for name in mount.name}) for rank in range(nodes)
     ]
-    return _present({"volumes": volumes, "host": mount.instance_path, "read_only": mount.read_only})
+    return _without_empty({"volumes": volumes, "host": mount.instance_path, "read_only": mount.read_only})
 
 
-def _source(spec: StackSpec, origin: Origin, written: str) -> str:
-    """A name for a local path that is the same in every checkout and for every user."""
+def _portable_path(spec: StackSpec, origin: Origin, written: str) -> str:
+    """Returns a name for a local path that is the same in every checkout and for every user."""
     if written.startswith("~") or is_unknown(written):
         return posixpath.normpath(written)
     path = origin.path(written)

@@ -1,4 +1,4 @@
-"""What each job runs, with its references resolved. The results hold secrets."""
+"""Builds what each job runs, with its references resolved. The results hold secrets."""
 
 import os
 import posixpath
@@ -18,23 +18,30 @@ from gpufleet.spec.variables import substitute
 
 @dataclass(frozen=True)
 class FleetEnv:
+    """The variables that a fleet adds to its jobs' `env`."""
+
     values: dict[str, str] = field(default_factory=dict, repr=False)
     fingerprint: str = ""  # of the literal ones
 
 
 class _Resolver:
-    """Collects the variables that the caller's environment lacks, to report them together."""
+    """Resolves references.
+
+    It collects the variables that the caller's environment lacks, to report them together.
+    """
 
     def __init__(self, spec: StackSpec, environ: Mapping[str, str]) -> None:
         self.spec, self.environ = spec, environ
-        self.faults: list[str] = []
+        self.errors: list[str] = []
 
     def text(self, template: str, path: str, own: Mapping[str, str]) -> str:
+        """Returns the template with its references resolved. `own` beats the caller's environment."""
+
         def lookup(space: str, name: str) -> str:
             if space == "secrets":
                 return self.spec.secret(name)
             if name not in own and name not in self.environ:
-                self.faults.append(
+                self.errors.append(
                     f"{path}: {name} is not set in this environment. Export it, or give it a value."
                 )
             return own.get(name, self.environ.get(name, ""))
@@ -45,12 +52,12 @@ class _Resolver:
         return {name: self.text(value, origin.key(f"env.{name}"), {}) for name, value in (env or {}).items()}
 
     def finish(self) -> None:
-        if self.faults:
-            raise SpecError(self.faults)
+        if self.errors:
+            raise SpecError(self.errors)
 
 
 def fleet_envs(spec: StackSpec, environ: Mapping[str, str]) -> dict[str, FleetEnv]:
-    """One for every fleet."""
+    """Returns the variables of every fleet, by name. Raises SpecError for those that `environ` lacks."""
     resolver = _Resolver(spec, environ)
     envs = {
         name: FleetEnv(
@@ -63,6 +70,7 @@ def fleet_envs(spec: StackSpec, environ: Mapping[str, str]) -> dict[str, FleetEn
 
 
 def programs_of(spec: StackSpec, environ: Mapping[str, str], cwd: Path | str) -> dict[str, Program]:
+    """Returns the program of every job, by name. Raises SpecError for variables that `environ` lacks."""
     resolver = _Resolver(spec, environ)
     programs = {name: _program(resolver, name, cwd) for name in spec.jobs}
     resolver.finish()

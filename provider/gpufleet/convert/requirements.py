@@ -1,4 +1,4 @@
-"""The keys that fleets and jobs share."""
+"""Converts the keys that fleets and jobs share."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -18,6 +18,7 @@ from gpufleet.spec.resources import (
 
 
 def requirements_of(resources: ResourcesSpec | None) -> Requirements:
+    """Returns what `resources` asks for, with the defaults of the keys that it leaves out."""
     cpu, memory, disk = (resources.cpu, resources.memory, resources.disk) if resources else (None, None, None)
     given: dict[Literal["cpu", "memory", "disk"], object] = {
         "cpu": cpu and "count" in cpu.model_fields_set,

@@ -9,6 +9,8 @@ Blocks = int | Literal["auto"]
 SpotPolicy = Literal["spot", "on-demand", "auto"]
 RetryEvent = Literal["no-capacity", "interruption", "error"]
 
+OWN_BACKENDS = ("remote", "local")  # what a job's `backends` calls SSH hosts and this machine
+
 
 @dataclass(frozen=True)
 class Span:
@@ -46,7 +48,7 @@ class Filters:
     None allows anything, and an empty tuple allows nothing.
     """
 
-    backends: tuple[str, ...] | None = None  # SSH hosts are "remote", and this machine is "local"
+    backends: tuple[str, ...] | None = None  # clouds, or OWN_BACKENDS
     regions: tuple[str, ...] | None = None
     zones: tuple[str, ...] | None = None
     instance_types: tuple[str, ...] | None = None

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gpufleet.model.hardware import Gpu, Shape
-from gpufleet.model.requirements import Filters, Requirements, Span
-
-OWN_BACKENDS = ("remote", "local")
+from gpufleet.model.requirements import OWN_BACKENDS, Filters, Requirements, Span
 
 # Drivers and catalogs report a GPU's memory less what ECC and firmware keep, which is up to 8%.
 _SOLD_GB = (4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 80, 94, 96, 128, 141, 180, 186, 192, 270, 288)

@@ -1,4 +1,10 @@
-"""What users write: its models, and the readers that report every fault in it."""
+"""What users write: its pydantic models, and the readers that report every error in it.
+
+`load` has the entry points. `yaml_file` reads a file, `reader` validates each entry against its model, and
+`cross_checks` applies the rules that span entries. The result is the `StackSpec` of `stack`. The models
+are in `backends`, `fleets`, `jobs`, `volumes` and the files that they import, and rest on `base` and
+`parsers`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -18,7 +24,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The models load on first use: the provider needs only Login and UNKNOWN, and starts often."""
+    """Imports an export on first use. The provider starts often, and needs only Login and UNKNOWN."""
     if name not in __all__:
         raise AttributeError(name)
     return getattr(importlib.import_module("gpufleet.spec.load"), name)

@@ -1,4 +1,4 @@
-"""`backends`: the clouds that a stack may buy from."""
+"""The models of `backends`: the clouds that a stack may buy from."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, GetPydanticSchema, ValidatorFunctionWrapHandler, WrapValidator
 
+from gpufleet.model.requirements import OWN_BACKENDS
 from gpufleet.spec import parsers
 from gpufleet.spec.base import Section, key
 from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, format_value, suggest
@@ -18,6 +19,8 @@ _NOT_A_REGION = "^(subn|secur|cluster|vpc)"  # a key of NetworkIds, even a missp
 
 
 class NetworkIds(Section):
+    """The existing network of one region, by the cloud's own ids."""
+
     short_forms = ("array", "string")
 
     subnets: Ids = key("Subnets, by the cloud's own ids. A plain list of them may stand for this map.", ...)
@@ -30,6 +33,7 @@ class NetworkIds(Section):
 
 
 def _network(value: Any, by_region: ValidatorFunctionWrapHandler) -> Any:
+    """Parses `network` into a mode or a map by region. Ids with no region go under ANY_REGION."""
     if isinstance(value, str):
         if value.strip().lower() not in _NETWORK_MODES:
             raise ValueError("is not a network. Write default, managed, or a list of subnet ids.")
@@ -83,18 +87,19 @@ class BackendSpec(Section):
 
     @property
     def options(self) -> dict[str, str]:
+        """Returns the values of the keys that only this cloud has."""
         own = type(self).model_fields.keys() - BackendSpec.model_fields.keys()
         return {name: value for name in sorted(own) if (value := getattr(self, name)) is not None}
 
-    def notes(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
+    def diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         if self.proxy_jump:
-            yield from (note.under("proxy_jump") for note in self.proxy_jump.key_notes())
+            yield from (diagnostic.under("proxy_jump") for diagnostic in self.proxy_jump.key_diagnostics())
         if self.network == "default" and not self.has_default_network:
             yield Diagnostic(
                 "network", '"default" does not exist on this cloud. Write managed, or subnet ids.'
             )
         if isinstance(self.network, dict):
-            yield from self._subnet_notes(
+            yield from self._subnet_diagnostics(
                 self.network, regions_pending="regions" in written and not self.regions
             )
         for region in sorted(self.image or ()):
@@ -102,7 +107,7 @@ class BackendSpec(Section):
                 text = f"is not in regions, so it is unused. {suggest(region, self.regions)}"
                 yield Diagnostic(f"image.{region}", text, fatal=False)
 
-    def _subnet_notes(
+    def _subnet_diagnostics(
         self, networks: dict[str, NetworkIds], *, regions_pending: bool
     ) -> Iterator[Diagnostic]:
         for region in sorted(networks):
@@ -122,10 +127,14 @@ class BackendSpec(Section):
 
 
 class GcpBackend(BackendSpec):
+    """The `gcp` entry of `backends`."""
+
     project: Id | None = key("The project's id.", written="that of the credentials")
 
 
 class AzureBackend(BackendSpec):
+    """The `azure` entry of `backends`."""
+
     has_default_network = False
 
     subscription_id: Id | None = key("The subscription's id.", written="`$AZURE_SUBSCRIPTION_ID`")
@@ -137,7 +146,6 @@ CLOUDS: dict[str, type[BackendSpec]] = {
     "gcp": GcpBackend,
     "azure": AzureBackend,
 }
-OWN_HOSTS = ("remote", "local")  # what a job's `backends` calls SSH hosts and this machine
 _DSTACK_BACKENDS = (
     "amddevcloud", "cloudrift", "crusoe", "cudo", "datacrunch", "digitalocean", "dstack", "hotaisle",
     "jarvislabs", "kubernetes", "lambda", "nebius", "oci", "runpod", "slurm", "tensordock", "vastai", "verda",
@@ -145,19 +153,20 @@ _DSTACK_BACKENDS = (
 )  # fmt: skip
 
 
-def lacking_advice() -> str:
+def unsupported_backend_advice() -> str:
     return f"Use {', '.join(CLOUDS)}, or add its machines as an SSH fleet."
 
 
 def backend_name(value: Any) -> str:
-    """Ours or dstack's."""
+    """Parses the name of a backend, ours or dstack's."""
     word = parsers.text(value).strip().lower()
-    if word not in CLOUDS and word not in OWN_HOSTS and word not in _DSTACK_BACKENDS:
+    if word not in CLOUDS and word not in OWN_BACKENDS and word not in _DSTACK_BACKENDS:
         raise ValueError(f"is not a backend. {suggest(word, CLOUDS)}")
     return word
 
 
 def cloud_name(value: Any) -> str:
+    """Parses the name of a cloud that gpufleet supports. It may be UNKNOWN."""
     if is_unknown(value):
         return str(value)
     if (word := backend_name(value)) not in CLOUDS:
@@ -171,5 +180,5 @@ def _names_schema(*names: str) -> dict[str, Any]:
     return {"anyOf": [{"enum": list(CLOUDS)}, parsers.any_case(*CLOUDS, *names)]}
 
 
-BackendName = Annotated[str, form(backend_name, _names_schema(*OWN_HOSTS, *_DSTACK_BACKENDS))]
+BackendName = Annotated[str, form(backend_name, _names_schema(*OWN_BACKENDS, *_DSTACK_BACKENDS))]
 CloudName = Annotated[str, form(cloud_name, _names_schema())]

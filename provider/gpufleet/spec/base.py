@@ -1,4 +1,4 @@
-"""What every map of the configuration has in common."""
+"""The base class of every map in the configuration."""
 
 from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from gpufleet.spec.diagnostics import Diagnostic, Refused, caused_by_unknown, suggest, warning
+from gpufleet.spec.diagnostics import Diagnostic, RefusedKey, caused_by_unknown, suggest, warning
 from gpufleet.spec.unknown import holds_unknown
 
 # The validation context of a configuration that holds UNKNOWN somewhere. Others are spared the search.
@@ -22,13 +22,18 @@ PREVIEW = {"unknown": True}
 
 
 def key(description: str, default: Any = None, written: Any = None) -> Any:
-    """A field. `written` is its default as users would write it, and a default of `...` requires it."""
+    """Returns a field.
+
+    `written` is its default as users would write it, and a default of `...` requires it.
+    """
     if written is None and isinstance(default, str | int):
         written = default
     return Field(default, description=description, json_schema_extra={"written": written})
 
 
 class Section(BaseModel):
+    """A map with known keys. It may have short forms, and a key with no value counts as absent."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, hide_input_in_errors=True)
 
     # dstack's keys that we lack, with advice. Those in `ignored` only warn.
@@ -36,23 +41,25 @@ class Section(BaseModel):
     ignored: ClassVar[dict[str, str]] = {}
     # The JSON types that `expand` turns into a map.
     short_forms: ClassVar[tuple[str, ...]] = ()
-    other_keys: ClassVar[tuple[str, ...]] = ()  # those that `tidy` takes away
+    other_keys: ClassVar[tuple[str, ...]] = ()  # those that `normalize` takes away
 
     @classmethod
     def expand(cls, value: Any) -> Mapping[str, Any]:
+        """Returns the map that a short form stands for."""
         raise ValueError(f"is not a map. Indent its keys under it: {', '.join(list(_keys(cls))[:6])}.")
 
     @classmethod
-    def tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Rewrites other spellings of the long form."""
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns the map with other spellings of the long form rewritten."""
         return given
 
     @model_validator(mode="before")
     @classmethod
     def _read(cls, value: Any, info: ValidationInfo) -> dict[str, Any]:
+        """Returns the keys to validate. A key that the section lacks gets a `RefusedKey` as its value."""
         written = value if isinstance(value, Mapping) else cls.expand(value)
         known, given = _keys(cls), {}
-        for name, item in cls.tidy(dict(written)).items():
+        for name, item in cls.normalize(dict(written)).items():
             if name in known:
                 if item is not None and info.context is PREVIEW and holds_unknown(item):
                     item = _known_part(cls, name, item)
@@ -60,15 +67,18 @@ class Section(BaseModel):
                     given[name] = item
             elif name in cls.unsupported:
                 if item not in (None, False, "false"):
-                    given[name] = Refused(
+                    given[name] = RefusedKey(
                         f"gpufleet does not support this dstack key. {cls.unsupported[name]}"
                     )
             elif name not in cls.ignored:
-                given[str(name)] = Refused(_unknown_key(cls, str(name)))
+                given[str(name)] = RefusedKey(_unknown_key(cls, str(name)))
         return given
 
-    def notes(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
-        """Rules that span keys. `written` also has the keys whose values were faulty or are not known yet."""
+    def diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
+        """Yields the diagnostics of the rules that span keys.
+
+        `written` also has the keys whose values were invalid or are not known yet.
+        """
         for name in sorted(self.ignored.keys() & written.keys()):
             yield warning(name, f"is ignored. {self.ignored[name]}")
 
@@ -91,14 +101,17 @@ def _adapter(section: type[Section], name: str) -> TypeAdapter[Any]:
 
 
 def _known_part(section: type[Section], name: str, value: Any) -> Any:
-    """Free text keeps UNKNOWN. Whatever cannot hold it is left out, so that its default applies."""
+    """Returns as much of a value that holds UNKNOWN as its key can take.
+
+    Free text keeps UNKNOWN. Whatever cannot hold it is left out, so that its default applies.
+    """
     try:
         _adapter(section, name).validate_python(value, context=PREVIEW)
     except ValidationError as failure:
-        errors = failure.errors()
-        if _keys(section)[name].is_required() or not all(map(caused_by_unknown, errors)):
+        details = failure.errors()
+        if _keys(section)[name].is_required() or not all(map(caused_by_unknown, details)):
             return value
-        lost = {error["loc"][0] for error in errors if error["loc"]}
+        lost = {detail["loc"][0] for detail in details if detail["loc"]}
         if lost and isinstance(value, list | tuple):
             return [item for index, item in enumerate(value) if index not in lost] or None
         return None

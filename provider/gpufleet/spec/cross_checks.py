@@ -1,4 +1,4 @@
-"""Rules that span entries."""
+"""Checks the rules that span entries."""
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,12 +15,13 @@ from gpufleet.spec.variables import references, substitute
 
 
 @dataclass(frozen=True)
-class Declared:
-    """The names in each top-level map, faulty entries included. A map that could not be read has no item."""
+class DeclaredNames:
+    """The names in each top-level map, invalid entries included. A map that could not be read has no item."""
 
     names: Mapping[str, frozenset[str]]
 
     def check(self, section: str, name: str, path: str, *, fatal: bool = True) -> Iterator[Diagnostic]:
+        """Yields a diagnostic at `path` if `section` is known not to have `name`."""
         known = self.names.get(section)
         if known is not None and name not in known and not is_unknown(name):
             yield Diagnostic(path, _not_declared(section, name, known), fatal)
@@ -36,10 +37,13 @@ def _not_declared(section: str, name: str, known: frozenset[str]) -> str:
     return f"{format_value(name)} is not one of the stack's {section}. {hint}"
 
 
-def cross_check(spec: StackSpec, declared: Declared, cloud_fleets: Container[str]) -> Iterator[Diagnostic]:
+def cross_check(
+    spec: StackSpec, declared: DeclaredNames, cloud_fleets: Container[str]
+) -> Iterator[Diagnostic]:
+    """Yields a diagnostic for each wrong reference to a backend, region, fleet, volume or secret."""
     for name in spec.fleets:
         if name in cloud_fleets:
-            yield from _fleet_backends(spec, name, declared)
+            yield from _check_fleet_backends(spec, name, declared)
     for name, volume in spec.volumes.items():
         origin, backend = spec.origins["volumes", name], spec.backends.get(volume.backend)
         yield from declared.check("backends", volume.backend, origin.key("backend"))
@@ -52,15 +56,15 @@ def cross_check(spec: StackSpec, declared: Declared, cloud_fleets: Container[str
             text = f"{format_value(volume.region)} is not in backends.{volume.backend}.regions. Add it there."
             yield Diagnostic(origin.key("region"), text)
     for name, job in spec.jobs.items():
-        yield from _job_names(job, spec.origins["jobs", name], declared)
+        yield from _check_job_names(job, spec.origins["jobs", name], declared)
     for path, template in _templates(spec):
         for space, name in references(template):
             if space == "secrets":
                 yield from declared.check("secrets", name, path)
-    yield from _secret_host_keys(spec)
+    yield from _check_secret_host_keys(spec)
 
 
-def _fleet_backends(spec: StackSpec, name: str, declared: Declared) -> Iterator[Diagnostic]:
+def _check_fleet_backends(spec: StackSpec, name: str, declared: DeclaredNames) -> Iterator[Diagnostic]:
     origin, wanted = spec.origins["fleets", name], spec.fleets[name].supported_backends
     configured = declared.names.get("backends")
     if configured is None:
@@ -74,7 +78,7 @@ def _fleet_backends(spec: StackSpec, name: str, declared: Declared) -> Iterator[
         )
 
 
-def _job_names(job: JobSpec, origin: Origin, declared: Declared) -> Iterator[Diagnostic]:
+def _check_job_names(job: JobSpec, origin: Origin, declared: DeclaredNames) -> Iterator[Diagnostic]:
     for index, fleet in enumerate(job.fleets or ()):
         yield from declared.check("fleets", fleet.name, origin.key(f"fleets[{index}]"))
     for index, instance in enumerate(job.instances or ()):
@@ -85,13 +89,13 @@ def _job_names(job: JobSpec, origin: Origin, declared: Declared) -> Iterator[Dia
             ranks = range(job.nodes if "$" in template else 1)
             for rank in ranks:
                 path = origin.key(f"volumes[{index}]")
-                if notes := list(declared.check("volumes", name_for_rank(template, rank), path)):
-                    yield from notes
+                if diagnostics := list(declared.check("volumes", name_for_rank(template, rank), path)):
+                    yield from diagnostics
                     break
 
 
 def credentials(spec: StackSpec) -> Iterator[tuple[Origin, str, Credentials]]:
-    """Every section that can name an SSH key, with its key path."""
+    """Yields every section that can name an SSH key, with its origin and key path."""
     for name, backend in spec.backends.items():
         if backend.proxy_jump:
             origin = spec.origins["backends", name]
@@ -103,6 +107,7 @@ def credentials(spec: StackSpec) -> Iterator[tuple[Origin, str, Credentials]]:
 
 
 def _templates(spec: StackSpec) -> Iterator[tuple[str, str]]:
+    """Yields the key path and text of every value that may refer to a secret."""
     for _, path, login in credentials(spec):
         if login.ssh_key:
             yield f"{path}.ssh_key", login.ssh_key
@@ -118,8 +123,11 @@ def _templates(spec: StackSpec) -> Iterator[tuple[str, str]]:
                 yield origin.key("registry_auth.password"), entry.registry_auth.password
 
 
-def _secret_host_keys(spec: StackSpec) -> Iterator[Diagnostic]:
-    """Left unchecked, a wrong one would quietly turn into trust at first contact."""
+def _check_secret_host_keys(spec: StackSpec) -> Iterator[Diagnostic]:
+    """Yields a diagnostic for each `host_key` whose secret is not a public key.
+
+    Left unchecked, a wrong one would quietly turn into trust at first contact.
+    """
     for _, path, login in credentials(spec):
         if isinstance(login, JumpSpec) and login.host_key:
             line = substitute(login.host_key, lambda _, name: spec.secret(name))
@@ -134,14 +142,19 @@ def _address(login: Login) -> str:
     return f"{own} via {_address(login.jump)}" if login.jump else own
 
 
-def repeated_hosts(spec: StackSpec, unsure: Container[str] = ()) -> Iterator[Diagnostic]:
-    """Hosts of the `unsure` fleets may yet differ by a port that is not known."""
+def check_repeated_hosts(spec: StackSpec, with_unknowns: Container[str] = ()) -> Iterator[Diagnostic]:
+    """Yields a diagnostic for each host that is listed again.
+
+    Hosts of the `with_unknowns` fleets are skipped, since they may yet differ by a port that is not known.
+    """
     first_seen: dict[str, str] = {}
     for name, fleet in spec.fleets.items():
-        places = [(_address(login), login.where) for login in spec.host_logins(name) if name not in unsure]
+        addresses = [
+            (_address(login), login.where) for login in spec.host_logins(name) if name not in with_unknowns
+        ]
         if fleet.local:
-            places.append(("this machine", spec.origins["fleets", name].key("local")))
-        for address, where in places:
+            addresses.append(("this machine", spec.origins["fleets", name].key("local")))
+        for address, where in addresses:
             if (first := first_seen.setdefault(address, where)) != where and not is_unknown(address):
                 yield Diagnostic(
                     where, f"{address} is already at {first}. A host belongs to one fleet, once: remove one."

@@ -1,12 +1,12 @@
-"""`fleets`: cloud nodes, SSH hosts, or this machine."""
+"""The models of `fleets`: cloud nodes, SSH hosts, or this machine."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from gpufleet.spec import parsers
 from gpufleet.spec.base import key
-from gpufleet.spec.diagnostics import Diagnostic, Faults, warning
-from gpufleet.spec.parsers import MOST_NODES, Blocks, Flag, Tags, choice, form, limit_form, whole_form
+from gpufleet.spec.diagnostics import Diagnostic, DiagnosticsError, warning
+from gpufleet.spec.parsers import MAX_NODES, Blocks, Flag, Tags, choice, form, integer_form, limit_form
 from gpufleet.spec.provisioning import ProvisioningSpec
 from gpufleet.spec.ssh import SshConfig
 from gpufleet.spec.unknown import UNKNOWN, holds_unknown, is_unknown
@@ -21,6 +21,8 @@ CLOUD_KEYS = (
 
 
 class NodeCount(NamedTuple):
+    """The value of a fleet's `nodes`."""
+
     min: int = 0
     target: int = 0
     max: int | None = None
@@ -28,22 +30,22 @@ class NodeCount(NamedTuple):
 
 
 def _count(value: Any) -> int:
-    return parsers.whole(value, 0, MOST_NODES)
+    return parsers.integer(value, 0, MAX_NODES)
 
 
 def _nodes(value: Any) -> NodeCount:
     if not isinstance(value, Mapping):
         low, high = parsers.range_of(
-            value, _count, f"a count up to {MOST_NODES} or a range. Write 2, 0..4 or 1.."
+            value, _count, f"a count up to {MAX_NODES} or a range. Write 2, 0..4 or 1.."
         )
         return NodeCount(low or 0, low or 0, high)
-    parsers.only_keys(value, *_COUNT_KEYS)
-    low, target, high = (parsers.part(value, name, _count) for name in _COUNT_KEYS)
+    parsers.check_keys(value, *_COUNT_KEYS)
+    low, target, high = (parsers.number_at(value, name, _count) for name in _COUNT_KEYS)
     low, given = low or 0, target is not None
     target = low if target is None else target
     if target < low or (high is not None and high < target):
         counts = f"min {low}, target {target} and max {'unlimited' if high is None else high}"
-        raise Faults([Diagnostic("", f"has {counts}. Make min <= target <= max.")])
+        raise DiagnosticsError([Diagnostic("", f"has {counts}. Make min <= target <= max.")])
     return NodeCount(low, target, high, given)
 
 
@@ -51,6 +53,8 @@ _NODES_SCHEMA = {**parsers.RANGE_SCHEMA, "properties": dict.fromkeys(_COUNT_KEYS
 
 
 class FleetSpec(ProvisioningSpec):
+    """One entry of `fleets`."""
+
     ignored: ClassVar[dict[str, str]] = {"backend_options": "It is only for Vast.ai."}
 
     type: Annotated[str, choice("fleet")] | None = key("`fleet`. Needed only in a file of its own.")
@@ -71,11 +75,14 @@ class FleetSpec(ProvisioningSpec):
     )
     tags: Tags | None = key("Tags for the nodes.")
     shim: Flag = key("`false` gives bare machines: no SSH connection is made and no job is placed.", True)
-    max_offers: Annotated[int, whole_form(1, 1000)] = key("How many offers a launch tries at most.", 25)
+    max_offers: Annotated[int, integer_form(1, 1000)] = key("How many offers a launch tries at most.", 25)
 
     @classmethod
-    def tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """A fleet keeps its kind while the key that gives it is not known yet."""
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns the map with a placeholder for an `ssh_config` or `local` that is not known yet.
+
+        The fleet thus keeps its kind.
+        """
         if is_unknown(given.get("ssh_config")):
             return {**given, "ssh_config": {"hosts": [UNKNOWN]}}
         if is_unknown(given.get("local")):
@@ -86,8 +93,8 @@ class FleetSpec(ProvisioningSpec):
     def in_cloud(self) -> bool:
         return not self.local and self.ssh_config is None
 
-    def notes(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
-        yield from super().notes(written)
+    def diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
+        yield from super().diagnostics(written)
         kinds = [name for name in ("nodes", "ssh_config") if name in written]
         if self.local or (not kinds and parsers.as_flag(written.get("local", False)) is None):
             kinds.append("local")
@@ -109,5 +116,5 @@ class FleetSpec(ProvisioningSpec):
         if self.ssh_config:
             if not self.ssh_config.hosts:
                 yield Diagnostic("ssh_config.hosts", "is an empty list. Add a host, or remove the fleet.")
-            notes = self.ssh_config.host_notes(all_known=not holds_unknown(written["ssh_config"]))
-            yield from (note.under("ssh_config") for note in notes)
+            diagnostics = self.ssh_config.host_diagnostics(all_known=not holds_unknown(written["ssh_config"]))
+            yield from (diagnostic.under("ssh_config") for diagnostic in diagnostics)

@@ -1,4 +1,4 @@
-"""The items of a job's lists: mounts, ports, files and the places where it may run."""
+"""The models of a job's parts: mounts, ports, files, its registry login, and where it may run."""
 
 import posixpath
 import re
@@ -19,7 +19,7 @@ from gpufleet.spec.parsers import (
     Word,
     choice,
     form,
-    whole_form,
+    integer_form,
 )
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.spec.variables import Template, substitute
@@ -29,6 +29,7 @@ _REMOTE_REPO = "Clone it and give its folder, or run git clone in commands."
 
 
 def name_for_rank(name: str, rank: int) -> str:
+    """Returns a volume's name with the references to the rank substituted."""
     return substitute(name, lambda *reference: str(rank) if reference in _RANK else None)
 
 
@@ -47,6 +48,7 @@ def _destination(value: Any) -> str:
 
 
 def _pieces(value: Any, counts: tuple[int, ...], example: str) -> list[str]:
+    """Splits a short form at its colons. Raises unless the number of pieces is one of `counts`."""
     pieces = [piece.strip() for piece in parsers.text(value).split(":")]
     if len(pieces) not in counts or not all(pieces) or is_unknown(value):
         raise ValueError(f"is not allowed here. Write {example}.")
@@ -57,6 +59,8 @@ Destination = Annotated[str, form(_destination)]
 
 
 class MountSpec(Section):
+    """One entry of a job's `volumes`: a volume or a host directory."""
+
     short_forms = ("string",)
 
     name: Annotated[tuple[Annotated[str, form(_volume_name)], ...], OR_ONE, MANY] | None = key(
@@ -80,7 +84,7 @@ class MountSpec(Section):
             "read_only": mode == ["ro"],
         }
 
-    def source_notes(self, *, all_known: bool) -> Iterator[Diagnostic]:
+    def source_diagnostics(self, *, all_known: bool) -> Iterator[Diagnostic]:
         if self.name and self.instance_path:
             yield Diagnostic("", "has both name and instance_path. Keep one.")
         elif not self.name and not self.instance_path and all_known:
@@ -94,6 +98,8 @@ class MountSpec(Section):
 
 
 class PortSpec(Section):
+    """One entry of a job's `ports`."""
+
     short_forms = ("string", "integer")
 
     container_port: PortNumber = key("The port that the job listens on.", ...)
@@ -108,6 +114,8 @@ class PortSpec(Section):
 
 
 class FileSpec(Section):
+    """One entry of a job's `files`."""
+
     short_forms = ("string",)
 
     local_path: LocalPath = key("A file or folder on the machine that runs `pulumi up`.", ...)
@@ -123,6 +131,8 @@ class FileSpec(Section):
 
 
 class RepoSpec(FileSpec):
+    """One entry of a job's `repos`."""
+
     unsupported: ClassVar[dict[str, str]] = {
         "url": _REMOTE_REPO,
         "branch": "The folder is copied as it is: check the branch out there.",
@@ -141,16 +151,20 @@ class RepoSpec(FileSpec):
         return super().expand(value)
 
     @classmethod
-    def tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {"local_path": ".", **given} if given.get("url") else given  # one fault is enough
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"local_path": ".", **given} if given.get("url") else given  # one error is enough
 
 
 class RegistryAuth(Section):
+    """A job's `registry_auth`."""
+
     username: Template = key("It may hold `${{ secrets.NAME }}` or `${{ env.NAME }}`.", ...)
     password: Template = key("Likewise. `env` is the job's, and then the caller's environment.", ...)
 
 
 class FleetRef(Section):
+    """One entry of a job's `fleets`."""
+
     short_forms = ("string",)
 
     name: Name = key("A fleet of this stack.", ...)
@@ -163,12 +177,14 @@ class FleetRef(Section):
 
 
 class InstanceRef(Section):
+    """One entry of a job's `instances`."""
+
     short_forms = ("string",)
 
     name: Word | None = key("A node's name, such as `lab-0`.")
     hostname: Word | None = key("A node's hostname or address.")
     fleet: FleetRef | None = key("With `instance`, the fleet of the node.")
-    instance: Annotated[int, whole_form(0)] | None = key("The node's number in `fleet`.")
+    instance: Annotated[int, integer_form(0)] | None = key("The node's number in `fleet`.")
 
     @classmethod
     def expand(cls, value: Any) -> Mapping[str, Any]:
@@ -176,7 +192,7 @@ class InstanceRef(Section):
 
     @property
     def node(self) -> str | None:
-        """None unless the keys name exactly one."""
+        """Returns the node's name or hostname, or None unless the keys name exactly one node."""
         given = self.model_fields_set
         if self.fleet and given == {"fleet", "instance"}:
             return f"{self.fleet.name}-{self.instance}"

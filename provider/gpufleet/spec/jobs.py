@@ -1,11 +1,11 @@
-"""`jobs`: what dstack calls tasks."""
+"""The model of `jobs`, which dstack calls tasks."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
+from gpufleet.model.requirements import OWN_BACKENDS
 from gpufleet.spec import parsers
-from gpufleet.spec.backends import OWN_HOSTS
 from gpufleet.spec.base import key
 from gpufleet.spec.diagnostics import Diagnostic, format_value, warning
 from gpufleet.spec.job_parts import (
@@ -26,8 +26,8 @@ from gpufleet.spec.parsers import (
     Text,
     choice,
     form,
+    integer_form,
     limit_form,
-    whole_form,
 )
 from gpufleet.spec.provisioning import ProvisioningSpec
 from gpufleet.spec.unknown import holds_unknown
@@ -56,8 +56,10 @@ def _shell(value: Any) -> str:
         raise ValueError("is not a shell. Write sh, bash or an absolute path.") from None
 
 
-_user = parsers.matching(
-    r"[\w.][\w.@$-]*(:[\w.][\w.@$-]*)?", "is not a user. Write USER or USER:GROUP, by name or id.", free=True
+_user = parsers.pattern_parser(
+    r"[\w.][\w.@$-]*(:[\w.][\w.@$-]*)?",
+    "is not a user. Write USER or USER:GROUP, by name or id.",
+    may_be_unknown=True,
 )
 _StartupOrder = Annotated[
     Literal["any", "master-first", "workers-first"], choice("any", "master-first", "workers-first")
@@ -66,7 +68,9 @@ _StopCriteria = Annotated[Literal["all-done", "master-done"], choice("all-done",
 
 
 class JobSpec(ProvisioningSpec):
-    usable_backends = OWN_HOSTS
+    """One entry of `jobs`."""
+
+    usable_backends = OWN_BACKENDS
     unsupported: ClassVar[dict[str, str]] = {
         "groups": "Declare a job for each group, or use nodes and branch on NODE_RANK.",
         "schedule": "Run `pulumi up` on a schedule, with a new revision each time.",
@@ -110,10 +114,10 @@ class JobSpec(ProvisioningSpec):
         "One local folder of code: `LOCAL[:REMOTE]`.", ()
     )
     revision: Text | None = key("Any text. Changing it starts the job again.")
-    nodes: Annotated[int, whole_form(1, parsers.MOST_NODES)] = key(
+    nodes: Annotated[int, integer_form(1, parsers.MAX_NODES)] = key(
         "Above 1, takes whole hosts of a cluster.", 1
     )
-    priority: Annotated[int, whole_form(0, 100)] = key("0 to 100. Higher is placed first.", 0)
+    priority: Annotated[int, integer_form(0, 100)] = key("0 to 100. Higher is placed first.", 0)
     fleets: Annotated[tuple[FleetRef, ...], OR_ONE, MANY] | None = key("Allowed fleets.", written="any")
     instances: Annotated[tuple[InstanceRef, ...], OR_ONE, MANY] | None = key(
         "Allowed nodes, among those that exist.", written="any"
@@ -128,8 +132,8 @@ class JobSpec(ProvisioningSpec):
         "The time from SIGTERM to SIGKILL. `off` waits.", _STOP_DURATION, "5m"
     )
 
-    def notes(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
-        yield from super().notes(written)
+    def diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
+        yield from super().diagnostics(written)
         if not any(
             written.get(name) not in (None, [], ()) for name in ("commands", "image", "entrypoint", "groups")
         ):
@@ -146,17 +150,17 @@ class JobSpec(ProvisioningSpec):
             yield Diagnostic(
                 "repos", f"has {len(self.repos)} entries. Keep one, and list the others under files."
             )
-        yield from self._command_notes()
-        yield from self._place_notes(all_known=not holds_unknown(written.get("instances")))
+        yield from self._command_diagnostics()
+        yield from self._target_diagnostics(all_known=not holds_unknown(written.get("instances")))
         for index, mount in enumerate(self.volumes):
-            notes = mount.source_notes(all_known=not holds_unknown(written["volumes"]))
-            yield from (note.under(f"volumes[{index}]") for note in notes)
+            diagnostics = mount.source_diagnostics(all_known=not holds_unknown(written["volumes"]))
+            yield from (diagnostic.under(f"volumes[{index}]") for diagnostic in diagnostics)
         yield from _repeats("volumes", "path", (mount.path for mount in self.volumes))
         yield from _repeats("ports", "port", (port.container_port for port in self.ports))
         yield from _repeats("ports", "host port", (port.local_port for port in self.ports))
         yield from _repeats("files", "destination", (file.path for file in self.files))
 
-    def _command_notes(self) -> Iterator[Diagnostic]:
+    def _command_diagnostics(self) -> Iterator[Diagnostic]:
         for index, command in enumerate(self.commands):
             for space, name in references(command):
                 path, reference = f"commands[{index}]", f"${{{{ {space}.{name} }}}}"
@@ -171,7 +175,8 @@ class JobSpec(ProvisioningSpec):
                     advice = "Use a variable such as $DSTACK_NODE_RANK or $DSTACK_NODES_IPS."
                     yield Diagnostic(path, f"a reference to {space} is not supported in commands. {advice}")
 
-    def _place_notes(self, *, all_known: bool) -> Iterator[Diagnostic]:
+    def _target_diagnostics(self, *, all_known: bool) -> Iterator[Diagnostic]:
+        """Yields the diagnostics of `fleets` and `instances`."""
         for index, fleet in enumerate(self.fleets or ()):
             if fleet.project:
                 yield warning(
@@ -187,6 +192,7 @@ class JobSpec(ProvisioningSpec):
 
 
 def _repeats(path: str, what: str, values: Iterable[object]) -> Iterator[Diagnostic]:
+    """Yields a diagnostic for each value that an earlier one equals."""
     seen = set()
     for index, value in enumerate(values):
         if value in seen and value is not None and not holds_unknown(value):

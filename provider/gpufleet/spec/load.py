@@ -1,4 +1,4 @@
-"""The ways in: a configuration as Pulumi hands it over, a stack file, or any file to check."""
+"""The entry points: for a configuration as Pulumi hands it over, a stack file, or any file to check."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,25 +18,28 @@ _FREE_TEXT_KEYS = ("env", "secrets", "tags", "commands", "registry_auth")
 
 
 def parse_stack(config: Mapping[str, Any], base_dir: Path, *, other_fleets: Iterable[str] = ()) -> StackSpec:
-    """`config` has no `gpufleet:` prefixes. Jobs may also name `other_fleets`, such as an inventory's."""
+    """Returns the checked stack, or raises SpecError.
+
+    `config` has no `gpufleet:` prefixes. Jobs may also name `other_fleets`, such as an inventory's.
+    """
     if _too_deep(config):
         raise SpecError(
             [f"values are nested more than {MAX_DEPTH} deep. Check the brackets and indentation."]
         )
     reader = Reader(base_dir)
     reader.read_stack(config)
-    return _sound(reader, reader.finish(other_fleets=other_fleets))
+    return _valid_or_raise(reader, reader.finish(other_fleets=other_fleets))
 
 
 def load_stack_file(path: Path | str, *, other_fleets: Iterable[str] = ()) -> StackSpec:
     """Reads a Pulumi.<stack>.yaml with no engine, so each `secure:` value is UNKNOWN."""
     reader, label = Reader(Path(path).parent), f"{path}: "
     _read_stack_file(reader, _read_as_pulumi(reader, Path(path), label), label)
-    return _sound(reader, reader.finish(other_fleets=other_fleets))
+    return _valid_or_raise(reader, reader.finish(other_fleets=other_fleets))
 
 
 def check_file(path: Path | str) -> tuple[list[str], list[str]]:
-    """The faults and warnings of a stack file or a dstack file. They don't repeat its name."""
+    """Returns the errors and warnings of a stack file or a dstack file. They don't repeat its name."""
     path = Path(os.path.abspath(path))
     reader = Reader(path.parent)
     try:
@@ -48,9 +51,9 @@ def check_file(path: Path | str) -> tuple[list[str], list[str]]:
             reader = Reader(path.parent)
             reader.include(path, "")
     except SpecError as error:
-        return error.faults, []
-    reader.note(_absent_files(reader.finish(whole_stack=whole_stack)))
-    return reader.faults, reader.warnings
+        return error.errors, []
+    reader.report(_missing_files(reader.finish(whole_stack=whole_stack)))
+    return reader.errors, reader.warnings
 
 
 def _is_stack_file(path: Path, content: Any) -> bool:
@@ -59,21 +62,23 @@ def _is_stack_file(path: Path, content: Any) -> bool:
     return any(name in PULUMI_KEYS or name.startswith(PREFIX) for name in content)
 
 
-def _sound(reader: Reader, spec: StackSpec) -> StackSpec:
-    if reader.faults:
-        raise SpecError(reader.faults, reader.warnings)
+def _valid_or_raise(reader: Reader, spec: StackSpec) -> StackSpec:
+    if reader.errors:
+        raise SpecError(reader.errors, reader.warnings)
     return spec
 
 
-def _too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
+def _too_deep(value: Any, depth_left: int = MAX_DEPTH) -> bool:
     if isinstance(value, str) or not isinstance(value, Mapping | list | tuple):
         return False
-    return not room or any(
-        _too_deep(item, room - 1) for item in (value.values() if isinstance(value, Mapping) else value)
+    return not depth_left or any(
+        _too_deep(item, depth_left - 1) for item in (value.values() if isinstance(value, Mapping) else value)
     )
 
 
 def _read_as_pulumi(reader: Reader, path: Path, label: str) -> Any:
+    """Returns the file's value as Pulumi reads it, and warns where that changes free text."""
+
     def as_pulumi_reads(keys: list[Any], line: int, word: str, value: Any) -> Any:
         names = [name.removeprefix(PREFIX) for name in keys if isinstance(name, str)]
         if any(name in _FREE_TEXT_KEYS for name in names):
@@ -81,8 +86,8 @@ def _read_as_pulumi(reader: Reader, path: Path, label: str) -> Any:
             reader.warnings.append(f"{label}line {line}: {'.'.join(map(format_key, names[1:]))}: {text}")
         return value
 
-    content, faults = read_yaml(path, label, as_pulumi_reads)
-    reader.faults += faults
+    content, errors = read_yaml(path, label, as_pulumi_reads)
+    reader.errors += errors
     return content
 
 
@@ -90,21 +95,24 @@ def _read_stack_file(reader: Reader, content: Any, label: str) -> None:
     if not isinstance(content, dict) or "type" in content:
         what = "is empty" if content is None else "is not a stack file"
         advice = "A stack file has `config:` at its top level, and names dstack files under gpufleet:include."
-        raise SpecError([*reader.faults, f"{label}the file {what}. {advice}"])
-    reader.note(_misplaced_keys(content), label)
+        raise SpecError([*reader.errors, f"{label}the file {what}. {advice}"])
+    reader.report(_misplaced_keys(content), label)
     config = content.get("config") or {}
     if not isinstance(config, dict):
         raise SpecError(
-            [*reader.faults, f"{label}config: is not a map. Indent gpufleet:fleets and the like under it."]
+            [*reader.errors, f"{label}config: is not a map. Indent gpufleet:fleets and the like under it."]
         )
-    reader.note(_unprefixed_keys(config), label)
+    reader.report(_unprefixed_keys(config), label)
     ours = {name.removeprefix(PREFIX): value for name, value in config.items() if name.startswith(PREFIX)}
     readable = {name: _without_ciphertext(value) for name, value in ours.items()}
     reader.read_stack(readable, partial="environment" in content)  # Pulumi adds an environment's keys
 
 
 def _misplaced_keys(content: dict[str, Any]) -> Iterator[Diagnostic]:
-    """Pulumi skips other top-level keys, which people use to hold anchors."""
+    """Yields a diagnostic for each top-level key that looks like a mistake.
+
+    Pulumi skips other top-level keys, which people use to hold anchors.
+    """
     for name in content:
         if name.removeprefix(PREFIX) in StackKeys.model_fields or name.startswith(PREFIX):
             yield Diagnostic(
@@ -119,7 +127,10 @@ def _misplaced_keys(content: dict[str, Any]) -> Iterator[Diagnostic]:
 
 
 def _unprefixed_keys(config: dict[str, Any]) -> Iterator[Diagnostic]:
-    """Such a key belongs to another namespace, but more likely is a slip that would leave the stack empty."""
+    """Yields a diagnostic for each of our keys whose prefix is missing or misspelt.
+
+    Such a key belongs to another namespace, but more likely is a mistake that would leave the stack empty.
+    """
     for name in config:
         space, _, rest = name.rpartition(":")
         if name == PREFIX.rstrip(":"):
@@ -146,8 +157,8 @@ def _without_ciphertext(value: Any) -> Any:
     return [_without_ciphertext(item) for item in value] if isinstance(value, list) else value
 
 
-def _absent_files(spec: StackSpec) -> Iterator[Diagnostic]:
-    """Only warnings: the machine that deploys may have them."""
+def _missing_files(spec: StackSpec) -> Iterator[Diagnostic]:
+    """Yields a warning for each named file that is not here. The machine that deploys may have it."""
     wanted = [
         (origin, f"{path}.identity_file", login.identity_file) for origin, path, login in credentials(spec)
     ]

@@ -1,4 +1,4 @@
-"""How the configuration says to reach a host, before ssh config aliases and key files are looked up."""
+"""The record that the configuration gives for reaching a host."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Login:
+    """A host and its credentials as written, before ssh config aliases and key files are looked up."""
+
     where: str  # the key path, for errors
     hostname: str
     user: str | None = None

@@ -1,4 +1,7 @@
-"""Scalars and lists as people write them. A parser's ValueError continues a sentence about the value."""
+"""Parses scalars and lists as people write them.
+
+A parser's ValueError continues a sentence about the value.
+"""
 
 import math
 import os
@@ -9,13 +12,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, GetPydanticSchema, PlainValidator, WithJsonSchema
 
-from gpufleet.spec.diagnostics import Diagnostic, Faults, format_key, format_value, suggest
+from gpufleet.spec.diagnostics import Diagnostic, DiagnosticsError, format_key, format_value, suggest
 from gpufleet.spec.unknown import is_unknown
 
 SCALAR = {"type": ["string", "number", "boolean"]}
 NUMERIC = {"type": ["string", "number"]}
-MOST_NODES = 10_000
-_LARGEST = 10**12
+MAX_NODES = 10_000
+_MAX_NUMBER = 10**12
 _NUMBER = r"(?:[0-9]{1,12}(?:\.[0-9]+)?|\.[0-9]+)"
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _MIB = {"m": 1, "g": 1024, "t": 1024**2}
@@ -23,6 +26,8 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 class Range(NamedTuple):
+    """An inclusive range as written, open where a bound is None."""
+
     min: int | None = None
     max: int | None = None
 
@@ -37,6 +42,7 @@ def form(parse: Callable[[Any], Any], schema: Mapping[str, Any] = SCALAR) -> Get
 
 
 def text(value: Any) -> str:
+    """Returns a scalar as text."""
     if isinstance(value, str):
         if "\0" in value:
             raise ValueError("holds a NUL character. Remove it.")
@@ -53,56 +59,60 @@ def text(value: Any) -> str:
 
 
 def _token(value: Any) -> str:
-    """The text of a scalar, and for anything else text that no parser takes."""
+    """Returns the text of a scalar, and for anything else text that no parser takes."""
     return text(value).strip() if isinstance(value, str | int | float) else ""
 
 
-def matching(pattern: str, complaint: str, *, free: bool = False) -> Callable[[Any], str]:
-    """`free` text may be UNKNOWN."""
+def pattern_parser(pattern: str, message: str, *, may_be_unknown: bool = False) -> Callable[[Any], str]:
+    """Returns a parser that takes text which matches `pattern`, and otherwise raises `message`."""
     regex = re.compile(pattern)
 
     def parse(value: Any) -> str:
         word = text(value).strip()
-        if not (free if is_unknown(word) else regex.fullmatch(word)):
-            raise ValueError(complaint)
+        if not (may_be_unknown if is_unknown(word) else regex.fullmatch(word)):
+            raise ValueError(message)
         return word
 
     return parse
 
 
 def flag(value: Any) -> bool:
-    if (answer := as_flag(value)) is None:
+    if (switch := as_flag(value)) is None:
         raise ValueError("is not a switch. Write true or false.")
-    return answer
+    return switch
 
 
 def as_flag(value: Any) -> bool | None:
+    """Returns the switch that the value spells, or None if it is not one."""
     return _FLAGS.get(_token(value).lower())
 
 
-def whole(value: Any, least: int = 0, most: int = _LARGEST) -> int:
+def integer(value: Any, least: int = 0, most: int = _MAX_NUMBER) -> int:
     found = re.fullmatch(r"\+?([0-9]{1,12})(\.0+)?", _token(value))
     if not found or not least <= int(found[1]) <= most:
-        bounds = f"from {least}" + (f" to {most}" if most < _LARGEST else " up")
+        bounds = f"from {least}" + (f" to {most}" if most < _MAX_NUMBER else " up")
         raise ValueError(f"is not allowed. Write a whole number {bounds}.")
     return int(found[1])
 
 
-def whole_form(least: int, most: int = _LARGEST) -> GetPydanticSchema:
+def integer_form(least: int, most: int = _MAX_NUMBER) -> GetPydanticSchema:
+    """Returns the form of a whole number from `least` to `most`."""
     schema = {"type": ["integer", "string"], "minimum": least, "maximum": most, "pattern": r"^\s*[0-9.]+\s*$"}
-    return form(lambda value: whole(value, least, most), schema)
+    return form(lambda value: integer(value, least, most), schema)
 
 
-def dollars(value: Any, *, zero: bool = False) -> float:
+def price(value: Any, *, allow_zero: bool = False) -> float:
+    """Parses a price in dollars an hour."""
     found = re.fullmatch(rf"\$?({_NUMBER}(e-?[0-9]{{1,2}})?)", _token(value))
-    if not found or not (zero or float(found[1])):
+    if not found or not (allow_zero or float(found[1])):
         raise ValueError(
-            f"is not a price. Write dollars an hour{'' if zero else ', above 0'}, such as 12.50."
+            f"is not a price. Write dollars an hour{'' if allow_zero else ', above 0'}, such as 12.50."
         )
     return float(found[1])
 
 
 def size_mib(value: Any) -> int:
+    """Parses a size into MiB. A bare number is GB."""
     found = re.fullmatch(rf"({_NUMBER})\s*(?:([mgt])i?b)?", _token(value).lower())
     if not found:
         raise ValueError("is not a size. Write a number with MB, GB or TB, such as 24GB or 1.5TB.")
@@ -110,6 +120,7 @@ def size_mib(value: Any) -> int:
 
 
 def duration(value: Any) -> int:
+    """Parses a duration into seconds."""
     word = _token(value)
     if re.fullmatch(r"[0-9]{1,12}", word):
         return int(word)
@@ -119,7 +130,7 @@ def duration(value: Any) -> int:
 
 
 def limit_form(default: int | None, *, never: str = "off") -> GetPydanticSchema:
-    """A duration that can be switched off, which gives None, or on, which gives its default."""
+    """Returns the form of a duration that can be switched off, which gives None, or on, for `default`."""
 
     def parse(value: Any) -> int | None:
         switch = False if _token(value) == never else as_flag(value)
@@ -133,26 +144,28 @@ def limit_form(default: int | None, *, never: str = "off") -> GetPydanticSchema:
     return form(parse)
 
 
-def only_keys(value: Mapping[Any, Any], *names: str) -> None:
-    if strays := [str(name) for name in value if name not in names]:
-        raise Faults(
-            [Diagnostic(format_key(name), f"unknown key. {suggest(name, names)}") for name in strays]
+def check_keys(value: Mapping[Any, Any], *names: str) -> None:
+    """Raises if the map has a key that is not one of `names`."""
+    if unknown := [str(name) for name in value if name not in names]:
+        raise DiagnosticsError(
+            [Diagnostic(format_key(name), f"unknown key. {suggest(name, names)}") for name in unknown]
         )
 
 
-def part(value: Mapping[str, Any], name: str, parse: Callable[[Any], int]) -> int | None:
-    """One number of a small map."""
+def number_at(value: Mapping[str, Any], name: str, parse: Callable[[Any], int]) -> int | None:
+    """Parses one number of a small map. Returns None if it is absent or not known yet."""
     item = value.get(name)
     try:
         return None if item is None or is_unknown(item) else parse(item)
     except ValueError as error:
-        raise Faults([Diagnostic(name, f"{format_value(item)} {error}")]) from None
+        raise DiagnosticsError([Diagnostic(name, f"{format_value(item)} {error}")]) from None
 
 
 def range_of(value: Any, bound: Callable[[Any], int], examples: str) -> Range:
+    """Parses `4`, `2..8` or `{min, max}`, with `bound` as the parser of each end."""
     if isinstance(value, Mapping):
-        only_keys(value, "min", "max")
-        low, high = part(value, "min", bound), part(value, "max", bound)
+        check_keys(value, "min", "max")
+        low, high = number_at(value, "min", bound), number_at(value, "max", bound)
         if all(item is None for item in value.values()):
             raise ValueError("has neither min nor max. Give one or both.")
     else:
@@ -168,7 +181,7 @@ def range_of(value: Any, bound: Callable[[Any], int], examples: str) -> Range:
 
 
 def count_range(value: Any) -> Range:
-    return range_of(value, whole, "a count or a range. Write 4, 2..8, 2.. or ..8")
+    return range_of(value, integer, "a count or a range. Write 4, 2..8, 2.. or ..8")
 
 
 def size_range(value: Any) -> Range:
@@ -176,6 +189,7 @@ def size_range(value: Any) -> Range:
 
 
 def choice(*options: str, aliases: Mapping[str, str] | None = None) -> GetPydanticSchema:
+    """Returns the form of one of `options`, in any letter case."""
     spellings = {**{option: option for option in options}, **(aliases or {})}
 
     def parse(value: Any) -> str:
@@ -188,6 +202,7 @@ def choice(*options: str, aliases: Mapping[str, str] | None = None) -> GetPydant
 
 
 def any_case(*words: str) -> dict[str, str]:
+    """Returns the JSON Schema of one of `words`, in any letter case."""
     spelled = ("".join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in word) for word in words)
     return {"type": "string", "pattern": f"^({'|'.join(spelled)})$"}
 
@@ -196,7 +211,7 @@ def _blocks(value: Any) -> int | str:
     if _token(value).lower() == "auto":
         return "auto"
     try:
-        return whole(value, 1, 100_000)
+        return integer(value, 1, 100_000)
     except ValueError as error:
         raise ValueError(f"{error} Or write auto.") from None
 
@@ -220,27 +235,27 @@ def local_path(value: Any) -> str:
 def _tags(value: Any) -> dict[str, str]:
     if not isinstance(value, Mapping):
         raise ValueError("is not a map. Write tags as {team: research}.")
-    notes = []
+    diagnostics = []
     for tag, item in value.items():
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,60}", str(tag)):
-            notes.append(
+            diagnostics.append(
                 Diagnostic(format_key(tag), "is not a tag's name. Use 1 to 60 letters, digits, _ or -.")
             )
         elif str(tag).lower().startswith("gpufleet-"):
-            notes.append(
+            diagnostics.append(
                 Diagnostic(str(tag), "tags that start with gpufleet- mark what we own. Use another name.")
             )
         elif not is_unknown(item) and not (
             isinstance(item, str | int | float) and re.fullmatch(r"[A-Za-z0-9 .:/=_+@-]{0,256}", text(item))
         ):
             advice = "Use up to 256 letters, digits, spaces or . : / = _ - + @"
-            notes.append(Diagnostic(str(tag), f"{format_value(item)} is not a tag's value. {advice}"))
-    if notes:
-        raise Faults(notes)
+            diagnostics.append(Diagnostic(str(tag), f"{format_value(item)} is not a tag's value. {advice}"))
+    if diagnostics:
+        raise DiagnosticsError(diagnostics)
     return {str(tag): text(value[tag]) for tag in sorted(value, key=str)}
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -250,11 +265,11 @@ def _one_or_many(schema: Any, handler: Any) -> dict[str, Any]:
 
 
 # After a tuple type, these let a single item stand for a list of one.
-MANY = BeforeValidator(_listed)
+MANY = BeforeValidator(_as_list)
 OR_ONE = GetPydanticSchema(get_pydantic_json_schema=_one_or_many)
 
 NAME_PATTERN = "[a-z][a-z0-9-]{0,40}"
-name = matching(
+name = pattern_parser(
     NAME_PATTERN,
     "is not a name. Use up to 41 lower-case letters, digits and hyphens, starting with a letter.",
 )
@@ -264,11 +279,11 @@ RANGE_SCHEMA = {"type": ["string", "number", "object"], **_BOUNDS}
 
 Text = Annotated[str, form(text)]
 Name = Annotated[str, form(name, {"type": "string", "pattern": f"^{NAME_PATTERN}$"})]
-Id = Annotated[str, form(matching(*_ONE_WORD, free=True), NUMERIC)]
-Word = Annotated[str, form(matching(*_ONE_WORD), NUMERIC)]  # an UNKNOWN one falls back to its default
+Id = Annotated[str, form(pattern_parser(*_ONE_WORD, may_be_unknown=True), NUMERIC)]
+Word = Annotated[str, form(pattern_parser(*_ONE_WORD), NUMERIC)]  # an UNKNOWN one falls back to its default
 Flag = Annotated[bool, form(flag, {"anyOf": [{"type": "boolean"}, any_case(*_FLAGS)]})]
-PortNumber = Annotated[int, whole_form(1, 65535)]
-Price = Annotated[float, form(dollars, NUMERIC)]
+PortNumber = Annotated[int, integer_form(1, 65535)]
+Price = Annotated[float, form(price, NUMERIC)]
 Size = Annotated[int, form(size_mib, NUMERIC)]  # MiB
 Duration = Annotated[int, form(duration, NUMERIC)]
 CountRange = Annotated[Range, form(count_range, RANGE_SCHEMA)]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator
 
 from gpufleet.spec import parsers
-from gpufleet.spec.backends import CLOUDS, BackendName, lacking_advice
+from gpufleet.spec.backends import CLOUDS, BackendName, unsupported_backend_advice
 from gpufleet.spec.base import Section, key
 from gpufleet.spec.diagnostics import Diagnostic, format_value
 from gpufleet.spec.parsers import MANY, OR_ONE, Duration, Name, Price, Words, choice
@@ -18,6 +18,8 @@ _SpotPolicy = Annotated[Literal["spot", "on-demand", "auto"], choice("spot", "on
 
 
 class RetrySpec(Section):
+    """The value of `retry`."""
+
     short_forms = ("boolean", "string")
 
     on_events: Annotated[tuple[_Event, ...], OR_ONE, MANY] = key(
@@ -36,6 +38,8 @@ _Retry = Annotated[RetrySpec | None, BeforeValidator(lambda v: None if parsers.a
 
 
 class ProvisioningSpec(Section):
+    """The keys that a fleet and a job both have."""
+
     usable_backends: ClassVar[tuple[str, ...]] = ()  # besides the clouds
 
     name: Name | None = key("Needed only in a file of its own. In a stack, the key is the name.")
@@ -55,18 +59,19 @@ class ProvisioningSpec(Section):
 
     @property
     def supported_backends(self) -> tuple[str, ...] | None:
+        """Returns `backends` without those that only dstack has."""
         if self.backends is None:
             return None
         return tuple(name for name in self.backends if name in CLOUDS or name in self.usable_backends)
 
-    def notes(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
-        yield from super().notes(written)
+    def diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
+        yield from super().diagnostics(written)
         if self.resources:
-            yield from self.resources.advice()
+            yield from self.resources.gpu_warnings()
         supported = self.supported_backends or ()
         for name in self.backends or ():
             if name not in supported:
-                advice = "The others are used." if supported else lacking_advice()
+                advice = "The others are used." if supported else unsupported_backend_advice()
                 text = f"{format_value(name)} is a backend that gpufleet does not support here. {advice}"
                 yield Diagnostic("backends", text, fatal=not supported)
         if self.reservation == ():

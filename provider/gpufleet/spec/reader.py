@@ -1,4 +1,4 @@
-"""Gathers the entries of a stack and of its included files, and every fault in them."""
+"""Gathers the entries of a stack and of its included files, and every diagnostic about them."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from gpufleet.spec import parsers
 from gpufleet.spec.backends import CLOUDS, cloud_name
 from gpufleet.spec.base import PREVIEW, Section
-from gpufleet.spec.cross_checks import Declared, cross_check, repeated_hosts
+from gpufleet.spec.cross_checks import DeclaredNames, check_repeated_hosts, cross_check
 from gpufleet.spec.diagnostics import (
     Diagnostic,
     SpecError,
@@ -38,29 +38,35 @@ _OTHER_DSTACK_TYPES = ("service", "dev-environment", "gateway")
 
 
 class Reader:
+    """The entries, errors and warnings of one stack, as far as it has been read."""
+
     def __init__(self, base_dir: Path) -> None:
         self.top = Origin("", Path(os.path.abspath(base_dir)))
-        self.faults: list[str] = []
+        self.errors: list[str] = []
         self.warnings: list[str] = []
         self._keys = StackKeys()
         self._entries: dict[str, dict[str, Any]] = {section: {} for section in ("backends", *ENTRY_MODELS)}
         self._origins: dict[tuple[str, str], Origin] = {}
         self._unread: set[str] = set()  # top-level maps whose names are not all known
         self._cloud_fleets: set[str] = set()
-        self._unsure_fleets: set[str] = set()
+        self._fleets_with_unknowns: set[str] = set()
 
-    def note(self, notes: Iterable[Diagnostic], where: str = "") -> None:
-        for note in notes:
-            (self.faults if note.fatal else self.warnings).append(str(note.under(where)))
+    def report(self, diagnostics: Iterable[Diagnostic], where: str = "") -> None:
+        """Adds the diagnostics to `errors` or `warnings`, with `where` before their paths."""
+        for diagnostic in diagnostics:
+            (self.errors if diagnostic.fatal else self.warnings).append(str(diagnostic.under(where)))
 
     def read_stack(self, config: Mapping[str, Any], *, partial: bool = False) -> None:
-        """A `partial` configuration may name what is declared elsewhere."""
-        written = {name: _decoded(value) for name, value in config.items() if value not in (None, "")}
+        """Reads the top-level keys, their entries and the included files.
+
+        A `partial` configuration may name what is declared elsewhere.
+        """
+        written = {name: _decode_json(value) for name, value in config.items() if value not in (None, "")}
         self._keys = self._validate(StackKeys, written, "") or self._keys
         self._unread = written.keys() - self._keys.model_fields_set
         for name in sorted(self._unread & StackKeys.model_fields.keys() - {"secrets"}):
             if is_unknown(written[name]):
-                self.note([warning(name, "is encrypted or not known yet, so only `pulumi up` applies it.")])
+                self.report([warning(name, "is encrypted or not known yet, so only `pulumi up` applies it.")])
         if partial:
             self._unread.update(StackKeys.model_fields)
         if "include" in self._unread or holds_unknown(written.get("include")):
@@ -68,20 +74,21 @@ class Reader:
         for section in self._entries:
             entries = getattr(self._keys, section) or {}
             for name in sorted(entries, key=str):
-                self._add(
+                self._add_entry(
                     section, name, entries[name], Origin(f"{section}.{format_key(name)}", self.top.folder)
                 )
         for include in self._keys.include:
             self.include(self.top.path(include), f"{include}: ")
 
     def include(self, path: Path, label: str) -> None:
+        """Reads the entry in a dstack file. Its diagnostics start with `label`."""
         try:
-            content, faults = read_yaml(path, label)
+            content, errors = read_yaml(path, label)
         except SpecError as error:
-            self.faults += error.faults
+            self.errors += error.errors
             self._unread.update(ENTRY_MODELS)
         else:
-            self.faults += faults
+            self.errors += errors
             self._read_dstack_file(content, path, label)
 
     def _read_dstack_file(self, content: Any, path: Path, label: str) -> None:
@@ -89,7 +96,7 @@ class Reader:
         kind = kind.strip().lower() if isinstance(kind, str) else None
         if kind in _SECTION_OF_TYPE:
             name = content.get("name") or _name_of_file(path, kind)
-            self._add(
+            self._add_entry(
                 _SECTION_OF_TYPE[kind],
                 name,
                 {**content, "name": None, "type": None},
@@ -101,60 +108,70 @@ class Reader:
         if kind is None:
             text = "is missing. Add `type: fleet`, `type: volume` or `type: task` at the top level."
         elif kind in _OTHER_DSTACK_TYPES:
-            text = f"{format_value(kind)} is a dstack type that gpufleet does not support. Use fleet, volume or task."
+            advice = "Use fleet, volume or task."
+            text = f"{format_value(kind)} is a dstack type that gpufleet does not support. {advice}"
         else:
             text = f"{format_value(kind)} is not a type of file. {suggest(kind, _SECTION_OF_TYPE)}"
-        self.note([Diagnostic("type", text)], label)
+        self.report([Diagnostic("type", text)], label)
 
-    def _add(self, section: str, key: Any, value: Any, origin: Origin, name_key: str = "") -> None:
+    def _add_entry(self, section: str, key: Any, value: Any, origin: Origin, name_key: str = "") -> None:
         try:
             name = cloud_name(key) if section == "backends" else parsers.name(key)
         except ValueError as error:
-            self.note([Diagnostic(name_key, f"{format_value(key)} {error}")], origin.where)
+            self.report([Diagnostic(name_key, f"{format_value(key)} {error}")], origin.where)
             name = str(key)
         model = CLOUDS.get(name) if section == "backends" else ENTRY_MODELS[section]
         value = {} if value is None else value
         entry = self._validate(model, value, origin.where) if model else None
         if (first := self._origins.setdefault((section, name), origin)) is not origin:
-            text = f"{format_value(name)} is already declared at {first.where.rstrip(': ')}. Rename or remove one."
-            self.note([Diagnostic(name_key, text)], origin.where)
+            where = first.where.rstrip(": ")
+            text = f"{format_value(name)} is already declared at {where}. Rename or remove one."
+            self.report([Diagnostic(name_key, text)], origin.where)
         elif entry:
             if getattr(entry, "name", None) not in (None, name):
                 text = f"{format_value(value['name'])} differs from the key {name}. Remove it."
-                self.note([Diagnostic("name", text)], origin.where)
-            self._keep(section, name, entry, value)
+                self.report([Diagnostic("name", text)], origin.where)
+            self._keep_entry(section, name, entry, value)
 
-    def _keep(self, section: str, name: str, entry: Section, value: Mapping[str, Any]) -> None:
+    def _keep_entry(self, section: str, name: str, entry: Section, value: Mapping[str, Any]) -> None:
         if isinstance(entry, FleetSpec):
             if entry.in_cloud and value.get("nodes") is None:
-                return  # its kind is missing or faulty
+                return  # its kind is missing or invalid
             if entry.in_cloud:
                 self._cloud_fleets.add(name)
             elif holds_unknown(value.get("ssh_config")):
-                self._unsure_fleets.add(name)
+                self._fleets_with_unknowns.add(name)
         self._entries[section][name] = entry
 
     def _validate(self, model: type[S], value: Any, where: str) -> S | None:
-        """After a fault, gives what can be read of the rest, so that the other rules still report."""
+        """Reports the value's diagnostics and returns its model.
+
+        After an error it returns what can be read of the rest, so that the other rules still report.
+        """
         context = PREVIEW if holds_unknown(value) else None
         try:
             entry = model.model_validate(value, context=context)
         except ValidationError as failure:
-            self.note(sorted(diagnostics_of(failure), key=_in_key_order), where)
+            self.report(sorted(diagnostics_of(failure), key=_key_order), where)
             if not isinstance(value, Mapping):
                 return None
-            faulty = {error["loc"][0] for error in failure.errors() if error["loc"]}
+            invalid = {error["loc"][0] for error in failure.errors() if error["loc"]}
             try:
                 entry = model.model_validate(
-                    {k: v for k, v in value.items() if str(k) not in faulty}, context=context
+                    {k: v for k, v in value.items() if str(k) not in invalid}, context=context
                 )
             except ValidationError:
                 return None
-        self.note(entry.notes({name: item for name, item in value.items() if item is not None}), where)
+        self.report(
+            entry.diagnostics({name: item for name, item in value.items() if item is not None}), where
+        )
         return entry
 
     def finish(self, *, whole_stack: bool = True, other_fleets: Iterable[str] = ()) -> StackSpec:
-        """What could be read. It is sound only if there are no faults."""
+        """Checks the rules that span entries and returns what could be read.
+
+        It is valid only if there are no errors.
+        """
         keys = self._keys
         spec = StackSpec(
             base_dir=self.top.folder,
@@ -166,28 +183,32 @@ class Reader:
             **{section: dict(sorted(entries.items())) for section, entries in self._entries.items()},  # type: ignore[arg-type]
         )
         if whole_stack:
-            self.note(cross_check(spec, self._declared(other_fleets), self._cloud_fleets))
-        self.note(repeated_hosts(spec, self._unsure_fleets))
+            self.report(cross_check(spec, self._declared_names(other_fleets), self._cloud_fleets))
+        self.report(check_repeated_hosts(spec, self._fleets_with_unknowns))
         return replace(spec, warnings=self.warnings)
 
-    def _declared(self, other_fleets: Iterable[str]) -> Declared:
+    def _declared_names(self, other_fleets: Iterable[str]) -> DeclaredNames:
         names: dict[str, set[str]] = {section: set() for section in self._entries}
         for section, name in self._origins:
             names[section].add(name)
         names["fleets"].update(other_fleets)
         names["secrets"] = set(self._keys.secrets or ())
-        return Declared({section: frozenset(names[section]) for section in names.keys() - self._unread})
+        return DeclaredNames({section: frozenset(names[section]) for section in names.keys() - self._unread})
 
 
-def _in_key_order(note: Diagnostic) -> list[Any]:
-    """The order of a map's keys is lost on the way through Pulumi, so it must not show."""
+def _key_order(diagnostic: Diagnostic) -> list[Any]:
+    """Returns a key that sorts diagnostics by path.
+
+    The order of a map's keys is lost on the way through Pulumi, so it must not show.
+    """
     return [
-        int(part) if index % 2 else part for index, part in enumerate(re.split(r"\[([0-9]{1,9})\]", note.key))
+        int(part) if index % 2 else part
+        for index, part in enumerate(re.split(r"\[([0-9]{1,9})\]", diagnostic.key))
     ]
 
 
-def _decoded(value: Any) -> Any:
-    """Pulumi hands over a structured value as JSON text."""
+def _decode_json(value: Any) -> Any:
+    """Returns the value, decoded if it is JSON text. Pulumi hands over a structured value that way."""
     if isinstance(value, str) and value.startswith(("{", "[")) and not is_unknown(value):
         try:
             return json.loads(value)
@@ -197,7 +218,10 @@ def _decoded(value: Any) -> Any:
 
 
 def _name_of_file(path: Path, kind: str) -> str:
-    """`train.dstack.yml` is train. A bare `.dstack.yml` is not named after its folder: checkouts differ."""
+    """Returns the name of an entry that gives none, such as train for `train.dstack.yml`.
+
+    A bare `.dstack.yml` is not named after its folder, since checkouts differ.
+    """
     words = re.findall(r"[a-z0-9]+", path.name.lower().split(".")[0])
     name = "-".join(words)
     return (name if name[:1].isalpha() else "-".join([kind, *words]))[:41]

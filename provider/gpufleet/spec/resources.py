@@ -1,4 +1,4 @@
-"""`resources`: what a fleet or a job asks of a machine."""
+"""The models of `resources`: what a fleet or a job asks of a machine."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from gpufleet.spec.unknown import is_unknown
 _VENDORS = ("nvidia", "amd", "google", "intel", "tenstorrent")
 _VENDOR_ALIASES = {"tpu": "google", "tt": "tenstorrent"}
 _ARCHES = ("x86", "arm")
-_MOST_GPUS_ON_A_HOST = 32
+_MAX_GPUS_ON_A_HOST = 32
 TPU_PREFIX = "tpu-"
 DEFAULT_CPUS = Range(2)
 DEFAULT_MEMORY = Range(8 * 1024)
@@ -30,6 +30,7 @@ def _parts(value: Any, example: str) -> list[str]:
 
 
 def _by_kind(parts: list[tuple[str, Any]], example: str) -> dict[str, Any]:
+    """Returns a short form's parts as a map. Raises if two are of one kind."""
     kinds = [kind for kind, _ in parts]
     for kind in kinds:
         if kinds.count(kind) > 1:
@@ -47,7 +48,7 @@ def _capability(value: Any) -> tuple[int, int]:
 
 def _disk(value: Any) -> Range:
     if isinstance(value, Mapping) and "size" in value:
-        parsers.only_keys(value, "size")
+        parsers.check_keys(value, "size")
         value = value["size"]
         if is_unknown(value):
             return DEFAULT_DISK
@@ -58,7 +59,7 @@ def _split_names(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
-_gpu_name = parsers.matching(
+_gpu_name = parsers.pattern_parser(
     r"[A-Za-z0-9][\w.+-]*", "is not a GPU's name. Write it with no spaces, such as H100 or RTX4090."
 )
 _DISK_SCHEMA = {
@@ -75,6 +76,8 @@ Capability = Annotated[tuple[int, int], form(_capability, {"type": ["string", "n
 
 
 class CpuSpec(Section):
+    """The value of `resources.cpu`."""
+
     short_forms = ("string", "number")
     other_keys = ("min", "max")
 
@@ -88,13 +91,15 @@ class CpuSpec(Section):
         return _by_kind([("arch" if part[0].isalpha() else "count", part) for part in parts], example)
 
     @classmethod
-    def tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
         if "count" not in given and (bounds := {k: given.pop(k) for k in cls.other_keys if k in given}):
             given["count"] = bounds
         return given
 
 
 class GpuSpec(Section):
+    """The value of `resources.gpu`."""
+
     short_forms = ("string", "number")
 
     vendor: Vendor | None = key(
@@ -112,7 +117,7 @@ class GpuSpec(Section):
         return _by_kind([(_gpu_part_kind(part), part) for part in _parts(value, example)], example)
 
     @classmethod
-    def tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
         return {**given, "name": _split_names(given.get("name"))}
 
 
@@ -125,6 +130,8 @@ def _gpu_part_kind(part: str) -> str:
 
 
 class ResourcesSpec(Section):
+    """The value of `resources`."""
+
     cpu: CpuSpec | None = key(
         "A range, with an optional architecture: `8..`, `arm`, `x86:4..`.", written="2.."
     )
@@ -141,7 +148,7 @@ class ResourcesSpec(Section):
     )
     shm_size: Size | None = key("The size of a container's `/dev/shm`.")
 
-    def advice(self) -> Iterator[Diagnostic]:
+    def gpu_warnings(self) -> Iterator[Diagnostic]:
         if not self.gpu:
             return
         for name in self.gpu.name or ():
@@ -149,5 +156,5 @@ class ResourcesSpec(Section):
                 yield warning(
                     "resources.gpu", f"{name} is read as {name[len(TPU_PREFIX) :]}. Drop the prefix."
                 )
-        if (count := self.gpu.count.min or 0) > _MOST_GPUS_ON_A_HOST:
+        if (count := self.gpu.count.min or 0) > _MAX_GPUS_ON_A_HOST:
             yield warning("resources.gpu", f"asks for {count} GPUs on one host. For memory, write {count}GB.")

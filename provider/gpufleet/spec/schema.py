@@ -17,7 +17,7 @@ _NULL = {"type": "null"}
 
 
 class _Generator(GenerateJsonSchema):
-    """Describes what is written, where pydantic would describe what it is read as."""
+    """A generator that describes what is written, where pydantic's describes what it is read as."""
 
     def default_schema(self, schema: Any) -> dict[str, Any]:
         return self.generate_inner(schema["schema"])
@@ -56,11 +56,13 @@ class _Generator(GenerateJsonSchema):
 
 
 def _property(shape: dict[str, Any], description: str | None, *, optional: bool = True) -> dict[str, Any]:
+    """Returns the schema of one key, which may also be a `secure:` value."""
     shape = {word: value for word, value in shape.items() if word not in ("title", "description", "written")}
     return {"description": description, "anyOf": [shape, _SECURE, *([_NULL] if optional else [])]}
 
 
 def stack_file_schema() -> dict[str, Any]:
+    """Returns the schema that `gpufleet schema` prints."""
     models: list[type[Section]] = [StackKeys, *CLOUDS.values(), *ENTRY_MODELS.values()]
     refs, whole = models_json_schema(
         [(model, "validation") for model in models],

@@ -1,4 +1,4 @@
-"""`ssh_config`: hosts of the user's own, and the way to them."""
+"""The models of `ssh_config`: hosts of the user's own, and the way to them."""
 
 import ipaddress
 import re
@@ -17,18 +17,19 @@ _ADDRESS = re.compile(r"(?:([^@:]+)@)?(?:\[([^\]]+)\]|([^@:]+))(?::([^:@]+))?")
 
 
 def bare_host_key(line: str) -> str | None:
-    """`TYPE BASE64`, from a line of a .pub file, of known_hosts or of ssh-keyscan."""
+    """Returns `TYPE BASE64` from a line of a .pub file, of known_hosts or of ssh-keyscan."""
     found = _PUBLIC_KEY.search(line)
     return f"{found[1]} {found[2]}" if found else None
 
 
-def _deferred(value: str) -> bool:
+def _is_deferred(value: str) -> bool:
+    """Returns whether the value can be checked only later, since it is unknown or refers to a secret."""
     return is_unknown(value) or any(references(value))
 
 
 def _host_key(value: Any) -> str:
     line = template(value, ("secrets",))
-    if not _deferred(line) and not bare_host_key(line):
+    if not _is_deferred(line) and not bare_host_key(line):
         raise ValueError(
             "is not a host's public key. Write a line of `ssh-keyscan HOST`: ssh-ed25519 AAAA..."
         )
@@ -39,7 +40,7 @@ def _private_key(value: Any) -> str:
     if isinstance(value, Mapping) and "private" in value:  # dstack's form
         value = value["private"]
     material = template(value, ("secrets",))
-    if not _deferred(material) and "PRIVATE KEY" not in material:
+    if not _is_deferred(material) and "PRIVATE KEY" not in material:
         raise ValueError("is not a private key. Write ${{ secrets.NAME }}, or use identity_file for a path.")
     return material
 
@@ -58,16 +59,20 @@ def _cidr(value: Any) -> str:
         raise ValueError("is not a network. Write one such as 10.0.0.0/24.") from None
 
 
-_hostname = parsers.matching(
-    r"[\w:][\w.:%+-]{0,252}", "is not a host. Write a name, an address or an ssh alias, alone.", free=True
+_hostname = parsers.pattern_parser(
+    r"[\w:][\w.:%+-]{0,252}",
+    "is not a host. Write a name, an address or an ssh alias, alone.",
+    may_be_unknown=True,
 )
-_user = parsers.matching(
-    r"[\w.][\w.@\\$+-]{0,255}", "is not a login name. Write one such as ubuntu.", free=True
+_user = parsers.pattern_parser(
+    r"[\w.][\w.@\\$+-]{0,255}", "is not a login name. Write one such as ubuntu.", may_be_unknown=True
 )
 User = Annotated[str, form(_user, parsers.NUMERIC)]
 
 
 class Credentials(Section):
+    """The keys that `ssh_config`, a host and a jump host all have."""
+
     user: User | None = key("The login.", written="from `~/.ssh/config`")
     port: PortNumber | None = key("The SSH port.", written=22)
     identity_file: LocalPath | None = key(
@@ -77,12 +82,14 @@ class Credentials(Section):
         "The private key itself, in place of `identity_file`: `${{ secrets.NAME }}`."
     )
 
-    def key_notes(self) -> Iterator[Diagnostic]:
+    def key_diagnostics(self) -> Iterator[Diagnostic]:
         if self.identity_file and self.ssh_key:
             yield Diagnostic("ssh_key", "is given together with identity_file. Keep one.")
 
 
 class JumpSpec(Credentials):
+    """The value of `proxy_jump`."""
+
     short_forms = ("string",)
 
     hostname: Annotated[str, form(_hostname, parsers.NUMERIC)] = key(
@@ -101,6 +108,8 @@ class JumpSpec(Credentials):
 
 
 class HostSpec(JumpSpec):
+    """One entry of `ssh_config.hosts`."""
+
     proxy_jump: JumpSpec | None = key("The jump host on the way to this host.", written="the fleet's")
     blocks: Blocks | None = key("How many blocks this host is split into.", written="the fleet's")
     internal_ip: Annotated[str, form(_ip)] | None = key(
@@ -109,6 +118,8 @@ class HostSpec(JumpSpec):
 
 
 class SshConfig(Credentials):
+    """A fleet's `ssh_config`."""
+
     hosts: Annotated[tuple[HostSpec, ...], OR_ONE, MANY] = key(
         "Each is `[user@]hostname[:port]` or a map. A host's own keys beat the ones here.", ...
     )
@@ -118,7 +129,7 @@ class SshConfig(Credentials):
     )
 
     def logins(self) -> Iterator[tuple[str, Credentials]]:
-        """Every section that can name a key, with its path."""
+        """Yields every section that can name a key, with its path."""
         yield "", self
         if self.proxy_jump:
             yield "proxy_jump", self.proxy_jump
@@ -127,13 +138,14 @@ class SshConfig(Credentials):
             if host.proxy_jump:
                 yield f"hosts[{index}].proxy_jump", host.proxy_jump
 
-    def host_notes(self, *, all_known: bool) -> Iterator[Diagnostic]:
+    def host_diagnostics(self, *, all_known: bool) -> Iterator[Diagnostic]:
         for path, login in self.logins():
-            yield from (note.under(path) for note in login.key_notes())
+            yield from (diagnostic.under(path) for diagnostic in login.key_diagnostics())
         addressed: dict[str, int] = {}
         for index, host in enumerate(self.hosts):
             if host.internal_ip and (first := addressed.setdefault(host.internal_ip, index)) != index:
-                text = f"{format_value(host.internal_ip)} is also that of hosts[{first}]. Give each host its own."
+                address = format_value(host.internal_ip)
+                text = f"{address} is also that of hosts[{first}]. Give each host its own."
                 yield Diagnostic(f"hosts[{index}].internal_ip", text)
         if addressed and self.network:
             yield Diagnostic(

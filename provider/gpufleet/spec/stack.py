@@ -34,10 +34,12 @@ def _known_path(value: Any) -> str:
 
 _Timeout = Annotated[int, form(_timeout, parsers.NUMERIC)]
 _KnownPath = Annotated[LocalPath, form(_known_path)]
-_Budget = Annotated[float, form(lambda value: parsers.dollars(value, zero=True), parsers.NUMERIC)]
+_Budget = Annotated[float, form(lambda value: parsers.price(value, allow_zero=True), parsers.NUMERIC)]
 
 
 class TimeoutsSpec(Section):
+    """The value of `timeouts`."""
+
     connect: _Timeout = key("For each SSH hop.", 20, "20s")
     boot: _Timeout = key("For a new node to become reachable.", 600, "10m")
     unreachable: _Timeout = key("Before a cloud node that doesn't answer may be replaced.", 1200, "20m")
@@ -46,7 +48,10 @@ class TimeoutsSpec(Section):
 
 
 class StackKeys(Section):
-    """The entries of the four maps are checked one by one, so that a fault in one hides none in another."""
+    """The top-level keys.
+
+    The entries of the four maps are checked one by one, so that an error in one hides none in another.
+    """
 
     backends: dict[Any, Any] | None = key(
         "The clouds to buy from. Credentials come from each SDK's usual chain."
@@ -71,15 +76,17 @@ class Origin:
     folder: Path
 
     def key(self, path: str) -> str:
+        """Returns the full path of one of the entry's keys."""
         return join_path(self.where, path)
 
     def path(self, written: str) -> Path:
+        """Returns the absolute form of a file's path that the entry gives."""
         return Path(os.path.normpath(self.folder / os.path.expanduser(written)))
 
 
 @dataclass(frozen=True)
 class StackSpec:
-    """Its maps are sorted by name, and hold the included entries too."""
+    """A whole checked configuration. Its maps are sorted by name, and hold the included entries too."""
 
     base_dir: Path
     backends: dict[str, BackendSpec] = field(default_factory=dict, repr=False)
@@ -94,11 +101,14 @@ class StackSpec:
     warnings: list[str] = field(default_factory=list)
 
     def secret(self, name: str) -> str:
-        """Every reference was checked, so a secret is missing only while the whole map is unknown."""
+        """Returns a secret's value, or UNKNOWN.
+
+        Every reference was checked, so a secret is missing only while the whole map is unknown.
+        """
         return self.secrets.get(name, UNKNOWN)
 
     def host_logins(self, fleet: str) -> Iterator[Login]:
-        """One for each of an SSH fleet's hosts, in order, with what it inherits."""
+        """Yields a login for each of an SSH fleet's hosts, in order, with what it inherits."""
         origin, config = self.origins["fleets", fleet], self.fleets[fleet].ssh_config
         if config is None:
             return
@@ -124,17 +134,17 @@ class StackSpec:
     ) -> Login:
         inherited: Credentials = fleet or host
         keys = host if host.identity_file or host.ssh_key else inherited
-        host_key = self._revealed(host.host_key)
+        host_key = self._with_secrets(host.host_key)
         return Login(
             where=origin.key(path),
             hostname=host.hostname,
             user=host.user or inherited.user,
             port=host.port or inherited.port,
             identity_file=origin.path(keys.identity_file) if keys.identity_file else None,
-            ssh_key=self._revealed(keys.ssh_key),
+            ssh_key=self._with_secrets(keys.ssh_key),
             host_key=bare_host_key(host_key) if host_key else None,
             jump=jump,
         )
 
-    def _revealed(self, template: str | None) -> str | None:
+    def _with_secrets(self, template: str | None) -> str | None:
         return template and substitute(template, lambda _, name: self.secret(name))

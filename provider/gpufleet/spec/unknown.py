@@ -7,10 +7,12 @@ UNKNOWN = "<gpufleet-unknown>"
 
 
 def is_unknown(text: object) -> bool:
+    """Returns whether this is text with a part that is not known yet."""
     return isinstance(text, str) and UNKNOWN in text
 
 
 def holds_unknown(value: Any) -> bool:
+    """Returns whether the value, or anything in it, is not known yet."""
     if isinstance(value, Mapping):
         return any(map(holds_unknown, value.values()))
     if isinstance(value, list | tuple):

@@ -1,10 +1,10 @@
-"""`env`, `secrets`, and the `${{ space.name }}` references to them."""
+"""Parses `env`, `secrets`, and the `${{ space.name }}` references to them."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
 
-from gpufleet.spec.diagnostics import Diagnostic, Faults, suggest
+from gpufleet.spec.diagnostics import Diagnostic, DiagnosticsError, suggest
 from gpufleet.spec.parsers import SCALAR, form, text
 from gpufleet.spec.unknown import is_unknown
 
@@ -15,13 +15,17 @@ _SECRET_NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
 
 
 def references(template: str) -> Iterator[tuple[str, str]]:
+    """Yields the space and name of each reference in the text."""
     for found in _REFERENCE.finditer(template):
         if not found[1]:
             yield found[2], found[3].lstrip(".")
 
 
 def substitute(template: str, lookup: Callable[[str, str], str | None]) -> str:
-    """One pass, so a value that looks like a reference stays text. None from `lookup` keeps a reference."""
+    """Returns the text with each reference replaced by what `lookup` gives, or kept if that is None.
+
+    It makes one pass, so a value that looks like a reference stays text.
+    """
 
     def replace(found: re.Match[str]) -> str:
         if found[1]:
@@ -32,12 +36,13 @@ def substitute(template: str, lookup: Callable[[str, str], str | None]) -> str:
     return _REFERENCE.sub(replace, template)
 
 
-def normalized(template: str) -> str:
-    """The same text however its references are spaced."""
+def normalize_references(template: str) -> str:
+    """Returns the same text however its references are spaced."""
     return _REFERENCE.sub(lambda m: m[0] if m[1] else f"${{{{ {m[2]}{m[3]} }}}}", template)
 
 
 def template(value: Any, spaces: tuple[str, ...] = ("secrets", "env")) -> str:
+    """Parses text whose references must all be to `spaces`."""
     written = text(value)
     for space, _ in references(written):
         if space not in spaces:
@@ -49,6 +54,7 @@ def template(value: Any, spaces: tuple[str, ...] = ("secrets", "env")) -> str:
 
 
 def _assignments(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the name and value of each variable in either form of `env`. A bare name has None."""
     if isinstance(value, Mapping):
         yield from ((str(name), item) for name, item in value.items())
         return
@@ -64,36 +70,36 @@ def _env(value: Any) -> dict[str, str]:
     if not isinstance(value, Mapping | list | tuple):
         raise ValueError("is neither a map nor a list. Write {NAME: value} or [NAME=value].")
     env: dict[str, str] = {}
-    notes = []
+    diagnostics = []
     for position, (name, item) in enumerate(_assignments(value)):
         if is_unknown(name):
             continue
         if not _VARIABLE.fullmatch(name):
-            # What stands before an = or a space is a name. Anything else may be a stray secret.
+            # What stands before an = or a space is a name. Anything else may be a misplaced secret.
             start = re.match(r"[\w.-]{1,40}(?=[= ])" if item is None else r"[\w.-]{1,40}", name)
             advice = "Write NAME=value or NAME: value, with only letters, digits and _ in the name."
-            notes.append(
+            diagnostics.append(
                 Diagnostic(start[0] if start else f"[{position}]", f"is not a variable's name. {advice}")
             )
         elif name in env:
-            notes.append(Diagnostic(name, "is set twice. Remove one."))
+            diagnostics.append(Diagnostic(name, "is set twice. Remove one."))
         else:
             try:
                 env[name] = f"${{{{ env.{name} }}}}" if item is None else template(item)
             except ValueError as error:
-                notes.append(Diagnostic(name, f"the value {error}"))
-    if notes:
-        raise Faults(notes)
+                diagnostics.append(Diagnostic(name, f"the value {error}"))
+    if diagnostics:
+        raise DiagnosticsError(diagnostics)
     return dict(sorted(env.items()))
 
 
 def _secrets(value: Any) -> dict[str, str]:
     if not isinstance(value, Mapping):
         raise ValueError("is not a map. Run: pulumi config set --secret --path gpufleet:secrets.NAME")
-    secrets, notes = {}, []
+    secrets, diagnostics = {}, []
     for name, item in value.items():
         if not _SECRET_NAME.fullmatch(str(name)):
-            notes.append(
+            diagnostics.append(
                 Diagnostic("", "has a name that is not made of letters, digits, _ and -. Write NAME: value.")
             )
             continue
@@ -101,9 +107,9 @@ def _secrets(value: Any) -> dict[str, str]:
             secrets[str(name)] = text(item)
         except ValueError:
             advice = f"Run: pulumi config set --secret --path gpufleet:secrets.{name}"
-            notes.append(Diagnostic(str(name), f"the value is not text. {advice}"))
-    if notes:
-        raise Faults(notes)
+            diagnostics.append(Diagnostic(str(name), f"the value is not text. {advice}"))
+    if diagnostics:
+        raise DiagnosticsError(diagnostics)
     return secrets
 
 

@@ -1,4 +1,4 @@
-"""`volumes`: network disks."""
+"""The model of `volumes`: network disks."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar
@@ -6,12 +6,14 @@ from typing import Annotated, Any, ClassVar
 from gpufleet.spec.backends import CloudName
 from gpufleet.spec.base import Section, key
 from gpufleet.spec.diagnostics import Diagnostic, format_value, warning
-from gpufleet.spec.parsers import Flag, Id, Name, Size, Tags, Word, limit_form, whole_form
+from gpufleet.spec.parsers import Flag, Id, Name, Size, Tags, Word, integer_form, limit_form
 
 _CREATION_KEYS = ("size", "iops", "encrypted", "tags")
 
 
 class VolumeSpec(Section):
+    """One entry of `volumes`."""
+
     unsupported: ClassVar[dict[str, str]] = dict.fromkeys(
         ("claim_name", "storage_class_name", "access_modes", "read_only"), "It is for kubernetes volumes."
     )
@@ -25,7 +27,7 @@ class VolumeSpec(Section):
     type: Word | None = key(
         "The cloud's disk type, such as `gp3`. In a file of its own, `volume`.", written="general-purpose SSD"
     )
-    iops: Annotated[int, whole_form(1)] | None = key("Provisioned IOPS, for the types that take them.")
+    iops: Annotated[int, integer_form(1)] | None = key("Provisioned IOPS, for the types that take them.")
     multi_attach: Flag = key("Lets several nodes attach it, on the types that can.", False)
     encrypted: Flag = key("Encrypts a new volume.", True)
     retain: Flag | None = key(
@@ -39,10 +41,10 @@ class VolumeSpec(Section):
     )
 
     @classmethod
-    def tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:
         return {**given, "type": None} if given.get("type") == "volume" else given
 
-    def notes(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
+    def diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         if "size" not in written and "volume_id" not in written:
             yield Diagnostic(
                 "size", "is required for a new volume. Add it, or give the volume_id of an existing one."

@@ -16,14 +16,14 @@ import yaml
 from gpufleet.spec import parsers
 from gpufleet.spec.diagnostics import SpecError, format_key
 
-MOST_BYTES = 8 * 1024**2
-MOST_VALUES = 1_000_000  # with aliases expanded
-MOST_CHARACTERS = 64 * 1024**2  # likewise
+MAX_BYTES = 8 * 1024**2
+MAX_VALUES = 1_000_000  # with aliases expanded
+MAX_CHARACTERS = 64 * 1024**2  # likewise
 MAX_DEPTH = 32
 
 # Called for a plain scalar that Pulumi would not hand over as written, with the keys above it, its line, its
 # text and Pulumi's value. It returns the value to use.
-Respelled = Callable[[list[Any], int, str, Any], Any]
+OnRespelling = Callable[[list[Any], int, str, Any], Any]
 
 _CONSTANTS: dict[str, bool | None] = {
     **dict.fromkeys(("", "~", "null", "Null", "NULL")),
@@ -34,7 +34,7 @@ _INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]{1,16}|0[oO][0-7]{1,22}|0[bB][01]{
 _OCTAL = re.compile(r"[-+]?0[0-7]{1,22}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _DATE = re.compile(r"([0-9]{4})-([0-9]{1,2})-([0-9]{1,2})(?:T([0-9]{2}):([0-9]{2}):([0-9]{2})Z)?")
-_SLIPS = (
+_COMMON_MISTAKES = (
     (rb"^ *\t", "Indent with spaces, not tabs."),
     (rb"\xc2\xa0", "Replace the no-break spaces on or just above that line with plain ones."),
     (rb"^```", "Remove the ``` lines."),
@@ -43,7 +43,7 @@ _MERGE, _NO_KEY = object(), object()
 
 
 def pulumi_value(word: str) -> Any:
-    """What Go's YAML library makes of a plain scalar."""
+    """Returns what Go's YAML library makes of a plain scalar."""
     if word in _CONSTANTS:
         return _CONSTANTS[word]
     if word[0] not in "0123456789+-.":
@@ -64,7 +64,7 @@ def pulumi_value(word: str) -> Any:
 
 
 @dataclass
-class _Open:
+class _OpenCollection:
     """A map or list whose end has not been read yet."""
 
     value: Any
@@ -76,17 +76,20 @@ class _Open:
     height: int = 1
 
 
-class _Builder:
-    def __init__(self, label: str, respelled: Respelled) -> None:
-        self.label, self.respelled = label, respelled
+class _ValueBuilder:
+    """Builds the documents' values from the parser's events, with no recursion."""
+
+    def __init__(self, label: str, on_respelling: OnRespelling) -> None:
+        self.label, self.on_respelling = label, on_respelling
         self.documents: list[Any] = []
-        self.faults: list[str] = []
-        self.open: list[_Open] = []
+        self.errors: list[str] = []
+        self.open: list[_OpenCollection] = []
         self.anchors: dict[str, tuple[Any, int, int, int]] = {}  # value, values, characters, height
         self.values = self.characters = self.line = 0
 
-    def refuse(self, text: str) -> SpecError:
-        return SpecError([*self.faults, f"{self.label}line {self.line}: {text}"])
+    def error_here(self, text: str) -> SpecError:
+        """Returns the error that stops the reading at this line, after those found so far."""
+        return SpecError([*self.errors, f"{self.label}line {self.line}: {text}"])
 
     def read(self, events: Iterable[Any]) -> None:
         for event in events:
@@ -96,20 +99,21 @@ class _Builder:
             elif isinstance(event, yaml.CollectionStartEvent):
                 empty: Any = {} if isinstance(event, yaml.MappingStartEvent) else []
                 self._grow(1, 0, 1)
-                self.open.append(_Open(empty, event.anchor, (self.values - 1, self.characters)))
+                self.open.append(_OpenCollection(empty, event.anchor, (self.values - 1, self.characters)))
             elif isinstance(event, yaml.CollectionEndEvent):
                 self._close(self.open.pop())
             elif isinstance(event, yaml.AliasEvent):
                 self._alias(event.anchor or "")
 
     def _grow(self, values: int, characters: int, height: int) -> None:
+        """Counts what a value adds to the file. Raises if that passes a limit."""
         self.values += values
         self.characters += characters
-        if self.values > MOST_VALUES or self.characters > MOST_CHARACTERS:
-            limit = f"{MOST_VALUES:,} values or {MOST_CHARACTERS >> 20} MiB"
-            raise self.refuse(f"the file holds more than {limit}, with its aliases expanded. Split it.")
+        if self.values > MAX_VALUES or self.characters > MAX_CHARACTERS:
+            limit = f"{MAX_VALUES:,} values or {MAX_CHARACTERS >> 20} MiB"
+            raise self.error_here(f"the file holds more than {limit}, with its aliases expanded. Split it.")
         if len(self.open) + height > MAX_DEPTH:
-            raise self.refuse(
+            raise self.error_here(
                 f"values are nested more than {MAX_DEPTH} deep. Check the brackets and indentation."
             )
 
@@ -117,42 +121,43 @@ class _Builder:
         value = word = event.value
         self._grow(1, len(word), 0)
         if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
-            raise self.refuse("a value starts with !, which YAML takes for a tag. Put quotes around it.")
+            raise self.error_here("a value starts with !, which YAML takes for a tag. Put quotes around it.")
         if not event.style and ":\xa0" in word:
-            raise self.refuse("a no-break space follows a colon. Use a plain space, or quote the text.")
+            raise self.error_here("a no-break space follows a colon. Use a plain space, or quote the text.")
         if not event.style and not (event.tag or "").endswith(":str"):
             value = _MERGE if word == "<<" and self._wants_key() else pulumi_value(word)
             if value is not word and value not in (None, _MERGE) and parsers.text(value) != word:
-                value = self.respelled([parent.key for parent in self.open], self.line, word, value)
+                value = self.on_respelling([parent.key for parent in self.open], self.line, word, value)
         if event.anchor:
             self.anchors[event.anchor] = (value, 1, len(word), 0)
         self._add(value, 0)
 
     def _alias(self, anchor: str) -> None:
         if anchor not in self.anchors:
-            raise self.refuse("a value starts with * but names no earlier anchor. Put quotes around it.")
+            raise self.error_here("a value starts with * but names no earlier anchor. Put quotes around it.")
         value, values, characters, height = self.anchors[anchor]
         self._grow(values, characters, height)
         self._add(value, height)
 
-    def _close(self, done: _Open) -> None:
-        for source in done.merged:
+    def _close(self, collection: _OpenCollection) -> None:
+        for source in collection.merged:
             for name, item in source.items():
-                done.value.setdefault(name, item)
-        if done.anchor:
-            values, characters = done.size_before
-            self.anchors[done.anchor] = (
-                done.value,
+                collection.value.setdefault(name, item)
+        if collection.anchor:
+            values, characters = collection.size_before
+            self.anchors[collection.anchor] = (
+                collection.value,
                 self.values - values,
                 self.characters - characters,
-                done.height,
+                collection.height,
             )
-        self._add(done.value, done.height)
+        self._add(collection.value, collection.height)
 
     def _wants_key(self) -> bool:
         return bool(self.open) and isinstance(self.open[-1].value, dict) and self.open[-1].key is _NO_KEY
 
     def _add(self, value: Any, height: int) -> None:
+        """Puts a finished value into the open map or list, or makes it a document."""
         if not self.open:
             self.documents.append(value)
             return
@@ -170,25 +175,20 @@ class _Builder:
                 return
             parent.merged += value if isinstance(value, list) else [value]
             if not all(isinstance(source, dict) for source in parent.merged):
-                raise self.refuse("<< merges only maps. Point it at the anchor of one.")
+                raise self.error_here("<< merges only maps. Point it at the anchor of one.")
 
-    def _set_key(self, parent: _Open, value: Any) -> None:
+    def _set_key(self, parent: _OpenCollection, value: Any) -> None:
         if isinstance(value, dict | list):
-            raise self.refuse(
+            raise self.error_here(
                 "a map or list is used as a key. Put quotes around text that starts with { or [."
             )
-        parent.key = (
-            value
-            if value is _MERGE
-            else "null"
-            if value is None
-            else str(value)
-            if isinstance(value, str)
-            else parsers.text(value)
-        )
+        if value is _MERGE or isinstance(value, str):
+            parent.key = value
+        else:
+            parent.key = "null" if value is None else parsers.text(value)
         if parent.key in parent.lines:
             name, first = "<<" if value is _MERGE else format_key(parent.key), parent.lines[parent.key]
-            self.faults.append(
+            self.errors.append(
                 f"{self.label}line {self.line}: duplicate key {name}, first on line {first}. Remove one."
             )
         parent.lines.setdefault(parent.key, self.line)
@@ -198,35 +198,37 @@ def _as_written(keys: list[Any], line: int, word: str, value: Any) -> str:
     return word
 
 
-def read_yaml(path: Path, label: str, respelled: Respelled = _as_written) -> tuple[Any, list[str]]:
-    """The file's value, and the faults that didn't stop the reading. Each fault starts with `label`."""
+def read_yaml(path: Path, label: str, on_respelling: OnRespelling = _as_written) -> tuple[Any, list[str]]:
+    """Returns the file's value, and the errors that didn't stop the reading. Each starts with `label`."""
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise SpecError([f"{label}cannot read {path}: {error.strerror}. Check the path."]) from None
-    if len(data) > MOST_BYTES:
-        raise SpecError([f"{label}the file is larger than {MOST_BYTES >> 20} MiB. Split it."])
-    builder = _Builder(label, respelled)
+    if len(data) > MAX_BYTES:
+        raise SpecError([f"{label}the file is larger than {MAX_BYTES >> 20} MiB. Split it."])
+    builder = _ValueBuilder(label, on_respelling)
     try:
         builder.read(yaml.parse(data, yaml.CBaseLoader))
     except yaml.MarkedYAMLError as error:
-        raise SpecError([label + _syntax_fault(error, data)]) from None
+        raise SpecError([label + _syntax_error(error, data)]) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise SpecError([f"{label}line {line}: {error.reason}. Save the file as UTF-8 text."]) from None
     documents = [document for document in builder.documents if document is not None]
     if len(documents) > 1:
         raise SpecError([f"{label}the file holds {len(documents)} YAML documents. Give each its own file."])
-    return documents[0] if documents else None, builder.faults
+    return documents[0] if documents else None, builder.errors
 
 
-def _syntax_fault(error: yaml.MarkedYAMLError, data: bytes) -> str:
-    """It never quotes the line, which may hold a secret."""
+def _syntax_error(error: yaml.MarkedYAMLError, data: bytes) -> str:
+    """Returns the message for invalid YAML. It never quotes the line, which may hold a secret."""
     mark = error.problem_mark
     line, column = (mark.line, mark.column) if mark else (0, 0)
     advice = "Check the indentation, and put quotes around text that holds `: ` or starts with a symbol."
     near = b"\n".join(data.splitlines()[max(line - 1, 0) : line + 1])
-    advice = next((fix for pattern, fix in _SLIPS if re.search(pattern, near, re.MULTILINE)), advice)
+    advice = next(
+        (fix for pattern, fix in _COMMON_MISTAKES if re.search(pattern, near, re.MULTILINE)), advice
+    )
     start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
     return f"line {line + 1}, column {column + 1}: not valid YAML: {error.problem}{start}. {advice}"
