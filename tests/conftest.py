@@ -1,12 +1,9 @@
 """What every test gets: no way out to a real cloud, seeded property tests, and skips that CI refuses."""
 
 import os
-import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
-
-from gpufleet.resources.support import session
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -27,20 +24,6 @@ os.environ.update(
     PULUMI_SKIP_UPDATE_CHECK="true",
     PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION="true",
 )
-
-
-@pytest.fixture(autouse=True)
-def _whole_tracebacks():
-    """A provider that fails turns them off for its process, which here is the next test's too."""
-    yield
-    vars(sys).pop("tracebacklimit", None)
-
-
-@pytest.fixture(autouse=True)
-def _new_connections(monkeypatch):
-    """A process keeps its cloud connections, which here would lead to an earlier test's emulator."""
-    monkeypatch.setattr(session, "_connected", {})
-    monkeypatch.setattr(session, "_listed", {})
 
 
 def pytest_runtest_setup(item):

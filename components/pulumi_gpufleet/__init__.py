@@ -23,7 +23,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Each loads on first use: the CLI needs no Pulumi, and a network needs its cloud's package."""
+    """Imports a name on first use: the CLI needs no Pulumi, and a network needs its cloud's package."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from gpufleet.resources.support import start_up

@@ -4,7 +4,6 @@ import pytest
 
 from gpufleet.clouds.disks import attach, delete_disk, detach
 from gpufleet.clouds.errors import AccessDenied, CloudError, InUse, OutcomeUnknown, Throttled
-from gpufleet.clouds.retry import with_retries
 from gpufleet.clouds.teardown import delete_group, release_unused_addresses, sweep, terminate
 from gpufleet.model.cloud import AuxResource, Ref
 from gpufleet.model.desired import Timeouts
@@ -21,7 +20,7 @@ TIMEOUTS = Timeouts()
 STRANGER = "f" * 12
 
 
-def helper(name, kind="address", owner=OWNER, in_use=False):
+def aux_resource(name, kind="address", owner=OWNER, in_use=False):
     return AuxResource(Ref("aws", "east", "", name), owner, kind, in_use)
 
 
@@ -39,7 +38,7 @@ def helper(name, kind="address", owner=OWNER, in_use=False):
 def test_how_long_each_error_is_borne(cloud, error, also, least, most):
     cloud.always["regions"] = error
     with pytest.raises(type(error)):
-        with_retries(cloud.regions, cloud.clock, also=also)
+        cloud.wrapped.retrying(*also).regions()
     assert least - 0.01 <= cloud.clock.elapsed <= most + 0.01
 
 
@@ -59,7 +58,7 @@ def test_parallel_calls_overlap_and_all_end_before_an_error():
 def test_terminate_outlasts_faults(cloud, wait, left):
     vm, cloud.ending_seconds = cloud.add_machine(), 50
     cloud.faults["terminate"] = [CloudError("odd"), Throttled(), lost_reply()]
-    terminate(cloud, [vm.ref], [vm.name], TIMEOUTS, cloud.clock, wait)
+    terminate(cloud.wrapped, {vm.ref: vm.name}, TIMEOUTS, wait)
     assert [vm.state for vm in cloud.live()] == left
 
 
@@ -69,14 +68,14 @@ def test_terminate_outlasts_faults(cloud, wait, left):
 def test_terminate_fails_loudly(cloud, error, seconds):
     vm, cloud.ending_seconds, cloud.always["terminate"] = cloud.add_machine(), 5000, error
     with pytest.raises(CloudError, match=r"train-0 \(i-0 in aws east\), which may still be billing"):
-        terminate(cloud, [vm.ref], [vm.name], TIMEOUTS, cloud.clock, wait=True)
+        terminate(cloud.wrapped, {vm.ref: vm.name}, TIMEOUTS, wait=True)
     assert cloud.clock.elapsed == pytest.approx(seconds, abs=0.1)
 
 
 def test_a_group_in_use_is_waited_out(cloud):
     group = cloud.create_group(OWNER, "train", offer(), "east-a")
     cloud.faults["delete_group"] = [InUse(), InUse()]
-    delete_group(cloud, group.ref, TIMEOUTS, cloud.clock)
+    delete_group(cloud.wrapped, group.ref, TIMEOUTS)
     assert not cloud.placement
 
 
@@ -86,8 +85,8 @@ def test_a_sweep_takes_all_of_ours_but_retained_volumes(cloud):
     cloud.add_machine(slot=1, launched_at=cloud.clock.now() + 2.5)
     theirs = cloud.add_machine(owner=STRANGER)
     cloud.add_disk("scratch"), cloud.add_disk("kept", retained=True), cloud.add_disk("theirs", owner=STRANGER)
-    cloud.helpers = [helper("ours"), helper("theirs", owner=STRANGER)]
-    assert sweep(cloud, "east", OWNER, TIMEOUTS, cloud.clock) == [
+    cloud.helpers = [aux_resource("ours"), aux_resource("theirs", owner=STRANGER)]
+    assert sweep(cloud.wrapped, "east", OWNER, TIMEOUTS) == [
         "machine train-0 (i-0)",
         "volume scratch (vol-scratch)",
         f"placement group {OWNER}-train-big-east-a",
@@ -101,36 +100,40 @@ def test_a_sweep_takes_all_of_ours_but_retained_volumes(cloud):
 
 def test_a_sweep_removes_what_it_can_before_it_fails(cloud):
     cloud.add_disk()
-    cloud.helpers, cloud.always["delete_disk"] = [helper("ours")], AccessDenied("denied")
+    cloud.helpers, cloud.always["delete_disk"] = [aux_resource("ours")], AccessDenied("denied")
     with pytest.raises(CloudError, match=r"Could not delete volume data \(vol-data\)"):
-        sweep(cloud, "east", OWNER, TIMEOUTS, cloud.clock)
+        sweep(cloud.wrapped, "east", OWNER, TIMEOUTS)
     assert not cloud.helpers
 
 
 def test_a_sweep_finds_the_unseen_machine_that_holds_a_group(cloud):
     cloud.lag_seconds = 30
     cloud.add_machine(group=cloud.create_group(OWNER, "train", offer(), "east-a").ref)
-    sweep(cloud, "east", OWNER, TIMEOUTS, cloud.clock)
+    sweep(cloud.wrapped, "east", OWNER, TIMEOUTS)
     assert not cloud.live() and not cloud.placement
 
 
 def test_a_sweep_gives_up_on_what_stays_in_use(cloud):
-    cloud.helpers, cloud.always["delete_aux_resource"] = [helper("ours")], InUse("bound")
+    cloud.helpers, cloud.always["delete_aux_resource"] = [aux_resource("ours")], InUse("bound")
     with pytest.raises(CloudError, match="Could not delete address ours in aws east: bound"):
-        sweep(cloud, "east", OWNER, TIMEOUTS, cloud.clock)
+        sweep(cloud.wrapped, "east", OWNER, TIMEOUTS)
     assert cloud.clock.elapsed == pytest.approx(900, abs=10)
 
 
-def test_tidy_takes_only_idle_addresses(cloud):
-    cloud.helpers = [helper("idle"), helper("bound", in_use=True), helper("sg", "security group")]
-    assert release_unused_addresses(cloud, "east", OWNER, TIMEOUTS, cloud.clock) == ["address idle"]
+def test_only_unused_addresses_are_released(cloud):
+    cloud.helpers = [
+        aux_resource("idle"),
+        aux_resource("bound", in_use=True),
+        aux_resource("sg", "security group"),
+    ]
+    assert release_unused_addresses(cloud.wrapped, "east", OWNER, TIMEOUTS) == ["address idle"]
     assert [item.ref.id for item in cloud.helpers] == ["bound", "sg"]
 
 
-def test_tidy_leaves_an_address_that_a_new_node_may_be_getting(cloud):
-    cloud.helpers = [helper("idle")]
+def test_an_address_that_a_new_node_may_be_getting_is_not_released(cloud):
+    cloud.helpers = [aux_resource("idle")]
     cloud.add_machine(public_ip=None)
-    assert release_unused_addresses(cloud, "east", OWNER, TIMEOUTS, cloud.clock) == []
+    assert release_unused_addresses(cloud.wrapped, "east", OWNER, TIMEOUTS) == []
 
 
 @pytest.fixture
@@ -141,7 +144,7 @@ def pair(cloud):
 def test_attach_waits_for_the_machine_and_then_the_disk(cloud, pair):
     cloud.boot_seconds, cloud.attach_seconds = 20, 10
     cloud.faults["attach"] = [Throttled()]
-    assert attach(cloud, *pair, False, TIMEOUTS, cloud.clock).state == "attached"
+    assert attach(cloud.wrapped, *pair, False, TIMEOUTS).state == "attached"
     assert cloud.clock.elapsed >= 30
 
 
@@ -149,28 +152,28 @@ def test_attach_waits_for_the_machine_and_then_the_disk(cloud, pair):
 def test_attach_is_bounded(cloud, pair, slow):
     setattr(cloud, slow, 5000)
     with pytest.raises(CloudError, match="Could not attach volume vol-data to i-0"):
-        attach(cloud, *pair, False, TIMEOUTS, cloud.clock)
+        attach(cloud.wrapped, *pair, False, TIMEOUTS)
     assert cloud.clock.elapsed == pytest.approx(600, abs=0.1)
 
 
 def test_a_stuck_detach_fails_in_time_and_is_not_forced(cloud, pair):
-    attach(cloud, *pair, False, TIMEOUTS, cloud.clock)
+    attach(cloud.wrapped, *pair, False, TIMEOUTS)
     cloud.mounted = True
     with pytest.raises(InUse, match=r"vol-data is still attached to i-0 after 300 s.*force_detach: true"):
-        detach(cloud, *pair, False, TIMEOUTS, cloud.clock)
+        detach(cloud.wrapped, *pair, False, TIMEOUTS)
     assert cloud.requests == [("detach", False, 0)]
     assert cloud.clock.elapsed == pytest.approx(300, abs=0.1)
     with pytest.raises(InUse, match="Could not delete volume vol-data"):
-        delete_disk(cloud, pair[0], TIMEOUTS, cloud.clock)
+        delete_disk(cloud.wrapped, pair[0], TIMEOUTS)
 
 
 @pytest.mark.parametrize(("mounted", "forced"), [(False, [False]), (True, [False, True])])
 def test_force_comes_only_after_the_plain_try_has_stuck(cloud, pair, mounted, forced):
-    attach(cloud, *pair, False, TIMEOUTS, cloud.clock)
+    attach(cloud.wrapped, *pair, False, TIMEOUTS)
     cloud.mounted = mounted
-    detach(cloud, *pair, True, TIMEOUTS, cloud.clock)
+    detach(cloud.wrapped, *pair, True, TIMEOUTS)
     assert [force for _, force, _ in cloud.requests] == forced
     assert cloud.clock.elapsed == pytest.approx(150 * mounted, abs=0.1)
-    delete_disk(cloud, pair[0], TIMEOUTS, cloud.clock)
-    detach(cloud, *pair, False, TIMEOUTS, cloud.clock)
+    delete_disk(cloud.wrapped, pair[0], TIMEOUTS)
+    detach(cloud.wrapped, *pair, False, TIMEOUTS)
     assert not cloud.volumes

@@ -4,7 +4,6 @@ import time
 import pytest
 from pulumi.runtime.proto.source_pb2 import StackTrace
 
-from gpufleet.clock import SYSTEM_CLOCK
 from tests.clouds.conftest import backend, rig, started_rig  # noqa: F401
 from tests.faults.world import World
 from tests.rigs.cloud import write_catalog
@@ -23,6 +22,20 @@ def share_boto_clients(monkeypatch):
     monkeypatch.setattr(Api, "_client", shared)
 
 
+class InstantClock:
+    """Real time, but a sleep only moves it on."""
+
+    def __init__(self, rig):  # noqa: F811
+        self._rig, self._slept = rig, []
+
+    def now(self):
+        return time.time() + sum(self._slept)
+
+    def sleep(self, seconds):
+        self._slept.append(seconds)
+        self._rig.polls += 1  # the emulator counts its delays in listings
+
+
 @pytest.fixture
 def new_world(rig, tmp_path, monkeypatch):  # noqa: F811
     """Makes a World from a seed, in place of the last one. Waiting takes no time in it."""
@@ -32,20 +45,9 @@ def new_world(rig, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.setattr("requests.sessions.get_environ_proxies", lambda *_, **__: {})
     if rig.backend == "aws":
         share_boto_clients(monkeypatch)
-    slept = []
-
-    def sleep(seconds):
-        slept.append(seconds)
-        rig.polls += 1  # the emulator counts its delays in listings
-
-    monkeypatch.setattr(SYSTEM_CLOCK, "sleep", sleep)
-    monkeypatch.setattr(SYSTEM_CLOCK, "now", lambda: time.time() + sum(slept))
 
     def make(seed):
-        slept.clear()
-        world = World(rig, catalog, seed)
-        monkeypatch.setattr("gpufleet.hosts.ssh.transport.SshTransport", world.hosts.connect)
-        return world
+        return World(rig, catalog, seed, InstantClock(rig))
 
     yield make
     gc.collect()  # or the remains of killed programs would warn in some later test

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from random import Random
 
+from gpufleet.resources.support.session import Session
 from tests.rigs.paper_hosts import PaperHosts
 from tests.rigs.small_engine import SmallEngine
 
@@ -13,7 +14,7 @@ NODES = 2
 class World:
     """The seed chooses how far the cloud's listings lag, and the order of independent deletes."""
 
-    def __init__(self, rig, catalog, seed):
+    def __init__(self, rig, catalog, seed, clock):
         random = Random(seed)
         rig.reset()
         rig.hidden_polls, rig.boot_polls, rig.terminate_polls = (random.choice([0, 0, 2]) for _ in range(3))
@@ -28,7 +29,8 @@ class World:
                 "other": {"commands": ["train"], "resources": {"gpu": 8}},
             },
         }
-        self.rig, self.hosts, self.engine = rig, PaperHosts(rig), SmallEngine(config, random)
+        self.rig, self.hosts = rig, PaperHosts(rig)
+        self.engine = SmallEngine(config, random, lambda: Session(clock, open_transport=self.hosts.connect))
 
     @contextmanager
     def disturbed(self, kind, number):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpufleet.clouds.errors import InUse, NoCapacity, OutcomeUnknown, TokenSpent
 from gpufleet.clouds.launch.order import launch
+from gpufleet.clouds.retry import with_retries
 from gpufleet.model.access import Hop, Route
 from gpufleet.model.cloud import Account, Attachment, Device, Disk, Group, Machine, Ref
 from gpufleet.model.desired import Timeouts
@@ -97,6 +98,11 @@ class MemoryCloud:
 
         return call
 
+    @property
+    def wrapped(self):
+        """This cloud as the product's callers get one."""
+        return with_retries(self, self.clock)
+
     def run(self, order, max_offers=25, probe=None, **more):
         def reach(machine, account):
             contact = Route(Hop(machine.public_ip, "me")), HostFacts(shape())
@@ -107,12 +113,14 @@ class MemoryCloud:
             owner=OWNER,
             public_key="ssh-rsa AAAA",
             accounts=more.get("accounts", {"aws": Account("aws"), "gcp": Account("gcp")}),
-            clouds=more.get("clouds", {"aws": self}),
+            clouds={
+                name: with_retries(c, self.clock) for name, c in more.get("clouds", {"aws": self}).items()
+            },
             timeouts=Timeouts(),
             max_offers=max_offers,
             probe=probe or reach,
             clock=self.clock,
-            progress=self.messages.append,
+            log=self.messages.append,
         )
 
     def now_state(self, vm):

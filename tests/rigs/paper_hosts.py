@@ -14,7 +14,7 @@ from gpufleet.shim.calls import REPLY
 
 
 class PaperHosts:
-    """`connect` takes the place of SshTransport."""
+    """`connect` is a session's `open_transport`."""
 
     def __init__(self, rig):
         self.rig = rig

@@ -8,8 +8,6 @@ dependencies. It has no preview, and takes one step at a time.
 import asyncio
 import base64
 import contextvars
-import importlib
-import sys
 import threading
 from dataclasses import dataclass, replace
 
@@ -23,8 +21,6 @@ from pulumi.runtime.settings import SETTINGS
 from pulumi.runtime.stack import wait_for_rpcs
 
 from gpufleet.errors import GpufleetError
-from gpufleet.resources import declared
-from gpufleet.resources.support import session
 from pulumi_gpufleet import Deployment
 
 
@@ -44,8 +40,8 @@ class Record:
 class SmallEngine:
     """`up` and `destroy` return the error that ended them, or None. `random` orders independent deletes."""
 
-    def __init__(self, config, random):
-        self.config, self._random = config, random
+    def __init__(self, config, random, new_session):
+        self.config, self._random, self._new_session = config, random, new_session
         self.state = []
         self.steps = []  # of the last operation, like "create Job gpufleet-train"
         self.is_killed = lambda: False  # while it holds, nothing starts and nothing is recorded
@@ -57,8 +53,7 @@ class SmallEngine:
         return self._operate(lambda monitor: None)
 
     def _operate(self, program):
-        for module in (session, declared):  # a new provider process knows nothing of the last one
-            importlib.reload(module)
+        self._session = self._new_session()  # a new provider process knows nothing of the last one
         self.steps, self._error, self._wanted = [], None, set()
         try:
             contextvars.Context().run(program, _Monitor(self))
@@ -68,8 +63,6 @@ class SmallEngine:
         except Exception:
             if self._error is None:  # after a failed step, the engine no longer listens to the program
                 raise
-        finally:
-            vars(sys).pop("tracebacklimit", None)  # a failing provider sets it for its own process
         return self._error and str(self._error)
 
     async def _program(self, monitor):
@@ -92,7 +85,7 @@ class SmallEngine:
         return record.outputs
 
     def _converge(self, urn, news, needs):
-        provider = _provider(news)
+        provider = self._provider(news)
         old = next((record for record in reversed(self.state) if record.urn == urn), None)
         new = Record(urn, _checked(provider, old.inputs if old else {}, news), {}, needs)
         diff = old and provider.diff("id", old.outputs, new.inputs)
@@ -108,13 +101,18 @@ class SmallEngine:
         outputs = self._step("create", new, lambda: provider.create(new.inputs).outs)
         return self._record(None, replace(new, outputs=outputs))
 
+    def _provider(self, props):
+        provider = dill.loads(base64.b64decode(props["__provider"]))
+        provider.session = self._session
+        return provider
+
     def _delete_unwanted(self):
         while unwanted := [record for record in self.state if record not in self._wanted]:
             needed = {urn for record in unwanted for urn in record.needs}
             self._delete(self._random.choice([record for record in unwanted if record.urn not in needed]))
 
     def _delete(self, record):
-        self._step("delete", record, lambda: _provider(record.outputs).delete("id", record.outputs))
+        self._step("delete", record, lambda: self._provider(record.outputs).delete("id", record.outputs))
         self.state.remove(record)
 
     def _step(self, op, record, call):
@@ -148,10 +146,6 @@ class _Monitor(MockMonitor):
             response.id = "id"
             response.object.update(outputs)
         return response
-
-
-def _provider(props):
-    return dill.loads(base64.b64decode(props["__provider"]))
 
 
 def _checked(provider, olds, news):

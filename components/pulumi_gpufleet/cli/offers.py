@@ -12,6 +12,7 @@ from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.catalog.fetch import catalog_folder_from_environment, load_catalog
 from gpufleet.clouds.catalog.search import find_offers
 from gpufleet.clouds.registry import connect
+from gpufleet.clouds.retry import with_retries
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import CloudFleet
@@ -76,7 +77,11 @@ def command(
     fleet = CloudFleet("offers", requirements=_requirements(gpu), filters=filters)
 
     accounts = {name: Account(name) for name in backends}
-    clouds = {name: connect(account) for name, account in accounts.items()} if reservations else None
+    clouds = (
+        {name: with_retries(connect(a), SYSTEM_CLOCK) for name, a in accounts.items()}
+        if reservations
+        else None
+    )
     prices = load_catalog(backends, catalog)
     found = find_offers(fleet, accounts, prices, clouds, SYSTEM_CLOCK.now())
     for note in (*prices.notes, *found.warnings):

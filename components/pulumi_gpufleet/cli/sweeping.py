@@ -1,22 +1,20 @@
 """Finds orphans in the clouds, and deletes them when that is safe."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
-from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds import teardown
 from gpufleet.clouds.catalog.source import OfferSource
 from gpufleet.clouds.disks import delete_disk
 from gpufleet.clouds.errors import InUse
-from gpufleet.clouds.retry import with_retries
+from gpufleet.clouds.retry import RetryingCloud
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import AccountRegions
 from gpufleet.model.cloud import Account, AuxResource, Disk, Group, Machine
 from gpufleet.model.desired import Timeouts
 from gpufleet.parallel import in_parallel
 from gpufleet.planning.nodes.discovery import bought_as
-from gpufleet.resources.support.session import cloud_of, login_only
+from gpufleet.resources.support.session import Session, login_only
 from gpufleet.views.orphans import CloudResource, RegionListing, freed_since, kind_of, orphans_in
 from pulumi_gpufleet.cli.support.pulumi_cli import Engine
 from pulumi_gpufleet.cli.support.state import State
@@ -35,6 +33,7 @@ class Sweep:
     """
 
     def __init__(self, engine: Engine, stack_file: Path | None, owner: str | None, anybody: bool) -> None:
+        self._session = Session()
         self._engine, self._state = engine, State(engine.export())
         estates = self._state.deployed.fleet_components
         self._ours = {estate.owner for estate in estates}
@@ -53,7 +52,7 @@ class Sweep:
                 "To find what a lost stack left, add: --all-stacks --stack-file Pulumi.<stack>.yaml"
             )
         territories = [t for e in estates for t in (*e.capacity_plan.territories, *e.capacity_plan.abandoned)]
-        sites = _sites([*territories, *map(_whole, accounts)])
+        sites = _sites([*territories, *(_whole(self._session, a) for a in accounts)])
         self._stocks = list(zip(sites, in_parallel(self._look, sites), strict=True))
         self._stacks = {m.owner: m.stack for _, stock in self._stocks for m in stock.machines if m.stack}
 
@@ -70,12 +69,12 @@ class Sweep:
         account, region = site
         only = next(iter(self._owners)) if self._owners and len(self._owners) == 1 else None
         try:
-            cloud = cloud_of(account)
+            cloud = self._session.cloud(account)
             return RegionListing(
-                tuple(with_retries(partial(cloud.machines, region, only), SYSTEM_CLOCK)),
-                tuple(with_retries(partial(cloud.disks, region, only), SYSTEM_CLOCK)),
-                tuple(with_retries(partial(cloud.groups, region, only), SYSTEM_CLOCK)),
-                tuple(with_retries(partial(cloud.aux_resources, region, only), SYSTEM_CLOCK)),
+                tuple(cloud.machines(region, only)),
+                tuple(cloud.disks(region, only)),
+                tuple(cloud.groups(region, only)),
+                tuple(cloud.aux_resources(region, only)),
             )
         except GpufleetError as error:
             self.faults.append(f"Could not look in {account.backend} {region}: {error}")
@@ -109,7 +108,7 @@ class Sweep:
         )
         ordered = (offer for order in orders for batch in order.batches for offer in batch.offers)
         try:
-            shop = OfferSource((), self._catalog, None, SYSTEM_CLOCK)
+            shop = OfferSource((), self._catalog, None, self._session.clock)
             return (bought_as(machine, ordered) or shop.offer_of(machine)).price
         except GpufleetError:
             warn(f"the price of {machine.instance_type} in {machine.ref.region} is not in a catalog at hand.")
@@ -157,32 +156,30 @@ class Sweep:
 
     def _attempt(self, site: Site, things: Sequence[CloudResource]) -> bool:
         try:
-            _remove(site[0], things, self._timeouts)
+            _remove(self._session.cloud(site[0]), things, self._timeouts)
         except GpufleetError as error:
             self.faults.append(f"{kind_of(things[0])} {things[0].ref.id}: {error}")
             return False
         return True
 
 
-def _remove(account: Account, things: Sequence[CloudResource], timeouts: Timeouts) -> None:
+def _remove(cloud: RetryingCloud, things: Sequence[CloudResource], timeouts: Timeouts) -> None:
     """Machines go together, and anything else alone."""
-    cloud, first = cloud_of(account), things[0]
+    first = things[0]
     if isinstance(first, Disk):
-        delete_disk(cloud, first.ref, timeouts, SYSTEM_CLOCK)
+        delete_disk(cloud, first.ref, timeouts)
     elif isinstance(first, Group):
-        teardown.delete_group(cloud, first.ref, timeouts, SYSTEM_CLOCK)
+        teardown.delete_group(cloud, first.ref, timeouts)
     elif isinstance(first, AuxResource):
-        with_retries(partial(cloud.delete_aux_resource, first), SYSTEM_CLOCK, also=(InUse,))
+        cloud.retrying(InUse).delete_aux_resource(first)
     else:
-        names = [thing.name for thing in things if isinstance(thing, Machine)]
-        teardown.terminate(cloud, [thing.ref for thing in things], names, timeouts, SYSTEM_CLOCK, wait=True)
+        names = {thing.ref: thing.name for thing in things if isinstance(thing, Machine)}
+        teardown.terminate(cloud, names, timeouts, wait=True)
 
 
-def _whole(account: Account) -> AccountRegions:
+def _whole(session: Session, account: Account) -> AccountRegions:
     regions = account.regions
-    return AccountRegions(
-        account, tuple(with_retries(cloud_of(account).regions, SYSTEM_CLOCK)) if regions is None else regions
-    )
+    return AccountRegions(account, tuple(session.cloud(account).regions()) if regions is None else regions)
 
 
 def _sites(territories: Sequence[AccountRegions]) -> list[Site]:

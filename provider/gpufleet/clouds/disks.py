@@ -1,34 +1,32 @@
-"""Attaching, detaching and deleting volumes, each to its end or to an error within a bound."""
+"""Attaches, detaches and deletes disks, each to its end or to an error within a bound."""
 
-from gpufleet.clock import Clock, wait_until
+from gpufleet.clock import wait_until
 from gpufleet.clouds.errors import CloudError, InUse
 from gpufleet.clouds.protocol import Storage
-from gpufleet.clouds.retry import with_retries
+from gpufleet.clouds.retry import RetryingCloud
 from gpufleet.model.cloud import Attachment, Ref
 from gpufleet.model.desired import Timeouts
 
 
-def attach(
-    cloud: Storage, disk: Ref, machine: Ref, read_only: bool, timeouts: Timeouts, clock: Clock
-) -> Attachment:
+def attach(cloud: RetryingCloud, disk: Ref, machine: Ref, read_only: bool, timeouts: Timeouts) -> Attachment:
+    """Attaches the disk, waiting for the machine to be ready and then for the attachment."""
     attachment: Attachment | None = None
-    deadline = clock.now() + timeouts.boot
+    deadline = cloud.clock.now() + timeouts.boot
 
     def attached() -> bool:
         nonlocal attachment
         if attachment is not None:
-            attachment = _attachment(cloud, disk, machine, clock)
+            attachment = find_attachment(cloud, disk, machine)
         # Asking again is harmless, and restarts an attachment that failed or was on its way out.
         if attachment is None:
-            attachment = with_retries(
-                lambda: cloud.attach(disk, machine, read_only), clock, deadline - clock.now(), also=(InUse,)
-            )
+            seconds = deadline - cloud.clock.now()
+            attachment = cloud.retrying(InUse, seconds=seconds).attach(disk, machine, read_only)
             if attachment.state == "attaching":
-                attachment = _attachment(cloud, disk, machine, clock) or attachment
+                attachment = find_attachment(cloud, disk, machine) or attachment
         return attachment.state == "attached"
 
     try:
-        if not wait_until(attached, clock, timeouts.boot):
+        if not wait_until(attached, cloud.clock, timeouts.boot):
             raise CloudError(f"not attached after {timeouts.boot} s (timeouts.boot)")
     except CloudError as error:
         raise type(error)(f"Could not attach volume {disk.id} to {machine.id}: {error}") from error
@@ -36,13 +34,13 @@ def attach(
     return attachment
 
 
-def detach(cloud: Storage, disk: Ref, machine: Ref, force: bool, timeouts: Timeouts, clock: Clock) -> None:
-    """Force risks unwritten data, so even where allowed, the plain way gets the first half of the time."""
+def detach(cloud: RetryingCloud, disk: Ref, machine: Ref, force: bool, timeouts: Timeouts) -> None:
+    """Detaches the disk. Force risks unwritten data, so it comes only in the second half of the time."""
     seconds = timeouts.detach / 2 if force else timeouts.detach
     try:
-        if _detached(cloud, disk, machine, False, seconds, clock):
+        if _try_detach(cloud, disk, machine, False, seconds):
             return
-        if force and _detached(cloud, disk, machine, True, seconds, clock):
+        if force and _try_detach(cloud, disk, machine, True, seconds):
             return
     except CloudError as error:
         raise type(error)(f"Could not detach volume {disk.id} from {machine.id}: {error}") from error
@@ -57,31 +55,29 @@ def detach(cloud: Storage, disk: Ref, machine: Ref, force: bool, timeouts: Timeo
     )
 
 
-def delete_disk(cloud: Storage, disk: Ref, timeouts: Timeouts, clock: Clock) -> None:
-    """Waits for a detach that is under way, and never starts one."""
+def delete_disk(cloud: RetryingCloud, disk: Ref, timeouts: Timeouts) -> None:
+    """Deletes the disk. It waits for a detach that is under way, and never starts one."""
     try:
-        with_retries(lambda: cloud.delete_disk(disk), clock, timeouts.detach, also=(InUse,))
+        cloud.retrying(InUse, seconds=timeouts.detach).delete_disk(disk)
     except CloudError as error:
         raise type(error)(
             f"Could not delete volume {disk.id} in {disk.backend} {disk.region}: {error}"
         ) from error
 
 
-def is_attached(cloud: Storage, disk: Ref, machine: Ref, clock: Clock) -> bool:
-    return _attachment(cloud, disk, machine, clock) is not None
+def find_attachment(cloud: Storage, disk: Ref, machine: Ref) -> Attachment | None:
+    """Returns the disk's attachment to the machine, in any state."""
+    found = cloud.find_disk(disk.region, disk.id)
+    attachments = found.attachments if found else ()
+    return next((item for item in attachments if item.machine.key == machine.key), None)
 
 
-def _detached(cloud: Storage, disk: Ref, machine: Ref, force: bool, seconds: float, clock: Clock) -> bool:
+def _try_detach(cloud: RetryingCloud, disk: Ref, machine: Ref, force: bool, seconds: float) -> bool:
+    """Returns whether the disk came off in time."""
+    clock = cloud.clock
     deadline = clock.now() + seconds
     try:
-        with_retries(lambda: cloud.detach(disk, machine, force), clock, seconds, also=(InUse,))
+        cloud.retrying(InUse, seconds=seconds).detach(disk, machine, force)
     except InUse:
         return False
-    return wait_until(lambda: not is_attached(cloud, disk, machine, clock), clock, deadline - clock.now())
-
-
-def _attachment(cloud: Storage, disk: Ref, machine: Ref, clock: Clock) -> Attachment | None:
-    found = with_retries(lambda: cloud.find_disk(disk.region, disk.id), clock)
-    attachments = found.attachments if found else ()
-    # Azure gives one id back in varying letter case.
-    return next((item for item in attachments if item.machine.id.lower() == machine.id.lower()), None)
+    return wait_until(lambda: not find_attachment(cloud, disk, machine), clock, deadline - clock.now())

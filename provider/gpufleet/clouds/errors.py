@@ -4,19 +4,19 @@ from gpufleet.errors import GpufleetError
 
 
 class CloudError(GpufleetError):
-    """Stop. Raised as it is for what no adapter knows, since a machine may exist and be billing."""
+    """A failure of a cloud. Raised as it is, it stops the operation, since a machine may be billing."""
 
 
 class NoCapacity(CloudError):
-    """Try elsewhere: sold out, not in this zone, a full subnet, a full or vanished reservation."""
+    """Sold out, not in this zone, a full subnet, or a full or vanished reservation. Try elsewhere."""
 
 
 class NoQuota(NoCapacity):
-    """Try elsewhere, but not in another zone of this region."""
+    """The account's quota is used up. Try elsewhere, but not in another zone of this region."""
 
 
 class Throttled(CloudError):
-    """Wait, then make the same call."""
+    """The cloud limits our calls. Wait, then make the same call."""
 
 
 class OutcomeUnknown(CloudError):
@@ -24,12 +24,12 @@ class OutcomeUnknown(CloudError):
 
 
 class TokenSpent(CloudError):
-    """Launch again with a new token: this one has no live machine, and can make none."""
+    """The launch token has no live machine, and can make none. Launch again with a new one."""
 
 
 class InUse(CloudError):
-    """Wait for what holds it, or for it to be ready, then make the same call."""
+    """Something holds the thing, or it is not ready. Wait, then make the same call."""
 
 
 class AccessDenied(CloudError):
-    """Stop at once. The message names the cloud, and says how to log in or what permission is missing."""
+    """The login or a permission is missing, and the message says which and where. Stop at once."""

@@ -1,7 +1,7 @@
-"""What a cloud adapter does.
+"""The calls that a cloud adapter provides.
 
-Adapters are thread-safe, and raise only the errors of `errors`. They don't retry: callers do, and every
-call is safe to repeat. Each waits for the cloud's own long-running operation, within a bound past which
+Adapters are thread-safe, and raise only the errors of `errors`. They don't retry: `retry` wraps them, and
+every call is safe to repeat. Each waits for the cloud's own long-running operation, within a bound past which
 it raises OutcomeUnknown.
 """
 
@@ -22,89 +22,95 @@ from gpufleet.model.offers import Offer, Reservation
 
 
 class Market(Protocol):
+    """What an account can buy, and where."""
+
     def identity(self) -> str:
-        """The id of the account, project or subscription that calls go to; "" if it can't be learnt."""
+        """Returns the id of the account, project or subscription in use, or "" if it can't be learnt."""
 
     def regions(self) -> list[str]:
-        """The regions that the account can use."""
+        """Returns the regions that the account can use."""
 
     def availability(self, region: str, offers: Sequence[Offer]) -> list[Offer]:
-        """The same offers, with `zones`, `unavailable`, `clusterable` and `disk_types` filled in.
+        """Returns the same offers, with `zones`, `unavailable`, `clusterable` and `disk_types` filled in.
 
         It takes a few calls however many offers there are. `zones` is empty where no zone sells the type,
         or has a subnet of ours. A quota that can't be read is unknown, not zero.
         """
 
     def reservations(self, ids: Sequence[str], regions: Sequence[str]) -> list[Reservation]:
-        """Those that exist, in any state. Ids that are unknown or of another cloud's form give nothing."""
+        """Returns those that exist, in any state. Unknown ids and other clouds' ids give nothing."""
 
 
 class Compute(Protocol):
+    """Machines, their placement groups and their auxiliary resources."""
+
     def launch(self, request: LaunchRequest) -> list[Machine]:
-        """Buy machines in as few calls as the cloud allows, without waiting for them to boot.
+        """Buys machines in as few calls as the cloud allows, without waiting for them to boot.
 
         Returns at least one, and all for a cluster. On NoCapacity nothing of the request is left. The same
         token again returns the same machines.
         """
 
     def machines(self, region: str, owner: str | None) -> list[Machine]:
-        """That owner's machines, or any owner's. New ones can be missing, and ended ones can linger."""
+        """Returns that owner's machines, or anyone's. New ones can be missing, and ended ones linger."""
 
     def finish_boot(self, machines: Sequence[Machine]) -> list[Machine]:
-        """Give running machines what could not be given at launch, such as an address. Mostly no call."""
+        """Gives running machines what a launch could not, such as an address. Mostly it makes no call."""
 
     def impaired(self, refs: Sequence[Ref]) -> list[Ref]:
-        """Those that the cloud's own checks call broken."""
+        """Returns those that the cloud's own checks call broken."""
 
     def retag(self, refs: Sequence[Ref], tags: Mapping[str, str], remove: Sequence[str]) -> None:
-        """Change machines' tags in place, leaving the others alone."""
+        """Changes machines' tags in place, leaving the others alone."""
 
     def terminate(self, refs: Sequence[Ref]) -> None:
-        """Return once each is terminating or gone. Root disks go with them; volumes never do."""
+        """Starts terminating the machines that are not gone. Root disks go with them; volumes never do."""
 
     def create_group(self, owner: str, fleet: str, offer: Offer, zone: str) -> Group:
-        """Make the placement group for these arguments, or return the one that exists."""
+        """Makes the placement group for these arguments, or returns the one that exists."""
 
     def groups(self, region: str, owner: str | None) -> list[Group]: ...
 
     def delete_group(self, ref: Ref) -> None:
-        """Succeeds on one that is gone. Raises InUse while it has members."""
+        """Deletes the group unless it is gone. Raises InUse while it has members."""
 
     def aux_resources(self, region: str, owner: str | None) -> list[AuxResource]:
-        """In an order in which they can be deleted."""
+        """Returns the auxiliary resources, in an order in which they can be deleted."""
 
     def delete_aux_resource(self, aux_resource: AuxResource) -> None:
-        """Succeeds on one that is gone. Raises InUse while a machine has it."""
+        """Deletes the resource unless it is gone. Raises InUse while a machine has it."""
 
 
 class Storage(Protocol):
+    """Disks and their attachments."""
+
     def create_disk(self, request: DiskRequest) -> Disk:
-        """Make it and wait until it can be attached, or return the owner's disk of that name."""
+        """Makes a disk and waits until it can be attached, or returns the owner's disk of that name."""
 
     def disks(self, region: str, owner: str | None) -> list[Disk]:
-        """The volumes that gpufleet made. Root disks are not among them."""
+        """Returns the disks that gpufleet made. Root disks are not among them."""
 
     def find_disk(self, region: str, disk_id: str) -> Disk | None:
-        """Any disk, by the id that a user would write or that its Ref has."""
+        """Returns any disk, by the id that a user would write or that its Ref has."""
 
     def grow_disk(self, ref: Ref, size_gb: int) -> None:
-        """Return once a guest can see at least this size."""
+        """Grows the disk, and returns once a guest can see at least this size."""
 
     def retag_disk(self, ref: Ref, tags: Mapping[str, str], remove: Sequence[str]) -> None: ...
 
     def delete_disk(self, ref: Ref) -> None:
-        """Succeeds on one that is gone. Raises InUse while it is attached."""
+        """Deletes the disk unless it is gone. Raises InUse while it is attached."""
 
     def attach(self, disk: Ref, machine: Ref, read_only: bool) -> Attachment:
-        """Start attaching under a free device name, or return the attachment that exists.
+        """Starts attaching under a free device name, or returns the attachment that exists.
 
         Raises InUse while the machine isn't ready, or a single-attach disk is elsewhere. Callers poll
         `find_disk` for the end.
         """
 
     def detach(self, disk: Ref, machine: Ref, force: bool) -> None:
-        """Start detaching; succeeds where either is gone or they are apart. Callers poll `find_disk`."""
+        """Starts detaching; succeeds where either is gone or they are apart. Callers poll `find_disk`."""
 
 
 class Cloud(Market, Compute, Storage, Protocol):
-    """The package `gpufleet.clouds.NAME` has `connect(account: Account) -> Cloud`, which makes no call."""
+    """A whole adapter. The package `gpufleet.clouds.NAME` has a `connect(account)` that returns one."""

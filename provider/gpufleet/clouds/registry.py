@@ -1,16 +1,14 @@
 """Finds a cloud's adapter by name, so that an SDK is imported only when its cloud is used."""
 
 import importlib
-from collections.abc import Callable
 
 from gpufleet.clouds.protocol import Cloud
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Account
 
-Connect = Callable[[Account], Cloud]
-
 
 def connect(account: Account) -> Cloud:
+    """Returns the account's adapter, which doesn't retry. It makes no call."""
     try:
         adapter = importlib.import_module(f"gpufleet.clouds.{account.backend}")
     except ImportError as error:

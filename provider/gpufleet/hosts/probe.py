@@ -1,20 +1,21 @@
 """Asks many hosts for their reports at once. It changes nothing on them."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
-from gpufleet.hosts.connect import open_transport
+from gpufleet.hosts.connect import OpenTransport, open_transport
 from gpufleet.hosts.errors import HostError, HostKeyChanged, KeyRefused, Unreachable
 from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.model.access import Keyring, Route
 from gpufleet.model.nodes import Node, ProbeFailed, ProbeOk, Probes
+from gpufleet.parallel import in_parallel
 
-MOST_AT_ONCE = 64
 
-
-def probe_host(route: Route, keyring: Keyring, timeout: float) -> ProbeOk | ProbeFailed:
+def probe_host(
+    route: Route, keyring: Keyring, timeout: float, connect: OpenTransport = open_transport
+) -> ProbeOk | ProbeFailed:
+    """Returns the host's report, or why it gave none."""
     try:
-        with open_transport(route, keyring, timeout) as transport:
+        with connect(route, keyring, timeout) as transport:
             return ProbeOk(ShimClient(transport).observe(), transport.route)
     except (KeyRefused, HostKeyChanged) as error:
         return ProbeFailed(str(error), locked_out=True)
@@ -22,13 +23,10 @@ def probe_host(route: Route, keyring: Keyring, timeout: float) -> ProbeOk | Prob
         return ProbeFailed(str(error), broken=not isinstance(error, Unreachable))
 
 
-def probe_hosts(nodes: Iterable[Node], keyring: Keyring, timeout: float) -> Probes:
+def probe_hosts(
+    nodes: Iterable[Node], keyring: Keyring, timeout: float, connect: OpenTransport = open_transport
+) -> Probes:
+    """Probes all the nodes that have an address and a shim, and are not stopped."""
     routes = {node.uid: node.route for node in nodes if node.route and not node.bare and not node.stopped}
-    with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
-        return dict(
-            zip(
-                routes,
-                pool.map(lambda route: probe_host(route, keyring, timeout), routes.values()),
-                strict=True,
-            )
-        )
+    probes = in_parallel(lambda route: probe_host(route, keyring, timeout, connect), routes.values())
+    return dict(zip(routes, probes, strict=True))

@@ -1,4 +1,4 @@
-"""The stack's identity: made first and deleted last."""
+"""Makes the stack's identity: its id, its SSH key and its salt. It is made first and deleted last."""
 
 import importlib
 import secrets
@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from gpufleet.resources.declared import declare
 from gpufleet.resources.support.base import Props, Provider, Resource, pack
 
 
@@ -34,7 +33,7 @@ class ClaimProvider(Provider[ClaimArgs]):
             else StackIdentity(secrets.token_hex(6), secrets.token_hex(16))
         )
         if old:
-            declare("earlier claim", identity.owner)
+            self.session.declared.existing_claims.add(identity.owner)
         if new.args.needs_key and not identity.private_key:
             identity = replace(identity, private_key=_new_key(new.args))
         return {"payload": pack(identity), "owner": identity.owner}
@@ -44,13 +43,13 @@ class ClaimProvider(Provider[ClaimArgs]):
 
 
 def _new_key(args: ClaimArgs) -> str:
+    """Returns a new private key, and meanwhile imports what the launch will need."""
     if args.preview:  # a key takes long to make, and no machine could hold one that is never stored
         return "made by the update"
     from gpufleet.hosts.ssh.keys import new_private_key
 
     with ThreadPoolExecutor(1) as pool:
         key = pool.submit(new_private_key)
-        # That frees the interpreter, so what the launch needs can load meanwhile.
         for module in ("resources.offers", *(f"clouds.{backend}" for backend in args.backends)):
             with suppress(ImportError):  # a missing SDK is explained where it is used
                 importlib.import_module(f"gpufleet.{module}")

@@ -1,4 +1,4 @@
-"""One rank of one run of a job, on its node."""
+"""Sends one task, which is one rank of one run of a job, to its node's shim."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ class JobArgs:
 
 
 class JobProvider(Provider[JobArgs]):
-    """The payload is the Task. It is empty where sending it could start what has ended, or is outdated."""
+    """Its payload is the Task, or empty where sending it could start what has ended, or is outdated."""
 
     args_type = JobArgs
     delete_first = True
 
-    def is_other(self, old: Props[JobArgs], new: Props[JobArgs]) -> bool:
+    def needs_replacing(self, old: Props[JobArgs], new: Props[JobArgs]) -> bool:
         return old.args.task_id != new.args.task_id
 
     def has_work(self, old: Props[JobArgs], new: Props[JobArgs]) -> bool:
@@ -37,14 +37,14 @@ class JobProvider(Provider[JobArgs]):
         return task is not None and not delivered
 
     def apply(self, old: Props[JobArgs] | None, new: Props[JobArgs]) -> str | None:
-        """A task that the shim already has is not started again; it keeps the news for its next start."""
+        """Sends the task. One that the shim has is not started again, but updated for its next start."""
         task = new.get("payload", Task)
         if task is None:
             return None
         try:
             with (
                 uploads.pack(task.program.uploads) if task.program.uploads else nullcontext() as files,
-                connect_shim(new.args.address, new.keys) as shim,
+                connect_shim(self.session, new.args.address, new.keys) as shim,
             ):
                 return pack(shim.start(task, files))
         except Unreachable as error:
@@ -54,6 +54,7 @@ class JobProvider(Provider[JobArgs]):
     def remove(self, old: Props[JobArgs]) -> None:
         args = old.args
         clean_up(
+            self.session,
             args.address,
             old.keys,
             f"job {args.task_id}",
@@ -63,7 +64,7 @@ class JobProvider(Provider[JobArgs]):
     def refresh(self, old: Props[JobArgs]) -> dict[str, str]:
         args, known = old.args, old.get("result", TaskReport)
         try:
-            with connect_shim(args.address, old.keys) as shim:
+            with connect_shim(self.session, args.address, old.keys) as shim:
                 tasks = shim.observe().tasks
         except HostError:
             return {}  # its Shim says so

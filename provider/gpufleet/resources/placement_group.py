@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 
-from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds import teardown
 from gpufleet.model.cloud import Account, Ref
 from gpufleet.model.desired import Timeouts
-from gpufleet.resources.declared import declare, is_declared
 from gpufleet.resources.support.base import Props, Provider, Resource
-from gpufleet.resources.support.session import cloud_of
 
 
 @dataclass(frozen=True)
@@ -23,17 +20,18 @@ class PlacementGroupProvider(Provider[PlacementGroupArgs]):
     args_type = PlacementGroupArgs
 
     def decide(self, old: Props[PlacementGroupArgs] | None, new: Props[PlacementGroupArgs]) -> dict[str, str]:
-        declare("group", new.args.group)
+        self.session.declared.groups.add(new.args.group)
         return {}
 
     def remove(self, old: Props[PlacementGroupArgs]) -> None:
-        assert old.args.group
+        args, declared = old.args, self.session.declared
+        assert args.group
         # `destroy` leaves it to the final sweep: after a crash it may hold machines that have no Instance.
-        if is_declared("up", old.args.owner) and not is_declared("group", old.args.group):
-            teardown.delete_group(cloud_of(old.args.account), old.args.group, old.args.timeouts, SYSTEM_CLOCK)
+        if args.owner in declared.owners and args.group not in declared.groups:
+            teardown.delete_group(self.session.cloud(args.account), args.group, args.timeouts)
 
 
 class PlacementGroup(Resource, module="gpufleet", name="PlacementGroup"):
-    """Its name comes from the group's id, so another group is another resource."""
+    """A placement group. Its name comes from the group's id, so another group is another resource."""
 
     provider_type = PlacementGroupProvider

@@ -1,15 +1,12 @@
-"""One volume, attached to one machine and mounted there."""
+"""Attaches one volume to one machine, and mounts it there."""
 
 from dataclasses import dataclass, replace
 
-from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.disks import attach
 from gpufleet.hosts.errors import HostError
 from gpufleet.model.cloud import Attachment, Ref
 from gpufleet.model.tasks import VolumeMount
-from gpufleet.resources.declared import declare, is_declared
 from gpufleet.resources.support.base import Props, Provider, Resource, log, pack
-from gpufleet.resources.support.session import cloud_of
 from gpufleet.resources.support.shim_access import NodeHandle, StillMounted, connect_shim, release_volume
 
 
@@ -39,10 +36,10 @@ class VolumeAttachmentProvider(Provider[VolumeAttachmentArgs]):
     args_type = VolumeAttachmentArgs
 
     def decide(self, old: _Props | None, new: _Props) -> dict[str, str]:
-        declare("attachment", new.args.disk, new.args.address.place)
+        self.session.declared.attachments.add((new.args.disk, new.args.address.place))
         return {}
 
-    def is_other(self, old: _Props, new: _Props) -> bool:
+    def needs_replacing(self, old: _Props, new: _Props) -> bool:
         return old.args.address.place != new.args.address.place
 
     def has_work(self, old: _Props, new: _Props) -> bool:
@@ -50,15 +47,15 @@ class VolumeAttachmentProvider(Provider[VolumeAttachmentArgs]):
         return edited or old.keys != new.keys or _must_mount(old, new.args)
 
     def apply(self, old: _Props | None, new: _Props) -> str | None:
-        args, address = new.args, new.args.address
+        args, handle = new.args, new.args.address
         if not _must_mount(old, args):
             return old.raw.get("result") if old else None
-        assert args.disk and address.account and address.machine
-        cloud = cloud_of(address.account)
-        attachment = attach(cloud, args.disk, address.machine, args.read_only, address.timeouts, SYSTEM_CLOCK)
-        mount = VolumeMount(address.owner, args.volume, attachment.device, args.ours, args.read_only)
+        assert args.disk and handle.account and handle.machine
+        cloud = self.session.cloud(handle.account)
+        attachment = attach(cloud, args.disk, handle.machine, args.read_only, handle.timeouts)
+        mount = VolumeMount(handle.owner, args.volume, attachment.device, args.ours, args.read_only)
         try:
-            with connect_shim(address, new.keys) as shim:
+            with connect_shim(self.session, handle, new.keys) as shim:
                 shim.mount(mount)
         except HostError as error:
             mounted = old and old.get("result", Mounted)
@@ -71,10 +68,10 @@ class VolumeAttachmentProvider(Provider[VolumeAttachmentArgs]):
 
     def remove(self, old: _Props) -> None:
         args = old.args
-        if is_declared("attachment", args.disk, args.address.place):
+        if (args.disk, args.address.place) in self.session.declared.attachments:
             return
         try:
-            release_volume(args.address, old.keys, args.volume, args.disk, args.force_detach)
+            release_volume(self.session, args.address, old.keys, args.volume, args.disk, args.force_detach)
         except StillMounted as error:
             # Failing would keep a dead node billing. Its terminate shuts it down, and so frees the disk.
             log(f"warning: {error}")

@@ -29,7 +29,7 @@ def fleet(requirements=None, blocks=1, **filters):
 
 
 def search(cloud, wanted, account=AWS, rows=ROWS, **more):
-    clouds, more = (None, more) if cloud is None else ({"aws": cloud}, {"clock": cloud.clock, **more})
+    clouds = None if cloud is None else {"aws": cloud.wrapped}
     return find_offers(wanted, {"aws": account}, Catalog(rows), clouds, START, **more)
 
 
@@ -163,7 +163,9 @@ class TestReservations:
     def test_one_that_we_filled_warns_only_of_its_end(self, cloud, hours, warned):
         cloud.reserved = [reservation(free=0, ends_at=START + hours * 3600)]
         accounts = {"aws": replace(AWS, regions=("east",))}
-        warnings = reservation_warnings(fleet(reservations=("cr-1",)), accounts, {"aws": cloud}, START)
+        warnings = reservation_warnings(
+            fleet(reservations=("cr-1",)), accounts, {"aws": cloud.wrapped}, START
+        )
         assert ["ends within a day" in line for line in warnings] == [True] * warned
         assert cloud.calls == ["reservations"]
 

@@ -85,7 +85,7 @@ def test_each_changing_call_fails_in_turn(fault, cluster):
         assert_exactly(cloud, bought)
         assert {group.ref for group in cloud.placement.values()} == {b.machine.group for b in bought} - {None}
         for region in ("east", "west"):
-            sweep(cloud, region, OWNER, Timeouts(), cloud.clock)
+            sweep(cloud.wrapped, region, OWNER, Timeouts())
         assert not cloud.live() and not cloud.placement
 
 

@@ -7,6 +7,7 @@ from gpufleet.clouds.catalog.search import find_offers
 from gpufleet.clouds.errors import NoCapacity
 from gpufleet.clouds.launch.order import launch
 from gpufleet.clouds.registry import connect
+from gpufleet.clouds.retry import with_retries
 from gpufleet.clouds.teardown import sweep
 from gpufleet.model.desired import CloudFleet, Timeouts
 from gpufleet.model.orders import Batch, Order
@@ -24,15 +25,13 @@ class Shopper:
         self.rig, self.clock = rig, FakeClock()
         self.accounts = {rig.backend: rig.account()}
         self.catalog = load_catalog([rig.backend], write_catalog(folder, rig))
-        self.clouds = {rig.backend: connect(rig.account())}
+        self.clouds = {rig.backend: with_retries(connect(rig.account()), self.clock)}
 
     def search(self, kind, **filters):
         fleet = CloudFleet(
             "train", filters=Filters(instance_types=(kind.name,), spot_policy="on-demand", **filters)
         )
-        return find_offers(
-            fleet, self.accounts, self.catalog, self.clouds, self.clock.now(), clock=self.clock
-        )
+        return find_offers(fleet, self.accounts, self.catalog, self.clouds, self.clock.now())
 
     def buy(self, found, count, **more):
         return launch(
@@ -45,7 +44,7 @@ class Shopper:
             max_offers=25,
             probe=None,
             clock=self.clock,
-            progress=print,
+            log=print,
         )
 
     def assert_running(self, bought):
@@ -54,7 +53,7 @@ class Shopper:
     def sweep(self):
         self.rig.hidden_polls = 0
         for region in self.rig.regions:
-            sweep(self.clouds[self.rig.backend], region, OWNER, Timeouts(), self.clock)
+            sweep(self.clouds[self.rig.backend], region, OWNER, Timeouts())
         assert self.rig.everything() == []
 
 

@@ -1,4 +1,4 @@
-"""The price catalog: a folder of gpuhunt CSV files, or gpuhunt's published ones cached on disk."""
+"""Loads the price catalog from a folder of gpuhunt CSV files, or gpuhunt's published ones cached on disk."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -27,7 +27,7 @@ def load_catalog(
     clock: Clock = SYSTEM_CLOCK,
     regions: Mapping[str, Collection[str] | None] | None = None,
 ) -> Catalog:
-    """`regions`, by backend, saves the work of reading the others' rows."""
+    """Returns the backends' offers. `regions`, by backend, saves the work of reading the others' rows."""
     backends = sorted(set(backends))
     folder = folder or catalog_folder_from_environment()
     if folder:
@@ -60,7 +60,7 @@ def _file_in(folder: Path, backend: str) -> Path:
 
 
 def _published(backend: str, clock: Clock) -> tuple[Path, str]:
-    """The cached file, refreshed if it is old, and a note if it could not be."""
+    """Returns the cached file, refreshed if it is old, and a note if it could not be."""
     import hashlib
 
     import platformdirs
@@ -85,7 +85,10 @@ def _published(backend: str, clock: Clock) -> tuple[Path, str]:
 
 
 def _download(mirror: str, backend: str, path: Path, now: float) -> None:
-    """gpuhunt's own loader fetches every provider, with no timeout, and keeps nothing on disk."""
+    """Downloads one backend's catalog to `path`.
+
+    gpuhunt's own loader fetches every provider, with no timeout, and keeps nothing on disk.
+    """
     import http.client
     import io
     import tempfile

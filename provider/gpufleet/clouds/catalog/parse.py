@@ -104,19 +104,19 @@ def _header(rows: Iterator[list[str]]) -> list[str]:
 
 
 def _place(location: str, zonal: bool) -> tuple[str, tuple[str, ...]]:
-    """The region, and the zone if the row is for one."""
+    """Returns the region, and the zone if the row is for one."""
     location = _name("location", location.strip().lower())
     return (location.rpartition("-")[0], (location,)) if zonal and location.count("-") > 1 else (location, ())
 
 
 @lru_cache(maxsize=4096)
 def _union(zones: tuple[str, ...], more: tuple[str, ...]) -> tuple[str, ...]:
-    """No zones stands for the whole region."""
+    """Returns the zones of both, where no zones stands for the whole region."""
     return tuple(sorted({*zones, *more})) if zones and more else ()
 
 
 def _kind(row: dict[str, str]) -> _Kind | None:
-    """None for a machine that gpufleet cannot run."""
+    """Returns the row's hardware, or None for a machine that gpufleet cannot run."""
     flags = set(row.get("flags", "").split())
     if not flags <= _KNOWN_FLAGS:
         return None

@@ -1,13 +1,11 @@
-"""Asks the clouds about the catalog's offers: reservations, zones and quota."""
+"""Finds a fleet's offers in the catalog, and asks the clouds about their reservations, zones and quota."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from gpufleet.clock import SYSTEM_CLOCK, Clock
 from gpufleet.clouds.catalog.fetch import Catalog
 from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown
 from gpufleet.clouds.protocol import Market
-from gpufleet.clouds.retry import with_retries
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.offers import Offer, Reservation
@@ -36,20 +34,22 @@ def find_offers(
     now: float,
     *,
     freed: Sequence[Machine] = (),
-    clock: Clock = SYSTEM_CLOCK,
 ) -> OfferSearch:
-    """With no `clouds`, nothing is asked. The slots and quota that `freed` machines hold count as free."""
+    """Returns the offers that the fleet may buy, in buying order, and why the others were rejected.
+
+    With no `clouds`, nothing is asked. The slots and quota that `freed` machines hold count as free.
+    """
     accounts = _by_backend(accounts)
-    survey = None if clouds is None else _Survey(fleet, accounts, clouds, clock)
+    queries = None if clouds is None else _CloudQueries(fleet, accounts, clouds)
     shortlist = in_accounts(catalog.offers, accounts)
     ids = fleet.filters.reservations
     warnings: list[str] = []
     notes: list[str] = []
-    if ids and survey:
-        found = [rules.with_freed(item, freed) for item in survey.reservations()]
-        faults = rules.unusable_reasons(ids, found, shortlist.offers, survey.describe_scope())
-        notes = faults + [rules.describe_slots(item) for item in found if item.state == "active"]
-        warnings += faults + rules.expiry_warnings(found, now)
+    if ids and queries:
+        found = [rules.with_freed(item, freed) for item in queries.reservations()]
+        unusable = rules.unusable_reasons(ids, found, shortlist.offers, queries.describe_scope())
+        notes = unusable + [rules.describe_slots(item) for item in found if item.state == "active"]
+        warnings += unusable + rules.expiry_warnings(found, now)
         shortlist = rules.reserved(shortlist, found)
     elif ids:
         warnings.append(
@@ -59,9 +59,9 @@ def find_offers(
         shortlist = rules.assumed(shortlist, ids)
 
     shortlist = shortlist.through(*suitable(fleet, accounts))
-    if survey:
-        shortlist = survey.availability(shortlist).through(lambda offer: _judge_quota(offer, freed))
-        warnings += survey.warnings
+    if queries:
+        shortlist = queries.availability(shortlist).through(lambda offer: _with_availability(offer, freed))
+        warnings += queries.warnings
     shortlist = shortlist.through(in_zones(fleet.filters))
     return OfferSearch(
         offers=in_buying_order(shortlist.offers, fleet.filters),
@@ -75,13 +75,15 @@ def reservation_warnings(
     accounts: Accounts,
     clouds: Mapping[str, Market],
     now: float,
-    clock: Clock = SYSTEM_CLOCK,
 ) -> list[str]:
-    """For a fleet that buys nothing now, so that neither a full reservation nor a failed look-up stops it."""
+    """Returns warnings of reservations that end soon, for a fleet that buys nothing now.
+
+    Neither a full reservation nor a failed look-up stops such a fleet.
+    """
     if not fleet.filters.reservations:
         return []
     try:
-        return rules.expiry_warnings(_Survey(fleet, _by_backend(accounts), clouds, clock).reservations(), now)
+        return rules.expiry_warnings(_CloudQueries(fleet, _by_backend(accounts), clouds).reservations(), now)
     except CloudError as error:
         return [f"Fleet {fleet.name}: could not check when its reservation ends: {error}"]
 
@@ -104,7 +106,7 @@ def _scope(backend: str, regions: Sequence[str] | None) -> str:
     return backend if regions is None else f"{backend} ({', '.join(regions) or 'no regions'})"
 
 
-def _judge_quota(offer: Offer, freed: Sequence[Machine]) -> Offer:
+def _with_availability(offer: Offer, freed: Sequence[Machine]) -> Offer:
     if offer.reservation:
         # Reserved capacity was counted against the quota when it was reserved.
         return replace(offer, unavailable=None if offer.reservation.free > 0 else "reservation-full")
@@ -115,15 +117,14 @@ def _judge_quota(offer: Offer, freed: Sequence[Machine]) -> Offer:
     return offer
 
 
-class _Survey:
+class _CloudQueries:
     """One fleet's questions to the clouds."""
 
     def __init__(
-        self, fleet: CloudFleet, accounts: Mapping[str, Account], clouds: Mapping[str, Market], clock: Clock
+        self, fleet: CloudFleet, accounts: Mapping[str, Account], clouds: Mapping[str, Market]
     ) -> None:
         self._fleet = fleet
         self._clouds = clouds
-        self._clock = clock
         backends = fleet.filters.backends
         self._accounts = {
             name: item for name, item in accounts.items() if backends is None or name in backends
@@ -136,7 +137,7 @@ class _Survey:
 
         def ask(backend: str) -> list[Reservation]:
             regions = self._regions(backend)
-            return with_retries(lambda: self._clouds[backend].reservations(ids, regions), self._clock)
+            return self._clouds[backend].reservations(ids, regions)
 
         backends = [backend for backend in self._accounts if self._regions(backend)]
         return [reservation for found in in_parallel(ask, backends) for reservation in found]
@@ -173,10 +174,10 @@ class _Survey:
         return Shortlist(tuple(offers), {**usable.rejected, _CLOSED_REGION: closed})
 
     def _ask_region(self, offers: list[Offer]) -> list[Offer] | CloudError:
-        """An error is returned, not raised, for a region that the user never asked for."""
+        """Returns one region's offers with their availability, or the error if the user never named it."""
         backend, region = offers[0].backend, offers[0].region
         try:
-            answer = with_retries(lambda: self._clouds[backend].availability(region, offers), self._clock)
+            answer = self._clouds[backend].availability(region, offers)
         except (AccessDenied, OutcomeUnknown) as error:
             if self._accounts[backend].regions is None and self._fleet.filters.regions is None:
                 return error
@@ -186,7 +187,7 @@ class _Survey:
     def _regions(self, backend: str) -> list[str]:
         if backend not in self._known_regions:
             listed, wanted = self._accounts[backend].regions, self._fleet.filters.regions
-            regions = with_retries(self._clouds[backend].regions, self._clock) if listed is None else listed
+            regions = self._clouds[backend].regions() if listed is None else listed
             wanted = wanted and tuple(region.lower() for region in wanted)
             self._known_regions[backend] = [name for name in regions if wanted is None or name in wanted]
         return self._known_regions[backend]

@@ -18,6 +18,8 @@ from gpufleet.planning.offers.filter import OfferSearch
 
 
 class OfferSource:
+    """The offers for one plan, with each search remembered. With no `clouds`, it goes by the catalog."""
+
     def __init__(
         self,
         accounts: Sequence[Account],
@@ -25,7 +27,6 @@ class OfferSource:
         clouds: Mapping[str, Market] | None,
         clock: Clock,
     ) -> None:
-        """With no `clouds`, it goes by the catalog alone."""
         self._accounts, self._folder, self._clouds, self._clock = accounts, folder, clouds, clock
         self._found: dict[tuple[str, int], OfferSearch] = {}
         self.notes: tuple[str, ...] = ()
@@ -42,12 +43,12 @@ class OfferSource:
         if key not in self._found:
             now = self._clock.now()
             self._found[key] = find_offers(
-                fleet, self._accounts, self._catalog, self._clouds, now, freed=freed, clock=self._clock
+                fleet, self._accounts, self._catalog, self._clouds, now, freed=freed
             )
         return self._found[key]
 
     def offer_of(self, machine: Machine) -> Offer:
-        """For a machine of ours that no stored order accounts for."""
+        """Returns the offer of a machine of ours that no stored order accounts for."""
         ref = machine.ref
         catalog = load_catalog([ref.backend], self._folder, self._clock, {ref.backend: [ref.region]})
         if offer := bought_as(machine, catalog.offers):

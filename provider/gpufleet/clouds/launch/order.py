@@ -1,7 +1,9 @@
-"""Carries out an order: get its nodes somewhere, or fail having kept nothing."""
+"""Carries out an order: gets its nodes somewhere, or fails having kept nothing.
+
+planning/capacity/failover.py chooses what to try next. This is the loop that tries it.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 from gpufleet.clock import Clock
 from gpufleet.clouds.errors import AccessDenied, CloudError, NoCapacity
@@ -9,8 +11,7 @@ from gpufleet.clouds.launch.acquire import Launcher
 from gpufleet.clouds.launch.boot import wait_for_boots
 from gpufleet.clouds.launch.rollback import delete_unused_resources, roll_back, terminate_untracked
 from gpufleet.clouds.launch.state import CloudRegion, LaunchState, Probe
-from gpufleet.clouds.protocol import Cloud
-from gpufleet.clouds.retry import with_retries
+from gpufleet.clouds.retry import RetryingCloud
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
@@ -30,7 +31,7 @@ FIRST_RETRY_PAUSE = 15
 LONGEST_RETRY_PAUSE = 120
 
 
-class _Short(NoCapacity):
+class _TooFewNodes(NoCapacity):
     """Every offer was tried."""
 
 
@@ -40,46 +41,46 @@ def launch(
     owner: str,
     public_key: str,
     accounts: Mapping[str, Account],
-    clouds: Mapping[str, Cloud],
+    clouds: Mapping[str, RetryingCloud],
     timeouts: Timeouts,
     max_offers: int,
     probe: Probe,
     clock: Clock,
-    progress: Callable[[str], None],
+    log: Callable[[str], None],
     touched: set[CloudRegion] | None = None,
 ) -> list[LaunchedNode]:
     """Returns at least `order.required` ready nodes, in slot order.
 
-    `probe` and `progress` are called from threads. `touched` gains the sites where it may have made things.
+    `probe` and `log` are called from threads. `touched` gains the regions where it may have made things.
     """
     if not _wanted(order):
         return []
-    run = LaunchState(order, owner, public_key, accounts, clouds, timeouts, probe, clock, progress)
+    state = LaunchState(order, owner, public_key, accounts, clouds, timeouts, probe, clock, log)
     if touched is not None:
-        run.touched = touched
+        state.touched = touched
     candidates = launch_candidates(order, max_offers)
     try:
-        _fill(run, candidates)
-        delete_unused_resources(run)
+        _fill(state, candidates)
+        delete_unused_resources(state)
     except BaseException as error:
-        report = _report(run, candidates, error)
-        faults = roll_back(run)
-        delete_unused_resources(run)
+        report = _report(state, candidates, error)
+        problems = roll_back(state)
+        delete_unused_resources(state)
         if not isinstance(error, GpufleetError):
-            for fault in faults:
-                progress(fault)
+            for problem in problems:
+                log(problem)
             raise
-        if faults or run.stuck:
-            faults.append("Run `pulumi up` again to adopt or end what is left, or see `gpufleet orphans`.")
-        elif run.emptied:
-            faults.append("The machines that this run bought were terminated.")
+        if problems or state.stuck:
+            problems.append("Run `pulumi up` again to adopt or end what is left, or see `gpufleet orphans`.")
+        elif state.emptied:
+            problems.append("The machines that this run bought were terminated.")
         kind = next((kind for kind in (NoCapacity, AccessDenied) if isinstance(error, kind)), CloudError)
-        raise kind("\n".join([report, *faults])) from error
-    if not _is_filled(run):
-        progress(_report(run, candidates, None))
+        raise kind("\n".join([report, *problems])) from error
+    if not _is_filled(state):
+        log(_report(state, candidates, None))
     return [
-        LaunchedNode(node.machine, node.place.offer, *(node.contact or (None, None)))
-        for _, node in sorted(run.nodes.items())
+        LaunchedNode(node.machine, node.candidate.offer, *(node.contact or (None, None)))
+        for _, node in sorted(state.nodes.items())
     ]
 
 
@@ -87,86 +88,95 @@ def _wanted(order: Order) -> int:
     return sum(len(batch.slots) for batch in order.batches)
 
 
-def _is_filled(run: LaunchState) -> bool:
-    return is_filled(run.order, run.standing().held)
+def _is_filled(state: LaunchState) -> bool:
+    return is_filled(state.order, state.progress().held)
 
 
-def _fill(run: LaunchState, candidates: Sequence[LaunchCandidate]) -> None:
-    order, retry = run.order, _retry(run, candidates)
-    deadline = run.clock.now() + (retry.duration if retry else 0)
+def _fill(state: LaunchState, candidates: Sequence[LaunchCandidate]) -> None:
+    """Tries every candidate, and starts over for as long as `retry` allows."""
+    order, retry = state.order, _retry(state, candidates)
+    deadline = state.clock.now() + (retry.duration if retry else 0)
     pause = FIRST_RETRY_PAUSE
-    buyer = Launcher(run)
-    buyer.adopt()
+    launcher = Launcher(state)
+    launcher.adopt()
     while True:
-        _try_everywhere(run, buyer, candidates)
-        left = deadline - run.clock.now()
-        if _is_filled(run) or left <= 0 or not _worth_retrying(run, retry, candidates):
+        _try_everywhere(state, launcher, candidates)
+        left = deadline - state.clock.now()
+        if _is_filled(state) or left <= 0 or not _worth_retrying(state, retry, candidates):
             break
-        run.progress(
-            f"Have {len(run.nodes)} of {_wanted(order)} new nodes. Trying again in {min(pause, left):.0f} s; "
-            f"giving up in {left / 60:.0f} min"
+        state.log(
+            f"Have {len(state.nodes)} of {_wanted(order)} new nodes. "
+            f"Trying again in {min(pause, left):.0f} s; giving up in {left / 60:.0f} min"
         )
-        run.clock.sleep(min(pause, left))
+        state.clock.sleep(min(pause, left))
         pause = min(2 * pause, LONGEST_RETRY_PAUSE)
-        _start_over(run, candidates)
-    if len(run.nodes) < order.required:
-        raise _Short
-    if run.unconfirmed_tokens:
-        terminate_untracked(run)
+        _start_over(state, candidates)
+    if len(state.nodes) < order.required:
+        raise _TooFewNodes
+    if state.unconfirmed_tokens:
+        terminate_untracked(state)
 
 
-def _try_everywhere(run: LaunchState, buyer: Launcher, candidates: Sequence[LaunchCandidate]) -> None:
+def _try_everywhere(state: LaunchState, launcher: Launcher, candidates: Sequence[LaunchCandidate]) -> None:
     while True:
-        if attempts := next_attempts(run.order, candidates, run.standing()):
-            in_parallel(buyer.attempt, attempts)
-        elif len(run.nodes) < run.order.required or all(node.ready for node in run.nodes.values()):
+        if attempts := next_attempts(state.order, candidates, state.progress()):
+            in_parallel(launcher.attempt, attempts)
+        elif len(state.nodes) < state.order.required or all(node.ready for node in state.nodes.values()):
             return
         else:
-            wait_for_boots(run)
+            wait_for_boots(state)
 
 
-def _retry(run: LaunchState, candidates: Sequence[LaunchCandidate]) -> Retry | None:
-    """A slot that our old node gave up can take minutes to return, so that is waited for unasked."""
-    retry = run.order.retry
-    if not any(place.offer.reservation and place.offer.reservation.returning for place in candidates):
+def _retry(state: LaunchState, candidates: Sequence[LaunchCandidate]) -> Retry | None:
+    """Returns the order's `retry`, extended to wait for a reservation slot that our old node gave up."""
+    retry = state.order.retry
+    if not any(
+        candidate.offer.reservation and candidate.offer.reservation.returning for candidate in candidates
+    ):
         return retry
     events, duration = (retry.events, retry.duration) if retry else ((), 0)
-    return Retry((*events, "no-capacity"), max(duration, run.timeouts.boot))
+    return Retry((*events, "no-capacity"), max(duration, state.timeouts.boot))
 
 
-def _worth_retrying(run: LaunchState, retry: Retry | None, candidates: Sequence[LaunchCandidate]) -> bool:
-    """Waiting doesn't help against the budget, but a reservation's slots can come free."""
-    events = run.events | ({"no-capacity"} if any(place.offer.reservation for place in candidates) else set())
+def _worth_retrying(state: LaunchState, retry: Retry | None, candidates: Sequence[LaunchCandidate]) -> bool:
+    """Returns whether waiting can help. It can't against the budget, but reserved slots can come free."""
+    events = state.events | (
+        {"no-capacity"} if any(candidate.offer.reservation for candidate in candidates) else set()
+    )
     return retry is not None and not events.isdisjoint(retry.events)
 
 
-def _start_over(run: LaunchState, candidates: Sequence[LaunchCandidate]) -> None:
-    run.tried.clear()
-    run.last_resorts.clear()
-    run.events.clear()
-    reserved = {pool: place.offer.backend for place in candidates if (pool := reservation_key(place.offer))}
-    for pool, backend in reserved.items():
-        name, region, zone, instance_type = pool
-        found = with_retries(partial(run.clouds[backend].reservations, [name], [region]), run.clock)
+def _start_over(state: LaunchState, candidates: Sequence[LaunchCandidate]) -> None:
+    """Forgets what was tried, and reads the reservations' free slots again."""
+    state.tried.clear()
+    state.last_resorts.clear()
+    state.events.clear()
+    reserved = {
+        key: candidate.offer.backend for candidate in candidates if (key := reservation_key(candidate.offer))
+    }
+    for key, backend in reserved.items():
+        name, region, zone, instance_type = key
+        found = state.clouds[backend].reservations([name], [region])
         free = sum(
             item.free
             for item in found
             if (item.zone, item.instance_type, item.state) == (zone, instance_type, "active")
         )
-        run.reserved_slots[pool] = free + sum(
-            reservation_key(node.place.offer) == pool for node in run.nodes.values()
+        state.reserved_slots[key] = free + sum(
+            reservation_key(node.candidate.offer) == key for node in state.nodes.values()
         )
 
 
-def _report(run: LaunchState, candidates: Sequence[LaunchCandidate], error: BaseException | None) -> str:
-    order = run.order
-    attempts = [line + (f" ({count} times)" if count > 1 else "") for line, count in run.failures.items()]
+def _report(state: LaunchState, candidates: Sequence[LaunchCandidate], error: BaseException | None) -> str:
+    """Returns what the launch got, what failed and what was not tried."""
+    order = state.order
+    attempts = [line + (f" ({count} times)" if count > 1 else "") for line, count in state.failures.items()]
     passed_over = []
-    if error is None or isinstance(error, _Short):
+    if error is None or isinstance(error, _TooFewNodes):
         need = f", and needs {order.required}" if error else ""
         together = " in one zone" if order.cluster else ""
-        lines = [f"Fleet {order.fleet} got {len(run.nodes)} of {_wanted(order)} new nodes{together}{need}."]
-        passed_over = explain_untried_offers(order, candidates, run.standing())
+        lines = [f"Fleet {order.fleet} got {len(state.nodes)} of {_wanted(order)} new nodes{together}{need}."]
+        passed_over = explain_untried_offers(order, candidates, state.progress())
         if not candidates:
             lines.append("It has no offer to try.")
     else:

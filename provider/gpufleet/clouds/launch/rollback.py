@@ -1,4 +1,4 @@
-"""Giving back what a launch bought and cannot use."""
+"""Terminates what a launch bought and cannot use, and deletes what was made for it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -6,7 +6,6 @@ from contextlib import suppress
 from gpufleet.clock import wait_until
 from gpufleet.clouds.errors import CloudError
 from gpufleet.clouds.launch.state import VISIBLE_SECONDS, CloudRegion, LaunchState, PendingNode, cloud_region
-from gpufleet.clouds.retry import with_retries
 from gpufleet.clouds.teardown import delete_group, release_unused_addresses, terminate
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Machine
@@ -18,91 +17,103 @@ class NotRemoved(CloudError):
     """A machine would not go, after all the time that it was allowed."""
 
 
-def end(run: LaunchState, machines: Sequence[Machine]) -> None:
-    """Return once they are confirmed gone."""
+def terminate_machines(state: LaunchState, machines: Sequence[Machine]) -> None:
+    """Terminates the machines, and returns once they are confirmed gone."""
 
-    def end_at(site: CloudRegion) -> str:
-        here = [machine for machine in machines if cloud_region(machine.ref) == site]
-        refs, names = [machine.ref for machine in here], [machine.name for machine in here]
+    def terminate_in(region: CloudRegion) -> str:
+        names = {machine.ref: machine.name for machine in machines if cloud_region(machine.ref) == region}
         try:
-            terminate(run.clouds[site[0]], refs, names, run.timeouts, run.clock, True, run.owner)
+            terminate(state.clouds[region[0]], names, state.timeouts, wait=True, owner=state.owner)
         except CloudError as error:
-            run.stuck.update(ref.id for ref in refs)
+            state.stuck.update(ref.id for ref in names)
             return str(error)
-        run.emptied.add(site)
+        state.emptied.add(region)
         return ""
 
     if not machines:
         return
-    run.progress(f"Terminating {format_node_names(run.order.fleet, {machine.slot for machine in machines})}")
-    if faults := list(filter(None, in_parallel(end_at, sorted({cloud_region(m.ref) for m in machines})))):
-        raise NotRemoved("\n".join(faults))
+    state.log(f"Terminating {format_node_names(state.order.fleet, {machine.slot for machine in machines})}")
+    if errors := list(
+        filter(None, in_parallel(terminate_in, sorted({cloud_region(m.ref) for m in machines})))
+    ):
+        raise NotRemoved("\n".join(errors))
 
 
-def drop(run: LaunchState, nodes: Sequence[PendingNode]) -> None:
-    """End held nodes. They stay held until then, so that an interruption still gives them back."""
+def terminate_nodes(state: LaunchState, nodes: Sequence[PendingNode]) -> None:
+    """Terminates held nodes. They stay held until then, so that an interruption still rolls them back."""
     unseen = [node.machine.ref for node in nodes if node.seen_at is None]
     if unseen:
         # "Not found" proves nothing about a machine that has never shown up, so give it time to.
-        patience = max(node.since for node in nodes) + VISIBLE_SECONDS - run.clock.now()
+        seconds = max(node.since for node in nodes) + VISIBLE_SECONDS - state.clock.now()
         with suppress(CloudError):
             ids = {ref.id for ref in unseen}
             wait_until(
-                lambda: ids <= {m.ref.id for m in run.look(map(cloud_region, unseen))}, run.clock, patience
+                lambda: ids <= {m.ref.id for m in state.list_machines(map(cloud_region, unseen))},
+                state.clock,
+                seconds,
             )
-    end(run, [node.machine for node in nodes])
+    terminate_machines(state, [node.machine for node in nodes])
     for node in nodes:
-        del run.nodes[node.machine.slot]
+        del state.nodes[node.machine.slot]
 
 
-def terminate_untracked(run: LaunchState) -> None:
-    """After a launch with no known outcome, or a failure, look once more wherever we have been."""
+def terminate_untracked(state: LaunchState) -> None:
+    """Terminates what a call with no known outcome bought, wherever the launch has been."""
 
     def appeared() -> bool:
-        return run.unconfirmed_tokens.keys() <= {
-            machine.token for machine in run.look(run.unconfirmed_tokens.values())
+        return state.unconfirmed_tokens.keys() <= {
+            machine.token for machine in state.list_machines(state.unconfirmed_tokens.values())
         }
 
-    if run.unconfirmed_tokens:
-        wait_until(appeared, run.clock, VISIBLE_SECONDS)
-    end(run, [m for m in run.strays(run.look(run.touched)) if m.ref.id not in run.stuck])
+    if state.unconfirmed_tokens:
+        wait_until(appeared, state.clock, VISIBLE_SECONDS)
+    terminate_machines(
+        state, [m for m in state.untracked(state.list_machines(state.touched)) if m.ref.id not in state.stuck]
+    )
 
 
-def roll_back(run: LaunchState) -> list[str]:
-    """End all that the run bought. Returns what went wrong on the way."""
-    faults = []
-    nodes = [node for node in run.nodes.values() if node.machine.ref.id not in run.stuck]
-    steps: tuple[Callable[[], None], ...] = (lambda: drop(run, nodes), lambda: terminate_untracked(run))
+def roll_back(state: LaunchState) -> list[str]:
+    """Terminates all that the launch bought. Returns what went wrong on the way."""
+    errors = []
+    nodes = [node for node in state.nodes.values() if node.machine.ref.id not in state.stuck]
+    steps: tuple[Callable[[], None], ...] = (
+        lambda: terminate_nodes(state, nodes),
+        lambda: terminate_untracked(state),
+    )
     for step in steps:
         try:
             step()
         except NotRemoved as error:
-            faults.append(str(error))
+            errors.append(str(error))
         except GpufleetError as error:
-            faults.append(f"Could not check for machines that are left: {error}")
-    return faults
+            errors.append(f"Could not check for machines that are left: {error}")
+    return errors
 
 
-def delete_unused_resources(run: LaunchState) -> None:
-    """Delete unused placement groups and addresses. Failing here is no reason to lose good nodes."""
-    for backend, region in sorted(run.emptied):
+def delete_unused_resources(state: LaunchState) -> None:
+    """Deletes unused placement groups and addresses. Failing here is no reason to lose good nodes."""
+    for backend, region in sorted(state.emptied):
         try:
-            release_unused_addresses(run.clouds[backend], region, run.owner, run.timeouts, run.clock)
+            release_unused_addresses(state.clouds[backend], region, state.owner, state.timeouts)
         except CloudError as error:
-            run.progress(f"Could not release unused addresses in {region}; `pulumi destroy` will: {error}")
-    if run.order.cluster and not run.stuck:
-        in_parallel(lambda site: _delete_unused_groups(run, site), sorted(run.group_sites | run.touched))
+            state.log(f"Could not release unused addresses in {region}; `pulumi destroy` will: {error}")
+    if state.order.cluster and not state.stuck:
+        in_parallel(
+            lambda region: _delete_unused_groups(state, region), sorted(state.group_regions | state.touched)
+        )
 
 
-def _delete_unused_groups(run: LaunchState, site: CloudRegion) -> None:
-    cloud = run.clouds[site[0]]
-    used = [run.order.group, *(node.machine.group for node in run.nodes.values())]
-    kept = run.kept_groups | {ref.id for ref in used if ref}
+def _delete_unused_groups(state: LaunchState, region: CloudRegion) -> None:
+    cloud = state.clouds[region[0]]
+    used = [state.order.group, *(node.machine.group for node in state.nodes.values())]
+    kept = state.kept_groups | {ref.id for ref in used if ref}
     try:
-        listed = with_retries(lambda: cloud.groups(site[1], run.owner), run.clock)
-        refs = [group.ref for group in listed if (group.owner, group.fleet) == (run.owner, run.order.fleet)]
-        refs += [ref for ref in run.groups if cloud_region(ref) == site]
+        listed = cloud.groups(region[1], state.owner)
+        refs = [
+            group.ref for group in listed if (group.owner, group.fleet) == (state.owner, state.order.fleet)
+        ]
+        refs += [ref for ref in state.groups if cloud_region(ref) == region]
         for ref in {ref.id: ref for ref in refs if ref.id not in kept}.values():
-            delete_group(cloud, ref, run.timeouts, run.clock)
+            delete_group(cloud, ref, state.timeouts)
     except CloudError as error:
-        run.progress(f"An unused placement group may be left until `pulumi destroy`: {error}")
+        state.log(f"An unused placement group may be left until `pulumi destroy`: {error}")

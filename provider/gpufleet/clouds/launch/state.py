@@ -1,12 +1,11 @@
-"""What the steps of one launch share."""
+"""The state that the steps of one launch share."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from gpufleet.clock import Clock
-from gpufleet.clouds.protocol import Cloud
-from gpufleet.clouds.retry import with_retries
+from gpufleet.clouds.retry import RetryingCloud
 from gpufleet.model.access import Route
 from gpufleet.model.cloud import Account, Machine, Ref
 from gpufleet.model.desired import Timeouts
@@ -30,27 +29,31 @@ def cloud_region(ref: Ref) -> CloudRegion:
 
 @dataclass
 class PendingNode:
+    """A machine that the launch holds, and how far its boot has got."""
+
     machine: Machine
-    place: LaunchCandidate
+    candidate: LaunchCandidate
     since: float
-    seen_at: float | None = None
+    seen_at: float | None = None  # when a listing last showed it
     finished: bool = False  # the adapter has done its part of the boot
     ready: bool = False
     contact: Contact | None = None
-    silence: str = "it has no address"  # why the last attempt at SSH failed
+    probe_error: str = "it has no address"  # why the last attempt at SSH failed
 
 
 @dataclass
 class LaunchState:
+    """One launch's inputs, followed by what it holds, what it has tried and what it must clean up."""
+
     order: Order
     owner: str
     public_key: str
     accounts: Mapping[str, Account]
-    clouds: Mapping[str, Cloud]
+    clouds: Mapping[str, RetryingCloud]
     timeouts: Timeouts
     probe: Probe
     clock: Clock
-    progress: Callable[[str], None]
+    log: Callable[[str], None]
 
     nodes: dict[int, PendingNode] = field(default_factory=dict)  # by slot
     tried: set[LaunchCandidate] = field(default_factory=set)
@@ -59,62 +62,59 @@ class LaunchState:
     failures: Counter[str] = field(default_factory=Counter)
     events: set[RetryEvent] = field(default_factory=set)
     touched: set[CloudRegion] = field(default_factory=set)  # where something may have been made
-    unconfirmed_tokens: dict[str, CloudRegion] = field(
-        default_factory=dict
-    )  # by token: launches with no known outcome
-    emptied: set[CloudRegion] = field(default_factory=set)  # where machines were ended
-    stuck: set[str] = field(default_factory=set)  # ids of machines that would not end
-    group_sites: set[CloudRegion] = field(
+    unconfirmed_tokens: dict[str, CloudRegion] = field(default_factory=dict)  # of calls with no known outcome
+    emptied: set[CloudRegion] = field(default_factory=set)  # where machines were terminated
+    stuck: set[str] = field(default_factory=set)  # ids of machines that would not terminate
+    group_regions: set[CloudRegion] = field(
         default_factory=set
-    )  # where an interrupted run may have left a group
+    )  # where an interrupted `up` may have left one
     groups: set[Ref] = field(default_factory=set)
     kept_groups: set[str] = field(default_factory=set)  # ids of those that older machines are in
     unanswered: Counter[int] = field(default_factory=Counter)  # by slot: machines that never accepted SSH
-    answered: bool = False  # one of the run's machines did
-    told: set[str] = field(default_factory=set)
+    answered: bool = False  # one of the launch's machines did
+    logged: set[str] = field(default_factory=set)  # the lines that `log_once` has shown
 
-    def standing(self) -> LaunchProgress:
-        held = {slot: node.place for slot, node in self.nodes.items()}
-        last_resorts = {place for place, unused in self.last_resorts.items() if unused}
+    def progress(self) -> LaunchProgress:
+        """Returns what failover needs to know to choose the next attempts."""
+        held = {slot: node.candidate for slot, node in self.nodes.items()}
+        last_resorts = {candidate for candidate, unused in self.last_resorts.items() if unused}
         return LaunchProgress(held, self.tried, last_resorts, self.reserved_slots)
 
-    def hold(self, machine: Machine, place: LaunchCandidate, seen: bool = False) -> None:
+    def hold(self, machine: Machine, candidate: LaunchCandidate, seen: bool = False) -> None:
+        """Counts the machine as one of the order's nodes. `seen` says that a listing has shown it."""
         now = self.clock.now()
-        self.nodes[machine.slot] = PendingNode(machine, place, now, now if seen else None)
+        self.nodes[machine.slot] = PendingNode(machine, candidate, now, now if seen else None)
 
-    def pass_over(self, places: Iterable[LaunchCandidate]) -> None:
-        """Skip the other zones of their offers."""
+    def skip_offers(self, candidates: Iterable[LaunchCandidate]) -> None:
+        """Skips the other zones of their offers."""
         self.tried |= {
-            LaunchCandidate(p.batch, p.offer, zone) for p in places for zone in p.offer.zones or ()
+            LaunchCandidate(p.batch, p.offer, zone) for p in candidates for zone in p.offer.zones or ()
         }
 
-    def fail(self, place: LaunchCandidate, cause: str, event: RetryEvent) -> None:
-        self.failures[f"{place}: {cause}"] += 1
+    def fail(self, candidate: LaunchCandidate, cause: str, event: RetryEvent) -> None:
+        """Records why a candidate failed, and tells the user."""
+        self.failures[f"{candidate}: {cause}"] += 1
         self.events.add(event)
-        self.tell_once(f"{place}: {cause}")
+        self.log_once(f"{candidate}: {cause}")
 
-    def tell_once(self, text: str) -> None:
-        """Pulumi repeats every line at the end, and a long `retry` would say the same thousands of times."""
-        if text not in self.told:
-            self.told.add(text)
-            self.progress(text)
+    def log_once(self, text: str) -> None:
+        """Shows a line the first time only, since a long `retry` would repeat it thousands of times."""
+        if text not in self.logged:
+            self.logged.add(text)
+            self.log(text)
 
-    def look(self, sites: Iterable[CloudRegion]) -> list[Machine]:
-        """The fleet's machines, in any state, with one listing for each site."""
-
-        def ask(site: CloudRegion) -> list[Machine]:
-            backend, region = site
-            return with_retries(lambda: self.clouds[backend].machines(region, self.owner), self.clock)
-
+    def list_machines(self, regions: Iterable[CloudRegion]) -> list[Machine]:
+        """Returns the fleet's machines, in any state, with one listing for each region."""
+        listings = in_parallel(
+            lambda pair: self.clouds[pair[0]].machines(pair[1], self.owner), sorted(set(regions))
+        )
+        ours = self.owner, self.order.fleet
         return [
-            machine
-            for listed in in_parallel(ask, sorted(set(sites)))
-            for machine in listed
-            if (machine.owner, machine.fleet) == (self.owner, self.order.fleet)
+            machine for listed in listings for machine in listed if (machine.owner, machine.fleet) == ours
         ]
 
     def unclaimed(self, machines: Iterable[Machine]) -> list[Machine]:
-        """The live ones that are neither in the stack's state nor held by this run."""
+        """Returns the live machines that are neither in the stack's state nor held by this launch."""
         refs = [*self.order.existing, *(node.machine.ref for node in list(self.nodes.values()))]
         claimed = {(*cloud_region(ref), ref.id) for ref in refs}
         return [
@@ -124,7 +124,7 @@ class LaunchState:
             and (*cloud_region(machine.ref), machine.ref.id) not in claimed
         ]
 
-    def strays(self, machines: Iterable[Machine]) -> list[Machine]:
-        """The unclaimed ones in this order's slots, which only this order can have bought."""
+    def untracked(self, machines: Iterable[Machine]) -> list[Machine]:
+        """Returns the unclaimed machines in this order's slots, which only it can have bought."""
         slots = {slot for batch in self.order.batches for slot in batch.slots}
         return [machine for machine in self.unclaimed(machines) if machine.slot in slots]

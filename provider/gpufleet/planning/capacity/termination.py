@@ -89,3 +89,18 @@ def _freed(nodes: Sequence[Node]) -> list[Node]:
 
 def _alive(decision: CapacityPlan) -> list[Node]:
     return [node for node in decision.leaving if node.machine and node.status == "terminating"]
+
+
+def dropped_clusters(previous: CapacityPlan, desired: DesiredState) -> set[str]:
+    """Returns the clusters that the last `up` ordered, perhaps interrupted, and that are now removed."""
+    fleets = {fleet.name for fleet in desired.cloud_fleets}
+    return {name for name, order in previous.orders.items() if order.cluster and name not in fleets}
+
+
+def fleets_with_unowned_groups(previous: CapacityPlan, plan: CapacityPlan, desired: DesiredState) -> set[str]:
+    """Returns the dropped clusters whose placement groups Offers deletes itself.
+
+    Where an Instance terminates the machines later, a PlacementGroup deletes the group.
+    """
+    terminated = terminated_by_offers(plan, desired)
+    return dropped_clusters(previous, desired) - {n.fleet for n in plan.leaving if n not in terminated}

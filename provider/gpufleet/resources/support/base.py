@@ -1,4 +1,4 @@
-"""What all our dynamic resources share: the form of their props, and how they fail.
+"""The base classes of our dynamic resources: the form of their props, and how they fail.
 
 Props are `format`, `args`, `keys` and `payload` (both secret), `decision` (what `check` adds) and `result`
 (what `create` and `update` add). Each is a record as JSON text, so no number turns into a float on the way.
@@ -9,10 +9,10 @@ import os
 import select
 import sys
 import threading
+import traceback
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -22,7 +22,7 @@ from pulumi import dynamic
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring
 from gpufleet.model.codec import decode, encode
-from gpufleet.resources.support.start_up import collect_less
+from gpufleet.resources.support.session import Session
 
 FORMAT = 1
 # The engine writes the whole state at every step, so a large fleet's records would cost time quadratically.
@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 
 def pack(record: Any, kind: Any = None) -> str:
+    """Returns a record as a prop: JSON text, compressed when it is large."""
     text = encode(record, kind)
     return (
         PACKED + base64.b64encode(zlib.compress(text.encode())).decode() if len(text) > PACK_ABOVE else text
@@ -41,12 +42,15 @@ def pack(record: Any, kind: Any = None) -> str:
 
 
 def unpack(text: str, kind: type[T]) -> T:
+    """Returns the record that `pack` stored."""
     return decode(
         zlib.decompress(base64.b64decode(text[len(PACKED) :])) if text.startswith(PACKED) else text, kind
     )
 
 
 class Props(Generic[A]):
+    """A resource's props, read as records. Raises for a format that is newer than ours."""
+
     def __init__(self, raw: Mapping[str, Any], kind: type[A]) -> None:
         if raw["format"] > FORMAT:
             raise GpufleetError(
@@ -73,38 +77,47 @@ class Props(Generic[A]):
         return self.raw.get(prop) != other.raw.get(prop)
 
 
+def keys_of(old: Props[A] | None, new: Props[A]) -> Keyring:
+    """Returns the keys of both. One that left the configuration still leads to the nodes behind it."""
+    return {**(old.keys if old else {}), **new.keys}
+
+
 class Provider(dynamic.ResourceProvider, Generic[A]):
-    """Subclasses hold no state: Pulumi stores them by module and class name."""
+    """Turns Pulumi's calls into six hooks on typed props, which each resource overrides as it needs.
+
+    Pulumi stores a provider by its module and class name, so it has no state but the session.
+    """
 
     serialize_as_secret_always = False
     args_type: type[A]
-    delete_first: ClassVar[bool] = False
+    delete_first: ClassVar[bool] = False  # when it is replaced
+    session = Session()  # shared by all the providers of this process, which serves one operation
 
     def decide(self, old: Props[A] | None, new: Props[A]) -> dict[str, str]:
-        """Props to add in `check`. `old` is the last run's checked inputs, even if it changed nothing."""
+        """Returns the props to add in `check`. `old` has the last checked inputs, even with no diff."""
         return {}
 
-    def is_other(self, old: Props[A], new: Props[A]) -> bool:
-        """Whether `new` is another thing, and so a replacement."""
+    def needs_replacing(self, old: Props[A], new: Props[A]) -> bool:
+        """Returns whether `new` is another thing than `old`."""
         return False
 
     def has_work(self, old: Props[A], new: Props[A]) -> bool:
+        """Returns whether there is anything to update."""
         return old.args != new.args or old.keys != new.keys
 
     def apply(self, old: Props[A] | None, new: Props[A]) -> str | None:
-        """Create or update, and return the result."""
+        """Creates or updates the thing, and returns the `result` prop."""
         return None
 
     def remove(self, old: Props[A]) -> None:
-        """Succeeds on what is gone."""
+        """Deletes the thing, and succeeds if it is gone already."""
 
     def refresh(self, old: Props[A]) -> dict[str, str] | None:
-        """Outputs to change, or None if the thing no longer exists."""
+        """Returns the outputs to change, or None if the thing no longer exists."""
         return {}
 
     def configure(self, req: dynamic.ConfigureRequest) -> None:
-        collect_less()
-        threading.Thread(target=_exit_with_engine, daemon=True).start()
+        _set_up_process()
 
     def check(self, _olds: dict[str, Any], news: dict[str, Any]) -> dynamic.CheckResult:
         inputs = {key: value for key, value in news.items() if key != "decision_file"}
@@ -117,41 +130,34 @@ class Provider(dynamic.ResourceProvider, Generic[A]):
         return dynamic.CheckResult({**inputs, **added}, [])
 
     def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:
-        with _one_message():
-            old, new = self._props(_olds), self._props(_news)
-            if self.is_other(old, new):
-                return dynamic.DiffResult(True, ["args"], delete_before_replace=self.delete_first)
-            return dynamic.DiffResult(self.has_work(old, new))
+        old, new = self._props(_olds), self._props(_news)
+        if self.needs_replacing(old, new):
+            return dynamic.DiffResult(True, ["args"], delete_before_replace=self.delete_first)
+        return dynamic.DiffResult(self.has_work(old, new))
 
     def create(self, props: dict[str, Any]) -> dynamic.CreateResult:
-        with _one_message():
-            result = self.apply(None, self._props(props))
-        return dynamic.CreateResult(
-            type(self).__name__.removesuffix("Provider").lower(), {**props, "result": result}
-        )
+        id_ = type(self).__name__.removesuffix("Provider").lower()
+        return dynamic.CreateResult(id_, {**props, "result": self.apply(None, self._props(props))})
 
     def update(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.UpdateResult:
-        with _one_message():
-            return dynamic.UpdateResult(
-                {**_news, "result": self.apply(self._props(_olds), self._props(_news))}
-            )
+        return dynamic.UpdateResult({**_news, "result": self.apply(self._props(_olds), self._props(_news))})
 
     def delete(self, _id: str, _props: dict[str, Any]) -> None:
-        with _one_message():
-            self.remove(self._props(_props))
+        self.remove(self._props(_props))
 
     def read(self, id_: str, props: dict[str, Any]) -> dynamic.ReadResult:
-        with _one_message():
-            changes = self.refresh(self._props(props))
-        return (
-            dynamic.ReadResult("", {}) if changes is None else dynamic.ReadResult(id_, {**props, **changes})
-        )
+        changes = self.refresh(self._props(props))
+        if changes is None:
+            return dynamic.ReadResult("", {})
+        return dynamic.ReadResult(id_, {**props, **changes})
 
     def _props(self, raw: Mapping[str, Any]) -> Props[A]:
         return Props(raw, self.args_type)
 
 
 class Resource(dynamic.Resource):
+    """A resource as the program registers it."""
+
     provider_type: ClassVar[type[Provider[Any]]]
     result: pulumi.Output[str | None]
     decision: pulumi.Output[str]
@@ -167,7 +173,7 @@ class Resource(dynamic.Resource):
         payload: str | None = None,
         decision_file: Path | None = None,
     ) -> None:
-        """`check` writes to `decision_file`, since outputs go stale when there is nothing to do."""
+        """Registers it. `check` writes to `decision_file`, since outputs go stale when nothing changes."""
         props: dict[str, Any] = {"format": FORMAT, "args": pack(args), "result": None}
         if keys:
             props["keys"] = pulumi.Output.secret(encode(dict(sorted(keys.items())), Keyring))
@@ -179,22 +185,37 @@ class Resource(dynamic.Resource):
 
 
 def log(text: str) -> None:
-    """The engine shows a provider's standard error as it comes."""
+    """Shows the user a line. The engine prints a provider's standard error as it comes."""
     sys.stderr.write(text + "\n")
     sys.stderr.flush()
 
 
-@contextmanager
-def _one_message() -> Iterator[None]:
-    try:
-        yield
-    except GpufleetError as error:
-        sys.tracebacklimit = 0  # the provider host prints a traceback for whatever is raised
-        raise GpufleetError(str(error)) from None
+@cache
+def _set_up_process() -> None:
+    """Prepares the provider's process, once. Users' own dynamic providers run in it too."""
+    traceback.format_exc = _without_our_frames(traceback.format_exc)
+    threading.Thread(target=_exit_with_engine, daemon=True).start()
+
+
+def _without_our_frames(format_exc: Callable[..., str]) -> Callable[..., str]:
+    """Returns a `format_exc` that gives only the message of a GpufleetError, and any other error as before.
+
+    Pulumi shows the user `format_exc()` of whatever a provider raises, and has no other way to fail a step.
+    """
+
+    def format_ours(*args: Any, **kwargs: Any) -> str:
+        if isinstance(error := sys.exc_info()[1], GpufleetError):
+            return "".join(traceback.format_exception_only(GpufleetError(str(error))))
+        return format_exc(*args, **kwargs)
+
+    return format_ours
 
 
 def _exit_with_engine() -> None:
-    """A provider that outlived a killed engine would go on buying, or end what the next run adopts."""
+    """Ends the process when the engine dies, after which no provider's result can be recorded.
+
+    A provider that outlived a killed engine would go on buying, or terminate what the next `up` adopts.
+    """
     if hasattr(select, "poll"):
         watcher = select.poll()
         watcher.register(sys.stdout.fileno(), 0)  # wakes only when the engine's end of the pipe closes

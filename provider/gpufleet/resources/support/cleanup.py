@@ -1,20 +1,22 @@
-"""Ends machines ahead of their Instance resources, which the engine deletes last of all."""
+"""Removes what no resource's own delete would remove, or not soon enough."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds import teardown
+from gpufleet.clouds.errors import CloudError
 from gpufleet.model.access import Keyring
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Node, holder
 from gpufleet.parallel import in_parallel
 from gpufleet.resources.support.base import log
-from gpufleet.resources.support.session import cloud_of
+from gpufleet.resources.support.session import Session
 from gpufleet.text import format_names
 
 
 def terminate_nodes(
+    session: Session,
     nodes: Sequence[Node],
     owner: str,
     accounts: Mapping[str, Account],
@@ -22,21 +24,22 @@ def terminate_nodes(
     timeouts: Timeouts,
     wait: bool = False,
 ) -> None:
-    """It always waits for one that may run a job or hold a volume, since those go elsewhere next."""
+    """Terminates machines ahead of their Instance resources, which the engine deletes last of all.
+
+    It always waits for one that may run a job or hold a volume, since those go elsewhere next.
+    """
 
     def uninstall(node: Node) -> None:
         from gpufleet.resources.support.shim_access import clean_up, handle_of
 
         # This stops its jobs and unmounts its volumes.
-        address = handle_of(node, owner, accounts[node.backend], timeouts)
-        clean_up(address, keys, "the shim", lambda shim: shim.uninstall(holder(owner, node.name)))
+        handle = handle_of(node, owner, accounts[node.backend], timeouts)
+        clean_up(session, handle, keys, "the shim", lambda shim: shim.uninstall(holder(owner, node.name)))
 
     def terminate(backend: str) -> None:
         names = {node.ref: node.name for node in nodes if node.ref and node.backend == backend}
-        cloud, until_gone = cloud_of(accounts[backend]), wait or not all(node.bare for node in nodes)
-        teardown.terminate(
-            cloud, list(names), list(names.values()), timeouts, SYSTEM_CLOCK, until_gone, owner
-        )
+        until_gone = wait or not all(node.bare for node in nodes)
+        teardown.terminate(session.cloud(accounts[backend]), names, timeouts, until_gone, owner)
 
     if nodes:
         log(f"Releasing {format_names(node.name for node in nodes)}")
@@ -44,6 +47,57 @@ def terminate_nodes(
     in_parallel(terminate, {node.backend for node in nodes})
 
 
-def sweep(account: Account, region: str, owner: str, timeouts: Timeouts) -> None:
-    for thing in teardown.sweep(cloud_of(account), region, owner, timeouts, SYSTEM_CLOCK):
-        log(f"Removed {thing} in {region}")
+def sweep(session: Session, account: Account, region: str, owner: str, timeouts: Timeouts) -> None:
+    """Removes all that the owner has in the region, but for retained volumes."""
+    for name in teardown.sweep(session.cloud(account), region, owner, timeouts):
+        log(f"Removed {name} in {region}")
+
+
+def release_unused_addresses(
+    session: Session, account: Account, region: str, owner: str, timeouts: Timeouts
+) -> None:
+    """Releases addresses that serve no machine. A failure is only a warning."""
+    try:
+        for name in teardown.release_unused_addresses(session.cloud(account), region, owner, timeouts):
+            log(f"Removed unused {name} in {region}")
+    except CloudError as error:
+        log(f"warning: could not check for unused addresses in {region}: {error}")
+
+
+@contextmanager
+def tracking_launch(
+    session: Session, owner: str, accounts: Mapping[str, Account]
+) -> Iterator[set[tuple[str, str]]]:
+    """Yields a set for the backends and regions that a launch tries in vain, and cleans those afterwards.
+
+    Fleets share their auxiliary resources, so the last launch to end cleans for all while none starts.
+    """
+    launches = session.launches
+    regions: set[tuple[str, str]] = set()
+
+    def clean(key: tuple[str, str, str]) -> None:
+        _delete_aux_resources_if_empty(session, launches.unused_regions.pop(key), key[2], key[0])
+
+    with launches.lock:
+        launches.active += 1
+    try:
+        yield regions
+    finally:
+        with launches.lock:
+            launches.active -= 1
+            launches.unused_regions |= {
+                (owner, backend, name): accounts[backend] for backend, name in regions
+            }
+            if not launches.active:
+                in_parallel(clean, launches.unused_regions)
+
+
+def _delete_aux_resources_if_empty(session: Session, account: Account, region: str, owner: str) -> None:
+    cloud = session.cloud(account)
+    try:
+        if not teardown.has_live_machines(cloud, region, owner):
+            for resource in teardown.owned_aux_resources(cloud, region, owner):
+                if not resource.in_use:
+                    cloud.delete_aux_resource(resource)
+    except CloudError as error:
+        log(f"What the attempt in {region} made on the side stays until `pulumi destroy`: {error}")

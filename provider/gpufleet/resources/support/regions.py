@@ -1,67 +1,89 @@
-"""Keeps the stack's memory of where it has been true to the accounts that it can use now."""
+"""Keeps the regions that a stack remembers true to the accounts that it can use now."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 
-from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.errors import AccessDenied
-from gpufleet.clouds.retry import with_retries
+from gpufleet.clouds.protocol import Cloud
+from gpufleet.clouds.teardown import has_live_machines
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import AccountRegions, CapacityPlan
+from gpufleet.model.cloud import Account
 from gpufleet.model.desired import DesiredState
+from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.regions import is_configured, occupied_regions
-from gpufleet.planning.nodes.discovery import has_ended
 from gpufleet.resources.support.base import log
-from gpufleet.resources.support.session import cloud_of, other_account
+from gpufleet.resources.support.session import Session, other_account_error
 
 
-def prune_regions(previous: CapacityPlan, wants: DesiredState, owner: str) -> CapacityPlan:
-    """Without the empty places that are now out of reach. Raises for any that is not empty."""
-    configured = {account.backend: account for account in wants.accounts}
-    territories = []
-    for territory in previous.territories:
-        old, new = territory.account, configured.get(territory.account.backend)
+def prune_regions(
+    session: Session, previous: CapacityPlan, desired: DesiredState, owner: str
+) -> CapacityPlan:
+    """Forgets the regions that we can no longer reach. Raises if one still holds something of ours."""
+    configured = {account.backend: account for account in desired.accounts}
+    kept = []
+    for remembered in previous.territories:
+        old, new = remembered.account, configured.get(remembered.account.backend)
         occupied = occupied_regions(previous, old.backend)
-        identity = cloud_of(new).identity() if new else ""
+        identity = _account_id(session, new) if new else ""
         if new and identity and old.identity not in ("", identity):
             # Only an account that the configuration named can still be asked.
-            if occupied and (old.options == new.options or _holds_anything(territory, owner)):
-                raise GpufleetError(other_account(old, identity))
+            if occupied and (old.options == new.options or _holds_anything(session, remembered, owner)):
+                raise GpufleetError(other_account_error(old, identity))
             continue
         regions = [
             region
-            for region in territory.regions
+            for region in remembered.regions
             if region in occupied
-            or is_configured(wants, old.backend, region)
-            or _can_see(territory, region, owner)
+            or is_configured(desired, old.backend, region)
+            or _can_list(session, old, region, owner)
         ]
-        territories += [AccountRegions(old, tuple(regions))] if regions else []
-    return replace(previous, territories=tuple(territories))
+        kept += [AccountRegions(old, tuple(regions))] if regions else []
+    return replace(previous, territories=tuple(kept))
 
 
-def with_account_ids(decision: CapacityPlan, previous: CapacityPlan) -> CapacityPlan:
-    """Each territory with the id of its account, which every later call there is checked against."""
-    known = {territory.account.backend: territory.account.identity for territory in previous.territories}
+def with_account_ids(session: Session, plan: CapacityPlan, previous: CapacityPlan) -> CapacityPlan:
+    """Returns the plan with the id of each account, which every later call there is checked against."""
+    known = {entry.account.backend: entry.account.identity for entry in previous.territories}
 
-    def stamp(territory: AccountRegions) -> AccountRegions:
-        identity = known.get(territory.account.backend) or cloud_of(territory.account).identity()
-        return replace(territory, account=replace(territory.account, identity=identity))
+    def with_id(entry: AccountRegions) -> AccountRegions:
+        identity = known.get(entry.account.backend) or _account_id(session, entry.account)
+        return replace(entry, account=replace(entry.account, identity=identity))
 
-    return replace(decision, territories=tuple(map(stamp, decision.territories)))
+    return replace(plan, territories=tuple(map(with_id, plan.territories)))
 
 
-def _holds_anything(territory: AccountRegions, owner: str) -> bool:
-    cloud = cloud_of(territory.account)
+def find_regions_in_use(session: Session, account: Account, owner: str) -> AccountRegions:
+    """Searches all of the account's regions for the owner's machines."""
+
+    def in_use(cloud: Cloud, region: str) -> bool:
+        with suppress(AccessDenied):  # then nothing was bought there
+            return has_live_machines(cloud, region, owner)
+        return False
+
+    cloud = session.cloud(account)
+    regions = account.regions or cloud.regions()
+    return AccountRegions(account, tuple(compress(regions, in_parallel(partial(in_use, cloud), regions))))
+
+
+def _account_id(session: Session, account: Account) -> str:
+    return session.cloud(account).adapter.identity()
+
+
+def _holds_anything(session: Session, remembered: AccountRegions, owner: str) -> bool:
+    cloud = session.cloud(remembered.account)
     return any(
-        not all(map(has_ended, with_retries(partial(cloud.machines, region, owner), SYSTEM_CLOCK)))
-        or any(not disk.retained for disk in with_retries(partial(cloud.disks, region, owner), SYSTEM_CLOCK))
-        for region in territory.regions
+        has_live_machines(cloud, region, owner)
+        or any(not disk.retained for disk in cloud.disks(region, owner))
+        for region in remembered.regions
     )
 
 
-def _can_see(territory: AccountRegions, region: str, owner: str) -> bool:
+def _can_list(session: Session, account: Account, region: str, owner: str) -> bool:
     try:
-        with_retries(partial(cloud_of(territory.account).machines, region, owner), SYSTEM_CLOCK)
+        session.cloud(account).machines(region, owner)
     except AccessDenied as error:
         log(f"warning: {region}, where the stack has no node or volume, is forgotten with no sweep: {error}")
         return False

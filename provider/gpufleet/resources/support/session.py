@@ -1,36 +1,117 @@
-"""The provider's connections to clouds."""
+"""All that the providers remember and reach in one Pulumi operation: the clock, the clouds and the hosts."""
 
 import threading
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
-from gpufleet.clock import SYSTEM_CLOCK
+from gpufleet.clock import SYSTEM_CLOCK, Clock
+from gpufleet.clouds import registry
 from gpufleet.clouds.protocol import Cloud
-from gpufleet.clouds.registry import connect
-from gpufleet.clouds.retry import with_retries
+from gpufleet.clouds.retry import RetryingCloud, with_retries
 from gpufleet.errors import GpufleetError
+from gpufleet.hosts.connect import OpenTransport, open_transport
 from gpufleet.model.cloud import Account, Machine, Ref
 from gpufleet.model.codec import encode
-
-_lock = threading.Lock()
-_connected: dict[str, Cloud] = {}
-_listed: dict[tuple[str, str, str], dict[str, Machine]] = {}
+from gpufleet.model.desired import Volume
 
 
-def cloud_of(account: Account) -> Cloud:
-    """One adapter serves all the resources of a run, since an SDK client is slow to make."""
-    key = encode(replace(account, identity=""))
-    with _lock:
-        if key not in _connected:
-            _connected[key] = connect(account)
-        cloud = _connected[key]
-    # In another account everything looks gone, so a delete would succeed and an `up` would buy anew.
-    if account.identity and (identity := cloud.identity()) and identity != account.identity:
-        raise GpufleetError(other_account(account, identity))
-    return cloud
+@dataclass
+class Declarations:
+    """What the program has declared, as `check` has seen it.
+
+    A delete is not told why it comes. `--replace` makes a resource again, which for ours means adopting the
+    same thing, and then deletes the old record. Every `up` checks what it declares before it deletes
+    anything, and `destroy` checks nothing, so this tells the three apart.
+    """
+
+    owners: set[str] = field(default_factory=set)  # whose `up` this is; empty in a `destroy`
+    existing_claims: set[str] = field(default_factory=set)  # owners that were in the state already
+    machines: set[Ref | None] = field(default_factory=set)
+    groups: set[Ref | None] = field(default_factory=set)
+    shims: set[tuple[str, str, str, str | None]] = field(default_factory=set)  # owner, node, uid and user
+    volumes: set[tuple[str, str]] = field(default_factory=set)  # owner and name
+    attachments: set[tuple[Ref | None, str]] = field(default_factory=set)  # disk and node uid
+
+    def add_volumes(self, owner: str, volumes: Iterable[Volume]) -> None:
+        """Marks the operation as this owner's `up`, which deletes none of these volumes."""
+        self.owners.add(owner)
+        self.volumes.update((owner, volume.name) for volume in volumes)
 
 
-def other_account(account: Account, identity: str) -> str:
+@dataclass
+class Launches:
+    """The launches under way, and the regions that those which have ended tried in vain."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    active: int = 0
+    unused_regions: dict[tuple[str, str, str], Account] = field(
+        default_factory=dict
+    )  # owner, backend, region
+
+
+class Session:
+    """One operation's state. Pulumi starts a provider process for each operation, which holds one."""
+
+    def __init__(
+        self,
+        clock: Clock = SYSTEM_CLOCK,
+        connect: Callable[[Account], Cloud] = registry.connect,
+        open_transport: OpenTransport = open_transport,
+    ) -> None:
+        self.clock = clock
+        self.open_transport = open_transport
+        self.declared = Declarations()
+        self.launches = Launches()
+        self.confirmed_gone: set[str] = set()  # uids of nodes that are neither listed nor reachable
+        self._connect = connect
+        self._lock = threading.Lock()
+        self._clouds: dict[str, RetryingCloud] = {}
+        self._listings: dict[tuple[str, str, str], dict[str, Machine]] = {}
+
+    def cloud(self, account: Account) -> RetryingCloud:
+        """Returns the account's cloud. Raises if the credentials now lead to another account.
+
+        All resources share one adapter, since an SDK client is slow to make.
+        """
+        key = encode(replace(account, identity=""))
+        with self._lock:
+            if key not in self._clouds:
+                self._clouds[key] = with_retries(self._connect(account), self.clock)
+            cloud = self._clouds[key]
+        # In another account everything looks gone, so a delete would succeed and an `up` would buy anew.
+        if account.identity and (identity := cloud.adapter.identity()) and identity != account.identity:
+            raise GpufleetError(other_account_error(account, identity))
+        return cloud
+
+    def clouds(self, accounts: Mapping[str, Account]) -> Mapping[str, RetryingCloud]:
+        """Returns the accounts' clouds by backend. Each one's SDK is imported when it is first used."""
+        return _LazyClouds(self, accounts)
+
+    def find_machine(self, account: Account, owner: str, ref: Ref, cached: bool = False) -> Machine | None:
+        """Returns the machine if it is listed. `cached` saves a refresh one listing for each machine."""
+        key = encode(account), ref.region, owner
+        if not cached or key not in self._listings:
+            listed = self.cloud(account).machines(ref.region, owner)
+            self._listings[key] = {machine.ref.id: machine for machine in listed}
+        return self._listings[key].get(ref.id)
+
+
+class _LazyClouds(Mapping[str, RetryingCloud]):
+    def __init__(self, session: Session, accounts: Mapping[str, Account]) -> None:
+        self._session, self._accounts = session, accounts
+
+    def __getitem__(self, backend: str) -> RetryingCloud:
+        return self._session.cloud(self._accounts[backend])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._accounts)
+
+    def __len__(self) -> int:
+        return len(self._accounts)
+
+
+def other_account_error(account: Account, identity: str) -> str:
+    """Returns the message for credentials that lead to `identity`, and not to the stack's account."""
     return (
         f"backends.{account.backend}: the stack's nodes and volumes are in {account.identity}, but these "
         f"settings and credentials lead to {identity}. Switch back. To move, destroy the stack there first."
@@ -38,30 +119,5 @@ def other_account(account: Account, identity: str) -> str:
 
 
 def login_only(account: Account) -> Account:
-    """All that finding and deleting things takes. Storing no more keeps other edits out of a diff."""
+    """Returns only what finding and deleting things takes, which keeps other edits out of a diff."""
     return Account(account.backend, options=account.options, identity=account.identity)
-
-
-def find_machine(account: Account, owner: str, ref: Ref, recent: bool = False) -> Machine | None:
-    """With `recent`, this run's first listing will do, which saves a refresh one call for each machine."""
-    key = encode(account), ref.region, owner
-    if not recent or key not in _listed:
-        listed = with_retries(lambda: cloud_of(account).machines(ref.region, owner), SYSTEM_CLOCK)
-        _listed[key] = {machine.ref.id: machine for machine in listed}
-    return _listed[key].get(ref.id)
-
-
-class Clouds(Mapping[str, Cloud]):
-    """By backend. A cloud's SDK is imported when it is first asked for."""
-
-    def __init__(self, accounts: Mapping[str, Account]) -> None:
-        self._accounts = accounts
-
-    def __getitem__(self, backend: str) -> Cloud:
-        return cloud_of(self._accounts[backend])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._accounts)
-
-    def __len__(self) -> int:
-        return len(self._accounts)

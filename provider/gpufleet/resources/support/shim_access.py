@@ -1,13 +1,11 @@
-"""How a resource gets to the shim of its node."""
+"""Calls a node's shim on behalf of a resource, and takes volumes off a node safely."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gpufleet.clock import SYSTEM_CLOCK
-from gpufleet.clouds.disks import detach, is_attached
+from gpufleet.clouds.disks import detach, find_attachment
 from gpufleet.errors import GpufleetError
-from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.hosts.probe import probe_host
 from gpufleet.hosts.shim_client import ShimClient
@@ -17,16 +15,17 @@ from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Node, ProbeOk
 from gpufleet.planning.jobs.tasks import task_volumes
 from gpufleet.planning.nodes.checks import unlisted_error
-from gpufleet.resources.declared import declare, is_declared
 from gpufleet.resources.support.base import log
-from gpufleet.resources.support.session import cloud_of, find_machine, login_only
+from gpufleet.resources.support.session import Session, login_only
 
 
 @dataclass(frozen=True)
 class NodeHandle:
+    """All that it takes to reach a node's shim and its machine. Resources store it as `address`."""
+
     owner: str  # of the machine
     node: str
-    place: str
+    place: str  # the node's uid
     route: Route | None = None  # None in preview, for a node that is still to be bought
     machine: Ref | None = None
     account: Account | None = None
@@ -47,75 +46,84 @@ def handle_of(node: Node, owner: str, account: Account | None, timeouts: Timeout
 
 
 def keys_for(route: Route | None, keyring: Keyring) -> Keyring:
+    """Returns the private keys that the route needs, so that a resource stores no others."""
     hops = (route.target, route.jump) if route else ()
     return {hop.key: keyring[hop.key] for hop in hops if hop and hop.key in keyring}
 
 
 @contextmanager
-def connect_shim(address: NodeHandle, keys: Keyring) -> Iterator[ShimClient]:
-    if address.route is None:
-        raise Unreachable(f"{address.node} has no address.")
-    with open_transport(address.route, keys, address.timeouts.connect) as transport:
+def connect_shim(session: Session, handle: NodeHandle, keys: Keyring) -> Iterator[ShimClient]:
+    """Yields a client of the node's shim. Raises a HostError if the host can't be used."""
+    if handle.route is None:
+        raise Unreachable(f"{handle.node} has no address.")
+    with session.open_transport(handle.route, keys, handle.timeouts.connect) as transport:
         yield ShimClient(transport)
 
 
-def clean_up(address: NodeHandle, keys: Keyring, what: str, action: Callable[[ShimClient], None]) -> None:
-    """Undo something on a host that may be gone.
+def clean_up(
+    session: Session, handle: NodeHandle, keys: Keyring, what: str, action: Callable[[ShimClient], None]
+) -> None:
+    """Undoes something on a host that may be gone.
 
-    No fault in reaching a cloud node stops this, or it would stop the terminate that follows.
+    No error in reaching a cloud node stops this, or it would stop the terminate that follows.
     """
-    if _is_down(address, keys):
+    if _is_down(session, handle, keys):
         return
     try:
-        with connect_shim(address, keys) as shim:
+        with connect_shim(session, handle, keys) as shim:
             action(shim)
     except HostError as error:
-        if not address.machine and not isinstance(error, Unreachable):
+        if not handle.machine and not isinstance(error, Unreachable):
             raise HostError(
-                f"Could not remove {what} from {address.node}: {error}\nIf the host is no longer yours, "
+                f"Could not remove {what} from {handle.node}: {error}\nIf the host is no longer yours, "
                 "forget this resource with `pulumi state delete URN`; `pulumi stack --show-urns` lists them."
             ) from error
-        log(f"warning: {what} on {address.node} is forgotten, and may still be there: {error}")
+        log(f"warning: {what} on {handle.node} is forgotten, and may still be there: {error}")
 
 
 class StillMounted(HostError):
-    """We could not get in to unmount a volume, so it was left attached."""
+    """A volume was left attached, since we could not log in to unmount it."""
 
 
-def release_volume(address: NodeHandle, keys: Keyring, volume: str, disk: Ref | None, force: bool) -> None:
-    """Stop its jobs, unmount it and detach it.
+def release_volume(
+    session: Session, handle: NodeHandle, keys: Keyring, volume: str, disk: Ref | None, force: bool
+) -> None:
+    """Stops the jobs that use a volume on this node, unmounts it and detaches it.
 
     GCP and Azure pull a disk from under its mount if asked, so only `force` gets past a failed unmount.
     """
-    assert address.account and address.machine
-    cloud, answered = cloud_of(address.account), False
+    assert handle.account and handle.machine
+    cloud, answered = session.cloud(handle.account), False
     try:
-        if not _is_down(address, keys):
-            with connect_shim(address, keys) as shim:
-                tasks = [task for task in shim.observe().tasks if task.owner == address.owner and task.active]
+        if not _is_down(session, handle, keys):
+            with connect_shim(session, handle, keys) as shim:
+                tasks = [task for task in shim.observe().tasks if task.owner == handle.owner and task.active]
                 answered = True
-                shim.stop(address.owner, [task.id for task in tasks if volume in task_volumes(task)])
-                shim.unmount(address.owner, volume)
+                shim.stop(handle.owner, [task.id for task in tasks if volume in task_volumes(task)])
+                shim.unmount(handle.owner, volume)
     except HostError as error:
-        if disk and not is_attached(cloud, disk, address.machine, SYSTEM_CLOCK):
+        if disk and not find_attachment(cloud, disk, handle.machine):
             return
         if not force:
             raise (HostError if answered else StillMounted)(
-                f"Volume {volume} was left attached to {address.node}, since it could not be unmounted: "
+                f"Volume {volume} was left attached to {handle.node}, since it could not be unmounted: "
                 f"{error}\nTry again, or set force_detach: true on the volume, which risks unwritten data."
             ) from error
-        log(f"warning: volume {volume} is detached from {address.node} without an unmount: {error}")
+        log(f"warning: volume {volume} is detached from {handle.node} without an unmount: {error}")
     if disk:
-        detach(cloud, disk, address.machine, force, address.timeouts, SYSTEM_CLOCK)
+        detach(cloud, disk, handle.machine, force, handle.timeouts)
 
 
-def _is_down(address: NodeHandle, keys: Keyring) -> bool:
-    if not (address.machine and address.account):
+def _is_down(session: Session, handle: NodeHandle, keys: Keyring) -> bool:
+    """Returns whether the cloud says that the node's machine is not running."""
+    if not (handle.machine and handle.account):
         return False
-    machine = find_machine(address.account, address.owner, address.machine)
-    if machine is None and address.route and not is_declared("gone", address.place):
+    machine = session.find_machine(handle.account, handle.owner, handle.machine)
+    if machine is None and handle.route and handle.place not in session.confirmed_gone:
         # Under another account's credentials every machine looks gone, and `destroy` would forget them all.
-        if isinstance(probe_host(address.route, keys, address.timeouts.connect), ProbeOk):
-            raise GpufleetError(unlisted_error(address.node, address.machine))
-        declare("gone", address.place)  # so that a run waits for it only once
+        if isinstance(
+            probe_host(handle.route, keys, handle.timeouts.connect, session.open_transport), ProbeOk
+        ):
+            raise GpufleetError(unlisted_error(handle.node, handle.machine))
+        session.confirmed_gone.add(handle.place)  # so that an operation waits for it only once
     return machine is None or machine.state != "running"

@@ -10,9 +10,13 @@ from pulumi.runtime.proto import ResourceInvokeRequest
 
 @cache
 def collect_less() -> None:
-    """Imports and SDK models are many objects that are never garbage, and searching them took a third."""
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)  # or Python searches them all again as it exits
+    """Makes garbage collection rare in a Pulumi program, whose imports are many objects and no garbage.
+
+    It does nothing in the provider's process, which has no monitor, and which users' own providers share.
+    """
+    if settings.get_monitor():
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)  # or Python searches them all again as it exits
 
 
 @cache
