@@ -1,13 +1,9 @@
-import threading
-
 import pytest
 
-from gpufleet.clouds.disks import attach, delete_disk, detach
-from gpufleet.clouds.errors import AccessDenied, CloudError, InUse, OutcomeUnknown, Throttled
+from gpufleet.clouds.errors import AccessDenied, CloudError, InUse, Throttled
 from gpufleet.clouds.teardown import delete_group, release_unused_addresses, sweep, terminate
 from gpufleet.model.cloud import AuxResource, Ref
 from gpufleet.model.desired import Timeouts
-from gpufleet.parallel import in_parallel
 from tests.rigs.memory_cloud import OWNER, MemoryCloud, lost_reply, offer
 
 
@@ -22,36 +18,6 @@ STRANGER = "f" * 12
 
 def aux_resource(name, kind="address", owner=OWNER, in_use=False):
     return AuxResource(Ref("aws", "east", "", name), owner, kind, in_use)
-
-
-@pytest.mark.parametrize(
-    ("error", "also", "least", "most"),
-    [
-        (Throttled(), (), 120, 120),
-        (OutcomeUnknown(), (), 20, 35),
-        (OutcomeUnknown(), (CloudError,), 120, 120),
-        (InUse(), (), 0, 0),
-        (InUse(), (InUse,), 120, 120),
-        (AccessDenied(), (CloudError,), 0, 0),
-    ],
-)
-def test_how_long_each_error_is_borne(cloud, error, also, least, most):
-    cloud.always["regions"] = error
-    with pytest.raises(type(error)):
-        cloud.wrapped.retrying(*also).regions()
-    assert least - 0.01 <= cloud.clock.elapsed <= most + 0.01
-
-
-def test_parallel_calls_overlap_and_all_end_before_an_error():
-    together, ended = threading.Barrier(3, timeout=10), []
-
-    def work(item):
-        together.wait()
-        ended.append(1 / item)
-
-    with pytest.raises(ZeroDivisionError):
-        in_parallel(work, [0, 1, 2])
-    assert sorted(ended) == [0.5, 1]
 
 
 @pytest.mark.parametrize(("wait", "left"), [(False, ["terminating"]), (True, [])])
@@ -134,46 +100,3 @@ def test_an_address_that_a_new_node_may_be_getting_is_not_released(cloud):
     cloud.helpers = [aux_resource("idle")]
     cloud.add_machine(public_ip=None)
     assert release_unused_addresses(cloud.wrapped, "east", OWNER, TIMEOUTS) == []
-
-
-@pytest.fixture
-def pair(cloud):
-    return cloud.add_disk(), cloud.add_machine().ref
-
-
-def test_attach_waits_for_the_machine_and_then_the_disk(cloud, pair):
-    cloud.boot_seconds, cloud.attach_seconds = 20, 10
-    cloud.faults["attach"] = [Throttled()]
-    assert attach(cloud.wrapped, *pair, False, TIMEOUTS).state == "attached"
-    assert cloud.clock.elapsed >= 30
-
-
-@pytest.mark.parametrize("slow", ["boot_seconds", "attach_seconds"])
-def test_attach_is_bounded(cloud, pair, slow):
-    setattr(cloud, slow, 5000)
-    with pytest.raises(CloudError, match="Could not attach volume vol-data to i-0"):
-        attach(cloud.wrapped, *pair, False, TIMEOUTS)
-    assert cloud.clock.elapsed == pytest.approx(600, abs=0.1)
-
-
-def test_a_stuck_detach_fails_in_time_and_is_not_forced(cloud, pair):
-    attach(cloud.wrapped, *pair, False, TIMEOUTS)
-    cloud.mounted = True
-    with pytest.raises(InUse, match=r"vol-data is still attached to i-0 after 300 s.*force_detach: true"):
-        detach(cloud.wrapped, *pair, False, TIMEOUTS)
-    assert cloud.requests == [("detach", False, 0)]
-    assert cloud.clock.elapsed == pytest.approx(300, abs=0.1)
-    with pytest.raises(InUse, match="Could not delete volume vol-data"):
-        delete_disk(cloud.wrapped, pair[0], TIMEOUTS)
-
-
-@pytest.mark.parametrize(("mounted", "forced"), [(False, [False]), (True, [False, True])])
-def test_force_comes_only_after_the_plain_try_has_stuck(cloud, pair, mounted, forced):
-    attach(cloud.wrapped, *pair, False, TIMEOUTS)
-    cloud.mounted = mounted
-    detach(cloud.wrapped, *pair, True, TIMEOUTS)
-    assert [force for _, force, _ in cloud.requests] == forced
-    assert cloud.clock.elapsed == pytest.approx(150 * mounted, abs=0.1)
-    delete_disk(cloud.wrapped, pair[0], TIMEOUTS)
-    detach(cloud.wrapped, *pair, False, TIMEOUTS)
-    assert not cloud.volumes

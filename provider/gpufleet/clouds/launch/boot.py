@@ -47,9 +47,8 @@ def _poll(state: LaunchState) -> dict[int, Loss]:
     for node in nodes:
         if machine := by_id.get((cloud_region(node.machine.ref), node.machine.ref.id)):
             _update(node, machine, now)
-    terminate_machines(
-        state, state.untracked(listed)
-    )  # from an interrupted `up`, and not visible when this one began
+    # From an interrupted `up`, and not visible when this one began.
+    terminate_machines(state, state.untracked(listed))
 
     losses = {node.machine.slot: loss for node in nodes if (loss := _loss_of(node, now))}
     # The next command takes an unlisted machine for lost, so a launch's own reply is not enough.
@@ -57,7 +56,7 @@ def _poll(state: LaunchState) -> dict[int, Loss]:
     running = [node for node in waiting if node.machine.state == "running"]
     losses |= _finish_boots(state, [node for node in running if not node.finished])
     in_parallel(lambda node: _probe(state, node), [node for node in running if node.finished])
-    # Judged after the probe, so that time spent elsewhere never fails a node that answers.
+    # Checked after the probe, so that time spent elsewhere never fails a node that answers.
     for node in nodes:
         if not node.ready and now - node.since >= state.timeouts.boot:
             cause = "never accepted SSH" if node.finished else "never started"
@@ -92,7 +91,7 @@ def _loss_of(node: PendingNode, now: float) -> Loss | None:
 
 
 def _finish_boots(state: LaunchState, nodes: list[PendingNode]) -> dict[int, Loss]:
-    def finish_at(region: CloudRegion) -> dict[int, Loss]:
+    def finish_in(region: CloudRegion) -> dict[int, Loss]:
         machines = [node.machine for node in nodes if cloud_region(node.machine.ref) == region]
         try:
             finished = state.clouds[region[0]].finish_boot(machines)
@@ -105,7 +104,7 @@ def _finish_boots(state: LaunchState, nodes: list[PendingNode]) -> dict[int, Los
             state.nodes[machine.slot].finished = True
         return {}
 
-    results = in_parallel(finish_at, {cloud_region(node.machine.ref) for node in nodes})
+    results = in_parallel(finish_in, {cloud_region(node.machine.ref) for node in nodes})
     return {slot: loss for losses in results for slot, loss in losses.items()}
 
 
@@ -130,15 +129,11 @@ def _give_up(state: LaunchState, losses: dict[int, Loss]) -> None:
     for (candidate, (cause, event)), slots in alike.items():
         state.fail(candidate, f"{format_node_names(state.order.fleet, slots)} {cause}", event)
     unreachable = [state.nodes[slot] for slot, (_, event) in losses.items() if event == "error"]
-    terminate_nodes(
-        state, [node for slot, node in state.nodes.items() if state.order.cluster or slot in losses]
-    )
+    lost = [node for slot, node in state.nodes.items() if state.order.cluster or slot in losses]
+    terminate_nodes(state, lost)
     # One bad machine among good ones says little about its candidate.
-    for candidate in (
-        {candidate for candidate, _ in alike}
-        & {node.candidate for node in state.nodes.values()}
-        & state.tried
-    ):
+    still_held = {node.candidate for node in state.nodes.values()}
+    for candidate in {candidate for candidate, _ in alike} & still_held & state.tried:
         state.last_resorts.setdefault(candidate, True)
     _limit_unreachable(state, [node for node in unreachable if node.finished])
 

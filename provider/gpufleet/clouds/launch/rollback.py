@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from gpufleet.clock import wait_until
 from gpufleet.clouds.errors import CloudError
@@ -33,25 +34,24 @@ def terminate_machines(state: LaunchState, machines: Sequence[Machine]) -> None:
     if not machines:
         return
     state.log(f"Terminating {format_node_names(state.order.fleet, {machine.slot for machine in machines})}")
-    if errors := list(
-        filter(None, in_parallel(terminate_in, sorted({cloud_region(m.ref) for m in machines})))
-    ):
+    regions = sorted({cloud_region(machine.ref) for machine in machines})
+    if errors := list(filter(None, in_parallel(terminate_in, regions))):
         raise NotRemoved("\n".join(errors))
 
 
 def terminate_nodes(state: LaunchState, nodes: Sequence[PendingNode]) -> None:
     """Terminates held nodes. They stay held until then, so that an interruption still rolls them back."""
     unseen = [node.machine.ref for node in nodes if node.seen_at is None]
+
+    def all_listed() -> bool:
+        listed = state.list_machines(map(cloud_region, unseen))
+        return {ref.id for ref in unseen} <= {machine.ref.id for machine in listed}
+
     if unseen:
         # "Not found" proves nothing about a machine that has never shown up, so give it time to.
         seconds = max(node.since for node in nodes) + VISIBLE_SECONDS - state.clock.now()
         with suppress(CloudError):
-            ids = {ref.id for ref in unseen}
-            wait_until(
-                lambda: ids <= {m.ref.id for m in state.list_machines(map(cloud_region, unseen))},
-                state.clock,
-                seconds,
-            )
+            wait_until(all_listed, state.clock, seconds)
     terminate_machines(state, [node.machine for node in nodes])
     for node in nodes:
         del state.nodes[node.machine.slot]
@@ -61,15 +61,13 @@ def terminate_untracked(state: LaunchState) -> None:
     """Terminates what a call with no known outcome bought, wherever the launch has been."""
 
     def appeared() -> bool:
-        return state.unconfirmed_tokens.keys() <= {
-            machine.token for machine in state.list_machines(state.unconfirmed_tokens.values())
-        }
+        listed = state.list_machines(state.unconfirmed_tokens.values())
+        return state.unconfirmed_tokens.keys() <= {machine.token for machine in listed}
 
     if state.unconfirmed_tokens:
         wait_until(appeared, state.clock, VISIBLE_SECONDS)
-    terminate_machines(
-        state, [m for m in state.untracked(state.list_machines(state.touched)) if m.ref.id not in state.stuck]
-    )
+    untracked = state.untracked(state.list_machines(state.touched))
+    terminate_machines(state, [machine for machine in untracked if machine.ref.id not in state.stuck])
 
 
 def roll_back(state: LaunchState) -> list[str]:
@@ -98,9 +96,7 @@ def delete_unused_resources(state: LaunchState) -> None:
         except CloudError as error:
             state.log(f"Could not release unused addresses in {region}; `pulumi destroy` will: {error}")
     if state.order.cluster and not state.stuck:
-        in_parallel(
-            lambda region: _delete_unused_groups(state, region), sorted(state.group_regions | state.touched)
-        )
+        in_parallel(partial(_delete_unused_groups, state), sorted(state.group_regions | state.touched))
 
 
 def _delete_unused_groups(state: LaunchState, region: CloudRegion) -> None:
