@@ -1,10 +1,10 @@
 """Places waiting jobs on hosts and decides what to buy for them. See docs/scheduling.md."""
 
 from gpufleet.model.placement import Problem, Solution
+from gpufleet.scheduler.expansion import Answer
 from gpufleet.scheduler.reasons import explain
 from gpufleet.scheduler.reduction import Market
 from gpufleet.scheduler.search import WORK, search
-from gpufleet.scheduler.solution import Answer
 
 __all__ = ["solve"]
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 
 from gpufleet.scheduler.limits import Cart, Limits, price_of
-from gpufleet.scheduler.plan import Machine, Plan, Seat, jobs_placed
+from gpufleet.scheduler.packing import Machine, Plan, Seat, jobs_placed
 from gpufleet.scheduler.reduction import Demand, Market, Part, Supply
 from gpufleet.scheduler.volumes import Ledger
 

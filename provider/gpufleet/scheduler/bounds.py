@@ -3,7 +3,7 @@
 from collections import Counter
 
 from gpufleet.scheduler.limits import Limits
-from gpufleet.scheduler.plan import COST, ON_NEW, RUNS, TURN, Goal, Plan, job_worth, jobs_placed
+from gpufleet.scheduler.packing import COST, ON_NEW, RUNS, TURN, Goal, Plan, job_worth, jobs_placed
 from gpufleet.scheduler.reduction import Market, Part
 
 

@@ -9,8 +9,8 @@ from gpufleet.model.placement import Problem
 from gpufleet.model.requirements import Filters
 from gpufleet.scheduler import volumes
 from gpufleet.scheduler.blocks import blocks_needed
-from gpufleet.scheduler.candidates import Lot, candidate_mismatch, name_order
 from gpufleet.scheduler.matching import Mismatch
+from gpufleet.scheduler.node_classes import Lot, candidate_mismatch, name_order
 
 
 class Fit(NamedTuple):

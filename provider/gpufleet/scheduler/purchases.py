@@ -9,8 +9,8 @@ from itertools import groupby, islice
 from gpufleet.model.offers import Offer
 from gpufleet.model.placement import NodePool, Purchase
 from gpufleet.scheduler.blocks import is_tpu
-from gpufleet.scheduler.candidates import OPEN_ZONE, Lot, Site, volume_obstacle
-from gpufleet.scheduler.nodes import Node, Tenant
+from gpufleet.scheduler.named_nodes import Node, Tenant
+from gpufleet.scheduler.node_classes import OPEN_ZONE, Lot, Site, volume_obstacle
 from gpufleet.scheduler.reduction import Market
 
 MOST_FALLBACKS = 200

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from gpufleet.model.placement import NodePool, Unplaced
 from gpufleet.scheduler import volumes
-from gpufleet.scheduler.candidates import Lot, name_order
+from gpufleet.scheduler.expansion import Answer
 from gpufleet.scheduler.job_classes import Need
 from gpufleet.scheduler.matching import Mismatch, describe_tally
+from gpufleet.scheduler.node_classes import Lot, name_order
 from gpufleet.scheduler.reduction import MICRO, Market
-from gpufleet.scheduler.solution import Answer
 from gpufleet.text import dollars
 
 _NAMES_SHOWN = 3

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from gpufleet.model.desired import Job
 from gpufleet.model.placement import NodePool, Problem
-from gpufleet.scheduler.candidates import Lot, Site, lots_of, name_order
 from gpufleet.scheduler.job_classes import Fit, Need, Survey
+from gpufleet.scheduler.node_classes import Lot, Site, lots_of, name_order
 
 MICRO = 1_000_000  # prices are whole millionths of a dollar, so that sums do not depend on their order
 

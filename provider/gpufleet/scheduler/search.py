@@ -9,7 +9,7 @@ from gpufleet.scheduler.bounds import quick_bound
 from gpufleet.scheduler.limits import Limits
 from gpufleet.scheduler.milp.model import Program
 from gpufleet.scheduler.milp.solver import TooLarge
-from gpufleet.scheduler.plan import COST, TIDINESS, Goal, Plan, goals_of, score
+from gpufleet.scheduler.packing import COST, TIDINESS, Goal, Plan, goals_of, score
 from gpufleet.scheduler.reduction import MICRO, Market
 
 # Work is a program's variables times its branch-and-bound nodes. It never depends on the clock.

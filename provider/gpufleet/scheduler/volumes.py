@@ -7,8 +7,8 @@ from itertools import combinations
 
 from gpufleet.model.desired import Job, VolumeUse
 from gpufleet.model.placement import VolumeState
-from gpufleet.scheduler.candidates import Site, volume_obstacle
 from gpufleet.scheduler.matching import Mismatch
+from gpufleet.scheduler.node_classes import Site, volume_obstacle
 from gpufleet.spec.unknown import holds_unknown
 
 Volumes = Mapping[str, VolumeState]

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from gpufleet.scheduler.limits import Limits
 from gpufleet.scheduler.milp.solver import Linear, Row, ones
 from gpufleet.scheduler.milp.ties import Ties, remainders
-from gpufleet.scheduler.plan import (
+from gpufleet.scheduler.packing import (
     COST,
     ON_NEW,
     TURN,

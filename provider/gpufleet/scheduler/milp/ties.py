@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from gpufleet.scheduler.milp.solver import Linear, TooLarge, ones
-from gpufleet.scheduler.plan import Machine, Plan, Seat
+from gpufleet.scheduler.packing import Machine, Plan, Seat
 from gpufleet.scheduler.reduction import Part, Supply
 from gpufleet.scheduler.volumes import Volumes
 

@@ -9,9 +9,9 @@ from gpufleet.model.hardware import HostFacts, Shape
 from gpufleet.model.placement import NodePool, Placement
 from gpufleet.model.tasks import Share
 from gpufleet.scheduler import volumes
-from gpufleet.scheduler.candidates import name_order
-from gpufleet.scheduler.nodes import Node, Tenant
-from gpufleet.scheduler.plan import Plan, Seat
+from gpufleet.scheduler.named_nodes import Node, Tenant
+from gpufleet.scheduler.node_classes import name_order
+from gpufleet.scheduler.packing import Plan, Seat
 from gpufleet.scheduler.purchases import purchases_for
 from gpufleet.scheduler.reduction import Demand, Market, Part, Supply
 from gpufleet.scheduler.topology import Layout, choose_blocks, lay_out

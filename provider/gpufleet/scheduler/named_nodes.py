@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from gpufleet.model.desired import Job
-from gpufleet.scheduler.candidates import Site
 from gpufleet.scheduler.job_classes import Need
+from gpufleet.scheduler.node_classes import Site
 from gpufleet.scheduler.reduction import Supply
 
 
