@@ -1,4 +1,4 @@
-"""The scheduler beside dstack's rule, on a real cluster's trace and real prices, and how `plan` scales."""
+"""Compares the scheduler with dstack's rule on a real trace and real prices, and times `plan` at scale."""
 
 import json
 import os
@@ -38,21 +38,21 @@ def run() -> Iterator[Row]:
     for backend in ("aws", "gcp", "azure"):
         offers = [offer for offer in load_catalog([backend], data / "catalog").offers if not offer.spot]
         for count in (25, 100, 400):
-            yield _right_sizing(backend, offers, trace.some_jobs(data, "default", count))
+            yield _buying(backend, offers, trace.sample_jobs(data, "default", count))
     for demand in (0.8, 1.1):
         yield from _scaling(data, demand)
 
 
 def one_at_a_time(jobs: Sequence[Job], hosts: Sequence[Shape], offers: Sequence[Offer]) -> tuple[int, float]:
-    """dstack's rule, with `blocks: auto`. Returns the requested GPUs placed, and the hourly cost.
+    """Returns the requested GPUs placed and the hourly cost under dstack's rule, with `blocks: auto`.
 
-    Each job in turn takes the cheapest machine with enough free blocks, else the cheapest offer that fits.
+    Each job in turn takes the cheapest node with enough free blocks, else the cheapest offer that fits.
     """
     cheapest: dict[Shape, float] = {}
     for offer in sorted(offers, key=lambda offer: offer.price):
         cheapest.setdefault(offer.shape, offer.price)
     kinds = {shape: kind for kind, shape in enumerate(dict.fromkeys([*hosts, *cheapest]))}
-    machines = [(0.0, kinds[shape]) for shape in hosts]
+    nodes = [(0.0, kinds[shape]) for shape in hosts]
     free = [block_count(shape, "auto") for shape in hosts]
     sizes: dict[Requirements, list[int | None]] = defaultdict(list)
     gpus = 0
@@ -63,19 +63,20 @@ def one_at_a_time(jobs: Sequence[Job], hosts: Sequence[Shape], offers: Sequence[
         if not size:
             needed = (blocks_needed(job.requirements, shape, block_count(shape, "auto")) for shape in kinds)
             size += [blocks if isinstance(blocks, int) else None for blocks in needed]
-        fitting = [n for n, (_, kind) in enumerate(machines) if 0 < (size[kind] or 0) <= free[n]]
+        fitting = [n for n, (_, kind) in enumerate(nodes) if 0 < (size[kind] or 0) <= free[n]]
         if not fitting and (shape := next((shape for shape in cheapest if size[kinds[shape]]), None)):
-            fitting = [len(machines)]
-            machines.append((cheapest[shape], kinds[shape]))
+            fitting = [len(nodes)]
+            nodes.append((cheapest[shape], kinds[shape]))
             free.append(block_count(shape, "auto"))
         if fitting:
-            chosen = min(fitting, key=lambda n: machines[n][0])
-            free[chosen] -= size[machines[chosen][1]] or 0
+            chosen = min(fitting, key=lambda n: nodes[n][0])
+            free[chosen] -= size[nodes[chosen][1]] or 0
             gpus += requested_gpus(job)
-    return gpus, sum(price for price, _ in machines)
+    return gpus, sum(price for price, _ in nodes)
 
 
-def _timed(problem: Problem) -> tuple[Solution, int, str]:
+def _timed_solve(problem: Problem) -> tuple[Solution, int, str]:
+    """Returns the solution, the requested GPUs that it places, and a note of its proof and CPU time."""
     start = time.process_time()
     solution = solve(problem)
     seconds = time.process_time() - start
@@ -85,7 +86,7 @@ def _timed(problem: Problem) -> tuple[Solution, int, str]:
 
 def _placement(data: Path, job_list: str, hosts: int, demand: float) -> Row:
     case = trace.cluster(data, job_list, hosts, demand)
-    solution, gpus, how = _timed(Problem(case.jobs, case.hosts))
+    solution, gpus, how = _timed_solve(Problem(case.jobs, case.hosts))
     theirs, _ = one_at_a_time(case.jobs, [host.shape for host in case.hosts], [])
     exact = hosts <= 200
     return Row(
@@ -97,9 +98,9 @@ def _placement(data: Path, job_list: str, hosts: int, demand: float) -> Row:
     )
 
 
-def _right_sizing(backend: str, offers: Sequence[Offer], jobs: tuple[Job, ...]) -> Row:
+def _buying(backend: str, offers: Sequence[Offer], jobs: tuple[Job, ...]) -> Row:
     pool = NodePool("fleet", tuple(sorted(offers, key=lambda offer: offer.price)), blocks="auto")
-    solution, gpus, how = _timed(Problem(jobs, pools=(pool,)))
+    solution, gpus, how = _timed_solve(Problem(jobs, pools=(pool,)))
     cost = sum(purchase.offer.price for purchase in solution.purchases)
     their_gpus, theirs = one_at_a_time(jobs, [], offers)
     return Row(
@@ -112,7 +113,7 @@ def _right_sizing(backend: str, offers: Sequence[Offer], jobs: tuple[Job, ...]) 
 
 
 def _plannable(data: Path, hosts: int, demand: float) -> trace.Case:
-    """Without the few jobs that fit no host, for which the command would fail."""
+    """Returns a case without the few jobs that fit no host, for which the command would fail."""
     case = trace.cluster(data, "gpuspec33", hosts, demand)
     unplaced = solve(Problem(case.jobs, case.hosts), work=0).unplaced
     misfits = {name for name, why in unplaced.items() if why.status == "unschedulable"}
@@ -121,7 +122,7 @@ def _plannable(data: Path, hosts: int, demand: float) -> trace.Case:
 
 def _scaling(data: Path, demand: float) -> Iterator[Row]:
     small, large = (_plannable(data, hosts, demand) for hosts in (ALL_HOSTS // 10, ALL_HOSTS))
-    (base_seconds, base_mib), (seconds, mib) = _whole_command(small), _whole_command(large)
+    (base_seconds, base_mib), (seconds, mib) = _measure_command(small), _measure_command(large)
     case = f"`gpufleet plan`, {len(large.hosts):,} hosts and {len(large.jobs):,} jobs"
     base = f"{len(small.hosts)} hosts and {len(small.jobs)} jobs"
     yield Row(
@@ -149,8 +150,8 @@ print(used.ru_utime + used.ru_stime, used.ru_maxrss / (2**20 if sys.platform == 
 """
 
 
-def _whole_command(case: trace.Case) -> tuple[float, float]:
-    """Its CPU seconds and peak MiB."""
+def _measure_command(case: trace.Case) -> tuple[float, float]:
+    """Returns the CPU seconds and peak MiB of `gpufleet plan` on the case."""
     with tempfile.TemporaryDirectory() as folder:
         stack, inventory = trace.write_case(case, Path(folder))
         command = [

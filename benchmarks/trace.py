@@ -1,4 +1,4 @@
-"""Alibaba's GPU cluster trace (cluster-trace-gpu-v2023) as hosts and jobs, and as files to plan."""
+"""Reads Alibaba's GPU cluster trace (cluster-trace-gpu-v2023) as hosts and jobs, and writes files to plan."""
 
 import csv
 import json
@@ -21,29 +21,32 @@ _GPU_MEMORY_MIB = 16384  # the trace gives none, and no job asks for any
 
 @dataclass(frozen=True)
 class Case:
+    """The hosts and jobs of one benchmark."""
+
     hosts: tuple[Host, ...]
     jobs: tuple[Job, ...]  # in the order of submission
 
 
 def cluster(data: Path, job_list: str, hosts: int, demand: float) -> Case:
-    """A seeded sample of the hosts, and jobs that ask for `demand` times their GPUs."""
-    machines = tuple(_host(row) for row in _shuffled(data / "trace/openb_node_list_gpu_node.csv")[:hosts])
-    wanted = demand * sum(len(host.shape.gpus) for host in machines)
+    """Returns a seeded sample of the hosts, and jobs that ask for `demand` times their GPUs."""
+    sample = tuple(_host(row) for row in _shuffled(data / "trace/openb_node_list_gpu_node.csv")[:hosts])
+    wanted = demand * sum(len(host.shape.gpus) for host in sample)
     jobs: list[Job] = []
     for row in cycle(_job_rows(data, job_list)):
         if wanted <= 0:
             break
         jobs.append(_job(row, len(jobs)))
         wanted -= int(row["num_gpu"])
-    return Case(machines, tuple(jobs))
+    return Case(sample, tuple(jobs))
 
 
-def some_jobs(data: Path, job_list: str, count: int) -> tuple[Job, ...]:
+def sample_jobs(data: Path, job_list: str, count: int) -> tuple[Job, ...]:
+    """Returns a seeded sample of a job list."""
     return tuple(_job(row, number) for number, row in enumerate(_job_rows(data, job_list)[:count]))
 
 
 def write_case(case: Case, folder: Path) -> tuple[Path, Path]:
-    """Returns the stack file and the inventory."""
+    """Writes the case as a stack file and an inventory, and returns their paths."""
     stack, inventory = folder / "Pulumi.trace.yaml", folder / "inventory.json"
     jobs = {job.name: {"commands": ["true"], "resources": _resources(job.requirements)} for job in case.jobs}
     stack.write_text(yaml.safe_dump({"config": {"gpufleet:jobs": jobs}}))
@@ -69,7 +72,7 @@ def _host(row: dict[str, str]) -> Host:
 
 
 def _job(row: dict[str, str], number: int) -> Job:
-    """A share of one GPU counts as the whole GPU."""
+    """Returns the job of a row. A fraction of one GPU counts as the whole GPU."""
     models = tuple(sorted(set(row["gpu_spec"].split("|")))) if row.get("gpu_spec") else None
     requirements = Requirements(
         cpus=Span(max(1, -(-int(row["cpu_milli"]) // 1000))),

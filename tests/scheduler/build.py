@@ -17,7 +17,7 @@ def shape(gpus=8, name="H100", cpus=None, memory_gb=None, vendor="nvidia", gpu_m
 
 
 def host(name, gpus=8, blocks=None, running=None, fleet="lab", hardware=None, **fields):
-    """`running` maps jobs to the blocks that they hold."""
+    """Returns a host. `running` maps jobs to the blocks that they hold."""
     hardware = hardware or shape(gpus)
     blocks = blocks or len(hardware.gpus) or hardware.cpus
     layout = lay_out(hardware, fields.get("facts"), blocks)
@@ -54,7 +54,7 @@ def plan(jobs, hosts=(), pools=(), volumes=(), budget=None):
 
 
 def nodes_of(solution):
-    """For each job, its nodes in rank order with spaces between."""
+    """Returns, for each job, its nodes in rank order with spaces between."""
     return {name: " ".join(p.node for p in ranks) for name, ranks in solution.placements.items()}
 
 

@@ -15,7 +15,9 @@ PRIORITIES = (2, 1, 0)
 
 
 @dataclass(frozen=True, eq=False)
-class Box:
+class OracleNode:
+    """A host, or a purchase in one zone as the host that it would be."""
+
     host: Host
     new: bool
 
@@ -24,21 +26,23 @@ class Box:
         return self.host.blocks - sum(len(held.share.blocks) for held in self.host.held)
 
 
-def new_box(pool, item, zone, name=""):
+def new_node(pool, item, zone, name=""):
     blocks = len(item.shape.gpus) if pool.blocks == "auto" else pool.blocks
     place = {"backend": "aws", "region": "east", "zone": zone}
-    return Box(Host(name, pool.fleet, item.shape, blocks, cluster=pool.cluster, offer=item, **place), True)
+    return OracleNode(
+        Host(name, pool.fleet, item.shape, blocks, cluster=pool.cluster, offer=item, **place), True
+    )
 
 
-def blocks_taken(job, box):
-    """None where the job may not go."""
-    host, wanted = box.host, job.requirements
+def blocks_taken(job, node):
+    """Returns the blocks that the job takes of the node, or None where it may not go."""
+    host, wanted = node.host, job.requirements
     if host.closed or (job.nodes > 1 and not host.cluster):
         return None
     for allowed, value in ((job.fleets, host.fleet), (job.filters.zones, host.zone)):
         if allowed is not None and value not in allowed:
             return None
-    if job.instances is not None and (box.new or host.name not in job.instances):
+    if job.instances is not None and (node.new or host.name not in job.instances):
         return None
     if wanted.gpu_names and not (host.shape.gpus and host.shape.gpus[0].name in wanted.gpu_names):
         return None
@@ -53,34 +57,33 @@ def blocks_taken(job, box):
     return None
 
 
-def is_legal(problem, seats):
-    """`seats` holds (job, box, volumes) for each placed rank."""
+def is_legal(problem, assignments):
+    """Returns whether the rules allow these (job, node, volumes), one for each placed rank."""
     load, ports, users = Counter(), Counter(), defaultdict(list)
-    for placed, box, chosen in seats:
-        load[box] += blocks_taken(placed, box)
-        ports.update((box, port) for port in placed.host_ports)
+    for placed, node, chosen in assignments:
+        load[node] += blocks_taken(placed, node)
+        ports.update((node, port) for port in placed.host_ports)
         for use, name in zip(placed.volumes, chosen, strict=True):
-            users[name].append((box, use.read_only))
-    ports.update((box, port) for box in load for held in box.host.held for port in held.host_ports)
+            users[name].append((node, use.read_only))
+    ports.update((node, port) for node in load for held in node.host.held for port in held.host_ports)
     return (
-        all(blocks <= box.free for box, blocks in load.items())
+        all(blocks <= node.free for node, blocks in load.items())
         and all(count == 1 for count in ports.values())
         and all(volume_is_safe(volume, users[volume.name]) for volume in problem.volumes)
     )
 
 
 def volume_is_safe(volume, users):
-    zones = {box.host.zone for box, _ in users} | {volume.zone} - {None}
-    machines = {box if box.new else box.host.name for box, _ in users} | {*volume.readers, volume.writer} - {
-        None
-    }
+    zones = {node.host.zone for node, _ in users} | {volume.zone} - {None}
+    running = {*volume.readers, volume.writer} - {None}
+    nodes = {node if node.new else node.host.name for node, _ in users} | running
     written = volume.writer or not all(read_only for _, read_only in users)
-    return len(zones) <= 1 and (len(machines) <= 1 or (volume.multi_attach and not written))
+    return len(zones) <= 1 and (len(nodes) <= 1 or (volume.multi_attach and not written))
 
 
-def may_buy(problem, boxes):
+def may_buy(problem, nodes):
     for pool in problem.pools:
-        mine = [box.host for box in boxes if box.host.fleet == pool.fleet]
+        mine = [node.host for node in nodes if node.host.fleet == pool.fleet]
         if not pool.at_least <= len(mine) <= pool.at_most:
             return False
         if (
@@ -88,51 +91,56 @@ def may_buy(problem, boxes):
             and len({(host.offer.instance_type, host.offer.price, host.zone) for host in mine}) > 1
         ):
             return False
-    slots = Counter(box.host.offer.reservation for box in boxes if box.host.offer.reservation)
+    slots = Counter(node.host.offer.reservation for node in nodes if node.host.offer.reservation)
     return (
         all(count <= reservation.free for reservation, count in slots.items())
-        and not any(box.host.offer.unavailable for box in boxes)
-        and (problem.budget is None or sum(box.host.offer.price for box in boxes) <= problem.budget)
+        and not any(node.host.offer.unavailable for node in nodes)
+        and (problem.budget is None or sum(node.host.offer.price for node in nodes) <= problem.budget)
     )
 
 
 def merit(jobs, cost):
-    """Larger is better."""
+    """Returns a value by which plans compare. Larger is better."""
     tiers = [[placed for placed in jobs if placed.priority == priority] for priority in PRIORITIES]
     return [(sum(j.requirements.gpu_count.min * j.nodes for j in tier), len(tier)) for tier in tiers], -cost
 
 
 def brute_force(problem):
-    hosts = [Box(host, False) for host in problem.hosts]
-    carts = ([box for cart in choice for box in cart] for choice in product(*map(carts_of, problem.pools)))
+    """Returns the best merit of any plan, by trying them all."""
+    hosts = [OracleNode(host, False) for host in problem.hosts]
+    purchase_sets = (
+        [node for purchases in choice for node in purchases]
+        for choice in product(*map(purchase_sets_of, problem.pools))
+    )
     return max(
-        merit(placed, sum(box.host.offer.price for box in cart))
-        for cart in carts
-        if may_buy(problem, cart)
-        for placed in job_sets(problem, problem.jobs, [*hosts, *cart], [])
+        merit(placed, sum(node.host.offer.price for node in purchases))
+        for purchases in purchase_sets
+        if may_buy(problem, purchases)
+        for placed in job_sets(problem, problem.jobs, [*hosts, *purchases], [])
     )
 
 
-def carts_of(pool):
+def purchase_sets_of(pool):
     kinds = [(item, zone) for item in pool.offers for zone in item.zones]
     for count in range(pool.at_least, pool.at_most + 1):
-        for cart in combinations_with_replacement(kinds, count):
-            yield [new_box(pool, item, zone) for item, zone in cart]
+        for purchases in combinations_with_replacement(kinds, count):
+            yield [new_node(pool, item, zone) for item, zone in purchases]
 
 
-def job_sets(problem, jobs, boxes, seats):
+def job_sets(problem, jobs, nodes, assignments):
+    """Yields each set of the jobs that can be placed beside `assignments`."""
     if not jobs:
         yield []
         return
     first, *rest = jobs
-    yield from job_sets(problem, rest, boxes, seats)
+    yield from job_sets(problem, rest, nodes, assignments)
     mounts = [list(product(*(names_for(use, rank) for use in first.volumes))) for rank in range(first.nodes)]
-    fitting = [box for box in boxes if blocks_taken(first, box) and not (box.new and first.reuse_only)]
+    fitting = [node for node in nodes if blocks_taken(first, node) and not (node.new and first.reuse_only)]
     for ranks in permutations(fitting, first.nodes):
-        for chosen in product(*mounts) if len({box.host.fleet for box in ranks}) == 1 else ():
-            more = [*seats, *((first, box, names) for box, names in zip(ranks, chosen, strict=True))]
+        for chosen in product(*mounts) if len({node.host.fleet for node in ranks}) == 1 else ():
+            more = [*assignments, *((first, node, names) for node, names in zip(ranks, chosen, strict=True))]
             if is_legal(problem, more):
-                yield from ([first, *others] for others in job_sets(problem, rest, boxes, more))
+                yield from ([first, *others] for others in job_sets(problem, rest, nodes, more))
 
 
 def names_for(use, rank):
@@ -140,11 +148,11 @@ def names_for(use, rank):
 
 
 def apply(problem, solution):
-    """The problem that the next deploy sees, with each purchase launched in the last of its zones."""
+    """Returns the problem that the next `up` sees, with each purchase launched in the last of its zones."""
     jobs, pools = {j.name: j for j in problem.jobs}, {pool.fleet: pool for pool in problem.pools}
     hosts = {host.name: host for host in problem.hosts}
     for p in solution.purchases:
-        hosts[p.name] = new_box(pools[p.fleet], p.offer, p.offer.zones[-1], p.name).host
+        hosts[p.name] = new_node(pools[p.fleet], p.offer, p.offer.zones[-1], p.name).host
     volumes = {volume.name: volume for volume in problem.volumes}
     for name, ranks in solution.placements.items():
         for rank in ranks:
@@ -186,82 +194,80 @@ def what_is_left(pool, purchases):
 
 
 def random_problem(seed, jobs=4, hosts=3, purchases=2):
-    dice = random.Random(seed)
-    machines = tuple(random_host(dice, f"h{n}") for n in range(dice.randint(0, hosts)))
-    volumes = tuple(random_volume(dice, name, machines) for name in dice.choice(["", "x", "xy", "xy"]))
-    pools = tuple(random_pool(dice, name, purchases) for name in dice.choice(["", "a", "a", "b", "ab"]))
+    rng = random.Random(seed)
+    all_hosts = tuple(random_host(rng, f"h{n}") for n in range(rng.randint(0, hosts)))
+    volumes = tuple(random_volume(rng, name, all_hosts) for name in rng.choice(["", "x", "xy", "xy"]))
+    pools = tuple(random_pool(rng, name, purchases) for name in rng.choice(["", "a", "a", "b", "ab"]))
     if len(pools) == 2:
         pools = (pools[0], replace(pools[1], at_most=max(1, purchases - 1), at_least=0))
     floor = sum(pool.at_least * max(item.price for item in pool.offers) for pool in pools)
-    waiting = tuple(random_job(dice, f"j{n}", volumes) for n in range(dice.randint(1, jobs)))
-    waiting = (*waiting[:-1], replace(waiting[0], name="twin")) if dice.random() < 0.4 else waiting
+    waiting = tuple(random_job(rng, f"j{n}", volumes) for n in range(rng.randint(1, jobs)))
+    waiting = (*waiting[:-1], replace(waiting[0], name="twin")) if rng.random() < 0.4 else waiting
     return Problem(
-        waiting, machines, pools, volumes, floor + dice.randint(0, 12) if dice.random() < 0.3 else None
+        waiting, all_hosts, pools, volumes, floor + rng.randint(0, 12) if rng.random() < 0.3 else None
     )
 
 
-def random_shape(dice, sizes):
-    gpus = dice.choice(sizes)
-    return shape(
-        gpus, dice.choice(["H100", "H100", "L4"]), cpus=dice.choice([4, 8]) * (gpus or 1), disk_gb=100
-    )
+def random_shape(rng, sizes):
+    gpus = rng.choice(sizes)
+    return shape(gpus, rng.choice(["H100", "H100", "L4"]), cpus=rng.choice([4, 8]) * (gpus or 1), disk_gb=100)
 
 
-def random_host(dice, name):
-    hardware, fleet = random_shape(dice, [0, 2, 4, 4, 8]), dice.choice("aab")
-    blocks = dice.choice([1, 2, None, None, None])
+def random_host(rng, name):
+    hardware, fleet = random_shape(rng, [0, 2, 4, 4, 8]), rng.choice("aab")
+    blocks = rng.choice([1, 2, None, None, None])
     return cloud_host(
         name,
         hardware=hardware,
         blocks=blocks,
         fleet=fleet,
         cluster=fleet == "a",
-        zone=dice.choice(ZONES),
-        running={"old": [0]} if dice.random() < 0.3 else None,
-        closed="unreachable" if dice.random() < 0.05 else None,
+        zone=rng.choice(ZONES),
+        running={"old": [0]} if rng.random() < 0.3 else None,
+        closed="unreachable" if rng.random() < 0.05 else None,
     )
 
 
-def random_volume(dice, name, hosts):
-    volume = VolumeState(name, "aws", "east", dice.choice([None, *ZONES]), multi_attach=dice.random() < 0.5)
+def random_volume(rng, name, hosts):
+    volume = VolumeState(name, "aws", "east", rng.choice([None, *ZONES]), multi_attach=rng.random() < 0.5)
     busy = [host for host in hosts if host.held]
-    if busy and dice.random() < 0.4:
-        user = dice.choice([{"writer": busy[0].name}, {"readers": (busy[0].name,)}])
+    if busy and rng.random() < 0.4:
+        user = rng.choice([{"writer": busy[0].name}, {"readers": (busy[0].name,)}])
         return replace(volume, zone=busy[0].zone, **user)
     return volume
 
 
-def random_pool(dice, fleet, purchases):
-    terms = {"blocks": dice.choice([1, "auto", "auto"]), "cluster": fleet == "a"}
-    if dice.random() < 0.15:
-        return NodePool(fleet, (reserved(5, "shared", 2, gpus=4),), dice.randint(0, 1), purchases, **terms)
+def random_pool(rng, fleet, purchases):
+    terms = {"blocks": rng.choice([1, "auto", "auto"]), "cluster": fleet == "a"}
+    if rng.random() < 0.15:
+        return NodePool(fleet, (reserved(5, "shared", 2, gpus=4),), rng.randint(0, 1), purchases, **terms)
     offers = [
         offer(
-            dice.randint(1, 8),
-            hardware=random_shape(dice, [1, 2, 4, 8]),
+            rng.randint(1, 8),
+            hardware=random_shape(rng, [1, 2, 4, 8]),
             instance_type=f"type{n}",
-            zones=dice.choice([ZONES, ZONES[:1], ZONES[1:]]),
-            unavailable="no-quota" if n and dice.random() < 0.1 else None,
+            zones=rng.choice([ZONES, ZONES[:1], ZONES[1:]]),
+            unavailable="no-quota" if n and rng.random() < 0.1 else None,
         )
-        for n in range(dice.randint(1, 3))
+        for n in range(rng.randint(1, 3))
     ]
     offers.sort(key=lambda item: item.price)
-    return NodePool(fleet, tuple(offers), dice.choice([0, 0, 1, 2]), purchases, **terms)
+    return NodePool(fleet, tuple(offers), rng.choice([0, 0, 1, 2]), purchases, **terms)
 
 
-def random_job(dice, name, volumes):
+def random_job(rng, name, volumes):
     def sometimes(chance, *values):
-        return dice.choice(values) if dice.random() < chance else None
+        return rng.choice(values) if rng.random() < chance else None
 
-    nodes, gpus = dice.choice([1, 1, 1, 1, 2]), dice.choice([0, 1, 1, 2, 2, 3, 4])
+    nodes, gpus = rng.choice([1, 1, 1, 1, 2]), rng.choice([0, 1, 1, 2, 2, 3, 4])
     names = [volume.name for volume in volumes]
     mounts = tuple(
         VolumeUse(
             f"/{n}",
-            tuple(tuple(dice.sample(names, dice.randint(1, len(names)))) for _ in range(nodes)),
-            read_only=dice.random() < 0.5,
+            tuple(tuple(rng.sample(names, rng.randint(1, len(names)))) for _ in range(nodes)),
+            read_only=rng.random() < 0.5,
         )
-        for n in range(dice.choice([0, 1, 1, 2]) if names else 0)
+        for n in range(rng.choice([0, 1, 1, 2]) if names else 0)
     )
     needs = {"cpus": Span(sometimes(0.3, 6, 12)), "memory_mib": Span(sometimes(0.1, 100 * GB))}
     return job(
@@ -273,7 +279,7 @@ def random_job(dice, name, volumes):
         fleets=sometimes(0.1, ("a",), ("b",), ()),
         instances=sometimes(0.05, ("h0",), ("h1", "h2")),
         filters=Filters(zones=sometimes(0.15, ZONES[:1], ZONES[1:])),
-        reuse_only=dice.random() < 0.05,
+        reuse_only=rng.random() < 0.05,
         volumes=mounts,
         host_ports=sometimes(0.25, (80,), (80, 81), (81,)) or (),
     )

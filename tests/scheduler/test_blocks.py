@@ -14,7 +14,7 @@ from tests.scheduler.build import GB, host, job, plan, shape
 
 
 @pytest.mark.parametrize(
-    ("machine", "blocks", "count"),
+    ("hardware", "blocks", "count"),
     [
         (shape(8, cpus=30), "auto", 8),
         (shape(8, cpus=2), "auto", 2),
@@ -24,9 +24,9 @@ from tests.scheduler.build import GB, host, job, plan, shape
         (shape(4, "v5litepod-4", vendor="google"), 3, 1),
     ],
 )
-def test_block_counts(machine, blocks, count):
-    assert divisible(machine, blocks)
-    assert block_count(machine, blocks) == count
+def test_block_counts(hardware, blocks, count):
+    assert divisible(hardware, blocks)
+    assert block_count(hardware, blocks) == count
 
 
 def test_a_count_that_does_not_divide_names_both_counts_and_those_that_would():
@@ -86,8 +86,8 @@ def two_sockets(nodes=(0, 0, 0, 0, 1, 1, 1, 1), islands=(None,) * 8):
 
 
 def shares(sizes, facts=None, running=None):
-    machine = host("a", hardware=shape(8, cpus=32), facts=facts, running=running)
-    solution = plan([job(f"job-{n}", gpus) for n, gpus in enumerate(sizes)], [machine])
+    node = host("a", hardware=shape(8, cpus=32), facts=facts, running=running)
+    solution = plan([job(f"job-{n}", gpus) for n, gpus in enumerate(sizes)], [node])
     return [ranks[0].share for ranks in solution.placements.values()]
 
 
@@ -116,7 +116,7 @@ def test_a_job_stays_on_one_socket_rather_than_take_the_first_free_blocks():
     assert shares([3], two_sockets(), running={"old": [0, 1]})[0].gpus == (4, 5, 6)
 
 
-def test_the_largest_aligned_runs_are_left():
+def test_the_largest_aligned_ranges_are_left():
     assert shares([1], running={"old": [4]})[0].gpus == (5,)
     assert shares([2], running={"old": [4]})[0].gpus == (6, 7)
     assert [share.gpus for share in shares([1, 2, 4])] == [(6,), (4, 5), (0, 1, 2, 3)]

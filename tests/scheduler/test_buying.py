@@ -2,10 +2,10 @@ from gpufleet.model.placement import NodePool
 from gpufleet.model.requirements import Filters, Span
 from tests.scheduler.build import bought, host, job, nodes_of, offer, plan, reserved, shape
 
-MENU = (offer(1, 1), offer(3, 4), offer(7, 8))
+OFFERS = (offer(1, 1), offer(3, 4), offer(7, 8))
 
 
-def pool(offers=MENU, **terms):
+def pool(offers=OFFERS, **terms):
     return NodePool("f", tuple(offers), **{"blocks": "auto", **terms})
 
 
@@ -26,8 +26,8 @@ def test_what_exists_is_filled_first():
 
 def test_the_least_nodes_are_the_cheapest_with_no_jobs_and_take_the_lowest_free_slots():
     solution = plan([], pools=[pool(at_least=3, taken_slots=(1,))])
-    assert [(p.name, p.offer) for p in solution.purchases] == [(f"f-{n}", MENU[0]) for n in (0, 2, 3)]
-    assert solution.purchases[0].fallbacks == MENU[1:]
+    assert [(p.name, p.offer) for p in solution.purchases] == [(f"f-{n}", OFFERS[0]) for n in (0, 2, 3)]
+    assert solution.purchases[0].fallbacks == OFFERS[1:]
     assert solution.purchases[0].fallbacks is solution.purchases[2].fallbacks
 
 
@@ -38,7 +38,7 @@ def test_the_least_nodes_are_sized_for_the_jobs():
 
 def test_cpu_jobs_are_bought_for():
     small = offer(0.1, hardware=shape(0, cpus=2), instance_type="cpu")
-    assert bought(plan(jobs(4, 0), pools=[pool([small, *MENU])])) == ["cpu", "cpu"]
+    assert bought(plan(jobs(4, 0), pools=[pool([small, *OFFERS])])) == ["cpu", "cpu"]
 
 
 def test_the_budget_makes_a_job_wait():
@@ -86,7 +86,7 @@ def test_nothing_is_bought_for_a_job_that_only_reuses_but_it_may_have_what_is_le
     assert nodes_of(plan([guest, job("x", 3)], pools=[pool()])) == {"guest": "f-0", "x": "f-0"}
 
 
-def test_reservations_are_filled_in_turn_whatever_they_cost():
+def test_reservations_are_filled_in_order_whatever_they_cost():
     solution = plan(jobs(6), pools=[pool([reserved(5, "first", 2), reserved(1, "second", 3)])])
     assert [p.offer.reservation.id for p in solution.purchases] == ["first"] * 2 + ["second"] * 3
     assert "too few free slots in reservation `second`" in solution.unplaced["job-5"].reason
@@ -112,9 +112,9 @@ def test_a_cluster_is_of_one_offer_and_one_set_of_zones_that_suit_all_its_jobs()
 
 def test_a_multi_node_job_grows_its_cluster_by_all_that_it_lacks_or_not_at_all():
     member, wide = host("f-0", fleet="f", cluster=True), job("wide", 8, nodes=3)
-    solution = plan([wide], [member], [pool(MENU[2:], cluster=True, taken_slots=(0,))])
+    solution = plan([wide], [member], [pool(OFFERS[2:], cluster=True, taken_slots=(0,))])
     assert nodes_of(solution) == {"wide": "f-0 f-1 f-2"}
-    solution = plan([wide], [member], [pool(MENU[2:], cluster=True, taken_slots=(0,))], budget=10)
+    solution = plan([wide], [member], [pool(OFFERS[2:], cluster=True, taken_slots=(0,))], budget=10)
     assert (solution.purchases, solution.unplaced["wide"].status) == ((), "pending")
 
 

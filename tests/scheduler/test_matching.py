@@ -26,14 +26,14 @@ def kind(mismatch):
     ],
 )
 def test_gpu_memory_is_what_the_gpu_is_sold_as(reported_mib, sold_gb):
-    machine, size = shape(2, gpu_mib=reported_mib), sold_gb * GB
-    assert shape_mismatch(Requirements(gpu_memory_mib=Span(size, size)), machine) is None
-    assert shape_mismatch(Requirements(gpu_total_memory_mib=Span(2 * size, 2 * size)), machine) is None
-    assert kind(shape_mismatch(Requirements(gpu_memory_mib=Span(size + GB)), machine)) == "gpu-memory"
+    hardware, size = shape(2, gpu_mib=reported_mib), sold_gb * GB
+    assert shape_mismatch(Requirements(gpu_memory_mib=Span(size, size)), hardware) is None
+    assert shape_mismatch(Requirements(gpu_total_memory_mib=Span(2 * size, 2 * size)), hardware) is None
+    assert kind(shape_mismatch(Requirements(gpu_memory_mib=Span(size + GB)), hardware)) == "gpu-memory"
 
 
 @pytest.mark.parametrize(
-    ("wanted", "fault"),
+    ("wanted", "expected"),
     [
         ({"gpu_names": ("l4", "h100")}, None),
         ({"gpu_names": ("H10",)}, "gpu"),
@@ -46,8 +46,8 @@ def test_gpu_memory_is_what_the_gpu_is_sold_as(reported_mib, sold_gb):
         ({"disk_gb": Span(100), "defaulted": ("disk",)}, None),
     ],
 )
-def test_shapes(wanted, fault):
-    assert kind(shape_mismatch(Requirements(**wanted), shape(8, disk_gb=50))) == fault
+def test_shapes(wanted, expected):
+    assert kind(shape_mismatch(Requirements(**wanted), shape(8, disk_gb=50))) == expected
 
 
 @pytest.mark.parametrize(
@@ -61,8 +61,8 @@ def test_shapes(wanted, fault):
     ],
 )
 def test_compute_capability_is_reported_or_follows_from_the_name(name, reported, fits):
-    machine = Shape(8, 64 * GB, (Gpu("nvidia", name, 24 * GB, compute_capability=reported),))
-    assert (shape_mismatch(Requirements(compute_capability=(8, 6)), machine) is None) == fits
+    hardware = Shape(8, 64 * GB, (Gpu("nvidia", name, 24 * GB, compute_capability=reported),))
+    assert (shape_mismatch(Requirements(compute_capability=(8, 6)), hardware) is None) == fits
 
 
 def test_a_default_or_an_exact_size_says_what_to_write():
@@ -95,7 +95,7 @@ OWN = {"backend": "remote", "region": None, "zones": None, "instance_type": None
         (Filters(reservations=("cr-1",)), "reservation", "reservation"),
     ],
 )
-def test_places(filters, in_a_cloud, on_our_own):
+def test_filters(filters, in_a_cloud, on_our_own):
     assert kind(filters_mismatch(filters, **CLOUD, spot=False, reservation=None)) == in_a_cloud
     assert kind(filters_mismatch(filters, **OWN, spot=False, reservation=None)) == on_our_own
 

@@ -137,9 +137,9 @@ def test_a_reason_names_a_few_of_many_blocking_jobs():
 def test_plain_stacks_do_not_load_the_solver():
     script = """
 import sys
-from gpufleet.model.placement import Pool
+from gpufleet.model.placement import NodePool
 from tests.scheduler.build import host, job, offer, plan
-pool = Pool("f", (offer(1), offer(3, 4)), at_least=2)
+pool = NodePool("f", (offer(1), offer(3, 4)), at_least=2)
 assert plan([job("x", 2), job("y", 1), job("z", 8)], [host("a"), host("b"), host("c")]).optimal
 assert plan([job("x"), job("y"), job("z")], [host("a", 2)]).optimal
 assert plan([], pools=[pool]).optimal and plan([job("x"), job("y")], pools=[pool]).optimal

@@ -19,7 +19,7 @@ def medium(seed):
 
 
 def merit(problem, solution):
-    """Leaves out jobs that only reuse machines and were given what others left of a purchase."""
+    """Returns the merit without the jobs that only reuse nodes and got what others left of a purchase."""
     new = {purchase.name for purchase in solution.purchases}
     placed = [
         job
@@ -31,7 +31,7 @@ def merit(problem, solution):
 
 
 def check_rules(problem, solution):
-    """Whichever of its zones each purchase ends up in."""
+    """Asserts that every rule holds, whichever of its zones each purchase ends up in."""
     jobs, pools = {job.name: job for job in problem.jobs}, {pool.fleet: pool for pool in problem.pools}
     assert sorted([*solution.placements, *solution.unplaced]) == sorted(jobs)
     for first, step in ((0, 0), (1, 0), (0, 1)):
@@ -39,20 +39,20 @@ def check_rules(problem, solution):
         for purchase in solution.purchases:
             pool, zones = pools[purchase.fleet], purchase.offer.zones
             nth = first if pool.cluster else first + step * purchase.slot
-            new[purchase.name] = oracle.new_box(pool, purchase.offer, zones[nth % len(zones)])
-        boxes = {host.name: oracle.Box(host, False) for host in problem.hosts} | new
-        seats = []
+            new[purchase.name] = oracle.new_node(pool, purchase.offer, zones[nth % len(zones)])
+        nodes = {host.name: oracle.OracleNode(host, False) for host in problem.hosts} | new
+        assignments = []
         for name, ranks in solution.placements.items():
             job = jobs[name]
             assert len({rank.node for rank in ranks}) == len(ranks) == job.nodes
-            assert len({boxes[rank.node].host.fleet for rank in ranks}) == 1
+            assert len({nodes[rank.node].host.fleet for rank in ranks}) == 1
             for number, rank in enumerate(ranks):
-                assert len(rank.share.blocks) == oracle.blocks_taken(job, boxes[rank.node])
+                assert len(rank.share.blocks) == oracle.blocks_taken(job, nodes[rank.node])
                 assert all(
                     v in oracle.names_for(u, number) for u, v in zip(job.volumes, rank.volumes, strict=True)
                 )
-                seats.append((job, boxes[rank.node], rank.volumes))
-        assert oracle.is_legal(problem, seats)
+                assignments.append((job, nodes[rank.node], rank.volumes))
+        assert oracle.is_legal(problem, assignments)
         assert oracle.may_buy(problem, list(new.values()))
 
 
@@ -108,14 +108,14 @@ def test_planning_again_after_applying_changes_nothing(solved):
 
 
 def test_input_order_is_irrelevant(solved):
-    dice = random.Random(0)
+    rng = random.Random(0)
     for problem, solution in solved:
         parts = {name: getattr(problem, name) for name in ("jobs", "hosts", "pools", "volumes")}
-        shuffled = replace(problem, **{name: tuple(dice.sample(p, len(p))) for name, p in parts.items()})
+        shuffled = replace(problem, **{name: tuple(rng.sample(p, len(p))) for name, p in parts.items()})
         assert solve(shuffled) == solution
 
 
-def test_with_no_work_the_answer_is_legal_and_its_bounds_are_true(solved):
+def test_with_no_work_the_solution_is_legal_and_its_bounds_are_true(solved):
     unproved = 0
     for problem, exact in solved:
         rough = solve(problem, work=0)
@@ -130,7 +130,7 @@ def test_with_no_work_the_answer_is_legal_and_its_bounds_are_true(solved):
     assert unproved
 
 
-def test_threads_get_the_same_answers(solved):
+def test_threads_get_the_same_solutions(solved):
     problems, solutions = zip(*solved[-12:], strict=True)
     with ThreadPoolExecutor(4) as threads:
         assert tuple(threads.map(solve, problems)) == solutions

@@ -1,185 +1,215 @@
-"""One job at a time: on the machine that it fills best, else on the cheapest new one that holds it."""
+"""Packs one job at a time: on the node that it fills best, else on the cheapest new one that holds it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 
-from gpufleet.scheduler.limits import Cart, Limits, price_of
-from gpufleet.scheduler.packing import Machine, Plan, Seat, jobs_placed
-from gpufleet.scheduler.reduction import Demand, Market, Part, Supply
-from gpufleet.scheduler.volumes import Ledger
+from gpufleet.scheduler.limits import PurchaseCounts, PurchaseLimits, price_of
+from gpufleet.scheduler.packing import Assignment, PackedNode, Packing, jobs_placed
+from gpufleet.scheduler.reduction import JobGroup, NodeGroup, RankGroup, ReducedProblem
+from gpufleet.scheduler.volumes import VolumeUsage
 
-_Move = list[tuple[Machine, Seat]]  # one job's ranks
+_Move = list[tuple[PackedNode, Assignment]]  # one job's ranks
 
 
-def best_fit(market: Market, limits: Limits, start: Plan) -> Plan:
-    """`start`, with every further job that can be added to it."""
-    packer = _Packer(market, limits, start)
+def best_fit(reduced: ReducedProblem, limits: PurchaseLimits, start: Packing) -> Packing:
+    """Returns `start` with every further job that can be added to it."""
+    packer = _Packer(reduced, limits, start)
     placed = jobs_placed(start)
-    for demand in _in_turn(market.demands):
-        for _ in range(len(demand.jobs) - placed[demand]):
-            if not packer.place(demand):
+    for job_group in _placement_order(reduced.job_groups):
+        for _ in range(len(job_group.jobs) - placed[job_group]):
+            if not packer.place(job_group):
                 break
     return packer.finish()
 
 
-def _in_turn(demands: list[Demand]) -> list[Demand]:
-    """The most urgent first, each followed by those that must share its host, before others take the room."""
-    groups: dict[Hashable, list[Demand]] = defaultdict(list)
-    for demand in sorted(demands, key=_urgency):
-        groups[demand.priority, demand.need.anchor or demand].append(demand)
-    return [demand for group in groups.values() for demand in group]
+def _placement_order(job_groups: list[JobGroup]) -> list[JobGroup]:
+    """Returns the job groups with the most urgent first.
+
+    Each is followed by those that must share its host, before others take the room.
+    """
+    together: dict[Hashable, list[JobGroup]] = defaultdict(list)
+    for job_group in sorted(job_groups, key=_urgency):
+        together[job_group.priority, job_group.job_class.anchor or job_group].append(job_group)
+    return [group for members in together.values() for group in members]
 
 
-def _urgency(demand: Demand) -> tuple[float, ...]:
-    fits = demand.parts[0].fits
-    fraction = min(fit.blocks / supply.lot.blocks for supply, fit in fits.items())
-    return -demand.priority, -demand.gpus, -demand.nodes, -fraction, len(fits)
+def _urgency(job_group: JobGroup) -> tuple[float, ...]:
+    """Returns a key that sorts first the jobs of high priority, then the large, then the hard to fit."""
+    fits = job_group.rank_groups[0].fits
+    fraction = min(fit.blocks / group.node_class.blocks for group, fit in fits.items())
+    return -job_group.priority, -job_group.gpus, -job_group.nodes, -fraction, len(fits)
 
 
-def _tightness(supply: Supply, free: int, blocks: int) -> tuple[int, ...]:
-    gpus, cpus = supply.block
+def _tightness(node_group: NodeGroup, free: int, blocks: int) -> tuple[int, ...]:
+    """Returns a key that sorts hosts before purchases, and then by the fragmentation that a job adds."""
+    gpus, cpus = node_group.block
     shrink = free**2 - (free - blocks) ** 2
-    return supply.pool is not None, gpus**2 * shrink, cpus**2 * shrink
+    return node_group.pool is not None, gpus**2 * shrink, cpus**2 * shrink
 
 
 class _Packer:
-    def __init__(self, market: Market, limits: Limits, start: Plan) -> None:
+    """A packing that grows by one job at a time."""
+
+    def __init__(self, reduced: ReducedProblem, limits: PurchaseLimits, start: Packing) -> None:
         self._limits = limits
-        self._ledger = Ledger(market.volumes)
-        self._plan: Plan = []
-        self._opened: Counter[Supply] = Counter()
-        self._cart: Cart = Counter()
-        self._ports: dict[Machine, set[int]] = defaultdict(set)
-        # The machines in the plan, by their free blocks. Dicts stand in for ordered sets.
-        self._room: dict[Supply, dict[int, dict[Machine, None]]] = defaultdict(lambda: defaultdict(dict))
-        self._anchored: dict[str | None, list[Demand]] = defaultdict(list)
-        for demand in sorted((d for d in market.demands if d.need.anchor), key=_urgency):
-            self._anchored[demand.need.anchor].append(demand)
+        self._usage = VolumeUsage(reduced.volumes)
+        self._packing: Packing = []
+        self._opened: Counter[NodeGroup] = Counter()
+        self._purchases: PurchaseCounts = Counter()
+        self._ports: dict[PackedNode, set[int]] = defaultdict(set)
+        # The nodes in the packing, by their free blocks. Dicts stand in for ordered sets.
+        self._by_free_blocks: dict[NodeGroup, dict[int, dict[PackedNode, None]]] = defaultdict(
+            lambda: defaultdict(dict)
+        )
+        self._anchored: dict[str | None, list[JobGroup]] = defaultdict(list)
+        for job_group in sorted(
+            (group for group in reduced.job_groups if group.job_class.anchor), key=_urgency
+        ):
+            self._anchored[job_group.job_class.anchor].append(job_group)
         for old in start:
-            machine = Machine(old.supply)
-            self._open(machine)
-            self._make([(machine, seat) for seat in old.seats])
+            node = PackedNode(old.node_group)
+            self._open(node)
+            self._apply([(node, a) for a in old.assignments])
 
-    def finish(self) -> Plan:
-        idle = (self._limits.complete(self._cart) or self._cart) - self._cart
-        return [*self._plan, *(Machine(supply) for supply in idle.elements())]
+    def finish(self) -> Packing:
+        """Returns the packing, with the idle nodes that the pools' minimums add."""
+        idle = (self._limits.complete(self._purchases) or self._purchases) - self._purchases
+        return [*self._packing, *(PackedNode(group) for group in idle.elements())]
 
-    def place(self, demand: Demand) -> bool:
-        if demand.nodes == 1:
-            move = next(self._single_moves(demand.parts[0]), None)
+    def place(self, job_group: JobGroup) -> bool:
+        """Adds one of the group's jobs, and returns whether there was room for it."""
+        if job_group.nodes == 1:
+            move = next(self._single_moves(job_group.rank_groups[0]), None)
         else:
-            move = min(self._cluster_moves(demand), key=lambda move: self._price(move) or 0, default=None)
-        self._make(move or [])
+            move = min(
+                self._cluster_moves(job_group), key=lambda move: self._price_after(move) or 0, default=None
+            )
+        self._apply(move or [])
         return move is not None
 
-    def _single_moves(self, part: Part) -> Iterator[_Move]:
-        anchor = part.demand.need.anchor
-        candidates = self._candidates(part)
-        if anchor and not self._ledger.machines(anchor):
+    def _single_moves(self, rank_group: RankGroup) -> Iterator[_Move]:
+        """Yields the ways to place a job of one node, best first."""
+        anchor = rank_group.job_class.anchor
+        nodes = self._nodes_to_try(rank_group)
+        if anchor and not self._usage.nodes(anchor):
             # The volume's other users can only follow this one, so look for room for as many as can be.
-            candidates = iter(sorted(candidates, key=lambda machine: self._shortfall(anchor, machine)))
-        for machine in candidates:
-            seat = self._seat(part, machine, self._ledger)
-            if seat and self._price([(machine, seat)]) is not None:
-                yield [(machine, seat)]
+            nodes = iter(sorted(nodes, key=lambda node: self._shortfall(anchor, node)))
+        for node in nodes:
+            assignment = self._assign(rank_group, node, self._usage)
+            if assignment and self._price_after([(node, assignment)]) is not None:
+                yield [(node, assignment)]
 
-    def _shortfall(self, anchor: str, machine: Machine) -> int:
-        """How many of the volume's users this machine would leave waiting."""
-        free, waiting = machine.free, 0
-        for demand in self._anchored[anchor]:
-            fit = demand.parts[0].fits.get(machine.supply)
-            taken = min(len(demand.jobs), free // fit.blocks) if fit else 0
+    def _shortfall(self, anchor: str, node: PackedNode) -> int:
+        """Returns how many of the volume's users this node would leave waiting."""
+        free, waiting = node.free, 0
+        for job_group in self._anchored[anchor]:
+            fit = job_group.rank_groups[0].fits.get(node.node_group)
+            taken = min(len(job_group.jobs), free // fit.blocks) if fit else 0
             free -= taken * fit.blocks if fit else 0
-            waiting += len(demand.jobs) - taken
+            waiting += len(job_group.jobs) - taken
         return waiting
 
-    def _candidates(self, part: Part) -> Iterator[Machine]:
-        spots = []
-        for supply, fit in part.fits.items():
-            frees = {free for free in self._room.get(supply, ()) if free >= fit.blocks}
-            if not supply.pool and self._opened[supply] < len(supply.sites):
-                frees.add(supply.free)
-            spots += [(_tightness(supply, free, fit.blocks), supply, free) for free in sorted(frees)]
-        for _, supply, free in sorted(spots, key=lambda spot: spot[0]):
-            yield from self._room[supply].get(free, ())
-            if not supply.pool and free == supply.free and self._opened[supply] < len(supply.sites):
-                yield Machine(supply)
-        yield from map(Machine, self._offers(part))
+    def _nodes_to_try(self, rank_group: RankGroup) -> Iterator[PackedNode]:
+        """Yields the nodes with room, tightest first, and then a new one of each offer."""
+        options = []
+        for node_group, fit in rank_group.fits.items():
+            free_counts = {free for free in self._by_free_blocks.get(node_group, ()) if free >= fit.blocks}
+            if self._unused_hosts(node_group) > 0:
+                free_counts.add(node_group.free)
+            options += [
+                (_tightness(node_group, free, fit.blocks), node_group, free) for free in sorted(free_counts)
+            ]
+        for _, node_group, free in sorted(options, key=lambda option: option[0]):
+            yield from self._by_free_blocks[node_group].get(free, ())
+            if free == node_group.free and self._unused_hosts(node_group) > 0:
+                yield PackedNode(node_group)
+        yield from map(PackedNode, self._offers_to_try(rank_group))
 
-    def _offers(self, part: Part) -> list[Supply]:
-        """Nodes that a pool must buy anyway come first."""
+    def _offers_to_try(self, rank_group: RankGroup) -> list[NodeGroup]:
+        """Returns the offers that may be bought for the ranks. Those that a pool needs anyway come first."""
         bought: Counter[str] = Counter()
-        for supply, count in self._cart.items():
-            bought[supply.fleet] += count
-        offers = [supply for supply in part.fits if supply.pool and supply not in part.aux_resources]
-        return sorted(offers, key=lambda s: (bought[s.fleet] >= self._limits.least[s.fleet], s.turn, s.price))
+        for node_group, count in self._purchases.items():
+            bought[node_group.fleet] += count
+        offers = [group for group in rank_group.fits if group.pool and group not in rank_group.spare_fits]
+        least = self._limits.least
+        return sorted(offers, key=lambda g: (bought[g.fleet] >= least[g.fleet], g.reservation_index, g.price))
 
-    def _cluster_moves(self, demand: Demand) -> Iterator[_Move]:
-        fits = dict.fromkeys(supply for part in demand.parts for supply in part.fits)
-        for fleet in dict.fromkeys(supply.fleet for supply in fits):
-            supplies = [supply for supply in fits if supply.fleet == fleet]
-            empty = [machine for supply in supplies for machine in self._empty(supply, demand.nodes)]
-            offers = [] if demand.need.job.reuse_only else [supply for supply in supplies if supply.pool]
+    def _cluster_moves(self, job_group: JobGroup) -> Iterator[_Move]:
+        """Yields, for each fleet that has one, the first way to place a multi-node job there."""
+        fits = dict.fromkeys(
+            node_group for rank_group in job_group.rank_groups for node_group in rank_group.fits
+        )
+        for fleet in dict.fromkeys(group.fleet for group in fits):
+            node_groups = [group for group in fits if group.fleet == fleet]
+            empty = [node for group in node_groups for node in self._empty_nodes(group, job_group.nodes)]
+            offers = [group for group in node_groups if group.pool and not job_group.job_class.job.reuse_only]
             for offer in (None, *offers):
-                new = [Machine(offer) for _ in range(demand.nodes)] if offer else []
-                move = self._seat_ranks(demand, [*empty, *new])
-                if move and self._price(move) is not None:
+                new = [PackedNode(offer) for _ in range(job_group.nodes)] if offer else []
+                move = self._assign_ranks(job_group, [*empty, *new])
+                if move and self._price_after(move) is not None:
                     yield move
                     break
 
-    def _empty(self, supply: Supply, most: int) -> list[Machine]:
-        untouched = 0 if supply.pool else len(supply.sites) - self._opened[supply]
+    def _unused_hosts(self, node_group: NodeGroup) -> int:
+        """Returns how many of the group's hosts are not in the packing yet."""
+        return 0 if node_group.pool else len(node_group.candidates) - self._opened[node_group]
+
+    def _empty_nodes(self, node_group: NodeGroup, most: int) -> list[PackedNode]:
+        """Returns the group's empty nodes in the packing, and up to `most` hosts that are not in it yet."""
         return [
-            *self._room[supply].get(supply.free, ()),
-            *(Machine(supply) for _ in range(min(most, untouched))),
+            *self._by_free_blocks[node_group].get(node_group.free, ()),
+            *(PackedNode(node_group) for _ in range(min(most, self._unused_hosts(node_group)))),
         ]
 
-    def _seat_ranks(self, demand: Demand, machines: list[Machine]) -> _Move | None:
-        ledger = self._ledger.copy() if demand.need.tied else self._ledger
+    def _assign_ranks(self, job_group: JobGroup, nodes: list[PackedNode]) -> _Move | None:
+        """Returns a move that puts each rank on one of `nodes`, or None. It uses up the list."""
+        usage = self._usage.copy() if job_group.job_class.tied else self._usage
         move = []
-        for part in sorted(demand.parts, key=lambda part: len(part.fits)):
-            for _ in range(part.width):
-                found = next(((m, seat) for m in machines if (seat := self._seat(part, m, ledger))), None)
+        for rank_group in sorted(job_group.rank_groups, key=lambda group: len(group.fits)):
+            for _ in range(rank_group.width):
+                found = next(((n, a) for n in nodes if (a := self._assign(rank_group, n, usage))), None)
                 if found is None:
                     return None
-                machine, seat = found
-                machines.remove(machine)
-                ledger.record(demand.need.job, seat.volumes, machine, machine.supply.lot.shared_zone)
+                node, assignment = found
+                nodes.remove(node)
+                usage.record(job_group.job_class.job, assignment.volumes, node, node.node_group.shared_zone)
                 move.append(found)
         return move
 
-    def _seat(self, part: Part, machine: Machine, ledger: Ledger) -> Seat | None:
-        need, fit = part.demand.need, part.fits.get(machine.supply)
-        if fit is None or not need.ports.isdisjoint(self._ports.get(machine, ())):
+    def _assign(self, rank_group: RankGroup, node: PackedNode, usage: VolumeUsage) -> Assignment | None:
+        """Returns a rank's assignment to the node, or None if its fit, ports or volumes forbid that."""
+        job_class, fit = rank_group.job_class, rank_group.fits.get(node.node_group)
+        if fit is None or not job_class.ports.isdisjoint(self._ports.get(node, ())):
             return None
-        picked = ledger.pick(need.job, fit.choices, machine, machine.supply.lot.shared_zone)
-        return None if picked is None else Seat(part, picked)
+        picked = usage.pick(job_class.job, fit.choices, node, node.node_group.shared_zone)
+        return None if picked is None else Assignment(rank_group, picked)
 
-    def _price(self, move: _Move) -> int | None:
-        """Of all purchases after the move, if it buys something, and None where that is not allowed."""
-        new = Counter(m.supply for m, _ in move if m.supply.pool and m not in self._ports)
+    def _price_after(self, move: _Move) -> int | None:
+        """Returns the price of all purchases after the move, 0 if it buys nothing, or None if it may not."""
+        new = Counter(node.node_group for node, _ in move if node.node_group.pool and node not in self._ports)
         if not new:
             return 0
-        cart = self._limits.complete(self._cart + new)
-        return None if cart is None else price_of(cart)
+        counts = self._limits.complete(self._purchases + new)
+        return None if counts is None else price_of(counts)
 
-    def _open(self, machine: Machine) -> None:
-        supply = machine.supply
-        self._plan.append(machine)
-        self._ports[machine] = set()
-        self._opened[supply] += 1
-        self._cart.update([supply] if supply.pool else [])
-        self._room[supply][supply.free][machine] = None
+    def _open(self, node: PackedNode) -> None:
+        node_group = node.node_group
+        self._packing.append(node)
+        self._ports[node] = set()
+        self._opened[node_group] += 1
+        self._purchases.update([node_group] if node_group.pool else [])
+        self._by_free_blocks[node_group][node_group.free][node] = None
 
-    def _make(self, move: _Move) -> None:
-        for machine, seat in move:
-            if machine not in self._ports:
-                self._open(machine)
-            need, room, free = seat.part.demand.need, self._room[machine.supply], machine.free
-            del room[free][machine]
-            if not room[free]:
-                del room[free]
-            machine.seats.append(seat)
-            room[free - seat.part.fits[machine.supply].blocks][machine] = None
-            self._ports[machine] |= need.ports
-            self._ledger.record(need.job, seat.volumes, machine, machine.supply.lot.shared_zone)
+    def _apply(self, move: _Move) -> None:
+        for node, assignment in move:
+            if node not in self._ports:
+                self._open(node)
+            job_class, free = assignment.job_class, node.free
+            by_free_blocks = self._by_free_blocks[node.node_group]
+            del by_free_blocks[free][node]
+            if not by_free_blocks[free]:
+                del by_free_blocks[free]
+            node.assignments.append(assignment)
+            by_free_blocks[free - assignment.rank_group.fits[node.node_group].blocks][node] = None
+            self._ports[node] |= job_class.ports
+            self._usage.record(job_class.job, assignment.volumes, node, node.node_group.shared_zone)

@@ -1,4 +1,4 @@
-"""Hosts split into equal blocks: how many there are, how many a job takes, and which are busy."""
+"""Splits hosts into equal blocks: how many there are, how many a job takes, and which are busy."""
 
 from dataclasses import replace
 
@@ -22,10 +22,12 @@ def is_tpu(shape: Shape) -> bool:
 
 
 def divisible(shape: Shape, blocks: Blocks) -> bool:
+    """Returns whether the shape can be split into that many equal blocks."""
     return blocks == "auto" or is_tpu(shape) or shape.cpus % blocks == len(shape.gpus) % blocks == 0
 
 
 def block_count(shape: Shape, blocks: Blocks) -> int:
+    """Returns how many blocks the shape is split into. Raises if `blocks` does not divide it."""
     if is_tpu(shape):
         return 1
     if blocks == "auto":
@@ -42,7 +44,7 @@ def block_count(shape: Shape, blocks: Blocks) -> int:
 def blocks_needed(
     requirements: Requirements, shape: Shape, blocks: int, whole: bool = False
 ) -> int | Mismatch:
-    """The fewest of a machine's blocks that meet a request, or all of them for `whole`."""
+    """Returns the fewest blocks that meet the requirements, all of them for `whole`, or why none do."""
     # The disk is shared, so a large one gives a job nothing that it could refuse.
     least_disk = replace(requirements, disk_gb=Span(requirements.disk_gb.min))
     if mismatch := kind_mismatch(requirements, shape) or disk_mismatch(least_disk, shape.disk_gb):
@@ -62,7 +64,7 @@ def blocks_needed(
 
 
 def _amounts(requirements: Requirements, shape: Shape, blocks: int) -> list[tuple[Span, int]]:
-    """What is wanted of each resource, and how much of it a block has."""
+    """Returns what is wanted of each resource, and how much of it a block has."""
     gpus = shape.gpus[: len(shape.gpus) // blocks]
     return [
         (requirements.cpus, shape.cpus // blocks),
@@ -81,7 +83,7 @@ def _share_mismatch(requirements: Requirements, shape: Shape, blocks: int, count
 
 
 def busy_blocks(host: Host) -> set[int]:
-    """The blocks that running tasks hold, also if `blocks` was edited since they started."""
+    """Returns the blocks that running tasks hold, also if `blocks` was edited since they started."""
     if not host.held:
         return set()
     layout = lay_out(host.shape, host.facts, host.blocks)
@@ -98,6 +100,7 @@ def busy_blocks(host: Host) -> set[int]:
 
 
 def _overlapped(layout: Layout, share: Share) -> set[int]:
+    """Returns the blocks with any of the share's GPUs or CPUs, or else those with its block numbers."""
     gpus, cpus = set(share.gpus), set(share.cpus)
     by_device = {
         number

@@ -1,48 +1,62 @@
-"""Bounds that need no solver. Where best fit reaches them all, it is optimal."""
+"""Computes bounds that need no solver. Where best fit reaches them all, it is optimal."""
 
 from collections import Counter
 
-from gpufleet.scheduler.limits import Limits
-from gpufleet.scheduler.packing import COST, ON_NEW, RUNS, TURN, Goal, Plan, job_worth, jobs_placed
-from gpufleet.scheduler.reduction import Market, Part
+from gpufleet.scheduler.limits import PurchaseLimits
+from gpufleet.scheduler.packing import (
+    COST,
+    FRAGMENTATION,
+    ON_NEW,
+    RESERVATION_ORDER,
+    Goal,
+    Packing,
+    job_weights,
+    jobs_placed,
+)
+from gpufleet.scheduler.reduction import RankGroup, ReducedProblem
 
 
-def quick_bound(goal: Goal, market: Market, limits: Limits, plan: Plan) -> int:
-    """No plan that is as good as `plan` in the goals before this one has less of it."""
+def quick_bound(goal: Goal, reduced: ReducedProblem, limits: PurchaseLimits, packing: Packing) -> int:
+    """Returns a lower bound on the goal among packings as good as `packing` in the goals before it."""
     if goal.kind in ("gpus", "jobs"):
-        wanted = sum(job_worth(demand).get(goal, 0) * len(demand.jobs) for demand in market.demands)
-        return wanted if any(market.offers.values()) else max(wanted, -_room(goal, market, plan))
-    if goal in RUNS:
-        return _least_shrink(RUNS.index(goal), market, plan)
-    homeless = [(part, ranks) for part, ranks in _certain(market, plan) if all(s.pool for s in part.fits)]
+        wanted = sum(job_weights(group).get(goal, 0) * len(group.jobs) for group in reduced.job_groups)
+        return wanted if reduced.can_buy else max(wanted, -_capacity_left(goal, reduced, packing))
+    if goal in FRAGMENTATION:
+        return _least_shrink(FRAGMENTATION.index(goal), reduced, packing)
+    required = _required_ranks(reduced, packing)
+    on_new = [(group, ranks) for group, ranks in required if all(g.pool for g in group.fits)]
     if goal == ON_NEW:
-        return sum(ranks for _, ranks in homeless)
-    floor = _floor(goal, market, limits)
-    return floor if goal == TURN else max(floor, _least_cost(homeless))
+        return sum(ranks for _, ranks in on_new)
+    floor = _pool_minimums(goal, reduced, limits)
+    return floor if goal == RESERVATION_ORDER else max(floor, _least_cost(on_new))
 
 
-def _room(goal: Goal, market: Market, plan: Plan) -> int:
-    """The GPUs, or for jobs the blocks, that higher priorities leave at most."""
+def _capacity_left(goal: Goal, reduced: ReducedProblem, packing: Packing) -> int:
+    """Returns the GPUs, or for jobs the blocks, that higher priorities leave at most."""
     gpus = goal.kind == "gpus"
-    free = market.free_gpus if gpus else sum(len(supply.sites) * supply.free for supply in market.hosts)
-    higher = [(demand, n) for demand, n in jobs_placed(plan).items() if demand.priority > goal.priority]
-    return free - sum(count * (demand.gpus if gpus else 1) for demand, count in higher)
+    free = reduced.free_gpus if gpus else sum(len(g.candidates) * g.free for g in reduced.host_groups)
+    higher = [(group, n) for group, n in jobs_placed(packing).items() if group.priority > goal.priority]
+    return free - sum(count * (group.gpus if gpus else 1) for group, count in higher)
 
 
-def _certain(market: Market, plan: Plan) -> list[tuple[Part, int]]:
-    """The ranks that any plan as good must place: those of priorities that are served in full."""
-    placed = jobs_placed(plan)
-    short = {demand.priority for demand in market.demands if placed[demand] < len(demand.jobs)}
-    served = [demand for demand in market.demands if demand.priority not in short]
-    return [(part, part.width * len(demand.jobs)) for demand in served for part in demand.parts]
+def _required_ranks(reduced: ReducedProblem, packing: Packing) -> list[tuple[RankGroup, int]]:
+    """Returns the ranks that any packing as good must place: those of priorities served in full."""
+    placed = jobs_placed(packing)
+    short = {group.priority for group in reduced.job_groups if placed[group] < len(group.jobs)}
+    served = [group for group in reduced.job_groups if group.priority not in short]
+    return [
+        (rank_group, rank_group.width * len(job_group.jobs))
+        for job_group in served
+        for rank_group in job_group.rank_groups
+    ]
 
 
-def _floor(goal: Goal, market: Market, limits: Limits) -> int:
-    """What the pools' minimums take, if no two pools wanted the same reservation."""
+def _pool_minimums(goal: Goal, reduced: ReducedProblem, limits: PurchaseLimits) -> int:
+    """Returns what the pools' minimums add to the goal, if no two pools wanted the same reservation."""
     total = 0
-    for fleet, offers in market.offers.items():
+    for fleet, offers in reduced.offer_groups.items():
         missing = limits.least[fleet]
-        each = [(supply.price if goal == COST else supply.turn, supply.limit) for supply in offers]
+        each = [(group.price if goal == COST else group.reservation_index, group.limit) for group in offers]
         for amount, limit in sorted(each, key=lambda pair: pair[0]):
             count = missing if limit is None else min(missing, limit)
             total += amount * count
@@ -50,27 +64,35 @@ def _floor(goal: Goal, market: Market, limits: Limits) -> int:
     return total
 
 
-def _least_cost(homeless: list[tuple[Part, int]]) -> int:
-    """Each rank pays at least for its part of a machine, and at least one job's machines are paid in full."""
-    by_parts = sum(
-        min(ranks * supply.price * fit.blocks // supply.free for supply, fit in part.fits.items())
-        for part, ranks in homeless
+def _least_cost(on_new: list[tuple[RankGroup, int]]) -> int:
+    """Returns a lower bound on the cost of the ranks that fit only on new nodes.
+
+    Each pays at least for its fraction of a node, and at least one job's nodes are paid in full.
+    """
+    by_fractions = sum(
+        min(ranks * group.price * fit.blocks // group.free for group, fit in rank_group.fits.items())
+        for rank_group, ranks in on_new
     )
-    return max([by_parts, *(part.width * min(supply.price for supply in part.fits) for part, _ in homeless)])
+    one_job = (rank_group.width * min(group.price for group in rank_group.fits) for rank_group, _ in on_new)
+    return max([by_fractions, *one_job])
 
 
-def _least_shrink(unit: int, market: Market, plan: Plan) -> int:
-    """As if the jobs could be poured into the machines that can take any of them, fullest first."""
-    ranks = Counter(seat.part for machine in plan for seat in machine.seats)
-    bought = Counter(machine.supply for machine in plan if machine.supply.pool)
-    usable = {s: bought[s] if s.pool else len(s.sites) for part in ranks for s in part.fits}
+def _least_shrink(unit: int, reduced: ReducedProblem, packing: Packing) -> int:
+    """Returns a lower bound on fragmentation.
+
+    It supposes that the jobs could be divided freely among the nodes that can take any of them, fullest
+    first.
+    """
+    ranks = Counter(a.rank_group for node in packing for a in node.assignments)
+    bought = Counter(node.node_group for node in packing if node.node_group.pool)
+    usable = {g: bought[g] if g.pool else len(g.candidates) for group in ranks for g in group.fits}
     load = sum(
-        count * min(fit.blocks * supply.block[unit] for supply, fit in part.fits.items() if usable[supply])
-        for part, count in ranks.items()
+        count * min(fit.blocks * g.block[unit] for g, fit in rank_group.fits.items() if usable[g])
+        for rank_group, count in ranks.items()
     )
     shrink = 0
-    for free in sorted(s.free * s.block[unit] for s, count in usable.items() for _ in range(count)):
-        poured = min(load, free)
-        shrink += free**2 - (free - poured) ** 2
-        load -= poured
+    for free in sorted(g.free * g.block[unit] for g, count in usable.items() for _ in range(count)):
+        filled = min(load, free)
+        shrink += free**2 - (free - filled) ** 2
+        load -= filled
     return shrink

@@ -1,4 +1,4 @@
-"""Whether a machine is what was asked for, and if not, why, in words that can be counted."""
+"""Checks whether a host or offer is what was asked for, and if not, says why in words that can be counted."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -33,13 +33,14 @@ _SINGULAR = {"have": "has", "are": "is", "do": "does", "cannot": "cannot", "woul
 
 @dataclass(frozen=True, order=True)
 class Mismatch:
-    """One reason to pass over a machine. Equal reasons are counted together."""
+    """One reason to pass over a host or offer. Equal reasons are counted together."""
 
     kind: str  # for code: "gpu", "memory", "region", ...
     wording: str  # follows a plural count, and starts with its verb: "have the wrong GPU"
     hint: str = ""  # what to write, where a default or an exact size is the cause
 
     def describe(self, count: int) -> str:
+        """Returns the wording after a count, as in "1 has the wrong GPU"."""
         verb, _, rest = self.wording.partition(" ")
         if count == 1:
             verb = _SINGULAR.get(verb, verb + "s")
@@ -47,7 +48,7 @@ class Mismatch:
 
 
 def describe_tally(total: int, noun: str, counts: Mapping[Mismatch, int]) -> str:
-    """Gives "12 hosts: 8 have the wrong GPU, 4 have too little memory". `noun` is "host" or "hosts"."""
+    """Returns "12 hosts: 8 have the wrong GPU, 4 have too little memory". `noun` is "host" or "hosts"."""
     noun = noun.removesuffix("s") + ("" if total == 1 else "s")
     commonest = sorted((reason for reason in counts if counts[reason]), key=lambda r: (-counts[r], r))
     if not commonest:
@@ -59,20 +60,21 @@ def describe_tally(total: int, noun: str, counts: Mapping[Mismatch, int]) -> str
 
 @lru_cache(maxsize=256)
 def nominal_memory_mib(reported_mib: int) -> int:
-    """The size that a GPU is sold as, which is what users write: 81559 MiB is 80 GB."""
+    """Returns the size that a GPU is sold as, which is what users write: 81559 MiB is 80 GB."""
     reported = reported_mib / 1024
     sold = (size for size in _SOLD_GB if size * _LEAST_REPORTED <= reported <= size + 0.5)
     return next(sold, round(reported)) * 1024 or reported_mib
 
 
 def compute_capability(gpu: Gpu) -> tuple[int, int] | None:
+    """Returns the GPU's compute capability as reported, or else as its name implies."""
     if gpu.compute_capability or gpu.vendor != "nvidia":
         return gpu.compute_capability
     return next((level for names, level in _CAPABILITIES if gpu.name.lower().startswith(names)), None)
 
 
 def shape_mismatch(requirements: Requirements, shape: Shape) -> Mismatch | None:
-    """Why a whole machine is not what the requirements ask for."""
+    """Returns why a whole shape is not what the requirements ask for, or None."""
     return (
         kind_mismatch(requirements, shape)
         or size_mismatch(requirements, shape.cpus, shape.memory_mib, shape.gpus)
@@ -81,7 +83,7 @@ def shape_mismatch(requirements: Requirements, shape: Shape) -> Mismatch | None:
 
 
 def kind_mismatch(requirements: Requirements, shape: Shape) -> Mismatch | None:
-    """The faults that no other number of blocks would mend. Each GPU of a machine must suit."""
+    """Returns a mismatch that no other number of blocks would mend, or None. Each GPU must suit."""
     if not shape.gpus and requirements.gpu_count.min:
         return Mismatch("gpu", "have no GPU")
     for gpu in shape.gpus:
@@ -95,35 +97,38 @@ def kind_mismatch(requirements: Requirements, shape: Shape) -> Mismatch | None:
 def size_mismatch(
     requirements: Requirements, cpus: int, memory_mib: int, gpus: tuple[Gpu, ...], where: str = ""
 ) -> Mismatch | None:
-    """Compares amounts. `where` ends the wording, as in " in a block"."""
+    """Returns the first amount that is out of range, or None. `where` ends the wording: " in a block"."""
     if len(gpus) not in requirements.gpu_count:
-        return _outside("gpu-count", "gpu", f"GPUs{where}", len(gpus), requirements.gpu_count)
+        return _range_mismatch("gpu-count", "gpu", f"GPUs{where}", len(gpus), requirements.gpu_count)
     total, wanted = sum(nominal_memory_mib(gpu.memory_mib) for gpu in gpus), requirements.gpu_total_memory_mib
     if total not in wanted:
-        return _outside("gpu-memory", "total_memory", f"total GPU memory{where}", total, wanted, 1024)
+        return _range_mismatch("gpu-memory", "total_memory", f"total GPU memory{where}", total, wanted, 1024)
     if cpus not in requirements.cpus:
         default = "cpu" in requirements.defaulted
-        return _outside("cpu", "cpu", f"CPUs{where}", cpus, requirements.cpus, default=default)
+        return _range_mismatch("cpu", "cpu", f"CPUs{where}", cpus, requirements.cpus, default=default)
     if memory_mib not in requirements.memory_mib:
         default = "memory" in requirements.defaulted
-        return _outside(
+        return _range_mismatch(
             "memory", "memory", f"memory{where}", memory_mib, requirements.memory_mib, 1024, default
         )
     return None
 
 
 def disk_mismatch(requirements: Requirements, disk_gb: int | None) -> Mismatch | None:
+    """Returns why the disk is out of range, or None. A default or an unknown size rules nothing out."""
     if disk_gb is None or "disk" in requirements.defaulted or disk_gb in requirements.disk_gb:
         return None
-    return _outside("disk", "disk", "disk", disk_gb, requirements.disk_gb, 1)
+    return _range_mismatch("disk", "disk", "disk", disk_gb, requirements.disk_gb, 1)
 
 
 def _gpu_mismatch(requirements: Requirements, gpu: Gpu) -> Mismatch | None:
-    if requirements.gpu_vendor not in (None, gpu.vendor) or not _listed(gpu.name, requirements.gpu_names):
+    if requirements.gpu_vendor not in (None, gpu.vendor) or not _is_allowed(gpu.name, requirements.gpu_names):
         return Mismatch("gpu", "have the wrong GPU")
     memory = nominal_memory_mib(gpu.memory_mib)
     if memory not in requirements.gpu_memory_mib:
-        return _outside("gpu-memory", "gpu.memory", "GPU memory", memory, requirements.gpu_memory_mib, 1024)
+        return _range_mismatch(
+            "gpu-memory", "gpu.memory", "GPU memory", memory, requirements.gpu_memory_mib, 1024
+        )
     if requirements.compute_capability:
         capability = compute_capability(gpu)
         if capability is None:
@@ -133,10 +138,13 @@ def _gpu_mismatch(requirements: Requirements, gpu: Gpu) -> Mismatch | None:
     return None
 
 
-def _outside(
-    kind: str, key: str, thing: str, value: int, span: Span, per_gb: int | None = None, default: bool = False
+def _range_mismatch(
+    kind: str, key: str, noun: str, value: int, span: Span, per_gb: int | None = None, default: bool = False
 ) -> Mismatch:
-    """`per_gb` is how many of the span's units make a GB, and None for things that are counted."""
+    """Returns the mismatch of a value outside `span`, with a hint where one helps.
+
+    `per_gb` is how many of the span's units make a GB, and None for things that are counted.
+    """
     short = span.min is not None and value < span.min
     amount = (("many", "few") if per_gb is None else ("much", "little"))[short]
     least = str(span.min) if per_gb is None else f"{(span.min or 0) / per_gb:g}GB"
@@ -146,7 +154,7 @@ def _outside(
         hint = f"`{key}` defaults to `{least}..`: write `{key}: {lower}..` under `resources` to take less"
     elif not short and span.min and span.min == span.max:
         hint = f"`{key}: {least}` means exactly that: write `{key}: {least}..` for at least that"
-    return Mismatch(kind, f"have too {amount} {thing}", hint)
+    return Mismatch(kind, f"have too {amount} {noun}", hint)
 
 
 def filters_mismatch(
@@ -160,18 +168,18 @@ def filters_mismatch(
     price: float | None,
     reservation: str | None,
 ) -> Mismatch | None:
-    """Why a machine is not where, or not bought how, the filters ask.
+    """Returns why a host or offer is not where, or not bought how, the filters ask, or None.
 
     `zones` are those that it may be in, and None where a cloud was not asked yet. `reservation` is an id.
     """
     own = backend in OWN_BACKENDS
-    if not _listed(backend, filters.backends):
+    if not _is_allowed(backend, filters.backends):
         return Mismatch("backend", "are on another backend")
-    if not _listed(region, filters.regions):
+    if not _is_allowed(region, filters.regions):
         return Mismatch("region", "are in another region")
     if filters.zones is not None and (own or not allowed_zones(zones, filters.zones)):
         return Mismatch("zone", "are in another availability zone")
-    if not _listed(instance_type, filters.instance_types):
+    if not _is_allowed(instance_type, filters.instance_types):
         return Mismatch("instance-type", "are of another instance type")
     if filters.reservations is not None and reservation not in filters.reservations:
         return Mismatch("reservation", "are outside the reservation")
@@ -183,11 +191,11 @@ def filters_mismatch(
 
 
 def allowed_zones(zones: tuple[str, ...] | None, allowed: tuple[str, ...] | None) -> tuple[str, ...] | None:
-    """Those of `zones` that are allowed. None on either side is any zone."""
+    """Returns those of `zones` that are allowed. None on either side is any zone."""
     if zones is None:
         return allowed
-    return tuple(zone for zone in zones if _listed(zone, allowed))
+    return tuple(zone for zone in zones if _is_allowed(zone, allowed))
 
 
-def _listed(value: str | None, allowed: Iterable[str] | None) -> bool:
+def _is_allowed(value: str | None, allowed: Iterable[str] | None) -> bool:
     return allowed is None or (value is not None and value.lower() in map(str.lower, allowed))

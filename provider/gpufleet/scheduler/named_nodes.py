@@ -1,28 +1,30 @@
-"""A plan's machines once they have names and jobs."""
+"""A packing's nodes once they have names and jobs."""
 
 from dataclasses import dataclass, field
 
 from gpufleet.model.desired import Job
-from gpufleet.scheduler.job_classes import Need
-from gpufleet.scheduler.node_classes import Site
-from gpufleet.scheduler.reduction import Supply
+from gpufleet.scheduler.job_classes import JobClass
+from gpufleet.scheduler.node_classes import Candidate
+from gpufleet.scheduler.reduction import NodeGroup
 
 
 @dataclass(frozen=True)
-class Tenant:
-    """One rank of a job."""
+class PlacedRank:
+    """One rank of a job, with what it takes of its node."""
 
     job: Job
-    need: Need
+    job_class: JobClass
     rank: int
     blocks: int
     volumes: tuple[str, ...]
 
 
 @dataclass(eq=False)
-class Node:
+class NamedNode:
+    """A certain host, or a purchase with its slot, and the ranks that go on it."""
+
     name: str
     slot: int  # of a purchase
-    site: Site
-    supply: Supply
-    tenants: list[Tenant] = field(default_factory=list)
+    candidate: Candidate
+    node_group: NodeGroup
+    placed_ranks: list[PlacedRank] = field(default_factory=list)

@@ -1,6 +1,5 @@
-"""Hosts and offers in one form, gathered into lots that no waiting job can tell apart."""
+"""Puts hosts and offers in one form, and sorts them into classes that no waiting job can tell apart."""
 
-import re
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -13,14 +12,15 @@ from gpufleet.model.requirements import Filters
 from gpufleet.scheduler.blocks import block_count, busy_blocks, divisible, is_tpu
 from gpufleet.scheduler.matching import Mismatch, compute_capability, filters_mismatch
 from gpufleet.spec.unknown import is_unknown
+from gpufleet.text import natural_key
 
 # An offer's zone while it makes no difference: any zone that no job or volume names.
 OPEN_ZONE = "*"
 
 
 @dataclass(eq=False, slots=True)
-class Site:
-    """A host, or an offer in one of its zones."""
+class Candidate:
+    """Somewhere that a job could go: a host, or an offer in one of its zones."""
 
     fleet: str
     backend: str
@@ -29,39 +29,36 @@ class Site:
     offer: Offer | None
     host: Host | None = None
     busy: frozenset[int] = frozenset()
-    turn: int = 0  # of its reservation, in its fleet's list
-    order: tuple[int, int] = (0, 0)  # of its offer in the pool, and of its zone in the offer
+    reservation_index: int = 0  # in its fleet's list of reservations
+    position: tuple[int, int] = (0, 0)  # of its offer in the pool, and of its zone in the offer
 
 
 @dataclass(eq=False)
-class Lot:
-    """Sites that suit the same jobs, and differ only in name, price or how busy they are."""
+class NodeClass:
+    """Candidates that suit the same jobs, and differ only in name, price or how busy they are."""
 
-    shape: Shape  # of its first site
+    shape: Shape  # of its first candidate
     blocks: int
     cluster: bool
     pool: NodePool | None  # None for hosts
     hardware: int  # equal where every job would take the same blocks
     shared_zone: str | None  # set where a multi-attach volume that has no zone yet could be made
-    sites: list[Site] = field(default_factory=list)  # hosts by name, offers in the order to buy
+    candidates: list[Candidate] = field(default_factory=list)  # hosts by name, offers in the order to buy
 
     @property
-    def sample(self) -> Site:
-        return self.sites[0]
+    def sample(self) -> Candidate:
+        """Returns a candidate that stands for all of them."""
+        return self.candidates[0]
 
 
-def name_order(name: str) -> tuple[list[str | int], str]:
-    """Sorts node-2 before node-10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name
-
-
-def candidate_mismatch(filters: Filters, site: Site) -> Mismatch | None:
-    offer = site.offer
+def candidate_mismatch(filters: Filters, candidate: Candidate) -> Mismatch | None:
+    """Returns why the filters rule the candidate out, or None."""
+    offer = candidate.offer
     return filters_mismatch(
         filters,
-        backend=site.backend,
-        region=site.region,
-        zones=None if site.zone is None else (site.zone,),
+        backend=candidate.backend,
+        region=candidate.region,
+        zones=None if candidate.zone is None else (candidate.zone,),
         instance_type=offer.instance_type if offer else None,
         spot=bool(offer and offer.spot),
         price=offer.price if offer else None,
@@ -69,35 +66,36 @@ def candidate_mismatch(filters: Filters, site: Site) -> Mismatch | None:
     )
 
 
-def volume_obstacle(volume: VolumeState, site: Site) -> str | None:
-    """What keeps a volume from ever attaching here: "backend", "region", "zone" or "type"."""
-    if volume.backend != site.backend and not is_unknown(volume.backend):
+def volume_obstacle(volume: VolumeState, candidate: Candidate) -> str | None:
+    """Returns what keeps a volume from ever attaching here: "backend", "region", "zone", "type" or None."""
+    if volume.backend != candidate.backend and not is_unknown(volume.backend):
         return "backend"
-    if volume.region != site.region and not is_unknown(volume.region):
+    if volume.region != candidate.region and not is_unknown(volume.region):
         return "region"
-    if volume.zone and site.zone not in (None, volume.zone):
+    if volume.zone and candidate.zone not in (None, volume.zone):
         return "zone"
-    types = site.offer.disk_types if site.offer else None
+    types = candidate.offer.disk_types if candidate.offer else None
     if types is not None and (not types or volume.type not in (None, *types)):
         return "type"
     return None
 
 
-def lots_of(problem: Problem) -> list[Lot]:
-    sorter = _Sorter(problem)
-    for host in sorted(problem.hosts, key=lambda host: name_order(host.name)):
-        sorter.add_host(host)
+def node_classes_of(problem: Problem) -> list[NodeClass]:
+    """Returns the classes of the problem's hosts, and then those of its offers."""
+    classifier = _NodeClassifier(problem)
+    for host in sorted(problem.hosts, key=lambda host: natural_key(host.name)):
+        classifier.add_host(host)
     for pool in sorted(problem.pools, key=lambda pool: pool.fleet):
-        sorter.add_pool(pool)
-    return list(sorter.lots.values())
+        classifier.add_pool(pool)
+    return list(classifier.node_classes.values())
 
 
-class _Sorter:
-    """Asks each site only the questions that some job asks, and files it under the answers."""
+class _NodeClassifier:
+    """Classifies candidates by only those traits that some waiting job or volume looks at."""
 
     def __init__(self, problem: Problem) -> None:
         jobs, volumes = problem.jobs, problem.volumes
-        self.lots: dict[Hashable, Lot] = {}
+        self.node_classes: dict[Hashable, NodeClass] = {}
         self._hardware: dict[Hashable, int] = {}
         memories = {job.requirements.memory_mib for job in jobs}
         self._edges = {span.min for span in memories if span.min}
@@ -105,44 +103,48 @@ class _Sorter:
         self._steps: dict[int, list[int]] = {}
         self._disk_steps = sorted({job.requirements.disk_gb.min or 0 for job in jobs})
         self._filters = list({job.filters for job in jobs} - {Filters()})
-        self._places = list({VolumeState("", v.backend, v.region, v.zone, v.type) for v in volumes})
+        self._locations = list({VolumeState("", v.backend, v.region, v.zone, v.type) for v in volumes})
         self._ports = {port for job in jobs for port in job.host_ports}
         self._names = {name for job in jobs for name in job.instances or ()}
         self._names |= {name for volume in volumes for name in (*volume.readers, volume.writer) if name}
-        self._unsettled = {(v.backend, v.region) for v in volumes if v.zone is None and v.multi_attach}
+        self._zoneless_regions = {(v.backend, v.region) for v in volumes if v.zone is None and v.multi_attach}
         self._wanted_zones = {zone for filters in self._filters for zone in filters.zones or ()}
         self._known_zones: dict[tuple[str, str | None], set[str]] = defaultdict(set)
-        placed: list[VolumeState | Host] = [*volumes, *(problem.hosts if self._unsettled else ())]
-        for thing in placed:
-            self._known_zones[thing.backend, thing.region].update([thing.zone] if thing.zone else [])
+        located: list[VolumeState | Host] = [*volumes, *(problem.hosts if self._zoneless_regions else ())]
+        for item in located:
+            self._known_zones[item.backend, item.region].update([item.zone] if item.zone else [])
 
     def add_host(self, host: Host) -> None:
-        site = Site(host.fleet, host.backend, host.region, host.zone, host.offer, host)
-        site.busy = frozenset(busy_blocks(host))
+        candidate = Candidate(host.fleet, host.backend, host.region, host.zone, host.offer, host)
+        candidate.busy = frozenset(busy_blocks(host))
         state = (
             host.closed,
             host.facts is not None and host.facts.container_runtime is None,
             host.name if self._names & {host.name, host.hostname} else None,
             frozenset(self._ports.intersection(port for held in host.held for port in held.host_ports)),
         )
-        self._file(site, self._intern(host.shape, host.blocks), host.cluster, None, state)
+        self._classify(candidate, self._intern(host.shape, host.blocks), host.cluster, None, state)
 
     def add_pool(self, pool: NodePool) -> None:
-        turns = list(dict.fromkeys(offer.reservation and offer.reservation.id for offer in pool.offers))
+        reservation_ids = list(
+            dict.fromkeys(offer.reservation and offer.reservation.id for offer in pool.offers)
+        )
         regions = {offer.region for offer in pool.offers}
         hardware: dict[Shape, tuple[Shape, int, int] | None] = {}
-        ranked = [(turns.index(o.reservation and o.reservation.id), o) for o in pool.offers]
-        for position, (turn, offer) in enumerate(sorted(ranked, key=lambda pair: (pair[0], pair[1].price))):
+        indexed = [(reservation_ids.index(o.reservation and o.reservation.id), o) for o in pool.offers]
+        indexed.sort(key=lambda pair: (pair[0], pair[1].price))
+        for position, (reservation_index, offer) in enumerate(indexed):
             if offer.shape not in hardware:
                 hardware[offer.shape] = self._intern_offer(offer.shape, pool)
             if (found := hardware[offer.shape]) is None:
                 continue
             for nth, zone in enumerate(self._zones(offer, regions)):
-                site = Site(pool.fleet, offer.backend, offer.region, zone, offer)
-                site.turn, site.order = turn, (position, nth)
-                self._file(site, found, pool.cluster, pool, (offer.unavailable, offer.reservation))
+                candidate = Candidate(pool.fleet, offer.backend, offer.region, zone, offer)
+                candidate.reservation_index, candidate.position = reservation_index, (position, nth)
+                self._classify(candidate, found, pool.cluster, pool, (offer.unavailable, offer.reservation))
 
     def _zones(self, offer: Offer, regions: set[str]) -> Iterator[str]:
+        """Yields the zones in which the offer is a separate candidate."""
         known = self._known_zones.get((offer.backend, offer.region))
         if known is None and not self._wanted_zones:
             yield OPEN_ZONE
@@ -156,6 +158,7 @@ class _Sorter:
                     yield zone
 
     def _intern_offer(self, shape: Shape, pool: NodePool) -> tuple[Shape, int, int] | None:
+        """Returns `_intern` of an offer with its largest disk, or None if the pool's blocks don't suit."""
         if not divisible(shape, pool.blocks):
             return None
         largest = pool.max_disk_gb and max(pool.max_disk_gb, shape.disk_gb or 0)
@@ -164,6 +167,7 @@ class _Sorter:
         return self._intern(replace(shape, disk_gb=largest), block_count(shape, pool.blocks))
 
     def _intern(self, shape: Shape, blocks: int) -> tuple[Shape, int, int]:
+        """Returns the shape without its GPUs' ids and topology, its blocks, and its `NodeClass.hardware`."""
         gpus = (
             Gpu(g.vendor, g.name, g.memory_mib, compute_capability=compute_capability(g)) for g in shape.gpus
         )
@@ -175,29 +179,29 @@ class _Sorter:
         return plain, blocks, self._hardware.setdefault(key, len(self._hardware))
 
     def _memory_steps(self, blocks: int) -> list[int]:
-        """The sizes of a block at which some number of them starts or stops meeting a job's `memory`."""
+        """Returns the sizes of a block at which some number of them starts or stops meeting a `memory`."""
         if blocks not in self._steps:
             self._steps[blocks] = sorted(
                 {-(-edge // k) for edge in self._edges for k in range(1, blocks + 1)}
             )
         return self._steps[blocks]
 
-    def _file(
+    def _classify(
         self,
-        site: Site,
+        candidate: Candidate,
         hardware: tuple[Shape, int, int],
         cluster: bool,
         pool: NodePool | None,
         state: Hashable,
     ) -> None:
         shape, blocks, number = hardware
-        unsettled = (site.backend, site.region) in self._unsettled
-        shared_zone = f"{site.region}/{site.zone}" if unsettled else None
-        answers = (
-            *(candidate_mismatch(filters, site) for filters in self._filters),
-            *(volume_obstacle(place, site) for place in self._places),
+        zoneless = (candidate.backend, candidate.region) in self._zoneless_regions
+        shared_zone = f"{candidate.region}/{candidate.zone}" if zoneless else None
+        mismatches = (
+            *(candidate_mismatch(filters, candidate) for filters in self._filters),
+            *(volume_obstacle(location, candidate) for location in self._locations),
         )
-        key = (site.fleet, number, cluster, state, shared_zone, answers)
-        if key not in self.lots:
-            self.lots[key] = Lot(shape, blocks, cluster, pool, number, shared_zone)
-        self.lots[key].sites.append(site)
+        key = (candidate.fleet, number, cluster, state, shared_zone, mismatches)
+        if key not in self.node_classes:
+            self.node_classes[key] = NodeClass(shape, blocks, cluster, pool, number, shared_zone)
+        self.node_classes[key].candidates.append(candidate)

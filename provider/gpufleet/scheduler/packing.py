@@ -1,74 +1,97 @@
-"""A plan in the market's terms, and the goals by which plans are compared."""
+"""A packing, which solves the reduced problem, and the goals by which packings are compared."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gpufleet.scheduler.reduction import Demand, Market, Part, Supply
+from gpufleet.scheduler.job_classes import JobClass
+from gpufleet.scheduler.reduction import JobGroup, NodeGroup, RankGroup, ReducedProblem
 
 
-class Seat(NamedTuple):
-    part: Part
+class Assignment(NamedTuple):
+    """One rank of a rank group on a node, before it is known which job it belongs to."""
+
+    rank_group: RankGroup
     volumes: tuple[str, ...] = ()  # chosen only for tied jobs
+
+    @property
+    def job_group(self) -> JobGroup:
+        return self.rank_group.job_group
+
+    @property
+    def job_class(self) -> JobClass:
+        return self.rank_group.job_class
 
 
 @dataclass(eq=False)
-class Machine:
-    """One of a supply's hosts, or one purchase of its offer."""
+class PackedNode:
+    """One of a node group's hosts, or one purchase of its offer, with the ranks that are assigned to it."""
 
-    supply: Supply
-    seats: list[Seat] = field(default_factory=list)
+    node_group: NodeGroup
+    assignments: list[Assignment] = field(default_factory=list)
 
     @property
     def free(self) -> int:
-        return self.supply.free - sum(seat.part.fits[self.supply].blocks for seat in self.seats)
+        return self.node_group.free - sum(a.rank_group.fits[self.node_group].blocks for a in self.assignments)
 
 
-Plan = list[Machine]  # the hosts that get a job, and every purchase
+Packing = list[PackedNode]  # the hosts that get a job, and every purchase
 
 
 class Goal(NamedTuple):
-    """Something to have least of. What we want most of counts as negative."""
+    """A quantity to minimize. What we want most of counts as negative."""
 
-    kind: Literal["gpus", "jobs", "turn", "cost", "on-new", "gpu-runs", "cpu-runs"]
+    kind: Literal[
+        "gpus", "jobs", "reservation-order", "cost", "on-new", "gpu-fragmentation", "cpu-fragmentation"
+    ]
     priority: int = 0
 
 
-TURN = Goal("turn")  # purchases in reservations that their fleet lists later
+RESERVATION_ORDER = Goal("reservation-order")  # purchases in reservations that their fleet lists later
 COST = Goal("cost")
-ON_NEW = Goal("on-new")  # ranks on machines that do not exist yet
-# How much the squares of the machines' free GPUs, or CPUs, shrink. It is least where jobs crowd together.
-RUNS = (Goal("gpu-runs"), Goal("cpu-runs"))
-TIDINESS = (ON_NEW, *RUNS)
+ON_NEW = Goal("on-new")  # ranks on nodes that do not exist yet
+# How much the squares of the nodes' free GPUs, or CPUs, shrink. It is least where jobs crowd together.
+FRAGMENTATION = (Goal("gpu-fragmentation"), Goal("cpu-fragmentation"))
+SECONDARY_GOALS = (ON_NEW, *FRAGMENTATION)  # a solution is optimal without them
 
 
-def goals_of(market: Market) -> list[Goal]:
-    """In order of importance."""
-    priorities = sorted({demand.priority for demand in market.demands}, reverse=True)
-    return [*(goal for p in priorities for goal in (Goal("gpus", p), Goal("jobs", p))), TURN, COST, *TIDINESS]
+def goals_of(reduced: ReducedProblem) -> list[Goal]:
+    """Returns the problem's goals in order of importance."""
+    priorities = sorted({group.priority for group in reduced.job_groups}, reverse=True)
+    return [
+        *(goal for p in priorities for goal in (Goal("gpus", p), Goal("jobs", p))),
+        RESERVATION_ORDER,
+        COST,
+        *SECONDARY_GOALS,
+    ]
 
 
-def job_worth(demand: Demand) -> dict[Goal, int]:
-    return {Goal("gpus", demand.priority): -demand.gpus, Goal("jobs", demand.priority): -1}
+def job_weights(job_group: JobGroup) -> dict[Goal, int]:
+    """Returns what placing one of the group's jobs adds to each goal."""
+    return {Goal("gpus", job_group.priority): -job_group.gpus, Goal("jobs", job_group.priority): -1}
 
 
-def runs_worth(supply: Supply, free: int) -> dict[Goal, int]:
-    return {goal: (size * free) ** 2 for goal, size in zip(RUNS, supply.block, strict=True)}
+def fragmentation_weights(node_group: NodeGroup, free: int) -> dict[Goal, int]:
+    """Returns the squares of the GPUs and CPUs in `free` blocks, by goal."""
+    return {goal: (size * free) ** 2 for goal, size in zip(FRAGMENTATION, node_group.block, strict=True)}
 
 
-def jobs_placed(plan: Plan) -> Counter[Demand]:
-    ranks = Counter(seat.part.demand for machine in plan for seat in machine.seats)
-    return Counter({demand: count // demand.nodes for demand, count in ranks.items()})
+def jobs_placed(packing: Packing) -> Counter[JobGroup]:
+    """Returns how many jobs of each group the packing places."""
+    ranks = Counter(a.job_group for node in packing for a in node.assignments)
+    return Counter({group: count // group.nodes for group, count in ranks.items()})
 
 
-def score(plan: Plan) -> Counter[Goal]:
+def score(packing: Packing) -> Counter[Goal]:
+    """Returns the packing's value for each goal."""
     totals: Counter[Goal] = Counter()
-    for demand, count in jobs_placed(plan).items():
-        totals.update({goal: worth * count for goal, worth in job_worth(demand).items()})
-    for machine in plan:
-        supply = machine.supply
-        if supply.pool:
-            totals.update({TURN: supply.turn, COST: supply.price, ON_NEW: len(machine.seats)})
-        totals.update(runs_worth(supply, supply.free))
-        totals.subtract(runs_worth(supply, machine.free))
+    for job_group, count in jobs_placed(packing).items():
+        totals.update({goal: weight * count for goal, weight in job_weights(job_group).items()})
+    for node in packing:
+        node_group = node.node_group
+        if node_group.pool:
+            totals.update({RESERVATION_ORDER: node_group.reservation_index, COST: node_group.price})
+            totals[ON_NEW] += len(node.assignments)
+        totals.update(fragmentation_weights(node_group, node_group.free))
+        totals.subtract(fragmentation_weights(node_group, node.free))
     return totals

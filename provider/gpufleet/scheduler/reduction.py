@@ -1,4 +1,4 @@
-"""The problem with its symmetry taken out: counts of like jobs, and counts of like machines."""
+"""Takes the symmetry out of the problem, by counting like jobs and like nodes in groups."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -6,18 +6,19 @@ from dataclasses import dataclass, field
 
 from gpufleet.model.desired import Job
 from gpufleet.model.placement import NodePool, Problem
-from gpufleet.scheduler.job_classes import Fit, Need, Survey
-from gpufleet.scheduler.node_classes import Lot, Site, lots_of, name_order
+from gpufleet.scheduler.job_classes import Fit, JobClass, JobClassifier
+from gpufleet.scheduler.node_classes import Candidate, NodeClass, node_classes_of
+from gpufleet.text import natural_key
 
 MICRO = 1_000_000  # prices are whole millionths of a dollar, so that sums do not depend on their order
 
 
 @dataclass(eq=False)
-class Supply:
+class NodeGroup:
     """Interchangeable hosts with equal room, or an offer worth considering."""
 
-    lot: Lot  # of its first site
-    sites: list[Site]
+    node_class: NodeClass  # of its first candidate
+    candidates: list[Candidate]
     free: int  # blocks on each
     price: int = 0
     reservation: Hashable | None = None  # equal for offers that draw on the same slots
@@ -25,161 +26,197 @@ class Supply:
 
     @property
     def pool(self) -> NodePool | None:
-        return self.lot.pool
+        return self.node_class.pool
 
     @property
     def fleet(self) -> str:
-        return self.sites[0].fleet
+        return self.candidates[0].fleet
 
     @property
-    def turn(self) -> int:
-        return self.sites[0].turn
+    def shared_zone(self) -> str | None:
+        return self.node_class.shared_zone
+
+    @property
+    def reservation_index(self) -> int:
+        return self.candidates[0].reservation_index
 
     @property
     def block(self) -> tuple[int, int]:
-        """What a free block is worth keeping: its GPUs, or on a machine with none, its CPUs."""
-        shape, blocks = self.lot.shape, self.lot.blocks
+        """Returns what a free block is worth keeping: its GPUs, or on a node with none, its CPUs."""
+        shape, blocks = self.node_class.shape, self.node_class.blocks
         return len(shape.gpus) // blocks, 0 if shape.gpus else shape.cpus // blocks
 
 
 @dataclass(eq=False)
-class Demand:
-    """Interchangeable jobs."""
+class JobGroup:
+    """Interchangeable jobs. They may be of several classes that fit the node groups alike."""
 
-    need: Need  # of its first job
+    job_class: JobClass  # of its first job
     jobs: list[Job]
-    parts: list["Part"] = field(default_factory=list)
+    rank_groups: list["RankGroup"] = field(default_factory=list)
 
     @property
     def priority(self) -> int:
-        return self.need.job.priority
+        return self.job_class.job.priority
 
     @property
     def nodes(self) -> int:
-        return self.need.job.nodes
+        return self.job_class.job.nodes
 
     @property
     def gpus(self) -> int:
-        return requested_gpus(self.need.job)
+        return requested_gpus(self.job_class.job)
 
 
 @dataclass(eq=False)
-class Part:
-    """The interchangeable ranks of a demand's jobs: all of them, or for tied jobs one."""
+class RankGroup:
+    """The interchangeable ranks of a job group's jobs: all of them, or for tied jobs one."""
 
-    demand: Demand
+    job_group: JobGroup
     width: int  # ranks for each job
-    fits: dict[Supply, Fit]
+    fits: dict[NodeGroup, Fit]
     # Offers that may not be bought for it, but whose spare blocks it may have.
-    aux_resources: dict[Supply, Fit] = field(default_factory=dict)
+    spare_fits: dict[NodeGroup, Fit] = field(default_factory=dict)
+
+    @property
+    def job_class(self) -> JobClass:
+        return self.job_group.job_class
 
 
 def requested_gpus(job: Job) -> int:
+    """Returns the fewest GPUs that the job takes on all its nodes together."""
     return (job.requirements.gpu_count.min or 0) * job.nodes
 
 
-class Market:
+class ReducedProblem:
+    """A problem as groups of jobs and groups of nodes, with what each rank takes of each."""
+
     def __init__(self, problem: Problem) -> None:
-        self.lots = lots_of(problem)
-        survey = Survey(problem, self.lots)
-        self.volumes = survey.volumes
-        self.needs = survey.needs()
+        self.node_classes = node_classes_of(problem)
+        classifier = JobClassifier(problem, self.node_classes)
+        self.volumes = classifier.volumes
+        self.job_classes = classifier.job_classes()
         self.pools = sorted(problem.pools, key=lambda pool: pool.fleet)
         self.budget = None if problem.budget is None else round(problem.budget * MICRO)
-        # For each lot, what each rank of each need takes of it.
-        self._takers: dict[Lot, dict[tuple[int, int], Fit]] = defaultdict(dict)
-        for number, need in enumerate(self.needs):
-            for rank, fits in enumerate(need.fits):
-                for lot, fit in fits.items():
-                    self._takers[lot][number, rank] = fit
-        self.hosts = self._host_supplies()
-        self.offers = {pool.fleet: self._offer_supplies(pool) for pool in self.pools}
-        self.supplies = [*self.hosts, *(supply for offers in self.offers.values() for supply in offers)]
-        self.free_gpus = sum(len(supply.sites) * supply.free * supply.block[0] for supply in self.hosts)
-        self._all_demands = list(self._demands())
-        self.demands = [demand for demand in self._all_demands if all(part.fits for part in demand.parts)]
+        # For each node class, what each rank of each job class takes of it.
+        self._fits: dict[NodeClass, dict[tuple[int, int], Fit]] = defaultdict(dict)
+        for number, job_class in enumerate(self.job_classes):
+            for rank, fits in enumerate(job_class.fits):
+                for node_class, fit in fits.items():
+                    self._fits[node_class][number, rank] = fit
+        self.host_groups = self._group_hosts()
+        self.offer_groups = {pool.fleet: self._group_offers(pool) for pool in self.pools}
+        self.node_groups = [
+            *self.host_groups,
+            *(group for offers in self.offer_groups.values() for group in offers),
+        ]
+        self.can_buy = any(self.offer_groups.values())
+        self.free_gpus = sum(
+            len(group.candidates) * group.free * group.block[0] for group in self.host_groups
+        )
+        self._all_job_groups = list(self._group_jobs())
+        self.job_groups = [
+            group
+            for group in self._all_job_groups
+            if all(rank_group.fits for rank_group in group.rank_groups)
+        ]
 
-    def release_leftovers(self) -> None:
-        """Once the purchases are settled, jobs that only reuse machines may go on the new ones too."""
-        self.demands = self._all_demands
-        for part in (part for demand in self.demands for part in demand.parts):
-            part.fits |= part.aux_resources
+    @property
+    def rank_groups(self) -> list[RankGroup]:
+        return [rank_group for job_group in self.job_groups for rank_group in job_group.rank_groups]
 
-    def _host_supplies(self) -> list[Supply]:
-        supplies: dict[Hashable, Supply] = {}
+    def allow_spare_blocks(self) -> None:
+        """Lets jobs that only reuse nodes go on the new ones too. Call it once the purchases are fixed."""
+        self.job_groups = self._all_job_groups
+        for rank_group in self.rank_groups:
+            rank_group.fits |= rank_group.spare_fits
+
+    def _group_hosts(self) -> list[NodeGroup]:
+        """Returns the open hosts that some job fits, grouped by what fits them and by their free blocks."""
+        node_groups: dict[Hashable, NodeGroup] = {}
         kinds: dict[Hashable, int] = {}
-        for lot in self.lots:
-            if not lot.sample.host or lot.sample.host.closed or not self._takers[lot]:
+        for node_class in self.node_classes:
+            if not node_class.sample.host or node_class.sample.host.closed or not self._fits[node_class]:
                 continue
-            cluster = lot.sample.fleet if lot.cluster else None
+            cluster = node_class.sample.fleet if node_class.cluster else None
             traits = (
                 cluster,
-                lot.shared_zone,
-                lot.blocks,
-                Supply(lot, [], 0).block,
-                *self._takers[lot].items(),
+                node_class.shared_zone,
+                node_class.blocks,
+                NodeGroup(node_class, [], 0).block,
+                *self._fits[node_class].items(),
             )
             kind = kinds.setdefault(traits, len(kinds))
-            for site in lot.sites:
-                if free := lot.blocks - len(site.busy):
-                    supplies.setdefault((kind, free), Supply(lot, [], free)).sites.append(site)
-        for supply in supplies.values():
-            supply.sites.sort(key=lambda site: name_order(site.host.name if site.host else ""))
-            supply.limit = len(supply.sites)
-        return list(supplies.values())
+            for candidate in node_class.candidates:
+                if free := node_class.blocks - len(candidate.busy):
+                    node_group = node_groups.setdefault((kind, free), NodeGroup(node_class, [], free))
+                    node_group.candidates.append(candidate)
+        for node_group in node_groups.values():
+            node_group.candidates.sort(key=lambda c: natural_key(c.host.name if c.host else ""))
+            node_group.limit = len(node_group.candidates)
+        return list(node_groups.values())
 
-    def _offer_supplies(self, pool: NodePool) -> list[Supply]:
-        """The pool's offers in the order to buy, less those that an earlier one beats in every way."""
-        kept: list[Supply] = []
-        for lot in self.lots if pool.at_most != 0 else ():
-            offer = lot.sample.offer
-            if lot.pool is not pool or not offer or offer.unavailable:
+    def _group_offers(self, pool: NodePool) -> list[NodeGroup]:
+        """Returns the pool's offers in the order to buy, less those that an earlier one dominates."""
+        kept: list[NodeGroup] = []
+        for node_class in self.node_classes if pool.at_most != 0 else ():
+            offer = node_class.sample.offer
+            if node_class.pool is not pool or not offer or offer.unavailable:
                 continue
-            supply = Supply(lot, [lot.sample], lot.blocks, round(offer.price * MICRO))
+            group = NodeGroup(node_class, [node_class.sample], node_class.blocks, round(offer.price * MICRO))
             if slots := offer.reservation:
-                supply.reservation = (slots.id, slots.backend, slots.region, slots.zone, slots.instance_type)
-                supply.limit = slots.free
-            if supply.limit != 0 and not any(self._beats(other, supply) for other in kept):
-                kept.append(supply)
+                group.reservation = (slots.id, slots.backend, slots.region, slots.zone, slots.instance_type)
+                group.limit = slots.free
+            if group.limit != 0 and not any(self._dominates(other, group) for other in kept):
+                kept.append(group)
         return kept
 
-    def _beats(self, a: Supply, b: Supply) -> bool:
-        """Whether `a` can stand in for `b` in any plan: no job takes a larger fraction of it."""
+    def _dominates(self, a: NodeGroup, b: NodeGroup) -> bool:
+        """Returns whether `a` can stand in for `b` in any packing: no job takes a larger fraction of it."""
         if a.price > b.price or a.reservation not in (None, b.reservation):
             return False
-        mine, theirs = self._takers[a.lot], self._takers[b.lot]
+        mine, theirs = self._fits[a.node_class], self._fits[b.node_class]
         if len(mine) < len(theirs):
             return False
-        for taker, fit in theirs.items():
-            other = mine.get(taker)
+        for rank_key, fit in theirs.items():
+            other = mine.get(rank_key)
             if other is None or other.blocks * b.free > fit.blocks * a.free:
                 return False
-            if fit.choices and (other.choices != fit.choices or a.lot.shared_zone != b.lot.shared_zone):
+            if fit.choices and (other.choices != fit.choices or a.shared_zone != b.shared_zone):
                 return False
         return True
 
-    def _demands(self) -> Iterator[Demand]:
-        in_lot: dict[Lot, list[Supply]] = defaultdict(list)
-        for supply in self.supplies:
-            in_lot[supply.lot].append(supply)
-        demands: dict[Hashable, Demand] = {}
-        for need in self.needs:
-            job = need.job
+    def _group_jobs(self) -> Iterator[JobGroup]:
+        by_class: dict[NodeClass, list[NodeGroup]] = defaultdict(list)
+        for node_group in self.node_groups:
+            by_class[node_group.node_class].append(node_group)
+        job_groups: dict[Hashable, JobGroup] = {}
+        for job_class in self.job_classes:
+            job = job_class.job
             ranks = [
-                {s: fit for lot, fit in fits.items() for s in in_lot.get(lot, ()) if fit.blocks <= s.free}
-                for fits in need.fits
+                {
+                    group: fit
+                    for node_class, fit in fits.items()
+                    for group in by_class.get(node_class, ())
+                    if fit.blocks <= group.free
+                }
+                for fits in job_class.fits
             ]
             if not all(ranks):
                 continue
-            ties = (need.ports, job.volumes) if need.tied else None
+            ties = (job_class.ports, job.volumes) if job_class.tied else None
             terms = (job.priority, requested_gpus(job), job.nodes, job.reuse_only, ties)
             key = (terms, *(tuple(fits.items()) for fits in ranks))
-            if key not in demands:
-                demand = demands[key] = Demand(need, [])
+            if key not in job_groups:
+                job_group = job_groups[key] = JobGroup(job_class, [])
                 for fits in ranks:
-                    aux_resources = {s: fits.pop(s) for s in list(fits) if s.pool and job.reuse_only}
-                    demand.parts.append(Part(demand, job.nodes // len(ranks), fits, aux_resources))
-            demands[key].jobs += need.jobs
-        for demand in demands.values():
-            demand.jobs.sort(key=lambda job: name_order(job.name))
-            yield demand
+                    spare_fits = {
+                        group: fits.pop(group) for group in list(fits) if group.pool and job.reuse_only
+                    }
+                    job_group.rank_groups.append(
+                        RankGroup(job_group, job.nodes // len(ranks), fits, spare_fits)
+                    )
+            job_groups[key].jobs += job_class.jobs
+        for job_group in job_groups.values():
+            job_group.jobs.sort(key=lambda job: natural_key(job.name))
+            yield job_group

@@ -1,254 +1,276 @@
-"""The market as an integer program, whose size follows the kinds of jobs and machines, not their number.
+"""The reduced problem as an integer program, whose size follows its groups and not their members.
 
-Machines that jobs cut in the same way share a graph. Its nodes are counts of free blocks, and an arc takes
-one job's blocks, so a machine is one unit of flow and its path is its load. Multi-node jobs take machines
-before these enter a graph. Tied jobs need to know which machine is which; see `ties`.
+Nodes that jobs cut in the same way share a graph. Its vertices are counts of free blocks, and an arc takes
+one job's blocks, so a node is one unit of flow and its path is its load. Multi-node jobs take nodes before
+these enter a graph. Tied jobs need to know which node is which; see `ties`.
 """
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 
-from gpufleet.scheduler.limits import Limits
-from gpufleet.scheduler.milp.solver import Linear, Row, ones
-from gpufleet.scheduler.milp.ties import Ties, remainders
+from gpufleet.scheduler.limits import PurchaseLimits
+from gpufleet.scheduler.milp.solver import LinearSystem, Row, ones
+from gpufleet.scheduler.milp.ties import TiedModel, remainders
 from gpufleet.scheduler.packing import (
     COST,
     ON_NEW,
-    TURN,
+    RESERVATION_ORDER,
+    Assignment,
     Goal,
-    Machine,
-    Plan,
-    Seat,
-    job_worth,
+    PackedNode,
+    Packing,
+    fragmentation_weights,
+    job_weights,
     jobs_placed,
-    runs_worth,
 )
-from gpufleet.scheduler.reduction import Demand, Market, Part, Supply
+from gpufleet.scheduler.reduction import JobGroup, NodeGroup, RankGroup, ReducedProblem
 
 
-class _Graph:
-    def __init__(self, supply: Supply, sizes: dict[Part, int]) -> None:
-        self.supply = supply  # any of those that share it
+class _FlowGraph:
+    """The variables of one graph. `sizes` has the blocks that a rank of each group takes."""
+
+    def __init__(self, node_group: NodeGroup, sizes: dict[RankGroup, int]) -> None:
+        self.node_group = node_group  # any of those that share it
         self.sizes = sizes
-        self.machines = 0  # at most
+        self.max_flow = 0  # the most nodes that can enter it
         self.entries: dict[int, list[int]] = defaultdict(list)  # variables, by free blocks
         self.arcs: dict[tuple[int, int], int] = {}  # by free blocks before, and blocks taken
         self.exits: dict[int, int] = {}
-        self.seats: dict[Part, int] = {}
+        self.assignments: dict[RankGroup, int] = {}
 
-    def build(self, linear: Linear) -> None:
-        by_size: dict[int, list[Part]] = defaultdict(list)
-        for part, size in self.sizes.items():
-            by_size[size].append(part)
-            self.seats[part] = linear.variable(len(part.demand.jobs))
-        nodes = set(self.entries)
+    def build(self, linear: LinearSystem) -> None:
+        """Adds the arcs, the exits and their constraints. Call it once all entries are known."""
+        by_size: dict[int, list[RankGroup]] = defaultdict(list)
+        for rank_group, size in self.sizes.items():
+            by_size[size].append(rank_group)
+            self.assignments[rank_group] = linear.variable(len(rank_group.job_group.jobs))
+        vertices = set(self.entries)
         # Large jobs come first on every path, which leaves out most of the paths that give one load.
-        for size, parts in sorted(by_size.items(), reverse=True):
-            jobs = sum(len(part.demand.jobs) for part in parts)
-            starts = sorted(free for free in remainders(nodes, size, jobs - 1) if free >= size)
-            arcs = {(free, size): linear.variable(min(jobs, self.machines)) for free in starts}
-            linear.balance(ones(arcs.values()), ones(self.seats[part] for part in parts))
+        for size, rank_groups in sorted(by_size.items(), reverse=True):
+            jobs = sum(len(group.job_group.jobs) for group in rank_groups)
+            starts = sorted(free for free in remainders(vertices, size, jobs - 1) if free >= size)
+            arcs = {(free, size): linear.variable(min(jobs, self.max_flow)) for free in starts}
+            linear.balance(ones(arcs.values()), ones(self.assignments[group] for group in rank_groups))
             self.arcs |= arcs
-            nodes |= {free - size for free in starts}
-        for free in sorted(nodes):
-            self.exits[free] = linear.variable(self.machines)
+            vertices |= {free - size for free in starts}
+        for free in sorted(vertices):
+            self.exits[free] = linear.variable(self.max_flow)
             into = [self.arcs[free + size, size] for size in by_size if (free + size, size) in self.arcs]
             out = [self.arcs[free, size] for size in by_size if (free, size) in self.arcs]
             linear.balance(ones([*self.entries.get(free, ()), *into]), ones([*out, self.exits[free]]))
 
-    def write(self, seats: list[Seat], free: int, values: list[int]) -> None:
-        for size, part in sorted(((self.sizes[s.part], s.part) for s in seats), key=lambda pair: -pair[0]):
-            values[self.seats[part]] += 1
+    def write(self, assignments: list[Assignment], free: int, values: list[int]) -> None:
+        """Adds one node's path to `values`."""
+        for rank_group in sorted((a.rank_group for a in assignments), key=lambda group: -self.sizes[group]):
+            size = self.sizes[rank_group]
+            values[self.assignments[rank_group]] += 1
             values[self.arcs[free, size]] += 1
             free -= size
         values[self.exits[free]] += 1
 
-    def read(self, machines: list[Machine], values: list[int]) -> None:
-        """Follows each machine's path, using up `values`."""
-        waiting: dict[int, list[Seat]] = defaultdict(list)
-        for part, size in self.sizes.items():
-            waiting[size] += [Seat(part)] * values[self.seats[part]]
+    def read(self, nodes: list[PackedNode], values: list[int]) -> None:
+        """Gives each node the assignments on its path, using up `values`."""
+        waiting: dict[int, list[Assignment]] = defaultdict(list)
+        for rank_group, size in self.sizes.items():
+            waiting[size] += [Assignment(rank_group)] * values[self.assignments[rank_group]]
         sizes = sorted(waiting, reverse=True)
-        for machine in machines:
-            free = machine.free
+        for node in nodes:
+            free = node.free
             while size := next(
                 (s for s in sizes if (free, s) in self.arcs and values[self.arcs[free, s]]), 0
             ):
                 values[self.arcs[free, size]] -= 1
-                machine.seats.append(waiting[size].pop())
+                node.assignments.append(waiting[size].pop())
                 free -= size
 
 
-class Program:
-    def __init__(self, market: Market, limits: Limits, settled: Plan | None = None) -> None:
+class MilpModel:
+    """The integer program of a reduced problem. Building one that is too large raises ModelTooLarge."""
+
+    def __init__(self, reduced: ReducedProblem, limits: PurchaseLimits, fixed: Packing | None = None) -> None:
         self._limits = limits
-        self._linear = Linear()
+        self._linear = LinearSystem()
         self._objectives: dict[Goal, dict[int, float]] = defaultdict(dict)
-        self._ties = Ties(self._linear, market.volumes, settled)
-        self._used: dict[Supply, int] = {}
-        self._plain: dict[Supply, int] = {}  # machines with neither a tied job nor a multi-node one
-        self._picked: dict[Supply, int] = {}  # whether it is its cluster's offer
-        self._whole: dict[tuple[Part, Supply], int] = {}
-        self._placed: dict[Demand, int] = {}
-        self._in_fleet: dict[tuple[Demand, str], int] = {}
-        self._graph_of: dict[Supply, _Graph] = {}
-        self._graphs: dict[Hashable, _Graph] = {}
-        takers: dict[Supply, list[Part]] = defaultdict(list)
-        for part in (part for demand in market.demands for part in demand.parts):
-            for supply in part.fits:
-                takers[supply].append(part)
-        for supply in market.supplies:
-            self._add_supply(supply, takers[supply])
-        self._ties.finish()
+        self._tied = TiedModel(self._linear, reduced.volumes, fixed)
+        self._used: dict[NodeGroup, int] = {}
+        self._plain: dict[NodeGroup, int] = {}  # nodes with neither a tied job nor a multi-node one
+        self._picked: dict[NodeGroup, int] = {}  # whether it is its cluster's offer
+        self._whole: dict[tuple[RankGroup, NodeGroup], int] = {}
+        self._placed: dict[JobGroup, int] = {}
+        self._in_fleet: dict[tuple[JobGroup, str], int] = {}
+        self._graph_of: dict[NodeGroup, _FlowGraph] = {}
+        self._graphs: dict[Hashable, _FlowGraph] = {}
+        fitting: dict[NodeGroup, list[RankGroup]] = defaultdict(list)
+        for rank_group in reduced.rank_groups:
+            for node_group in rank_group.fits:
+                fitting[node_group].append(rank_group)
+        for node_group in reduced.node_groups:
+            self._add_node_group(node_group, fitting[node_group])
+        self._tied.finish()
         ranks = self._add_graphs()
-        for demand in market.demands:
-            self._add_demand(demand, ranks)
-        self._add_limits(market)
+        for job_group in reduced.job_groups:
+            self._add_job_group(job_group, ranks)
+        self._add_limits(reduced)
 
     @property
     def size(self) -> int:
+        """Returns the number of variables."""
         return len(self._linear.most)
 
     def minimize(
-        self, goal: Goal, reached: Mapping[Goal, int], start: Plan, nodes: int, same_purchases: bool
-    ) -> tuple[Plan | None, int | None, int]:
-        """A plan that keeps what was reached, a bound on the goal, and the nodes that it took."""
+        self, goal: Goal, reached: Mapping[Goal, int], start: Packing, max_nodes: int, same_purchases: bool
+    ) -> tuple[Packing | None, int | None, int]:
+        """Returns a packing that keeps `reached`, a bound on the goal, and the branch-and-bound nodes."""
         rows: list[Row] = [(self._objectives[g], -math.inf, most) for g, most in reached.items()]
         if goal.kind in ("gpus", "jobs"):
             # Jobs of lower priority cannot help, and the program is smaller without them.
-            rows.append((ones(v for d, v in self._placed.items() if d.priority < goal.priority), 0, 0))
+            lower = ones(v for group, v in self._placed.items() if group.priority < goal.priority)
+            rows.append((lower, 0, 0))
             start = [
-                Machine(m.supply, [seat for seat in m.seats if seat.part.demand.priority >= goal.priority])
-                for m in start
+                PackedNode(n.node_group, [a for a in n.assignments if a.job_group.priority >= goal.priority])
+                for n in start
             ]
         values = self._write(start)
         if same_purchases:
-            rows += [({v: 1}, values[v], values[v]) for supply, v in self._used.items() if supply.pool]
-        outcome = self._linear.minimize(self._objectives[goal], rows, values, nodes)
-        return self._read(outcome.values) if outcome.values else None, outcome.bound, outcome.nodes
+            rows += [({v: 1}, values[v], values[v]) for group, v in self._used.items() if group.pool]
+        result = self._linear.minimize(self._objectives[goal], rows, values, max_nodes)
+        return self._read(result.values) if result.values else None, result.bound, result.nodes
 
-    def _count(self, variable: int, worth: Mapping[Goal, int], sign: int = 1) -> None:
-        for goal, weight in worth.items():
+    def _add_weights(self, variable: int, weights: Mapping[Goal, int], sign: int = 1) -> None:
+        for goal, weight in weights.items():
             if weight:
                 self._objectives[goal][variable] = sign * weight
 
-    def _add_supply(self, supply: Supply, takers: list[Part]) -> None:
+    def _add_node_group(self, node_group: NodeGroup, fitting: list[RankGroup]) -> None:
         linear = self._linear
-        useful = sum(part.width * len(part.demand.jobs) for part in takers)
-        caps = [supply.limit, useful]
-        if supply.pool:
-            caps = [supply.limit, useful + self._limits.least[supply.fleet], self._limits.most[supply.fleet]]
+        useful = sum(group.width * len(group.job_group.jobs) for group in fitting)
+        caps = [node_group.limit, useful]
+        if node_group.pool:
+            fleet = node_group.fleet
+            caps = [node_group.limit, useful + self._limits.least[fleet], self._limits.most[fleet]]
         most = min(cap for cap in caps if cap is not None)
-        used = self._used[supply] = linear.variable(most)
-        self._count(used, {COST: supply.price, TURN: supply.turn, **runs_worth(supply, supply.free)})
+        used = self._used[node_group] = linear.variable(most)
+        self._add_weights(used, {COST: node_group.price, RESERVATION_ORDER: node_group.reservation_index})
+        self._add_weights(used, fragmentation_weights(node_group, node_group.free))
 
-        loose = [part for part in takers if not part.demand.need.tied]
-        sizes = {part: part.fits[supply].blocks for part in loose if part.demand.nodes == 1}
-        key = (supply.pool is None, supply.block, *sizes.items())
-        graph = self._graph_of[supply] = self._graphs.setdefault(key, _Graph(supply, sizes))
-        graph.machines += most
-        self._plain[supply] = linear.variable(most)
-        graph.entries[supply.free].append(self._plain[supply])
-        uses = [self._plain[supply]]
-        for part in (part for part in loose if part.demand.nodes > 1):
-            self._whole[part, supply] = linear.variable(most)
-            uses.append(self._whole[part, supply])
-        for single in self._ties.add(supply, [part for part in takers if part.demand.need.tied], most):
-            for free, variable in single.left.items():
+        untied = [group for group in fitting if not group.job_class.tied]
+        sizes = {group: group.fits[node_group].blocks for group in untied if group.job_group.nodes == 1}
+        key = (node_group.pool is None, node_group.block, *sizes.items())
+        graph = self._graph_of[node_group] = self._graphs.setdefault(key, _FlowGraph(node_group, sizes))
+        graph.max_flow += most
+        self._plain[node_group] = linear.variable(most)
+        graph.entries[node_group.free].append(self._plain[node_group])
+        uses = [self._plain[node_group]]
+        for rank_group in (group for group in untied if group.job_group.nodes > 1):
+            self._whole[rank_group, node_group] = linear.variable(most)
+            uses.append(self._whole[rank_group, node_group])
+        tied = [group for group in fitting if group.job_class.tied]
+        for tied_node in self._tied.add(node_group, tied, most):
+            for free, variable in tied_node.left.items():
                 graph.entries[free].append(variable)
                 uses.append(variable)
         linear.balance({used: 1}, ones(uses))
 
-    def _add_graphs(self) -> dict[Part, list[tuple[Supply, int]]]:
-        """Returns the variables that count each part's ranks, and where."""
-        ranks: dict[Part, list[tuple[Supply, int]]] = defaultdict(list)
+    def _add_graphs(self) -> dict[RankGroup, list[tuple[NodeGroup, int]]]:
+        """Returns the variables that count each rank group's ranks, and where."""
+        ranks: dict[RankGroup, list[tuple[NodeGroup, int]]] = defaultdict(list)
         for graph in self._graphs.values():
             graph.build(self._linear)
             for free, variable in graph.exits.items():
-                self._count(variable, runs_worth(graph.supply, free), -1)
-            for part, variable in graph.seats.items():
-                ranks[part].append((graph.supply, variable))
-        for (part, supply), variable in (*self._whole.items(), *self._ties.ranks()):
-            ranks[part].append((supply, variable))
+                self._add_weights(variable, fragmentation_weights(graph.node_group, free), -1)
+            for rank_group, variable in graph.assignments.items():
+                ranks[rank_group].append((graph.node_group, variable))
+        for (rank_group, node_group), variable in (*self._whole.items(), *self._tied.ranks()):
+            ranks[rank_group].append((node_group, variable))
         return ranks
 
-    def _add_demand(self, demand: Demand, ranks: Mapping[Part, list[tuple[Supply, int]]]) -> None:
+    def _add_job_group(
+        self, job_group: JobGroup, ranks: Mapping[RankGroup, list[tuple[NodeGroup, int]]]
+    ) -> None:
         linear = self._linear
-        placed = self._placed[demand] = linear.variable(len(demand.jobs))
-        self._count(placed, job_worth(demand))
-        places = [place for part in demand.parts for place in ranks[part]]
-        self._objectives[ON_NEW] |= ones(variable for supply, variable in places if supply.pool)
-        if demand.nodes == 1:
-            linear.balance({placed: 1}, ones(variable for _, variable in places))
+        placed = self._placed[job_group] = linear.variable(len(job_group.jobs))
+        self._add_weights(placed, job_weights(job_group))
+        counters = [counter for group in job_group.rank_groups for counter in ranks[group]]
+        self._objectives[ON_NEW] |= ones(variable for group, variable in counters if group.pool)
+        if job_group.nodes == 1:
+            linear.balance({placed: 1}, ones(variable for _, variable in counters))
             return
-        fleets = dict.fromkeys(supply.fleet for supply, _ in places)
+        fleets = dict.fromkeys(group.fleet for group, _ in counters)
         for fleet in fleets:
-            here = self._in_fleet[demand, fleet] = linear.variable(len(demand.jobs))
-            for part in demand.parts:
-                linear.balance({here: part.width}, ones(v for s, v in ranks[part] if s.fleet == fleet))
-        linear.balance({placed: 1}, ones(self._in_fleet[demand, fleet] for fleet in fleets))
+            here = self._in_fleet[job_group, fleet] = linear.variable(len(job_group.jobs))
+            for rank_group in job_group.rank_groups:
+                linear.balance(
+                    {here: rank_group.width},
+                    ones(v for group, v in ranks[rank_group] if group.fleet == fleet),
+                )
+        linear.balance({placed: 1}, ones(self._in_fleet[job_group, fleet] for fleet in fleets))
 
-    def _add_limits(self, market: Market) -> None:
+    def _add_limits(self, reduced: ReducedProblem) -> None:
         linear, limits = self._linear, self._limits
-        reserved: dict[Hashable, list[Supply]] = defaultdict(list)
-        for pool in market.pools:
-            offers, most = market.offers[pool.fleet], limits.most[pool.fleet]
-            bought = ones(self._used[supply] for supply in offers)
+        reserved: dict[Hashable, list[NodeGroup]] = defaultdict(list)
+        for pool in reduced.pools:
+            offers, most = reduced.offer_groups[pool.fleet], limits.most[pool.fleet]
+            bought = ones(self._used[group] for group in offers)
             linear.limit(bought, limits.least[pool.fleet], math.inf if most is None else most)
-            for supply in offers:
-                reserved[supply.reservation].append(supply)
+            for node_group in offers:
+                reserved[node_group.reservation].append(node_group)
                 if pool.cluster:
-                    used, picked = self._used[supply], linear.variable(1)
+                    used, picked = self._used[node_group], linear.variable(1)
                     linear.limit({used: 1, picked: -max(1, linear.most[used])}, most=0)
-                    self._picked[supply] = picked
+                    self._picked[node_group] = picked
             if pool.cluster:
-                linear.limit(ones(self._picked[supply] for supply in offers), most=1)
+                linear.limit(ones(self._picked[group] for group in offers), most=1)
         for offers in reserved.values():
-            if slots := [supply.limit for supply in offers if supply.limit is not None]:
-                linear.limit(ones(self._used[supply] for supply in offers), most=min(slots))
+            if slots := [group.limit for group in offers if group.limit is not None]:
+                linear.limit(ones(self._used[group] for group in offers), most=min(slots))
         if limits.budget is not None:
             linear.limit(self._objectives[COST], most=limits.budget)
 
-    def _write(self, plan: Plan) -> list[int]:
+    def _write(self, packing: Packing) -> list[int]:
+        """Returns the values of the variables that stand for the packing."""
         values = [0] * self.size
-        singles = self._ties.write(plan, values)
-        for demand, count in jobs_placed(plan).items():
-            values[self._placed[demand]] = count
-        in_fleet: Counter[tuple[Demand, str]] = Counter()
-        for machine in plan:
-            supply, seats = machine.supply, machine.seats
-            values[self._used[supply]] += 1
-            if supply in self._picked:
-                values[self._picked[supply]] = 1
-            in_fleet.update((seat.part.demand, supply.fleet) for seat in seats if seat.part.demand.nodes > 1)
-            loose = [seat for seat in seats if not seat.part.demand.need.tied]
-            if loose and loose[0].part.demand.nodes > 1:
-                values[self._whole[loose[0].part, supply]] += 1
+        left_by_tied = self._tied.write(packing, values)
+        for job_group, count in jobs_placed(packing).items():
+            values[self._placed[job_group]] = count
+        in_fleet: Counter[tuple[JobGroup, str]] = Counter()
+        for node in packing:
+            node_group, assignments = node.node_group, node.assignments
+            values[self._used[node_group]] += 1
+            if node_group in self._picked:
+                values[self._picked[node_group]] = 1
+            in_fleet.update((a.job_group, node_group.fleet) for a in assignments if a.job_group.nodes > 1)
+            untied = [a for a in assignments if not a.job_class.tied]
+            if untied and untied[0].job_group.nodes > 1:
+                values[self._whole[untied[0].rank_group, node_group]] += 1
                 continue
-            values[self._plain[supply]] += machine not in singles
-            self._graph_of[supply].write(loose, singles.get(machine, supply.free), values)
-        for (demand, fleet), count in in_fleet.items():
-            values[self._in_fleet[demand, fleet]] = count // demand.nodes
+            values[self._plain[node_group]] += node not in left_by_tied
+            self._graph_of[node_group].write(untied, left_by_tied.get(node, node_group.free), values)
+        for (job_group, fleet), count in in_fleet.items():
+            values[self._in_fleet[job_group, fleet]] = count // job_group.nodes
         return values
 
-    def _read(self, values: list[int]) -> Plan:
-        plan = list(self._ties.read(values))
-        plan += [Machine(supply) for supply, count in self._plain.items() for _ in range(values[count])]
-        entering: dict[_Graph, list[Machine]] = defaultdict(list)
-        for machine in plan:
-            entering[self._graph_of[machine.supply]].append(machine)
-        for graph, machines in entering.items():
-            graph.read(machines, values)
-        for (part, supply), count in self._whole.items():
-            plan += [Machine(supply, [Seat(part)]) for _ in range(values[count])]
-        return list(self._without_spares(plan))
+    def _read(self, values: list[int]) -> Packing:
+        """Returns the packing that the values stand for."""
+        packing = list(self._tied.read(values))
+        packing += [PackedNode(group) for group, count in self._plain.items() for _ in range(values[count])]
+        entering: dict[_FlowGraph, list[PackedNode]] = defaultdict(list)
+        for node in packing:
+            entering[self._graph_of[node.node_group]].append(node)
+        for graph, nodes in entering.items():
+            graph.read(nodes, values)
+        for (rank_group, node_group), count in self._whole.items():
+            packing += [PackedNode(node_group, [Assignment(rank_group)]) for _ in range(values[count])]
+        return list(self._without_spares(packing))
 
-    def _without_spares(self, plan: Plan) -> Iterator[Machine]:
-        """Keeps an empty machine only if its pool's minimum needs it."""
+    def _without_spares(self, packing: Packing) -> Iterator[PackedNode]:
+        """Yields the nodes, but an empty one only if its pool's minimum needs it."""
         missing = Counter(self._limits.least)
-        for machine in sorted(plan, key=lambda m: (not m.seats, m.supply.turn, m.supply.price)):
-            supply = machine.supply
-            if machine.seats or (supply.pool and missing[supply.fleet] > 0):
-                missing[supply.fleet] -= supply.pool is not None
-                yield machine
+        ordered = sorted(
+            packing, key=lambda n: (not n.assignments, n.node_group.reservation_index, n.node_group.price)
+        )
+        for node in ordered:
+            node_group = node.node_group
+            if node.assignments or (node_group.pool and missing[node_group.fleet] > 0):
+                missing[node_group.fleet] -= node_group.pool is not None
+                yield node

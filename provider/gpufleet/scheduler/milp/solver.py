@@ -1,4 +1,4 @@
-"""An integer program, and the only place that knows HiGHS."""
+"""Solves an integer program. It is the only module that knows HiGHS."""
 
 import math
 import threading
@@ -9,7 +9,7 @@ from itertools import accumulate
 Terms = Mapping[int, float]  # coefficients by variable
 Row = tuple[Terms, float, float]  # with its least and most
 
-MOST_VARIABLES = 50_000  # HiGHS has no limit on the work of its first node but the size of the program
+MAX_VARIABLES = 50_000  # HiGHS has no limit on the work of its first node but the size of the program
 
 _OPTIONS = {
     "output_flag": False,
@@ -20,22 +20,25 @@ _OPTIONS = {
 _LOCK = threading.Lock()  # HiGHS keeps its task scheduler outside the solver object
 
 
-class TooLarge(Exception):
-    pass
+class ModelTooLarge(Exception):
+    """The model would have more variables than the solver may be given."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SolverResult:
+    """The best values found, the lower bound that was proved, and the branch-and-bound nodes used."""
+
     values: list[int] | None
     bound: int | None
     nodes: int
 
 
 def ones(variables: Iterable[int], coefficient: float = 1) -> dict[int, float]:
+    """Returns the terms that give each variable the same coefficient."""
     return dict.fromkeys(variables, coefficient)
 
 
-class Linear:
+class LinearSystem:
     """Whole-number variables from zero up, and linear limits on them."""
 
     def __init__(self) -> None:
@@ -43,20 +46,27 @@ class Linear:
         self._rows: list[Row] = []
 
     def variable(self, most: int) -> int:
-        if len(self.most) >= MOST_VARIABLES:
-            raise TooLarge
+        """Adds a variable from 0 to `most`, and returns its number."""
+        if len(self.most) >= MAX_VARIABLES:
+            raise ModelTooLarge
         self.most.append(most)
         return len(self.most) - 1
 
     def limit(self, terms: Terms, least: float = -math.inf, most: float = math.inf) -> None:
+        """Requires the sum of the terms to be from `least` to `most`."""
         self._rows.append((terms, least, most))
 
     def balance(self, left: Terms, right: Terms) -> None:
-        """The two sums, which share no variable, are equal."""
+        """Requires the two sums, which share no variable, to be equal."""
         self.limit({**left, **{variable: -weight for variable, weight in right.items()}}, 0, 0)
 
-    def minimize(self, objective: Terms, extra: Sequence[Row], start: Sequence[int], nodes: int) -> Outcome:
-        """The objective's coefficients are whole numbers. `start` is a solution to improve on."""
+    def minimize(
+        self, objective: Terms, extra: Sequence[Row], start: Sequence[int], max_nodes: int
+    ) -> SolverResult:
+        """Minimizes the objective, whose coefficients are whole numbers, under the `extra` rows too.
+
+        `start` is a solution to improve on.
+        """
         import highspy
 
         rows = [*self._rows, *extra]
@@ -74,7 +84,7 @@ class Linear:
         first.col_value = list(start)
         with _LOCK:
             solver = highspy.Highs()
-            for option, value in {**_OPTIONS, "mip_max_nodes": nodes}.items():
+            for option, value in {**_OPTIONS, "mip_max_nodes": max_nodes}.items():
                 solver.setOptionValue(option, value)
             solver.passModel(model)
             solver.setSolution(first)
@@ -82,10 +92,10 @@ class Linear:
             info, values = solver.getInfo(), solver.getSolution().col_value
             closed = solver.getModelStatus() == highspy.HighsModelStatus.kOptimal
         if info.primal_solution_status != highspy.SolutionStatus.kSolutionStatusFeasible:
-            return Outcome(None, None, nodes)
+            return SolverResult(None, None, max_nodes)
         whole = [round(value) for value in values]
         if closed:
             bound = round(sum(weight * whole[variable] for variable, weight in objective.items()))
         else:
             bound = math.ceil(info.mip_dual_bound - 1e-3) if math.isfinite(info.mip_dual_bound) else None
-        return Outcome(whole, bound, max(0, info.mip_node_count))
+        return SolverResult(whole, bound, max(0, info.mip_node_count))
