@@ -136,7 +136,7 @@ def _requirements(gpu: str | None) -> Requirements:
         raise typer.BadParameter(
             "; ".join(map(str, diagnostics_of(failure))), param_hint="--gpu"
         ) from failure
-    for note in resources.advice():
+    for note in resources.gpu_warnings():
         typer.echo(f"warning: --gpu {note.text}", err=True)
     return replace(requirements_of(resources), cpus=Span(), memory_mib=Span())
 
