@@ -11,10 +11,10 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.runs import JobPlan
 from gpufleet.views import outputs
 from pulumi_gpufleet.summary import summary
+from pulumi_gpufleet.wiring.context import set_up
 from pulumi_gpufleet.wiring.register_fleets import Capacity, provide
 from pulumi_gpufleet.wiring.registration import group, in_background
 from pulumi_gpufleet.wiring.secret_env import with_env_secrets_named
-from pulumi_gpufleet.wiring.setup import set_up
 
 Section = Mapping[str, Any]
 

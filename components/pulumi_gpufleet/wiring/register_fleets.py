@@ -25,8 +25,8 @@ from gpufleet.resources.launch import Launch, LaunchArgs, LaunchResult
 from gpufleet.resources.offers import Offers, OffersArgs
 from gpufleet.resources.placement_group import PlacementGroup, PlacementGroupArgs
 from gpufleet.resources.support.session import login_only
+from pulumi_gpufleet.wiring.context import Setup, stack_tag
 from pulumi_gpufleet.wiring.registration import decided, result_of, under
-from pulumi_gpufleet.wiring.setup import Setup, stack_tag
 
 # The parent of a fleet's resources, given its component's kind and its name.
 Parents = Callable[[str, str], pulumi.Resource]

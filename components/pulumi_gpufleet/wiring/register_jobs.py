@@ -23,9 +23,9 @@ from gpufleet.resources.support.session import login_only
 from gpufleet.resources.support.shim_access import handle_of, keys_for
 from gpufleet.resources.volume import Volume, VolumeArgs
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachment, VolumeAttachmentArgs
+from pulumi_gpufleet.wiring.context import Setup, stack_tag
 from pulumi_gpufleet.wiring.register_fleets import Capacity
 from pulumi_gpufleet.wiring.registration import decided, result_of, under
-from pulumi_gpufleet.wiring.setup import Setup, stack_tag
 
 
 @dataclass
