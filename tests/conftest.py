@@ -1,6 +1,7 @@
 """What every test gets: no way out to a real cloud, seeded property tests, and skips that CI refuses."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,6 +25,13 @@ os.environ.update(
     PULUMI_SKIP_UPDATE_CHECK="true",
     PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION="true",
 )
+
+# A shell's background job ignores SIGINT and SIGQUIT, and `nohup` ignores SIGHUP. Child processes inherit
+# that, and a blocked signal too, but not a handler. So with handlers they start as they do in a terminal.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else lambda *_: None)
+signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
 def pytest_runtest_setup(item):
