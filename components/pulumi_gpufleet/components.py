@@ -10,10 +10,10 @@ import pulumi
 from gpufleet.errors import GpufleetError
 from gpufleet.model.runs import JobPlan
 from gpufleet.views import outputs
-from pulumi_gpufleet.summary import summary
-from pulumi_gpufleet.wiring.context import set_up
-from pulumi_gpufleet.wiring.register_fleets import Capacity, provide
-from pulumi_gpufleet.wiring.registration import group, in_background
+from pulumi_gpufleet.summary import format_summary
+from pulumi_gpufleet.wiring.context import build_context
+from pulumi_gpufleet.wiring.register_fleets import RegisteredFleets, register_fleets
+from pulumi_gpufleet.wiring.registration import register_component, run_in_background
 from pulumi_gpufleet.wiring.secret_env import with_env_secrets_named
 
 Section = Mapping[str, Any]
@@ -39,65 +39,76 @@ class Deployment(pulumi.ComponentResource):
         base_dir: Path | str = ".",
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        """`config` has the stack file's keys without `gpufleet:`, such as `backends`, `fleets` and `jobs`."""
+        """Deploys `config`.
+
+        It has the stack file's keys without `gpufleet:`, such as `backends`, `fleets` and `jobs`.
+        """
         super().__init__("gpufleet:index:Deployment", name, opts=opts)
-        deployed = in_background(self._deploy(name, config, Path(base_dir).absolute()), self)
-        _publish(self, deployed, "hourly_cost", "fleets", "volumes", "jobs")
+        deployed = run_in_background(self._deploy(name, config, Path(base_dir).absolute()), self)
+        _set_outputs(self, deployed, "hourly_cost", "fleets", "volumes", "jobs")
 
     async def _deploy(self, name: str, config: Section, base_dir: Path) -> dict[str, Any]:
-        setup = await set_up(self, name, await with_env_secrets_named(config), base_dir)
-        capacity = await provide(setup, lambda kind, fleet: group(kind, setup.child(fleet), self))
-        wants, job_plan, volumes = setup.wants, JobPlan(), {}
+        context = await build_context(self, name, await with_env_secrets_named(config), base_dir)
+        registered = await register_fleets(
+            context, lambda kind, fleet: register_component(kind, context.child_name(fleet), self)
+        )
+        desired, job_plan, volumes = context.desired, JobPlan(), {}
         if (
-            wants.jobs
-            or wants.volumes
-            or wants.host_fleets
-            or any(fleet.shim for fleet in wants.cloud_fleets)
+            desired.jobs
+            or desired.volumes
+            or desired.host_fleets
+            or any(fleet.shim for fleet in desired.cloud_fleets)
         ):
-            from pulumi_gpufleet.wiring.register_jobs import schedule
+            from pulumi_gpufleet.wiring.register_jobs import register_jobs
 
-            done = await schedule(setup, group("Scheduler", name, self), [capacity], capacity.decision)
-            job_plan = done.job_plan
-            volumes = outputs.volume_outputs(wants.volumes, done.disks, job_plan, done.devices)
+            jobs = await register_jobs(
+                context, register_component("Scheduler", name, self), [registered], registered.plan
+            )
+            job_plan = jobs.job_plan
+            volumes = outputs.volume_outputs(desired.volumes, jobs.disks, job_plan, jobs.devices)
         result = {
-            "hourly_cost": outputs.hourly_cost(capacity.nodes),
-            "fleets": outputs.fleet_outputs(setup.envs, capacity.nodes, job_plan),
+            "hourly_cost": outputs.hourly_cost(registered.nodes),
+            "fleets": outputs.fleet_outputs(context.envs, registered.nodes, job_plan),
             "volumes": volumes,
             "jobs": outputs.job_outputs(job_plan),
         }
-        pulumi.log.info(summary(result, capacity.nodes, [*capacity.decision.notes, *job_plan.notes]), self)
+        notes = [*registered.plan.notes, *job_plan.notes]
+        pulumi.log.info(format_summary(result, registered.nodes, notes), self)
         return result
 
 
 class _OneFleet(pulumi.ComponentResource):
+    """A component with one fleet and no jobs: the base of Fleet and ShimDeploy."""
+
     nodes: pulumi.Output[list[dict[str, Any]]]
     hourly_cost: pulumi.Output[float]
 
     def __init__(self, kind: str, name: str, config: Section, opts: pulumi.ResourceOptions | None) -> None:
         super().__init__(f"gpufleet:index:{kind}", name, opts=opts)
         self._config = config
-        self._capacity = in_background(self._provide(kind, name), self)
-        _publish(self, in_background(self._report(name), self), "nodes", "hourly_cost")
+        self._registration = run_in_background(self._register(kind, name), self)
+        _set_outputs(self, run_in_background(self._summarize(name), self), "nodes", "hourly_cost")
 
-    async def _provide(self, kind: str, name: str) -> Capacity:
-        setup = await set_up(self, name, self._config, Path.cwd())
-        if bool(setup.wants.cloud_fleets) != (kind == "Fleet"):
+    async def _register(self, kind: str, name: str) -> RegisteredFleets:
+        context = await build_context(self, name, self._config, Path.cwd())
+        if bool(context.desired.cloud_fleets) != (kind == "Fleet"):
             raise GpufleetError(
                 f"{name}: a Fleet has `nodes`, and a ShimDeploy has `ssh_config` or `local: true`."
             )
-        setup = replace(setup, wants=replace(setup.wants, jobs_elsewhere=True))
-        return await provide(setup, lambda _kind, _fleet: self)
+        context = replace(context, desired=replace(context.desired, jobs_elsewhere=True))
+        return await register_fleets(context, lambda _kind, _fleet: self)
 
-    async def _provided(self) -> Capacity:
-        capacity = await self._capacity.future()
-        assert capacity
-        return capacity
+    async def _registered_fleets(self) -> RegisteredFleets:
+        registered = await self._registration.future()
+        assert registered
+        return registered
 
-    async def _report(self, name: str) -> dict[str, Any]:
-        capacity = await self._provided()
-        fleets = outputs.fleet_outputs([name], capacity.nodes, JobPlan())
-        result = {"hourly_cost": outputs.hourly_cost(capacity.nodes), "fleets": fleets}
-        pulumi.log.info(summary(result, capacity.nodes, capacity.decision.notes), self)
+    async def _summarize(self, name: str) -> dict[str, Any]:
+        """Prints the plan, and returns the component's outputs."""
+        registered = await self._registered_fleets()
+        fleets = outputs.fleet_outputs([name], registered.nodes, JobPlan())
+        result = {"hourly_cost": outputs.hourly_cost(registered.nodes), "fleets": fleets}
+        pulumi.log.info(format_summary(result, registered.nodes, registered.plan.notes), self)
         return {**result, **fleets[name]}
 
 
@@ -164,20 +175,27 @@ class Scheduler(pulumi.ComponentResource):
         for fleet in fleets:
             for key in ("backends", "fleets", "secrets"):
                 config[key] = {**(fleet._config.get(key) or {}), **config.get(key, {})}
-        _publish(self, in_background(self._schedule(name, config, fleets), self), "jobs")
+        _set_outputs(self, run_in_background(self._schedule(name, config, fleets), self), "jobs")
 
     async def _schedule(self, name: str, config: Section, fleets: Sequence[_OneFleet]) -> dict[str, Any]:
-        from pulumi_gpufleet.wiring.register_jobs import schedule
+        from pulumi_gpufleet.wiring.register_jobs import register_jobs
 
-        setup = await set_up(self, name, await with_env_secrets_named(config), Path.cwd(), buys=False)
-        done = await schedule(setup, self, [await fleet._provided() for fleet in fleets], None)
-        result = {"jobs": outputs.job_outputs(done.job_plan)}
-        pulumi.log.info(summary(result, [], done.job_plan.notes), self)
+        config = await with_env_secrets_named(config)
+        context = await build_context(self, name, config, Path.cwd(), buys=False)
+        registered = [await fleet._registered_fleets() for fleet in fleets]
+        jobs = await register_jobs(context, self, registered, None)
+        result = {"jobs": outputs.job_outputs(jobs.job_plan)}
+        pulumi.log.info(format_summary(result, [], jobs.job_plan.notes), self)
         return result
 
 
-def _publish(component: pulumi.ComponentResource, values: pulumi.Output[dict[str, Any]], *keys: str) -> None:
-    # They are not registered as its outputs too, which would store a large fleet's twice.
+def _set_outputs(
+    component: pulumi.ComponentResource, values: pulumi.Output[dict[str, Any]], *keys: str
+) -> None:
+    """Sets an attribute of the component for each key.
+
+    They are not registered as its outputs too, which would store a large fleet's twice.
+    """
     for key in keys:
         setattr(component, key, values[key])
     component.register_outputs({})

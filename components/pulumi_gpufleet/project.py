@@ -1,4 +1,4 @@
-"""The Pulumi project that a folder lies in, and how its stacks are named in a cloud."""
+"""Finds the Pulumi project that a folder lies in, and names its stacks in a cloud."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ import yaml
 
 
 def find_project(start: Path) -> tuple[Path, dict[str, Any]]:
-    """The folder of the nearest Pulumi.yaml, and its keys; with none, `start` and no keys."""
+    """Returns the folder of the nearest Pulumi.yaml, and its keys; with none, `start` and no keys."""
     for folder in (start, *start.parents):
         for file in (folder / "Pulumi.yaml", folder / "Pulumi.yml"):
             if file.exists():
@@ -17,5 +17,5 @@ def find_project(start: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def stack_label(project: str, stack: str) -> str:
-    """In the characters that every cloud takes in a tag."""
+    """Returns the stack's name in the characters that every cloud takes in a tag."""
     return re.sub(r"[^a-z0-9_-]", "-", f"{project}-{stack}".lower())[:63]

@@ -15,7 +15,7 @@ from pulumi_gpufleet.project import find_project
 
 
 def from_config() -> Deployment:
-    """Deploy what the stack's `gpufleet:` keys describe, and export the outputs."""
+    """Deploys what the stack's `gpufleet:` keys describe, and exports the outputs."""
     settings, folder = _settings(), _stack_file_folder()
     for suffix in ("yaml", "yml"):
         _mark_secure_env(settings, folder / f"Pulumi.{pulumi.get_stack()}.{suffix}")
@@ -26,6 +26,7 @@ def from_config() -> Deployment:
 
 
 def _settings() -> dict[str, Any]:
+    """Returns the stack's `gpufleet:` keys, without that prefix."""
     present = [key.removeprefix(PREFIX) for key in pulumi.runtime.get_config_env() if key.startswith(PREFIX)]
     settings = {}
     for key in sorted({*StackKeys.model_fields, *present}):
@@ -38,7 +39,10 @@ def _settings() -> dict[str, Any]:
 
 
 def _mark_secure_env(settings: dict[str, Any], stack_file: Path) -> None:
-    """Pulumi says only that a whole key has a secret in it. The stack file says which value that is."""
+    """Turns each `env` value that the stack file has as `secure` into a secret Output.
+
+    Pulumi says only that a whole key has a secret in it. The stack file says which value that is.
+    """
     sections = [key for key in ("fleets", "jobs") if pulumi.runtime.is_config_secret(PREFIX + key)]
     if not (sections and stack_file.exists()):
         return
@@ -52,11 +56,17 @@ def _mark_secure_env(settings: dict[str, Any], stack_file: Path) -> None:
 
 
 def _as_map(value: Any) -> dict[str, Any]:
-    """Values of the wrong shape are reported later, with all the other faults."""
+    """Returns `value` if it is a map, or else an empty one.
+
+    Values of the wrong shape are reported later, with all the other diagnostics.
+    """
     return value if isinstance(value, dict) else {}
 
 
 def _stack_file_folder() -> Path:
-    """The program runs in the project's `main` folder, and older engines don't say where the project is."""
+    """Returns the folder that holds the project's stack files.
+
+    The program runs in the project's `main` folder, and older engines don't say where the project is.
+    """
     folder, keys = find_project(Path(pulumi.runtime.get_root_directory() or Path.cwd()))
     return folder / str(keys.get("stackConfigDir", ""))

@@ -17,7 +17,7 @@ from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.desired import DesiredState
 from gpufleet.model.nodes import Node
 from gpufleet.views.status import DeployedFleets
-from pulumi_gpufleet.cli.support.destinations import Target
+from pulumi_gpufleet.cli.support.destinations import Destination
 from pulumi_gpufleet.cli.support.ssh_files import config_file
 from tests.rigs.containers import Podman
 from tests.rigs.engine import Project
@@ -80,6 +80,7 @@ def lab(tmp_path_factory):
 
 @contextmanager
 def running(project, *args):
+    """Runs a command that goes on until Ctrl-C, and checks that it then ends."""
     command = [Path(sys.executable).with_name("gpufleet"), *args]
     with subprocess.Popen(
         command, cwd=project.root, env=project.env, stdout=subprocess.PIPE, text=True
@@ -88,6 +89,10 @@ def running(project, *args):
             yield run
         finally:
             run.send_signal(signal.SIGINT)
+            try:
+                run.wait(timeout=10)
+            finally:
+                run.kill()
     assert run.returncode == 130
 
 
@@ -209,13 +214,13 @@ def test_watch_goes_on_past_a_dead_host_and_shows_a_broken_gpu(lab):
 def test_a_node_that_no_deploy_reached_is_pinned_at_first_contact(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     with SshHost(tmp_path / "bare") as host:
-        estate = DeployedFleets(
+        fleets = DeployedFleets(
             "gpufleet", "0123456789ab", DesiredState(), CapacityPlan(), keyring=host.keyring
         )
-        target = Target(estate, Node("bare-0", "bare", bare=True, route=host.route))
+        destination = Destination(fleets, Node("bare-0", "bare", bare=True, route=host.route))
 
         def enter():
-            return subprocess.run(["ssh", "-F", config_file(target), "bare-0", "true"]).returncode
+            return subprocess.run(["ssh", "-F", config_file(destination), "bare-0", "true"]).returncode
 
         assert enter() == 0
         assert "first contact with bare-0" in capsys.readouterr().err

@@ -1,9 +1,11 @@
-"""The `gpufleet` command. Each subcommand is the function `command` of the module with its name."""
+"""The `gpufleet` command. Each subcommand is the function `command` of the module with its name.
+
+Its docstring is its help. What subcommands share is in `support/`.
+"""
 
 import atexit
 import gc
 import importlib
-import importlib.util
 import io
 import os
 import sys
@@ -20,8 +22,8 @@ COMMANDS = (
 )  # fmt: skip
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
         print(f"gpufleet {version('pulumi-gpufleet')}")
@@ -40,6 +42,7 @@ def _root(
 
 
 def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
+    """Returns the application with these subcommands, importing only their modules."""
     # Help is plain text: rich would take the brackets in examples for markup, and is slow to import.
     app = typer.Typer(
         add_completion=False,
@@ -50,15 +53,15 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     )
     app.callback()(_root)
     for name in names:
-        path = f"{__name__}.{name.replace('-', '_')}"
-        if importlib.util.find_spec(path):
-            module = importlib.import_module(path)
-            app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+        app.command(name)(importlib.import_module(f"{__name__}.{name.replace('-', '_')}").command)
     return app
 
 
-def _tune_for_a_short_run() -> None:
-    """Nearly all that these commands make lives until the exit, so collecting garbage only costs time."""
+def _tune_for_a_short_command() -> None:
+    """Turns off garbage collection and other costs of starting that a short command gains nothing from.
+
+    Nearly all that these commands make lives until the exit, so collecting only costs time.
+    """
     gc.disable()
     atexit.register(gc.freeze)  # the interpreter collects once more as it ends
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # highspy loads numpy, whose threads spin unused
@@ -66,10 +69,10 @@ def _tune_for_a_short_run() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Always ends in SystemExit: 0, 1 for a fault, or 2 for wrong usage."""
+    """Runs a command, and always ends in SystemExit: 0, 1 for an error, or 2 for wrong usage."""
     args = list(sys.argv[1:] if argv is None else argv)
     if argv is None and args[:1] in (["offers"], ["plan"], ["validate"]):
-        _tune_for_a_short_run()
+        _tune_for_a_short_command()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' text, in a locale that lacks it
     # Only the invoked command is imported, to start quickly.

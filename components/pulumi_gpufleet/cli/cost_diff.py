@@ -1,6 +1,6 @@
-"""`gpufleet cost-diff`.
+"""`gpufleet cost-diff` turns a preview into Markdown, with the change in hourly cost.
 
-A preview's JSON has no future outputs, but it has what Offers and Schedule decided, among their inputs.
+A preview's JSON has no future outputs, but it has the plans of Offers and Schedule, among their inputs.
 """
 
 import json
@@ -19,23 +19,23 @@ from gpufleet.model.runs import JobPlan, Run
 from gpufleet.text import dollars
 from gpufleet.views.outputs import hourly_cost
 from pulumi_gpufleet.cli.support.options import AsJson
-from pulumi_gpufleet.summary import hardware, printable
+from pulumi_gpufleet.tables import format_hardware, printable
 
 T = TypeVar("T")
 Step = Mapping[str, Any]
 Row = dict[str, Any]
 
-HOW = "Make it with: pulumi preview --json --show-sames"
-MOST_BYTES = 512 << 20
+_ADVICE = "Make it with: pulumi preview --json --show-sames"
+MAX_BYTES = 512 << 20
 # These keep a comment well under GitHub's 65,536 characters.
-MOST_ROWS, WIDEST_CELL, MOST_TEXT = 40, 160, 8000
-OURS = "pulumi-python:dynamic/gpufleet:"
-CHANGING = ("create", "update", "replace", "delete")
+MAX_ROWS, MAX_CELL_WIDTH, MAX_TEXT = 40, 160, 8000
+_OUR_TYPES = "pulumi-python:dynamic/gpufleet:"
+_CHANGING_OPS = ("create", "update", "replace", "delete")
 
 
 @dataclass
 class Changes:
-    """The keys of `--json`. A failed preview has only `errors` and `messages`."""
+    """What a preview changes, under the keys of `--json`. A failed one has only `errors` and `messages`."""
 
     hourly_cost_before: float | None = None
     hourly_cost_after: float | None = None
@@ -61,81 +61,93 @@ def command(
 
     Example: pulumi preview --json --show-sames | gpufleet cost-diff -
     """
-    data = preview.read(MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
-        raise GpufleetError(f"{preview.name}: is larger than {MOST_BYTES >> 20} MiB. {HOW}")
+    data = preview.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise GpufleetError(f"{preview.name}: is larger than {MAX_BYTES >> 20} MiB. {_ADVICE}")
     try:
         changes = changes_in(json.loads(data))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        fault = "is not a preview as JSON" if data.strip() else "is empty, so pulumi failed before it began"
-        raise GpufleetError(f"{preview.name}: {fault}. {HOW}") from None
-    print(json.dumps(asdict(changes), indent=2) if as_json else markdown(changes))
+        problem = "is not a preview as JSON" if data.strip() else "is empty, so pulumi failed before it began"
+        raise GpufleetError(f"{preview.name}: {problem}. {_ADVICE}") from None
+    print(json.dumps(asdict(changes), indent=2) if as_json else format_markdown(changes))
     if changes.errors:
         raise typer.Exit(1)
 
 
 def changes_in(preview: Mapping[str, Any]) -> Changes:
+    """Returns the changes in a preview's JSON. Raises if it was made without `--show-sames`."""
     changes = Changes()
     for diagnostic in preview.get("diagnostics", ()):
         listed = changes.errors if diagnostic["severity"] == "error" else changes.messages
         listed.append(diagnostic["message"].strip())
     if changes.errors:
         return changes
-    steps = [step for step in preview["steps"] if step["op"] in ("same", *CHANGING)]
+    steps = [step for step in preview["steps"] if step["op"] in ("same", *_CHANGING_OPS)]
     # Unchanged fleets cost money too. The one unchanged step that is always listed is the stack's own.
     if preview["changeSummary"].get("same", 0) > 1 >= sum(step["op"] == "same" for step in steps):
-        raise GpufleetError(f"The preview leaves out the resources that don't change. {HOW}")
+        raise GpufleetError(f"The preview leaves out the resources that don't change. {_ADVICE}")
 
     before: list[Node] = []
     after: list[Node] = []
     for step in _of_kind("Offers", steps):
-        decision = _read(step, "newState", "decision", CapacityPlan) or _removal(step, steps)
-        leaving = [node for node in decision.leaving if node.offer]
-        before += [*decision.nodes, *(node for node in leaving if node.status != "terminated")]
-        after += [*decision.nodes, *decision.planned]
+        plan = _read_prop(step, "newState", "decision", CapacityPlan) or _plan_of_deleted(step, steps)
+        leaving = [node for node in plan.leaving if node.offer]
+        before += [*plan.nodes, *(node for node in leaving if node.status != "terminated")]
+        after += [*plan.nodes, *plan.planned]
         changes.nodes += [
-            *(_node_row(node, bought=True) for node in decision.planned),
+            *(_node_row(node, bought=True) for node in plan.planned),
             *map(_node_row, leaving),
         ]
     changes.hourly_cost_before, changes.hourly_cost_after = hourly_cost(before), hourly_cost(after)
     for step in _of_kind("Schedule", steps):
-        old, new = (_read(step, side, "decision", JobPlan) or JobPlan() for side in ("oldState", "newState"))
+        old, new = (
+            _read_prop(step, side, "decision", JobPlan) or JobPlan() for side in ("oldState", "newState")
+        )
         changes.jobs += _job_rows(old, new)
     changes.volumes = [row for step in _of_kind("Volume", steps) for row in _volume_rows(step)]
     changes.other_resources = dict(
         Counter(
             step["op"]
             for step in steps
-            if step["op"] in CHANGING and not _type(step).startswith((OURS, "gpufleet:", "pulumi:"))
+            if step["op"] in _CHANGING_OPS
+            and not _type_of(step).startswith((_OUR_TYPES, "gpufleet:", "pulumi:"))
         )
     )
     return changes
 
 
-def _type(step: Step) -> str:
+def _type_of(step: Step) -> str:
     return (step.get("newState") or step["oldState"])["type"]
 
 
 def _of_kind(kind: str, steps: Sequence[Step]) -> list[Step]:
-    return sorted((step for step in steps if _type(step) == OURS + kind), key=lambda step: step["urn"])
+    return sorted(
+        (step for step in steps if _type_of(step) == _OUR_TYPES + kind), key=lambda step: step["urn"]
+    )
 
 
-def _read(step: Step, side: str, prop: str, kind: type[T], among: str = "inputs") -> T | None:
+def _read_prop(step: Step, side: str, prop: str, kind: type[T], props: str = "inputs") -> T | None:
+    """Returns a prop of the step's `oldState` or `newState`, or None if it lacks that side."""
     from gpufleet.resources.support.base import Props
 
-    return Props(step[side][among], object).get(prop, kind) if step.get(side) else None
+    return Props(step[side][props], object).get(prop, kind) if step.get(side) else None
 
 
-def _removal(step: Step, steps: Sequence[Step]) -> CapacityPlan:
-    """An Offers that is deleted decides nothing, so its nodes are those that it last kept or had bought."""
+def _plan_of_deleted(step: Step, steps: Sequence[Step]) -> CapacityPlan:
+    """Returns a plan that releases the nodes which an Offers last kept or had bought.
+
+    An Offers that is deleted makes no plan of its own.
+    """
     from gpufleet.resources.launch import LaunchResult
 
-    last = _read(step, "oldState", "decision", CapacityPlan) or CapacityPlan()
+    last = _read_prop(step, "oldState", "decision", CapacityPlan) or CapacityPlan()
     offers = {
         bought.machine.name: bought.offer
         for launch in _of_kind("Launch", steps)
         if step["urn"] in launch.get("oldState", {}).get("dependencies", ())
-        for bought in (_read(launch, "oldState", "result", LaunchResult, "outputs") or LaunchResult()).bought
+        for bought in (
+            _read_prop(launch, "oldState", "result", LaunchResult, "outputs") or LaunchResult()
+        ).bought
     }
     nodes = [*last.nodes, *(replace(n, offer=offers[n.name]) for n in last.planned if n.name in offers)]
     return CapacityPlan(leaving=tuple(replace(node, reason="removed from the program") for node in nodes))
@@ -147,7 +159,7 @@ def _node_row(node: Node, bought: bool = False) -> Row:
     return {
         "name": node.name,
         "change": "buy" if bought else "already gone" if gone else "release",
-        "machine": f"{node.offer.instance_type}{' spot' * node.offer.spot}, {hardware(node.shape)}",
+        "machine": f"{node.offer.instance_type}{' spot' * node.offer.spot}, {format_hardware(node.shape)}",
         "where": f"{node.backend} {node.zone or node.offer.region}",
         "hourly_cost": hourly_cost([] if gone else [node]) * (1 if bought else -1),
         "reason": "" if bought else node.reason,
@@ -155,36 +167,42 @@ def _node_row(node: Node, bought: bool = False) -> Row:
 
 
 def _job_rows(old: JobPlan, new: JobPlan) -> Iterator[Row]:
+    """Yields a row for each job that starts, stops or waits."""
     stopped = {task for tasks in new.stops.values() for task in tasks}
-    asked = {node.uid for node in new.nodes if node.reachable}
+    reachable = {node.uid for node in new.nodes if node.reachable}
 
     def was_running(run: Run) -> bool:
-        """It may have ended since the last `up`. A host that answered has said so."""
+        """Returns whether the run is taken to be running still.
+
+        It may have ended since the last `up`. A host that answered has said so.
+        """
         return any(
-            run.task_id(number) in stopped or (rank.active and not run.finished and rank.place not in asked)
-            for number, rank in enumerate(run.ranks)
+            run.task_id(rank) in stopped
+            or (allocation.active and not run.finished and allocation.place not in reachable)
+            for rank, allocation in enumerate(run.ranks)
         )
 
     for name in sorted({*old.runs, *new.runs, *new.unplaced}):
-        before, after, waits = old.runs.get(name), new.runs.get(name), new.unplaced.get(name)
+        before, after, unplaced = old.runs.get(name), new.runs.get(name), new.unplaced.get(name)
         if before and after and before.serial == after.serial:
             continue
         stops = before and was_running(before)
         if after:
             change = "restart" if stops else "start again" if before else "start"
-        elif waits:
+        elif unplaced:
             change = "stop and wait" if stops else "wait"
         else:
             change = "stop" if stops else "forget"
         run = after or before
-        nodes = ", ".join(rank.node for rank in run.ranks) if run else ""
-        yield {"name": name, "change": change, "nodes": nodes, "reason": waits.reason if waits else ""}
+        nodes = ", ".join(allocation.node for allocation in run.ranks) if run else ""
+        yield {"name": name, "change": change, "nodes": nodes, "reason": unplaced.reason if unplaced else ""}
 
 
 def _volume_rows(step: Step) -> Iterator[Row]:
+    """Yields the volume's row, unless its disk stays as it is."""
     from gpufleet.resources.volume import VolumeArgs
 
-    old, new = (_read(step, side, "args", VolumeArgs) for side in ("oldState", "newState"))
+    old, new = (_read_prop(step, side, "args", VolumeArgs) for side in ("oldState", "newState"))
     args = new or old
     assert args
     volume = args.volume
@@ -200,13 +218,13 @@ def _volume_rows(step: Step) -> Iterator[Row]:
     yield {"name": volume.name, "change": change, "size": size, "where": f"{volume.backend} {volume.region}"}
 
 
-def markdown(changes: Changes) -> str:
+def format_markdown(changes: Changes) -> str:
     before, after = changes.hourly_cost_before, changes.hourly_cost_after
     if before is None or after is None:
-        return "\n\n".join(["### The preview failed", _fenced(changes.errors)])
+        return "\n\n".join(["### The preview failed", _code_block(changes.errors)])
     difference = round(after - before, 2)
     parts = [
-        f"### Hourly cost: {dollars(before)} to {dollars(after)} ({_signed(difference)})"
+        f"### Hourly cost: {dollars(before)} to {dollars(after)} ({_signed_dollars(difference)})"
         if difference
         else f"### Hourly cost: {dollars(after)}, unchanged"
     ]
@@ -218,11 +236,15 @@ def markdown(changes: Changes) -> str:
         parts.append(f"Other resources: {others}.")
     parts.append("These are list prices of machines. Disks, traffic and other resources are not counted.")
     if changes.messages:
-        parts += ["<details><summary>Plan and warnings</summary>", _fenced(changes.messages), "</details>"]
+        parts += [
+            "<details><summary>Plan and warnings</summary>",
+            _code_block(changes.messages),
+            "</details>",
+        ]
     return "\n\n".join(parts)
 
 
-def _signed(hourly: float) -> str:
+def _signed_dollars(hourly: float) -> str:
     return ("-" if hourly < 0 else "+") + dollars(abs(hourly)) if hourly else ""
 
 
@@ -235,26 +257,29 @@ def _table(title: str, rows: Sequence[Row]) -> str:
     lines = [
         [title, *(key.replace("_", " ").capitalize() for key in keys[1:])],
         ["---"] * len(keys),
-        *([_cell(key, row[key]) for key in keys] for row in rows[:MOST_ROWS]),
+        *([_cell(key, row[key]) for key in keys] for row in rows[:MAX_ROWS]),
     ]
     text = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    left_out = Counter(row["change"] for row in rows[MOST_ROWS:])
+    left_out = Counter(row["change"] for row in rows[MAX_ROWS:])
     more = ", ".join(f"{count:,} ({change})" for change, count in left_out.items())
     return f"{text}\n\nNot shown: {more}." if more else text
 
 
 def _cell(key: str, value: Any) -> str:
-    """Text from users and hosts goes in a code span, where it can't be a link, a mention or markup."""
+    """Returns a value as a Markdown cell.
+
+    Text from users and hosts goes in a code span, where it can't be a link, a mention or markup.
+    """
     if key == "hourly_cost":
-        return _signed(value)
+        return _signed_dollars(value)
     if key == "change" or not value:
         return value
     text = printable(value).replace("`", "'").replace("|", "/")
-    return f"`{text if len(text) <= WIDEST_CELL else text[: WIDEST_CELL - 3] + '...'}`"
+    return f"`{text if len(text) <= MAX_CELL_WIDTH else text[: MAX_CELL_WIDTH - 3] + '...'}`"
 
 
-def _fenced(messages: Sequence[str]) -> str:
+def _code_block(messages: Sequence[str]) -> str:
     text = "\n\n".join(messages)
-    shown = "\n".join(map(printable, text[:MOST_TEXT].splitlines())) + "\n..." * (len(text) > MOST_TEXT)
+    shown = "\n".join(map(printable, text[:MAX_TEXT].splitlines())) + "\n..." * (len(text) > MAX_TEXT)
     shown = re.sub("`{3,}", "'''", shown)  # which would end the block
     return f"```text\n{shown}\n```"

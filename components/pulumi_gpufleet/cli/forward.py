@@ -1,4 +1,4 @@
-"""`gpufleet forward`."""
+"""`gpufleet forward` makes a job's port reachable on this machine."""
 
 import re
 import socket
@@ -33,37 +33,43 @@ def command(
 
     Example: gpufleet forward notebook 9000:8888
     """
-    local, remote = _ports(ports)
-    target = destinations.find_job(destinations.load(stack, cwd), job, rank)
-    with closing(_Link(target)) as link:
-        published = _host_port(target, ShimClient(link.transport).observe(), remote)
-        if target.route.target is None and local == published:
+    local, remote = _parse_ports(ports)
+    destination = destinations.find_job(destinations.load_deployed(stack, cwd), job, rank)
+    with closing(_Connection(destination)) as connection:
+        published = _host_port(destination, ShimClient(connection.transport).observe(), remote)
+        if destination.route.target is None and local == published:
             print(f"Port {remote} of {job} is at {LOOPBACK}:{local} already: it runs on this machine.")
             return
         with _listen(local, remote) as listener:
             address = f"{LOOPBACK}:{listener.getsockname()[1]}"
             print(f"Forwarding {address} to port {remote} of {job}. Stop with Ctrl-C.", flush=True)
             while True:
-                Thread(target=_serve, args=(listener.accept()[0], link, published), daemon=True).start()
+                Thread(target=_serve, args=(listener.accept()[0], connection, published), daemon=True).start()
 
 
-def _ports(text: str) -> tuple[int, int]:
+def _parse_ports(text: str) -> tuple[int, int]:
+    """Returns the local and the remote port."""
     found = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text.strip())
     if not found or int(found[1] or 0) > 65535 or not 0 < int(found[2]) <= 65535:
         raise typer.BadParameter(f"{text!r} is not a port. Write 8888 or 9000:8888.", param_hint="PORT")
     return int(found[1] or found[2]), int(found[2])
 
 
-def _host_port(target: destinations.Target, report: HostReport, port: int) -> int:
-    assert target.job
-    task = next((t for t in report.tasks if (t.owner, t.id) == (target.owner, target.task_id)), None)
+def _host_port(destination: destinations.Destination, report: HostReport, port: int) -> int:
+    """Returns the host's port that leads to the job's. Raises if the job isn't running, or none does."""
+    assert destination.job
+    task = next(
+        (t for t in report.tasks if (t.owner, t.id) == (destination.owner, destination.task_id)), None
+    )
     if task is None or task.state != "running":
-        raise GpufleetError(f"Job {target.job.name} is not running: it is {task.state if task else 'gone'}.")
-    published = {each.container: each.host for each in task.ports}.get(port)
-    if not published and target.job.container and not task.share.whole_host:
         raise GpufleetError(
-            f"Job {target.job.name} shares its host, so only the ports that it lists can be reached. "
-            f"Add {port} to jobs.{target.job.name}.ports, and run `pulumi up`."
+            f"Job {destination.job.name} is not running: it is {task.state if task else 'gone'}."
+        )
+    published = {each.container: each.host for each in task.ports}.get(port)
+    if not published and destination.job.container and not task.share.whole_host:
+        raise GpufleetError(
+            f"Job {destination.job.name} shares its host, so only the ports that it lists can be reached. "
+            f"Add {port} to jobs.{destination.job.name}.ports, and run `pulumi up`."
         )
     return published or port
 
@@ -78,14 +84,14 @@ def _listen(local: int, remote: int) -> socket.socket:
         ) from None
 
 
-class _Link:
-    """One login serves every connection, and is made again when it has dropped."""
+class _Connection:
+    """One login to the host, which serves every tunnel and is made again when it has dropped."""
 
-    def __init__(self, target: destinations.Target) -> None:
-        self._target, self._lock = target, Lock()
-        self.transport = target.connect()
+    def __init__(self, destination: destinations.Destination) -> None:
+        self._target, self._lock = destination, Lock()
+        self.transport = destination.connect()
 
-    def open(self, port: int) -> Tunnel:
+    def open_tunnel(self, port: int) -> Tunnel:
         with suppress(HostError):
             return self.transport.open_tunnel("localhost", port)
         with self._lock:
@@ -100,19 +106,23 @@ class _Link:
         self.transport.close()
 
 
-def _serve(client: socket.socket, link: _Link, port: int) -> None:
+def _serve(client: socket.socket, connection: _Connection, port: int) -> None:
+    """Joins a client to a new tunnel, until both directions have ended."""
     try:
-        with client, closing(link.open(port)) as tunnel:
-            upstream = Thread(target=_pump, args=(client, tunnel), daemon=True)
+        with client, closing(connection.open_tunnel(port)) as tunnel:
+            upstream = Thread(target=_copy, args=(client, tunnel), daemon=True)
             upstream.start()
-            _pump(tunnel, client)
+            _copy(tunnel, client)
             upstream.join()
     except HostError as error:
         warn(str(error))
 
 
-def _pump(source: Tunnel, sink: Tunnel) -> None:
-    """The end of one direction is passed on alone, since the other may still carry a reply."""
+def _copy(source: Tunnel, sink: Tunnel) -> None:
+    """Copies one direction of a tunnel.
+
+    Its end is passed on alone, since the other direction may still carry a reply.
+    """
     how = socket.SHUT_RDWR
     with suppress(OSError, EOFError):
         while chunk := source.recv(CHUNK_BYTES):

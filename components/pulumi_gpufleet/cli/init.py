@@ -1,4 +1,4 @@
-"""`gpufleet init`."""
+"""`gpufleet init` writes a new Pulumi project."""
 
 import importlib.util
 import json
@@ -41,17 +41,18 @@ def command(
         raise typer.BadParameter("use letters, digits, dots, hyphens and underscores.", param_hint="--stack")
     stack_file = f"Pulumi.{stack}.yaml"
     files = {
-        "Pulumi.yaml": _project(Path(os.path.abspath(folder))),
+        "Pulumi.yaml": _project_file(Path(os.path.abspath(folder))),
         "__main__.py": PROGRAM,
         stack_file: (Path(__file__).with_name("templates") / f"{kind.value}.yaml").read_text("utf-8"),
     }
-    _write(folder, files)
+    _write_new_files(folder, files)
     print(f"Wrote {', '.join(files)}. Next:\n")
-    for step in _steps(folder, kind, stack, stack_file):
+    for step in _next_steps(folder, kind, stack, stack_file):
         print(f"  {step}")
 
 
-def _project(folder: Path) -> str:
+def _project_file(folder: Path) -> str:
+    """Returns the text of Pulumi.yaml, which names this command's virtual environment if it has one."""
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", folder.name).strip("-.")[:100] or "fleet"
     # Pulumi keeps a project's own keys under its name, and refuses the name `pulumi`.
     name = f"{name}-project" if name == "pulumi" else name
@@ -64,7 +65,8 @@ def _project(folder: Path) -> str:
     return f"{text}  options:\n    virtualenv: {json.dumps(path, ensure_ascii=False)}\n"
 
 
-def _write(folder: Path, files: dict[str, str]) -> None:
+def _write_new_files(folder: Path, files: dict[str, str]) -> None:
+    """Writes the files. Raises before it writes any if one is there already."""
     if taken := [name for name in (*files, "Pulumi.yml") if os.path.lexists(folder / name)]:
         raise GpufleetError(f"{folder} has {', '.join(taken)} already. Name another folder.")
     try:
@@ -76,15 +78,18 @@ def _write(folder: Path, files: dict[str, str]) -> None:
         raise GpufleetError(f"Cannot write to {folder}: {error.strerror}. Name another folder.") from None
 
 
-def _steps(folder: Path, kind: Kind, stack: str, stack_file: str) -> list[str]:
+def _next_steps(folder: Path, kind: Kind, stack: str, stack_file: str) -> list[str]:
+    """Returns the commands that lead from here to a first job, and its removal."""
     python = shlex.quote(sys.executable)
     on_path = shutil.which("python3")
-    found = sys.prefix != sys.base_prefix or (on_path and os.path.samefile(on_path, sys.executable))
+    pulumi_finds_python = sys.prefix != sys.base_prefix or (
+        on_path and os.path.samefile(on_path, sys.executable)
+    )
     steps = [
         (folder != Path(), f"cd {shlex.quote(str(folder))}"),
         (not shutil.which("pulumi"), "# install Pulumi: https://www.pulumi.com/docs/install/"),
         (not importlib.util.find_spec("pip"), f"{python} -m ensurepip  # Pulumi lists packages with pip"),
-        (not found, f"export PULUMI_PYTHON_CMD={python}"),
+        (not pulumi_finds_python, f"export PULUMI_PYTHON_CMD={python}"),
         (
             kind is Kind.cloud and not importlib.util.find_spec("boto3"),
             f"{python} -m pip install 'pulumi-gpufleet[aws]'",

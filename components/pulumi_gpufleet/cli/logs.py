@@ -1,4 +1,4 @@
-"""`gpufleet logs`."""
+"""`gpufleet logs` prints a job's output."""
 
 import sys
 from typing import Annotated
@@ -22,8 +22,8 @@ def command(
 
     Example: gpufleet logs train --tail 20 -f
     """
-    target = destinations.find_job(destinations.load(stack, cwd), job, rank)
-    with target.connect() as transport:
-        for chunk in ShimClient(transport).logs(target.owner, target.task_id, follow, tail):
+    destination = destinations.find_job(destinations.load_deployed(stack, cwd), job, rank)
+    with destination.connect() as transport:
+        for chunk in ShimClient(transport).logs(destination.owner, destination.task_id, follow, tail):
             sys.stdout.buffer.write(chunk)
             sys.stdout.buffer.flush()

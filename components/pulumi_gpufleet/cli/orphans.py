@@ -16,7 +16,8 @@ from gpufleet.text import dollars
 from gpufleet.views.orphans import CloudResource, kind_of
 from pulumi_gpufleet.cli.support import terminal
 from pulumi_gpufleet.cli.support.options import AsJson, ProjectFolder, StackName
-from pulumi_gpufleet.cli.support.pulumi_cli import Engine
+from pulumi_gpufleet.cli.support.pulumi_cli import PulumiCli
+from pulumi_gpufleet.tables import Outputs, format_location
 
 
 def command(
@@ -46,7 +47,7 @@ def command(
     _check_usage(delete, bool(volume), yes, all_stacks, owner)
     from pulumi_gpufleet.cli.sweeping import Sweep
 
-    sweep = Sweep(Engine(stack, cwd), stack_file, owner and owner.lower(), all_stacks)
+    sweep = Sweep(PulumiCli(stack, cwd), stack_file, owner and owner.lower(), all_stacks)
     found = sweep.orphans()
     rows = [_row(thing, sweep.price(thing), sweep.stack_of(thing)) for thing in found]
     if not as_json and (rows or not sweep.faults):
@@ -100,7 +101,7 @@ def _row(thing: CloudResource, price: float | None, stack: str | None) -> dict[s
     }
 
 
-def _text(rows: Sequence[terminal.Outputs], others: bool) -> list[str]:
+def _text(rows: Sequence[Outputs], others: bool) -> list[str]:
     if not rows:
         return ["No orphans."]
     cells = [
@@ -108,7 +109,7 @@ def _text(rows: Sequence[terminal.Outputs], others: bool) -> list[str]:
             *((row["owner"], row["stack"] or "-") if others else ("", "")),
             row["kind"],
             row["name"] or "-",
-            f"{row['backend']} {row['zone'] or row['region']}",
+            format_location(row),
             "-" if row["hourly_cost"] is None else dollars(row["hourly_cost"]),
             row["detail"],
             row["id"],
@@ -118,7 +119,7 @@ def _text(rows: Sequence[terminal.Outputs], others: bool) -> list[str]:
     cost = dollars(sum(row["hourly_cost"] or 0 for row in rows))
     unpriced = ", not counting what has no price here" if any(r["hourly_cost"] is None for r in rows) else ""
     return [
-        *terminal.listing(("OWNER", "STACK", "KIND", "NAME", "WHERE", "PRICE", "DETAIL", "ID"), cells),
+        *terminal.table(("OWNER", "STACK", "KIND", "NAME", "WHERE", "PRICE", "DETAIL", "ID"), cells),
         f"Not in this stack's state: {len(rows)}, at {cost}{unpriced}.",
     ]
 

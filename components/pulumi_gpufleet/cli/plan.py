@@ -1,4 +1,4 @@
-"""`gpufleet plan`."""
+"""`gpufleet plan` shows what a first `up` would do, with no engine, credentials or SSH."""
 
 import json
 from collections import Counter
@@ -31,9 +31,9 @@ from gpufleet.text import dollars
 from gpufleet.views.offline_plan import OfflinePlan, plan_offline
 from pulumi_gpufleet.cli.support import terminal
 from pulumi_gpufleet.cli.support.options import AsJson, Limit
-from pulumi_gpufleet.summary import job_rows, printable
+from pulumi_gpufleet.tables import JOB_HEADER, job_rows, printable
 
-MOST_INVENTORY_BYTES = 16 * 1024**2
+MAX_INVENTORY_BYTES = 16 * 1024**2
 _JSON_ADVICE = "Write one list, with plain double quotes, no comments or ``` lines and no trailing comma."
 
 
@@ -57,50 +57,53 @@ def command(
 
     Example: gpufleet plan Pulumi.dev.yaml --inventory hosts.json
     """
-    plan = _plan(stack_file, _read_inventory(inventory) if inventory else Inventory())
+    plan = _make_plan(stack_file, _read_inventory(inventory) if inventory else Inventory())
     if as_json:
         print(json.dumps(plan.outputs))
     else:
-        terminal.echo(_text(plan, limit))
-    if faults := unschedulable_errors(plan.capacity_plan.unplaced):
-        raise GpufleetError("\n".join(map(printable, faults)))
+        terminal.echo(_format_plan(plan, limit))
+    if errors := unschedulable_errors(plan.capacity_plan.unplaced):
+        raise GpufleetError("\n".join(map(printable, errors)))
 
 
-def _plan(stack_file: Path, inventory: Inventory) -> OfflinePlan:
+def _make_plan(stack_file: Path, inventory: Inventory) -> OfflinePlan:
+    """Returns the plan for the stack file and the inventory's hosts, and prints its warnings."""
     spec = load_stack_file(stack_file, other_fleets=inventory.fleets)
-    wants = desired_state_of(spec)
-    hosts = inventory_nodes(inventory, wants)
-    wants = without_inventory_fleets(wants, inventory)
-    for warning in (*spec.warnings, *_guesses(wants)):
+    desired = desired_state_of(spec)
+    hosts = inventory_nodes(inventory, desired)
+    desired = without_inventory_fleets(desired, inventory)
+    for warning in (*spec.warnings, *_ssh_fleet_warnings(desired)):
         terminal.warn(warning)
-    hosts += _own_hosts(wants)
-    shop = OfferSource(wants.accounts, spec.catalog, None, SYSTEM_CLOCK)
-    plan = plan_offline(wants, hosts, shop.search, SYSTEM_CLOCK.now())
-    for warning in dict.fromkeys((*plan.capacity_plan.warnings, *shop.notes)):
+    hosts += _host_fleet_nodes(desired)
+    offer_source = OfferSource(desired.accounts, spec.catalog, None, SYSTEM_CLOCK)
+    plan = plan_offline(desired, hosts, offer_source.search, SYSTEM_CLOCK.now())
+    for warning in dict.fromkeys((*plan.capacity_plan.warnings, *offer_source.notes)):
         terminal.warn(warning)
     return plan
 
 
-def _guesses(wants: DesiredState) -> list[str]:
+def _ssh_fleet_warnings(desired: DesiredState) -> list[str]:
     return [
         f"fleets.{fleet.name}: its hosts are not contacted, so no job is placed on them. "
         f'Describe them in an inventory, with "fleet": "{fleet.name}".'
-        for fleet in wants.host_fleets
+        for fleet in desired.host_fleets
         if fleet.hosts[0].route.target
     ]
 
 
-def _own_hosts(wants: DesiredState) -> list[Node]:
+def _host_fleet_nodes(desired: DesiredState) -> list[Node]:
+    """Returns the nodes of SSH and local fleets. Only this machine's hardware is read."""
     return [
         replace(node, status="idle", facts=_local_facts(), reachable=True)
         if node.backend == "local"
         else replace(node, reason="not contacted")
-        for fleet in wants.host_fleets
+        for fleet in desired.host_fleets
         for node in own_nodes(fleet, ())
     ]
 
 
 def _local_facts() -> HostFacts:
+    """Returns this machine's facts, gathered as its shim would."""
     from gpufleet.model.codec import decode
     from gpufleet.shim import facts, inventory
     from gpufleet.shim.errors import Refusal
@@ -114,7 +117,9 @@ def _local_facts() -> HostFacts:
 
 
 def _read_inventory(path: Path) -> Inventory:
-    def unique(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns the inventory in a file. Raises an error that says how to mend a bad one."""
+
+    def without_duplicates(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
             key = Counter(key for key, _ in pairs).most_common(1)[0][0]
             raise GpufleetError(
@@ -124,37 +129,41 @@ def _read_inventory(path: Path) -> Inventory:
 
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_INVENTORY_BYTES + 1)
-        if len(data) > MOST_INVENTORY_BYTES:
-            raise GpufleetError(f"{path}: is larger than {MOST_INVENTORY_BYTES >> 20} MiB. List fewer hosts.")
+            data = file.read(MAX_INVENTORY_BYTES + 1)
+        if len(data) > MAX_INVENTORY_BYTES:
+            raise GpufleetError(f"{path}: is larger than {MAX_INVENTORY_BYTES >> 20} MiB. List fewer hosts.")
         if not data.strip():
             raise GpufleetError(f"{path}: is empty. Write [{EXAMPLE}].")
-        return parse_inventory(json.loads(data, object_pairs_hook=unique), f"{path}: ")
+        return parse_inventory(json.loads(data, object_pairs_hook=without_duplicates), f"{path}: ")
     except OSError as error:
-        fault = f"cannot read it: {error.strerror}. Check the path."
+        problem = f"cannot read it: {error.strerror}. Check the path."
     except json.JSONDecodeError as error:
-        fault = f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}. {_JSON_ADVICE}"
+        problem = f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}. {_JSON_ADVICE}"
     except UnicodeDecodeError as error:
-        fault = f"byte {error.start} is not valid text. Save the file as UTF-8."
+        problem = f"byte {error.start} is not valid text. Save the file as UTF-8."
     except (RecursionError, ValueError):
-        fault = "is nested too deeply, or holds a number that is too long. Write a flat list of hosts."
-    raise GpufleetError(f"{path}: {fault}")
+        problem = "is nested too deeply, or holds a number that is too long. Write a flat list of hosts."
+    raise GpufleetError(f"{path}: {problem}")
 
 
-def _text(plan: OfflinePlan, limit: int) -> list[str]:
-    outputs, decision = plan.outputs, plan.capacity_plan
+def _format_plan(plan: OfflinePlan, limit: int) -> list[str]:
+    outputs, capacity_plan = plan.outputs, plan.capacity_plan
     jobs = job_rows(terminal.troubled_first(outputs["jobs"], limit))
     proof = (
         "This plan is optimal."
-        if decision.optimal
-        else f"This is the best plan found. None places more than {decision.gpu_bound:,} requested GPUs"
-        + (f", or as many for less than {dollars(decision.cost_bound)}." if decision.cost_bound else ".")
+        if capacity_plan.optimal
+        else f"This is the best plan found. None places more than {capacity_plan.gpu_bound:,} requested GPUs"
+        + (
+            f", or as many for less than {dollars(capacity_plan.cost_bound)}."
+            if capacity_plan.cost_bound
+            else "."
+        )
     )
     return [
         *terminal.node_table(outputs, {node.name: node.shape for node in plan.nodes}, limit),
-        *terminal.listing(("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "CPUS", "REASON"), jobs, limit),
+        *terminal.table(JOB_HEADER, jobs, limit),
         *terminal.volume_table(outputs["volumes"], limit),
-        terminal.totals(outputs),
+        terminal.format_totals(outputs),
         *([proof] if jobs else []),
-        *map(printable, decision.notes),
+        *map(printable, capacity_plan.notes),
     ]

@@ -1,4 +1,4 @@
-"""`gpufleet schema`."""
+"""`gpufleet schema` prints a JSON Schema of stack files."""
 
 import json
 

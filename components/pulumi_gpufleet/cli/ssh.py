@@ -1,4 +1,4 @@
-"""`gpufleet ssh`."""
+"""`gpufleet ssh` opens a shell, or runs a command, on a node or inside a job."""
 
 import os
 import shlex
@@ -31,15 +31,15 @@ def command(
 
     Example: gpufleet ssh train -- nvidia-smi -L
     """
-    target = destinations.find_node_or_job(destinations.load(stack, cwd), name, rank)
+    destination = destinations.find_node_or_job(destinations.load_deployed(stack, cwd), name, rank)
     argv = ["sh", "-c", *words] if words and len(words) == 1 else words or []
-    if target.job:
-        with target.connect() as transport:
-            argv = ShimClient(transport).exec_argv(target.owner, target.task_id, argv)
-    if target.route.target:
+    if destination.job:
+        with destination.connect() as transport:
+            argv = ShimClient(transport).exec_argv(destination.owner, destination.task_id, argv)
+    if destination.route.target:
         terminal = "-t" if sys.stdin.isatty() and sys.stdout.isatty() else "-T"
-        options = ["-F", str(ssh_files.config_file(target)), "-o", "LogLevel=ERROR", terminal]
-        argv = ["ssh", *options, target.node.name, *([shlex.join(argv)] if argv else [])]
+        options = ["-F", str(ssh_files.config_file(destination)), "-o", "LogLevel=ERROR", terminal]
+        argv = ["ssh", *options, destination.node.name, *([shlex.join(argv)] if argv else [])]
     else:
         os.chdir(Path.home())  # as a login would
         argv = argv or [os.environ.get("SHELL") or "sh"]
@@ -47,5 +47,5 @@ def command(
     try:
         os.execvp(argv[0], argv)
     except OSError as error:
-        advice = " Install OpenSSH's client." if target.route.target else ""
+        advice = " Install OpenSSH's client." if destination.route.target else ""
         raise GpufleetError(f"Cannot run {argv[0]!r}: {error.strerror}.{advice}") from None

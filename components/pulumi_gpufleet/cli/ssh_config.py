@@ -1,4 +1,4 @@
-"""`gpufleet ssh-config`."""
+"""`gpufleet ssh-config` prints an OpenSSH configuration for the stack's nodes."""
 
 from pulumi_gpufleet.cli.support import destinations, ssh_files
 from pulumi_gpufleet.cli.support.options import ProjectFolder, StackName
@@ -12,14 +12,14 @@ def command(stack: StackName = None, cwd: ProjectFolder = None) -> None:
 
     Example: gpufleet ssh-config > hosts.conf && rsync -a -e 'ssh -F hosts.conf' data/ lab-0:data/
     """
-    deployed = destinations.load(stack, cwd)
+    deployed = destinations.load_deployed(stack, cwd)
     remote = [
-        destinations.Target(e, node)
-        for e, node in deployed.nodes.values()
+        destinations.Destination(fleets, node)
+        for fleets, node in deployed.nodes.values()
         if node.route and node.route.target
     ]
     if not remote:
         warn("the stack has no node that is reached over SSH.")
-    for estate in deployed.fleet_components:
-        if own := [target for target in remote if target.estate is estate]:
-            print(ssh_files.config_text(estate, own))
+    for fleets in deployed.fleet_components:
+        if own := [each for each in remote if each.fleets is fleets]:
+            print(ssh_files.config_text(fleets, own))

@@ -1,4 +1,4 @@
-"""`gpufleet status`."""
+"""`gpufleet status` probes the stack's hosts, and shows what runs on them."""
 
 import json
 import sys
@@ -16,7 +16,7 @@ from gpufleet.text import format_ranges
 from gpufleet.views.status import Deployed, DeployedFleets, current_status, should_probe_for_status
 from pulumi_gpufleet.cli.support import destinations, terminal
 from pulumi_gpufleet.cli.support.options import AsJson, Limit, ProjectFolder, StackName
-from pulumi_gpufleet.cli.support.terminal import Outputs
+from pulumi_gpufleet.tables import Outputs, Row, all_nodes, is_unhealthy, job_rows
 
 WATCH_SECONDS = 5
 LATEST_EVENTS = 10
@@ -39,64 +39,54 @@ def command(
     Example: gpufleet status --stack dev --watch
     """
     while True:
-        deployed = destinations.load(stack, cwd)
-        nodes, outputs = current_status(deployed, _ask(deployed), time.time())
+        deployed = destinations.load_deployed(stack, cwd)
+        nodes, outputs = current_status(deployed, _probe_all(deployed), time.time())
         if as_json:
             print(json.dumps(outputs), flush=True)
         else:
             lead = "" if not watch else _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
-            heading = [f"{lead}At {_time(time.time())}", ""] if watch else []
-            terminal.echo([*heading, *_text(nodes, outputs, limit)])
+            heading = [f"{lead}At {_format_time(time.time())}", ""] if watch else []
+            terminal.echo([*heading, *_format_status(nodes, outputs, limit)])
         if not watch:
             return
         time.sleep(WATCH_SECONDS)
 
 
-def _ask(deployed: Deployed) -> Probes:
-    def ask(estate: DeployedFleets) -> Probes:
+def _probe_all(deployed: Deployed) -> Probes:
+    """Probes the hosts of every component side by side, each with that component's keys."""
+
+    def probe(fleets: DeployedFleets) -> Probes:
         nodes = [
-            node for own, node in deployed.nodes.values() if own is estate and should_probe_for_status(node)
+            node for own, node in deployed.nodes.values() if own is fleets and should_probe_for_status(node)
         ]
-        return probe_hosts(nodes, estate.keyring, estate.desired.timeouts.connect)
+        return probe_hosts(nodes, fleets.keyring, fleets.desired.timeouts.connect)
 
     return {
-        place: seen for found in in_parallel(ask, deployed.fleet_components) for place, seen in found.items()
+        uid: each for probes in in_parallel(probe, deployed.fleet_components) for uid, each in probes.items()
     }
 
 
-def _text(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[str]:
+def _format_status(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[str]:
     troubles = [
         (node["name"], node["reason"])
-        for node in terminal.listed_nodes(outputs)
-        if node["health"] not in ("healthy", "unknown") or node["status"] not in ("idle", "busy")
+        for node in all_nodes(outputs)
+        if is_unhealthy(node) or node["status"] not in ("idle", "busy")
     ]
     events = outputs["events"][-LATEST_EVENTS if limit else 0 :]
-    jobs = _job_rows(terminal.troubled_first(outputs["jobs"], limit))
+    jobs = job_rows(terminal.troubled_first(outputs["jobs"], limit), _placement_cells, ("-", "-", "", "", ""))
     return [
         *terminal.node_table(outputs, {node.name: node.shape for node in nodes}, limit),
-        *terminal.listing(("NODE", "TROUBLE"), troubles, limit),
-        *terminal.listing(
-            ("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "EXIT", "PORTS", "REASON"), jobs, limit
-        ),
+        *terminal.table(("NODE", "TROUBLE"), troubles, limit),
+        *terminal.table(("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "EXIT", "PORTS", "REASON"), jobs, limit),
         *terminal.volume_table(outputs["volumes"], limit),
-        *terminal.listing(
-            ("TIME", "NODE", "EVENT"), [(_time(e["at"]), e["node"], e["text"]) for e in events]
+        *terminal.table(
+            ("TIME", "NODE", "EVENT"), [(_format_time(e["at"]), e["node"], e["text"]) for e in events]
         ),
-        terminal.totals(outputs),
+        terminal.format_totals(outputs),
     ]
 
 
-def _job_rows(jobs: Outputs) -> list[Sequence[str]]:
-    rows: list[Sequence[str]] = []
-    for name, job in jobs.items():
-        first, *others = [_rank_cells(placement) for placement in job["placements"]] or [
-            ("-", "-", "", "", "")
-        ]
-        rows += [(name, job["status"], *first, job["reason"]), *(("", "", *cells, "") for cells in others)]
-    return rows
-
-
-def _rank_cells(placement: Outputs) -> tuple[str, ...]:
+def _placement_cells(placement: Outputs) -> Row:
     return (
         placement["node"],
         format_ranges(placement["blocks"]),
@@ -106,5 +96,5 @@ def _rank_cells(placement: Outputs) -> tuple[str, ...]:
     )
 
 
-def _time(seconds: float) -> str:
+def _format_time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"

@@ -16,7 +16,7 @@ from gpufleet.parallel import in_parallel
 from gpufleet.planning.nodes.discovery import bought_as
 from gpufleet.resources.support.session import Session, login_only
 from gpufleet.views.orphans import CloudResource, RegionListing, freed_since, kind_of, orphans_in
-from pulumi_gpufleet.cli.support.pulumi_cli import Engine
+from pulumi_gpufleet.cli.support.pulumi_cli import PulumiCli
 from pulumi_gpufleet.cli.support.state import State
 from pulumi_gpufleet.cli.support.terminal import warn
 from pulumi_gpufleet.project import stack_label
@@ -32,7 +32,7 @@ class Sweep:
     Whatever an `up` had made by the time of the listing is by then in state, or that `up` holds the lock.
     """
 
-    def __init__(self, engine: Engine, stack_file: Path | None, owner: str | None, anybody: bool) -> None:
+    def __init__(self, engine: PulumiCli, stack_file: Path | None, owner: str | None, anybody: bool) -> None:
         self._session = Session()
         self._engine, self._state = engine, State(engine.export())
         estates = self._state.deployed.fleet_components
@@ -116,7 +116,7 @@ class Sweep:
 
     def check_safe(self, chosen: Sequence[CloudResource]) -> None:
         try:
-            self._engine.check_at_rest(self._state.root_urn)
+            self._engine.check_unlocked(self._state.root_urn)
         except GpufleetError as error:
             raise GpufleetError(
                 f"Nothing was deleted, since a `pulumi up` may be running and about to record it.\n{error}"
@@ -126,7 +126,7 @@ class Sweep:
             for listed in self._engine.stacks():
                 *prefix, name = listed["name"].split("/")
                 label = stack_label(prefix[1] if len(prefix) == 2 else project, name)
-                if label in labels and listed.get("resourceCount") and not self._engine.is_this(listed):
+                if label in labels and listed.get("resourceCount") and not self._engine.is_this_stack(listed):
                     raise GpufleetError(
                         f"Nothing was deleted: it carries the name of stack {listed['name']}, which has "
                         "resources. Run this with that --stack, so that what is in its state is spared."

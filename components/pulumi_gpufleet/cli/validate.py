@@ -1,4 +1,4 @@
-"""`gpufleet validate`."""
+"""`gpufleet validate` checks stack files and dstack files."""
 
 import json
 from pathlib import Path
@@ -23,16 +23,16 @@ def command(
     results = [(str(file), *check_file(file)) for file in files]
     if as_json:
         rows = [
-            {"file": file, "valid": not faults, "faults": faults, "warnings": warnings}
-            for file, faults, warnings in results
+            {"file": file, "valid": not errors, "faults": errors, "warnings": warnings}
+            for file, errors, warnings in results
         ]
         print(json.dumps(rows, indent=2))
     else:
-        for file, faults, warnings in results:
-            for level, lines in (("error", faults), ("warning", warnings)):
+        for file, errors, warnings in results:
+            for level, lines in (("error", errors), ("warning", warnings)):
                 for line in lines:
                     print(f"{file}: {level}: {line}")
-            if not faults:
+            if not errors:
                 print(f"{file}: valid")
-    if any(faults for _, faults, _ in results):
+    if any(errors for _, errors, _ in results):
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""From a component's arguments to the checked records that its resources take."""
+"""Turns a component's arguments into the checked records that its resources take."""
 
 import hmac
 import importlib
@@ -21,96 +21,107 @@ from gpufleet.resources.support.base import unpack
 from gpufleet.spec import Login, SpecError, parse_stack
 from gpufleet.spec.unknown import holds_unknown
 from pulumi_gpufleet.project import stack_label
-from pulumi_gpufleet.wiring.registration import resolved, under
+from pulumi_gpufleet.wiring.registration import child_of, resolve
 
 
 @dataclass(frozen=True)
-class Setup:
+class Context:
+    """A component's checked configuration and identity, from which all its children are registered."""
+
     root: pulumi.ComponentResource
     name: str
     claim: Claim
     owner: str
-    wants: DesiredState
+    desired: DesiredState
     catalog: Path | None
     keyring: Keyring
     programs: dict[str, Program]
-    files: dict[str, str]  # a digest of each job's uploads
+    upload_digests: dict[str, str]  # by job
     envs: dict[str, FleetEnv]
-    sources: tuple[pulumi.Resource, ...]  # that the configuration came from
+    sources: tuple[pulumi.Resource, ...]  # the resources that the configuration came from
 
     @property
     def env_fingerprints(self) -> dict[str, str]:
         return {fleet: env.fingerprint for fleet, env in self.envs.items() if env.fingerprint}
 
-    def child(self, name: str) -> str:
+    def child_name(self, name: str) -> str:
         return f"{self.name}-{name}"
 
 
 def stack_tag() -> dict[str, str]:
+    """Returns the tag that names this stack in a cloud."""
     return {STACK_TAG: stack_label(pulumi.get_project(), pulumi.get_stack())}
 
 
-async def set_up(
+async def build_context(
     root: pulumi.ComponentResource, name: str, config: Mapping[str, Any], base_dir: Path, *, buys: bool = True
-) -> Setup:
-    """All faults in the configuration are found here, before any resource is touched."""
+) -> Context:
+    """Checks the configuration, registers the Claim and any managed networks, and returns the context.
+
+    Every diagnostic is raised here, before any resource is touched.
+    """
     sources: set[pulumi.Resource] = set()
-    spec = parse_stack(await resolved({k: v for k, v in config.items() if v is not None}, sources), base_dir)
+    spec = parse_stack(await resolve({k: v for k, v in config.items() if v is not None}, sources), base_dir)
     for warning in spec.warnings:
         pulumi.log.warn(warning, root)
     keyring: Keyring = {}
-    routes = _Routes(keyring)
-    wants = desired_state_of(spec, routes)
-    if routes.faults:
-        raise SpecError(list(routes.faults))
+    routes = _RouteResolver(keyring)
+    desired = desired_state_of(spec, routes)
+    if routes.diagnostics:
+        raise SpecError(list(routes.diagnostics))
     programs, envs = programs_of(spec, os.environ, Path.cwd()), fleet_envs(spec, os.environ)
-    files = {job: _digest(job, program) for job, program in programs.items() if program.uploads}
+    upload_digests = {
+        job: _upload_digest(job, program) for job, program in programs.items() if program.uploads
+    }
 
-    args = ClaimArgs(buys and bool(wants.cloud_fleets), pulumi.runtime.is_dry_run(), _sellers(wants))
-    claim = Claim(name, args, under(root), payload="")
+    args = ClaimArgs(
+        buys and bool(desired.cloud_fleets), pulumi.runtime.is_dry_run(), _backends_to_buy_from(desired)
+    )
+    claim = Claim(name, args, child_of(root), payload="")
     identity = unpack(await claim.payload.future() or "", StackIdentity)
     if identity.private_key:
         keyring[stack_key(identity.owner)] = identity.private_key
     if buys:
-        wants = replace(
-            wants, accounts=tuple([await _networked(a, root, name, sources) for a in wants.accounts])
+        desired = replace(
+            desired, accounts=tuple([await _with_networks(a, root, name, sources) for a in desired.accounts])
         )
 
-    def keyed(fingerprint: str) -> str:
+    def salted(fingerprint: str) -> str:
         return (
             fingerprint and hmac.new(identity.salt.encode(), fingerprint.encode(), "sha256").hexdigest()[:24]
         )
 
-    return Setup(
+    return Context(
         root=root,
         name=name,
         claim=claim,
         owner=identity.owner,
-        wants=replace(
-            wants, jobs=tuple(replace(job, fingerprint=keyed(job.fingerprint)) for job in wants.jobs)
+        desired=replace(
+            desired, jobs=tuple(replace(job, fingerprint=salted(job.fingerprint)) for job in desired.jobs)
         ),
         catalog=spec.catalog,
         keyring=keyring,
         programs=programs,
-        files=files,
-        envs={fleet: replace(env, fingerprint=keyed(env.fingerprint)) for fleet, env in envs.items()},
+        upload_digests=upload_digests,
+        envs={fleet: replace(env, fingerprint=salted(env.fingerprint)) for fleet, env in envs.items()},
         sources=tuple(sources),
     )
 
 
-def _sellers(wants: DesiredState) -> tuple[str, ...]:
-    allowed = [fleet.filters.backends for fleet in wants.cloud_fleets]
-    backends = (account.backend for account in wants.accounts)
+def _backends_to_buy_from(desired: DesiredState) -> tuple[str, ...]:
+    """Returns the backends that at least one cloud fleet allows."""
+    allowed = [fleet.filters.backends for fleet in desired.cloud_fleets]
+    backends = (account.backend for account in desired.accounts)
     return tuple(name for name in backends if any(names is None or name in names for names in allowed))
 
 
-class _Routes:
+class _RouteResolver:
     """Resolves logins, importing the SSH code only for a stack that has any."""
 
     def __init__(self, keyring: Keyring) -> None:
         self._keyring = keyring
         self._logins: Any = None
-        self.faults: dict[str, None] = {}
+        self.diagnostics: dict[str, None] = {}  # an ordered set
 
     def __call__(self, login: Login) -> Route:
         from gpufleet.hosts.ssh.logins import Logins
@@ -119,13 +130,14 @@ class _Routes:
         try:
             route: Route = self._logins.route(login)
         except GpufleetError as error:
-            self.faults[str(error)] = None
+            self.diagnostics[str(error)] = None
             return offline_route(login)
         self._keyring.update(self._logins.keyring)
         return route
 
 
-def _digest(job: str, program: Program) -> str:
+def _upload_digest(job: str, program: Program) -> str:
+    """Returns a digest of the job's uploads, leaving out those whose path a preview can't know."""
     from gpufleet.hosts.uploads import digest
 
     try:
@@ -134,9 +146,10 @@ def _digest(job: str, program: Program) -> str:
         raise GpufleetError(f"jobs.{job}: {error}") from error
 
 
-async def _networked(
+async def _with_networks(
     account: Account, root: pulumi.Resource, name: str, sources: set[pulumi.Resource]
 ) -> Account:
+    """Returns the account with its networks where they are known, and registers a managed one."""
     if not account.managed_network:
         return replace(account, networks=None) if holds_unknown(repr(account.networks)) else account
     if not account.regions:
@@ -152,7 +165,7 @@ async def _networked(
         ) from error
     network = module.managed(f"{name}-{account.backend}", account, pulumi.ResourceOptions(parent=root))
     sources.add(network)
-    by_region = await resolved(network.networks, sources)
+    by_region = await resolve(network.networks, sources)
     if holds_unknown(by_region):
         return account
     networks = {region: Network(**{k: tuple(v) for k, v in ids.items()}) for region, ids in by_region.items()}

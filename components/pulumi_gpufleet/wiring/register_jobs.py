@@ -1,4 +1,4 @@
-"""Schedule, then the volumes, their attachments and the jobs."""
+"""Registers Schedule, then the volumes, their attachments and the jobs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,94 +23,113 @@ from gpufleet.resources.support.session import login_only
 from gpufleet.resources.support.shim_access import handle_of, keys_for
 from gpufleet.resources.volume import Volume, VolumeArgs
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachment, VolumeAttachmentArgs
-from pulumi_gpufleet.wiring.context import Setup, stack_tag
-from pulumi_gpufleet.wiring.register_fleets import Capacity
-from pulumi_gpufleet.wiring.registration import decided, result_of, under
+from pulumi_gpufleet.wiring.context import Context, stack_tag
+from pulumi_gpufleet.wiring.register_fleets import RegisteredFleets
+from pulumi_gpufleet.wiring.registration import child_of, register_planner, result_of
 
 
 @dataclass
-class Scheduled:
+class RegisteredJobs:
+    """The job plan as it was carried out, with the volumes' disks and devices."""
+
     job_plan: JobPlan = field(default_factory=JobPlan)
     disks: dict[str, Disk] = field(default_factory=dict)
     devices: dict[tuple[str, str], str] = field(default_factory=dict)  # by volume and node
 
 
-async def schedule(
-    setup: Setup, parent: pulumi.Resource, capacities: Sequence[Capacity], decision: CapacityPlan | None
-) -> Scheduled:
-    """`decision` is that of an Offers which knew these jobs."""
-    return await _Wiring(setup, parent, capacities).run(decision)
+async def register_jobs(
+    context: Context,
+    parent: pulumi.Resource,
+    all_fleets: Sequence[RegisteredFleets],
+    plan: CapacityPlan | None,
+) -> RegisteredJobs:
+    """Registers Schedule, awaits its job plan, and registers the resources that carry that out.
+
+    `plan` is that of an Offers which knew these jobs. A Scheduler on its own has none.
+    """
+    return await _JobRegistrar(context, parent, all_fleets).register(plan)
 
 
-class _Wiring:
-    def __init__(self, setup: Setup, parent: pulumi.Resource, capacities: Sequence[Capacity]) -> None:
-        self.setup, self.parent, self.capacities = setup, parent, capacities
-        self.sources = {node.name: source for source in capacities for node in source.nodes if not node.bare}
-        self.offers = [source.offers for source in capacities]
-        self.done = Scheduled()
+class _JobRegistrar:
+    """Holds what the steps of `register_jobs` share."""
 
-    async def run(self, decision: CapacityPlan | None) -> Scheduled:
-        setup = self.setup
-        accounts = {
-            source.owner: {backend: login_only(account) for backend, account in source.accounts.items()}
-            for source in self.capacities
+    def __init__(
+        self, context: Context, parent: pulumi.Resource, all_fleets: Sequence[RegisteredFleets]
+    ) -> None:
+        self.context, self.parent, self.all_fleets = context, parent, all_fleets
+        self.fleets_by_node = {
+            node.name: fleets for fleets in all_fleets for node in fleets.nodes if not node.bare
         }
-        args = ScheduleArgs(self._agenda(decision), accounts, setup.wants.timeouts)
-        keys = {name: key for source in self.capacities for name, key in source.keyring.items()}
-        shims = [source.resources[node][-1] for node, source in self.sources.items()]
-        opts = under(self.parent, setup.claim, *self.offers, *shims)
-        self.schedule, job_plan = await decided(
-            lambda box: Schedule(setup.name, args, opts, keys=keys, decision_file=box), JobPlan
-        )
-        self.nodes = {node.uid: node for node in job_plan.nodes}
-        self.done = Scheduled(job_plan, dict(args.agenda.disks))
+        self.offers = [fleets.offers for fleets in all_fleets]
+        self.timeouts = context.desired.timeouts
+        self.result = RegisteredJobs()
 
-        volumes = await self._volumes()
-        attachments = self._attachments(volumes)
+    async def register(self, plan: CapacityPlan | None) -> RegisteredJobs:
+        context = self.context
+        accounts = {
+            fleets.owner: {backend: login_only(account) for backend, account in fleets.accounts.items()}
+            for fleets in self.all_fleets
+        }
+        args = ScheduleArgs(self._job_inputs(plan), accounts, self.timeouts)
+        keys = {name: key for fleets in self.all_fleets for name, key in fleets.keyring.items()}
+        shims = [fleets.resources[node][-1] for node, fleets in self.fleets_by_node.items()]
+        opts = child_of(self.parent, context.claim, *self.offers, *shims)
+        self.schedule, job_plan = await register_planner(
+            lambda file: Schedule(context.name, args, opts, keys=keys, decision_file=file), JobPlan
+        )
+        self.by_uid = {node.uid: node for node in job_plan.nodes}
+        self.result = RegisteredJobs(job_plan, dict(args.agenda.disks))
+
+        volumes = await self._register_volumes()
+        attachments = self._register_attachments(volumes)
         jobs = {
-            job.name: self._job(job, attachments) for job in setup.wants.jobs if job.name in job_plan.runs
+            job.name: self._register_job(job, attachments)
+            for job in context.desired.jobs
+            if job.name in job_plan.runs
         }
         for key, attachment in attachments.items():
             if mounted := await result_of(attachment, Mounted):
-                self.done.devices[key] = mounted.attachment.name
+                self.result.devices[key] = mounted.attachment.name
         runs = {
-            job.name: await self._as_started(job, jobs[job.name])
-            for job in setup.wants.jobs
+            job.name: await self._run_after_start(job, jobs[job.name])
+            for job in context.desired.jobs
             if job.name in jobs
         }
-        self.done.job_plan = replace(job_plan, runs=runs)
-        return self.done
+        self.result.job_plan = replace(job_plan, runs=runs)
+        return self.result
 
-    def _agenda(self, decision: CapacityPlan | None) -> JobInputs:
-        setup = self.setup
-        everyone = [node for source in self.capacities for node in source.nodes]
-        nodes = tuple(node for node in everyone if not node.bare)
-        agenda = JobInputs(setup.owner, setup.wants.jobs, nodes, fleet_envs=setup.env_fingerprints)
-        if decision is None:
-            return agenda
-        if decision.volumes != setup.wants.volumes:  # the engine skipped Offers, which judges such edits
+    def _job_inputs(self, plan: CapacityPlan | None) -> JobInputs:
+        """Returns Schedule's inputs. Raises if `--target` left the capacity plan's volumes out of date."""
+        context = self.context
+        all_nodes = [node for fleets in self.all_fleets for node in fleets.nodes]
+        nodes = tuple(node for node in all_nodes if not node.bare)
+        inputs = JobInputs(context.owner, context.desired.jobs, nodes, fleet_envs=context.env_fingerprints)
+        if plan is None:
+            return inputs
+        if plan.volumes != context.desired.volumes:  # the engine skipped Offers, which checks such edits
             raise GpufleetError("The stack's volumes have changed. Run without --target.")
-        ended = [node for node in decision.leaving if node.status == "terminated"]
-        ended += terminated_by_offers(decision, setup.wants)
+        ended = [node for node in plan.leaving if node.status == "terminated"]
+        ended += terminated_by_offers(plan, context.desired)
         ended += [
-            node for fleet in setup.wants.cloud_fleets for node in terminated_by_launch(decision, fleet.name)
+            node for fleet in context.desired.cloud_fleets for node in terminated_by_launch(plan, fleet.name)
         ]
         return replace(
-            agenda,
+            inputs,
             ended=tuple(node.uid for node in ended),
-            volumes=setup.wants.volumes,
-            disks=decision.disks,
-            spare_zones=zones_beside(decision.spare_zones, setup.wants.volumes, everyone),
-            finished={job: run for job, run in decision.runs.items() if run.finished},
-            unplaced=decision.unplaced,
+            volumes=context.desired.volumes,
+            disks=plan.disks,
+            spare_zones=zones_beside(plan.spare_zones, context.desired.volumes, all_nodes),
+            finished={job: run for job, run in plan.runs.items() if run.finished},
+            unplaced=plan.unplaced,
         )
 
-    async def _volumes(self) -> dict[str, Volume]:
-        setup, volumes = self.setup, {}
-        accounts = {name: account for source in self.capacities for name, account in source.accounts.items()}
-        for volume in setup.wants.volumes:
-            if site := self.done.job_plan.disks.get(volume.name):
-                found = self.done.disks.get(volume.name)
+    async def _register_volumes(self) -> dict[str, Volume]:
+        """Registers each volume that the job plan has a zone for, and notes the disks that they made."""
+        context, volumes = self.context, {}
+        accounts = {name: account for fleets in self.all_fleets for name, account in fleets.accounts.items()}
+        for volume in context.desired.volumes:
+            if location := self.result.job_plan.disks.get(volume.name):
+                found = self.result.disks.get(volume.name)
                 # A preview may not know the backend.
                 account = accounts.get(volume.backend) or Account(volume.backend)
                 tags = {
@@ -119,30 +138,26 @@ class _Wiring:
                     **stack_tag(),
                     RETAIN_TAG: str(bool(volume.retain)).lower(),
                 }
-                args = VolumeArgs(
-                    setup.owner, volume, login_only(account), site, tags, setup.wants.timeouts, found
-                )
-                volumes[volume.name] = Volume(setup.child(volume.name), args, under(setup.root, *self.offers))
+                login = login_only(account)
+                args = VolumeArgs(context.owner, volume, login, location, tags, self.timeouts, found)
+                opts = child_of(context.root, *self.offers)
+                volumes[volume.name] = Volume(context.child_name(volume.name), args, opts)
         for name, resource in volumes.items():
-            if (disk := await result_of(resource, Disk)) and name not in self.done.disks:
-                self.done.disks[name] = disk
+            if (disk := await result_of(resource, Disk)) and name not in self.result.disks:
+                self.result.disks[name] = disk
         return volumes
 
-    def _attachments(self, volumes: Mapping[str, Volume]) -> dict[tuple[str, str], VolumeAttachment]:
-        specs = {volume.name: volume for volume in self.setup.wants.volumes}
+    def _register_attachments(self, volumes: Mapping[str, Volume]) -> dict[tuple[str, str], VolumeAttachment]:
+        """Registers an attachment for each mount, and returns them by volume and node."""
+        specs = {volume.name: volume for volume in self.context.desired.volumes}
         attachments = {}
         first: dict[str, VolumeAttachment] = {}  # the others wait for it, or two hosts would format one disk
-        for mount in self.done.job_plan.mounts:
-            node, volume, disk = (
-                self.nodes[mount.place],
-                specs[mount.volume],
-                self.done.disks.get(mount.volume),
-            )
-            source = self.sources[node.name]
+        for mount in self.result.job_plan.mounts:
+            node, volume = self.by_uid[mount.place], specs[mount.volume]
+            disk = self.result.disks.get(mount.volume)
+            fleets = self.fleets_by_node[node.name]
             args = VolumeAttachmentArgs(
-                address=handle_of(
-                    node, self.setup.owner, source.accounts[node.backend], self.setup.wants.timeouts
-                ),
+                address=handle_of(node, self.context.owner, fleets.accounts[node.backend], self.timeouts),
                 volume=volume.name,
                 disk=disk.ref if disk else None,
                 size_gb=volume.size_gb or (disk.size_gb if disk else None),
@@ -152,52 +167,56 @@ class _Wiring:
                 reachable=node.reachable is not False,
                 ready=mount.ready,
             )
-            earlier = volumes[volume.name], first.get(volume.name), *source.resources[node.name]
-            opts = under(self.parent, self.schedule, *earlier)
-            name = self.setup.child(f"{volume.name}@{node.name}")
-            keys = keys_for(node.route, source.keyring)
+            dependencies = volumes[volume.name], first.get(volume.name), *fleets.resources[node.name]
+            opts = child_of(self.parent, self.schedule, *dependencies)
+            name = self.context.child_name(f"{volume.name}@{node.name}")
+            keys = keys_for(node.route, fleets.keyring)
             attachments[volume.name, node.name] = VolumeAttachment(name, args, opts, keys=keys)
             if args.reachable:
                 first.setdefault(volume.name, attachments[volume.name, node.name])
         return attachments
 
-    def _job(
+    def _register_job(
         self, job: desired.Job, attachments: Mapping[tuple[str, str], VolumeAttachment]
     ) -> dict[int, Job]:
-        setup, run = self.setup, self.done.job_plan.runs[job.name]
-        numbers = [number for number, rank in enumerate(run.ranks) if rank.place in self.nodes]
-        ranks: dict[int, Job] = {}
-        for number in reversed(numbers) if job.startup_order == "workers-first" else numbers:
-            rank = run.ranks[number]
-            node = self.nodes[rank.place]
-            source = self.sources[node.name]
+        """Registers a Job for each allocation, in the job's startup order, and returns them by rank."""
+        context, run = self.context, self.result.job_plan.runs[job.name]
+        ranks = [rank for rank, allocation in enumerate(run.ranks) if allocation.place in self.by_uid]
+        resources: dict[int, Job] = {}
+        for rank in reversed(ranks) if job.startup_order == "workers-first" else ranks:
+            allocation = run.ranks[rank]
+            node = self.by_uid[allocation.place]
+            fleets = self.fleets_by_node[node.name]
             payload = ""
-            if rank.active and not run.finished and run.fingerprint == job.fingerprint:
-                env = setup.envs[node.fleet].values
-                payload = encode(task_of(job, setup.programs[job.name], run, number, setup.owner, env))
-            address = handle_of(node, setup.owner, source.accounts.get(node.backend), setup.wants.timeouts)
-            args = JobArgs(address, setup.owner, run.task_id(number), setup.files.get(job.name, ""))
+            if allocation.active and not run.finished and run.fingerprint == job.fingerprint:
+                env = context.envs[node.fleet].values
+                payload = encode(task_of(job, context.programs[job.name], run, rank, context.owner, env))
+            handle = handle_of(node, context.owner, fleets.accounts.get(node.backend), self.timeouts)
+            args = JobArgs(handle, context.owner, run.task_id(rank), context.upload_digests.get(job.name, ""))
             earlier: list[Job | None] = []
             if job.startup_order == "master-first":
-                earlier = [ranks.get(0)]
-            elif job.startup_order == "workers-first" and number == 0:
-                earlier = list(ranks.values())
-            mounts = [attachments.get((volume, node.name)) for volume in rank.volumes]
-            opts = under(
-                self.parent, self.schedule, *source.resources[node.name], *mounts, *earlier, *setup.sources
-            )
-            name = setup.child(f"{job.name}.{number}" if number else job.name)
-            ranks[number] = Job(name, args, opts, keys=keys_for(node.route, source.keyring), payload=payload)
-        return ranks
+                earlier = [resources.get(0)]
+            elif job.startup_order == "workers-first" and rank == 0:
+                earlier = list(resources.values())
+            mounts = [attachments.get((volume, node.name)) for volume in allocation.volumes]
+            dependencies = *fleets.resources[node.name], *mounts, *earlier, *context.sources
+            opts = child_of(self.parent, self.schedule, *dependencies)
+            name = context.child_name(f"{job.name}.{rank}" if rank else job.name)
+            keys = keys_for(node.route, fleets.keyring)
+            resources[rank] = Job(name, args, opts, keys=keys, payload=payload)
+        return resources
 
-    async def _as_started(self, job: desired.Job, ranks: Mapping[int, Job]) -> Run:
-        """A rank that Schedule has not seen yet, as the shim answered when it got it."""
-        run, seen = self.done.job_plan.runs[job.name], {}
-        for number, resource in ranks.items():
+    async def _run_after_start(self, job: desired.Job, resources: Mapping[int, Job]) -> Run:
+        """Returns the job's run, updated with what the shims answered when they got its tasks.
+
+        Schedule has not seen those tasks yet.
+        """
+        run, reports = self.result.job_plan.runs[job.name], {}
+        for rank, resource in resources.items():
             report = await result_of(resource, TaskReport)
-            if report and run.ranks[number].state == "assigned" and report.id == run.task_id(number):
-                seen[number] = self.nodes[run.ranks[number].place], report
-        if not seen:
+            if report and run.ranks[rank].state == "assigned" and report.id == run.task_id(rank):
+                reports[rank] = self.by_uid[run.ranks[rank].place], report
+        if not reports:
             return run
-        started = update_run(run, job, seen, now=0.0)
+        started = update_run(run, job, reports, now=0.0)
         return replace(started, reason=run.reason or started.reason)

@@ -1,4 +1,4 @@
-"""Waiting for the engine: for users' outputs, and for what our resources decide and make."""
+"""Registers resources with Pulumi's engine, and awaits users' outputs and our resources' results."""
 
 import inspect
 import tempfile
@@ -17,10 +17,13 @@ T = TypeVar("T")
 R = TypeVar("R", bound=Resource)
 
 
-def in_background(work: Coroutine[Any, Any, T], source: pulumi.Resource) -> pulumi.Output[T]:
-    """The program doesn't end before `work` does. A user's fault fails it with one message."""
+def run_in_background(work: Coroutine[Any, Any, T], source: pulumi.Resource) -> pulumi.Output[T]:
+    """Returns the result of `work` as an Output, so that the program doesn't end before it does.
 
-    async def reported() -> T:
+    A GpufleetError fails the program with one message.
+    """
+
+    async def with_user_errors() -> T:
         try:
             return await work
         except GpufleetError as error:
@@ -29,25 +32,31 @@ def in_background(work: Coroutine[Any, Any, T], source: pulumi.Resource) -> pulu
     async def constant(value: Any) -> Any:
         return value
 
-    return pulumi.Output({source}, reported(), constant(True), constant(False))
+    return pulumi.Output({source}, with_user_errors(), constant(True), constant(False))
 
 
-async def resolved(value: Any, sources: set[pulumi.Resource], room: int = MAX_DEPTH) -> Any:
-    """Plain data, with UNKNOWN for what a preview can't know. `sources` gains the resources behind it."""
+async def resolve(value: Any, sources: set[pulumi.Resource], depth_left: int = MAX_DEPTH) -> Any:
+    """Returns `value` as plain data, with UNKNOWN for what a preview can't know.
+
+    `sources` gains the resources behind it.
+    """
     if isinstance(value, pulumi.Output):
         sources |= await value.resources()
-        return await resolved(await value.future(), sources, room) if await value.is_known() else UNKNOWN
+        return await resolve(await value.future(), sources, depth_left) if await value.is_known() else UNKNOWN
     if inspect.isawaitable(value):
-        return await resolved(await value, sources, room)
-    if isinstance(value, Mapping) and room:
-        return {key: await resolved(item, sources, room - 1) for key, item in value.items()}
-    if isinstance(value, list | tuple) and room:
-        return [await resolved(item, sources, room - 1) for item in value]
+        return await resolve(await value, sources, depth_left)
+    if isinstance(value, Mapping) and depth_left:
+        return {key: await resolve(item, sources, depth_left - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and depth_left:
+        return [await resolve(item, sources, depth_left - 1) for item in value]
     return str(value) if isinstance(value, Path) else value
 
 
-async def decided(register: Callable[[Path], R], kind: type[T]) -> tuple[R, T]:
-    """A deciding resource, and its decision of this run."""
+async def register_planner(register: Callable[[Path], R], kind: type[T]) -> tuple[R, T]:
+    """Registers Offers or Schedule, and returns it with the plan that it made in this operation.
+
+    `register` gets the file to which the resource's `check` writes that plan.
+    """
     with tempfile.TemporaryDirectory(prefix="gpufleet-") as folder:
         decision_file = Path(folder, "decision")
         resource = register(decision_file)
@@ -60,16 +69,18 @@ async def decided(register: Callable[[Path], R], kind: type[T]) -> tuple[R, T]:
 
 
 async def result_of(resource: Resource, kind: type[T]) -> T | None:
-    """None in the preview of a create or an update."""
+    """Returns the resource's result, or None in the preview of a create or an update."""
     text = await resource.result.future()
     return unpack(text, kind) if text else None
 
 
-def under(parent: pulumi.Resource, *depends_on: pulumi.Resource | None) -> pulumi.ResourceOptions:
+def child_of(parent: pulumi.Resource, *depends_on: pulumi.Resource | None) -> pulumi.ResourceOptions:
+    """Returns the options of a child of `parent` that depends on each of the others that is not None."""
     return pulumi.ResourceOptions(parent=parent, depends_on=[resource for resource in depends_on if resource])
 
 
-def group(kind: str, name: str, parent: pulumi.Resource) -> pulumi.ComponentResource:
+def register_component(kind: str, name: str, parent: pulumi.Resource) -> pulumi.ComponentResource:
+    """Registers a component with no outputs, which only groups its children."""
     component = pulumi.ComponentResource(
         f"gpufleet:index:{kind}", name, opts=pulumi.ResourceOptions(parent=parent)
     )

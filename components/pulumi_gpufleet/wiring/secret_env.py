@@ -8,6 +8,7 @@ import pulumi
 
 
 async def with_env_secrets_named(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `config` with each secret Output in an `env` moved to `secrets`, and referred to by name."""
     named: dict[str, Any] = {}
 
     async def reference(value: Any, *path: str) -> Any:
@@ -18,7 +19,7 @@ async def with_env_secrets_named(config: Mapping[str, Any]) -> dict[str, Any]:
         named[name] = value
         return f"${{{{ secrets.{name} }}}}"
 
-    async def entry(section: str, name: str, item: Any) -> Any:
+    async def with_references(section: str, name: str, item: Any) -> Any:
         if not (isinstance(item, Mapping) and isinstance(env := item.get("env"), Mapping)):
             return item
         return {
@@ -29,10 +30,12 @@ async def with_env_secrets_named(config: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(config)
     for section in ("fleets", "jobs"):
         if isinstance(entries := config.get(section), Mapping):
-            result[section] = {name: await entry(section, name, item) for name, item in entries.items()}
-    own = config.get("secrets") or {}
-    if named and isinstance(own, pulumi.Output):
-        result["secrets"] = own.apply(lambda values: {**values, **named})
-    elif named and isinstance(own, Mapping):
-        result["secrets"] = {**own, **named}
+            result[section] = {
+                name: await with_references(section, name, item) for name, item in entries.items()
+            }
+    declared = config.get("secrets") or {}
+    if named and isinstance(declared, pulumi.Output):
+        result["secrets"] = declared.apply(lambda values: {**values, **named})
+    elif named and isinstance(declared, Mapping):
+        result["secrets"] = {**declared, **named}
     return result

@@ -1,4 +1,4 @@
-"""The `pulumi` command, for one stack."""
+"""Runs the `pulumi` command for one stack."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from typing import Any
 from gpufleet.errors import GpufleetError
 from pulumi_gpufleet.project import find_project
 
+# Words in one of Pulumi's errors, and what to do about it.
 _ADVICE = (
     (
         "passphrase",
@@ -23,47 +24,55 @@ _ADVICE = (
 
 
 @dataclass(frozen=True)
-class Engine:
+class PulumiCli:
+    """The `pulumi` command for a stack. Pulumi's own defaults apply where a field is None."""
+
     stack: str | None = None
     folder: Path | None = None
 
     def export(self) -> dict[str, Any]:
-        """The state, with its secrets in the clear."""
-        deployment = json.loads(self._run("stack", "export", "--show-secrets", *self._stack))["deployment"]
+        """Returns the stack's state, with its secrets in the clear."""
+        deployment = json.loads(self._run("stack", "export", "--show-secrets", *self._stack_option))[
+            "deployment"
+        ]
         return dict(deployment or {})
 
     def stacks(self) -> list[dict[str, Any]]:
-        """Those of every project in the backend."""
+        """Returns the stacks of every project in the backend."""
         return list(json.loads(self._run("stack", "ls", "--all", "--json")))
 
-    def is_this(self, listed: dict[str, Any]) -> bool:
+    def is_this_stack(self, listed: dict[str, Any]) -> bool:
+        """Returns whether an entry of `stacks()` is this stack."""
         if self.stack is None:
             return bool(listed.get("current"))
         theirs, ours = listed["name"].split("/"), self.stack.split("/")
         projects = (parts[1] if len(parts) == 3 else self.project().get("name") for parts in (theirs, ours))
         return theirs[-1] == ours[-1] and len(set(projects)) == 1
 
-    def check_at_rest(self, root_urn: str | None) -> None:
+    def check_unlocked(self, root_urn: str | None) -> None:
         """Raises unless it is certain that no operation holds the stack.
 
         Pulumi Cloud lists what is in progress. The other backends show their lock only to a command that
         wants it, and a previewed refresh of the root resource alone is the one that then does nothing.
         """
-        if any(listed.get("updateInProgress") and self.is_this(listed) for listed in self.stacks()):
+        if any(listed.get("updateInProgress") and self.is_this_stack(listed) for listed in self.stacks()):
             raise GpufleetError("pulumi: an update of the stack is in progress.")
-        self._run("refresh", "--preview-only", *(("--target", root_urn) if root_urn else ()), *self._stack)
+        self._run(
+            "refresh", "--preview-only", *(("--target", root_urn) if root_urn else ()), *self._stack_option
+        )
 
     def project(self) -> dict[str, Any]:
-        """Pulumi.yaml's keys, with `main` as the folder that the program runs in."""
+        """Returns Pulumi.yaml's keys, with `main` as the folder that the program runs in."""
         folder, keys = find_project((self.folder or Path()).resolve())
         main = folder / str(keys.get("main") or "")
         return {**keys, "main": main if main.is_dir() else main.parent}
 
     @property
-    def _stack(self) -> tuple[str, ...]:
+    def _stack_option(self) -> tuple[str, ...]:
         return (f"--stack={self.stack}",) if self.stack else ()
 
     def _run(self, *args: str) -> bytes:
+        """Returns the command's standard output. Raises its error, with advice where we have any."""
         try:
             done = subprocess.run(
                 ["pulumi", "--non-interactive", "--color=never", *args],
@@ -78,7 +87,9 @@ class Engine:
             ) from None
         if done.returncode:
             # Standard output is never shown: it may be a part of the state.
-            said = done.stderr.decode(errors="replace").strip().removeprefix("error: ")
-            advice = [fix for sign, fix in _ADVICE if sign in said][:1]
-            raise GpufleetError("\n".join([f"pulumi: {said or f'exit status {done.returncode}'}", *advice]))
+            message = done.stderr.decode(errors="replace").strip().removeprefix("error: ")
+            advice = [fix for words, fix in _ADVICE if words in message][:1]
+            raise GpufleetError(
+                "\n".join([f"pulumi: {message or f'exit status {done.returncode}'}", *advice])
+            )
         return done.stdout

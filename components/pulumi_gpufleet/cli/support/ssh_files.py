@@ -1,4 +1,4 @@
-"""The private folder in which OpenSSH finds a stack's keys."""
+"""Writes the configuration and keys that OpenSSH needs for a stack's nodes, in a private folder."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,50 +12,63 @@ from gpufleet.hosts.errors import HostError
 from gpufleet.model.access import Route
 from gpufleet.parallel import in_parallel
 from gpufleet.views.status import DeployedFleets
-from pulumi_gpufleet.cli.support.destinations import Target
+from pulumi_gpufleet.cli.support.destinations import Destination
 from pulumi_gpufleet.cli.support.terminal import warn
 
 
-def folder_of(estate: DeployedFleets) -> Path:
-    return platformdirs.user_state_path("gpufleet") / "ssh" / estate.owner
+def _folder_of(fleets: DeployedFleets) -> Path:
+    return platformdirs.user_state_path("gpufleet") / "ssh" / fleets.owner
 
 
-def config_text(estate: DeployedFleets, targets: Sequence[Target]) -> str:
+def config_text(fleets: DeployedFleets, destinations: Sequence[Destination]) -> str:
+    """Returns an OpenSSH configuration for the destinations, and writes the keys that it names."""
     from gpufleet.hosts.ssh.write_config import write_ssh_config
 
-    routes = dict(zip((target.node.name for target in targets), in_parallel(_pinned, targets), strict=True))
-    return write_ssh_config(folder_of(estate), routes, estate.keyring)
+    routes = dict(
+        zip(
+            (destination.node.name for destination in destinations),
+            in_parallel(_pinned_route, destinations),
+            strict=True,
+        )
+    )
+    return write_ssh_config(_folder_of(fleets), routes, fleets.keyring)
 
 
-def config_file(target: Target) -> Path:
-    """Named after its text, so that sessions never overwrite each other's."""
-    text = config_text(target.estate, [target])
-    return _keep(target.estate, f"config-{_digest(text)}", text)
+def config_file(destination: Destination) -> Path:
+    """Writes a configuration for one destination, and returns its path.
+
+    The file is named after its text, so that sessions never overwrite each other's.
+    """
+    text = config_text(destination.fleets, [destination])
+    return _write_private(destination.fleets, f"config-{_digest(text)}", text)
 
 
-def _pinned(target: Target) -> Route:
-    """No deploy connects to a node with `shim: false`, so its host key is pinned here, at first contact."""
+def _pinned_route(destination: Destination) -> Route:
+    """Returns the destination's route with its host keys pinned.
+
+    No deploy connects to a node with `shim: false`, so its host key is pinned here, at first contact.
+    """
     from gpufleet.hosts.ssh.keys import fingerprint
     from gpufleet.hosts.ssh.known_hosts import trust_in
     from gpufleet.model.codec import decode, encode
     from gpufleet.planning.nodes.routes import with_earlier_pin
 
-    route = target.route
+    route = destination.route
     if all(trust_in(hop).keys for hop in (route.target, route.jump) if hop):
         return route
-    file = folder_of(target.estate) / f"pin-{_digest(target.node.uid)}"
+    file = _folder_of(destination.fleets) / f"pin-{_digest(destination.node.uid)}"
     if file.exists():
         first = decode(file.read_bytes(), Route)
     else:
         try:
-            with target.connect() as transport:
+            with destination.connect() as transport:
                 first = transport.route
         except HostError as error:
-            warn(f"the host key of {target.node.name} is not known, so ssh will refuse it: {error}")
+            warn(f"the host key of {destination.node.name} is not known, so ssh will refuse it: {error}")
             return route
-        _keep(target.estate, file.name, encode(first))
+        _write_private(destination.fleets, file.name, encode(first))
         key = fingerprint((first.target and first.target.pinned_key) or "")
-        warn(f"first contact with {target.node.name}: its host key {key} is trusted from now on.")
+        warn(f"first contact with {destination.node.name}: its host key {key} is trusted from now on.")
     if route.jump and first.jump and Route(route.jump).identity == Route(first.jump).identity:
         route = replace(
             route, jump=replace(route.jump, pinned_key=route.jump.pinned_key or first.jump.pinned_key)
@@ -63,8 +76,9 @@ def _pinned(target: Target) -> Route:
     return with_earlier_pin(route, first) or route
 
 
-def _keep(estate: DeployedFleets, name: str, text: str) -> Path:
-    path = folder_of(estate) / name
+def _write_private(fleets: DeployedFleets, name: str, text: str) -> Path:
+    """Writes a file that only the user can read, and returns its path."""
+    path = _folder_of(fleets) / name
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         if not path.exists() or path.read_text() != text:

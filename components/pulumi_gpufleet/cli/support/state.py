@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Disk, Ref
 from gpufleet.model.nodes import Node
@@ -22,7 +21,6 @@ from gpufleet.resources.support.base import Props
 from gpufleet.resources.volume import VolumeArgs
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachmentArgs
 from gpufleet.views.status import Deployed, DeployedFleets, DeployedJobs
-from pulumi_gpufleet.cli.support.pulumi_cli import Engine
 
 A = TypeVar("A")
 
@@ -30,42 +28,48 @@ _OUR_TYPES = "pulumi-python:dynamic/gpufleet:"
 
 
 @dataclass(frozen=True)
-class _Stored(Generic[A]):
+class _StoredResource(Generic[A]):
+    """One of our resources, as the state has it."""
+
     name: str
-    inputs: Props[A]  # with the latest decision, also where it changed nothing
+    inputs: Props[A]  # with the latest plan, also where it changed nothing
     outputs: Props[A]
 
 
 class State:
+    """A stack's exported state, read into our records."""
+
     def __init__(self, export: Mapping[str, Any]) -> None:
         self._resources = export.get("resources") or []
         self.interrupted = bool(export.get("pending_operations"))
         self.root_urn = next((r["urn"] for r in self._resources if r["type"] == "pulumi:pulumi:Stack"), None)
-        self._launches = list(self._all("Launch", LaunchArgs))
-        self._volumes = list(self._all("Volume", VolumeArgs))
+        self._launches = list(self._of_kind("Launch", LaunchArgs))
+        self._volumes = list(self._of_kind("Volume", VolumeArgs))
         self._instances = {
-            ref for stored in self._all("Instance", InstanceArgs) if (ref := stored.inputs.args.machine)
+            ref for stored in self._of_kind("Instance", InstanceArgs) if (ref := stored.inputs.args.machine)
         }
-        estates = [self._estate(offers) for offers in self._all("Offers", OffersArgs)]
-        boards = [self._board(schedule) for schedule in self._all("Schedule", ScheduleArgs)]
-        self.deployed = Deployed(estates, boards, frozenset(self._owned(estates)))
+        fleets = [self._fleets(offers) for offers in self._of_kind("Offers", OffersArgs)]
+        jobs = [self._jobs(schedule) for schedule in self._of_kind("Schedule", ScheduleArgs)]
+        self.deployed = Deployed(fleets, jobs, frozenset(self._owned_refs(fleets)))
 
-    def _all(self, kind: str, args: type[A]) -> Iterator[_Stored[A]]:
+    def _of_kind(self, kind: str, args: type[A]) -> Iterator[_StoredResource[A]]:
         for resource in self._resources:
             if resource["type"] == _OUR_TYPES + kind:
-                inputs, outputs = (_revealed(resource.get(side) or {}) for side in ("inputs", "outputs"))
+                inputs, outputs = (
+                    _with_plain_secrets(resource.get(side) or {}) for side in ("inputs", "outputs")
+                )
                 name = resource["urn"].rpartition("::")[2]
-                yield _Stored(name, Props(inputs, args), Props({**inputs, **outputs}, args))
+                yield _StoredResource(name, Props(inputs, args), Props({**inputs, **outputs}, args))
 
-    def _estate(self, offers: _Stored[OffersArgs]) -> DeployedFleets:
-        args, decision = offers.inputs.args, offers.inputs.need("decision", CapacityPlan)
-        leaving = {node.ref for node in decision.leaving}
-        bought = [item for item in self._bought(args.owner) if item.machine.ref not in leaving]
-        nodes: list[Node] = [node for node in decision.nodes if not node.machine]
+    def _fleets(self, offers: _StoredResource[OffersArgs]) -> DeployedFleets:
+        """Returns the nodes that an Offers kept, those that its launches bought, and any still to release."""
+        args, plan = offers.inputs.args, offers.inputs.need("decision", CapacityPlan)
+        leaving = {node.ref for node in plan.leaving}
+        bought = [item for item in self._launched(args.owner) if item.machine.ref not in leaving]
+        nodes: list[Node] = [node for node in plan.nodes if not node.machine]
         for fleet in args.wants.cloud_fleets:
             kept, planned = (
-                [node for node in listed if node.fleet == fleet.name]
-                for listed in (decision.nodes, decision.planned)
+                [node for node in listed if node.fleet == fleet.name] for listed in (plan.nodes, plan.planned)
             )
             nodes += nodes_after_launch(
                 fleet, kept, planned, [i for i in bought if i.machine.fleet == fleet.name]
@@ -74,61 +78,56 @@ class State:
         names = {node.name for node in nodes}
         nodes += [
             node
-            for node in decision.leaving
+            for node in plan.leaving
             if node.ref in self._instances and node.status == "terminating" and node.name not in names
         ]
         return DeployedFleets(
             offers.name,
             args.owner,
             args.wants,
-            decision,
+            plan,
             tuple(sort_nodes(nodes)),
             offers.inputs.keys,
             args.catalog,
         )
 
-    def _bought(self, owner: str) -> Iterator[LaunchedNode]:
+    def _launched(self, owner: str) -> Iterator[LaunchedNode]:
+        """Yields the nodes that the owner's launches last bought."""
         for launch in self._launches:
             if launch.inputs.args.owner == owner:
                 yield from (launch.outputs.get("result", LaunchResult) or LaunchResult()).bought
 
-    def _board(self, schedule: _Stored[ScheduleArgs]) -> DeployedJobs:
-        agenda = schedule.inputs.args.agenda
+    def _jobs(self, schedule: _StoredResource[ScheduleArgs]) -> DeployedJobs:
+        """Returns a Schedule's jobs, with the disks and devices that its volumes and attachments made."""
+        inputs = schedule.inputs.args.agenda
         disks = {
             volume.inputs.args.volume.name: disk
             for volume in self._volumes
-            if volume.inputs.args.owner == agenda.owner and (disk := volume.outputs.get("result", Disk))
+            if volume.inputs.args.owner == inputs.owner and (disk := volume.outputs.get("result", Disk))
         }
         devices = {
             (stored.inputs.args.volume, stored.inputs.args.address.place): mounted.attachment.name
-            for stored in self._all("VolumeAttachment", VolumeAttachmentArgs)
+            for stored in self._of_kind("VolumeAttachment", VolumeAttachmentArgs)
             if (mounted := stored.outputs.get("result", Mounted))
         }
         job_plan = schedule.inputs.need("decision", JobPlan)
-        return DeployedJobs(schedule.name, agenda, job_plan, {**disks, **agenda.disks}, devices)
+        return DeployedJobs(schedule.name, inputs, job_plan, {**disks, **inputs.disks}, devices)
 
-    def _owned(self, estates: list[DeployedFleets]) -> Iterator[Ref]:
+    def _owned_refs(self, all_fleets: list[DeployedFleets]) -> Iterator[Ref]:
+        """Yields every machine, disk and placement group that a resource in state names."""
         yield from self._instances
-        for estate in estates:
-            yield from (node.ref for node in (*estate.nodes, *estate.capacity_plan.nodes) if node.ref)
-            yield from (item.machine.ref for item in self._bought(estate.owner))
-            yield from (disk.ref for disk in estate.capacity_plan.disks.values())
-        for group in self._all("PlacementGroup", PlacementGroupArgs):
+        for fleets in all_fleets:
+            yield from (node.ref for node in (*fleets.nodes, *fleets.capacity_plan.nodes) if node.ref)
+            yield from (item.machine.ref for item in self._launched(fleets.owner))
+            yield from (disk.ref for disk in fleets.capacity_plan.disks.values())
+        for group in self._of_kind("PlacementGroup", PlacementGroupArgs):
             yield from filter(None, [group.inputs.args.group])
         yield from (disk.ref for volume in self._volumes if (disk := volume.outputs.get("result", Disk)))
 
 
-def _revealed(props: Mapping[str, Any]) -> dict[str, Any]:
+def _with_plain_secrets(props: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the props with each secret's value in place of the export's wrapper."""
     return {
         key: json.loads(value["plaintext"]) if isinstance(value, dict) and "plaintext" in value else value
         for key, value in props.items()
     }
-
-
-def read_deployed(engine: Engine) -> Deployed:
-    deployed = State(engine.export()).deployed
-    if not deployed.fleet_components:
-        raise GpufleetError(
-            "The stack has no gpufleet resources. Run `pulumi up`, or name another with --stack."
-        )
-    return deployed

@@ -1,4 +1,4 @@
-"""Tables and block maps for terminals. Colours are dropped when the output is piped."""
+"""Prints warnings, tables and block maps. Colours are dropped when the output is piped."""
 
 import os
 import string
@@ -6,18 +6,16 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
-from typing import Any
 
 import typer
 
 from gpufleet.model.hardware import Shape
 from gpufleet.text import dollars
-from pulumi_gpufleet.summary import hardware, printable, table, volume_rows
+from pulumi_gpufleet import tables
+from pulumi_gpufleet.tables import Outputs, Row, printable
 
-Outputs = Mapping[str, Any]
-
-WIDEST_MAP = 32
-MOST_IN_A_KEY = 8
+MAX_MAP_WIDTH = 32
+MAX_LEGEND_ENTRIES = 8
 FREE, FOREIGN = ".", "#"
 _HUES = ("cyan", "green", "magenta", "yellow", "blue", "red")
 _COLOURS = (*_HUES, *(f"bright_{hue}" for hue in _HUES))
@@ -31,106 +29,95 @@ def warn(text: str) -> None:
     typer.echo(f"warning: {printable(text)}", err=True)
 
 
-def listing(header: Sequence[str], rows: Sequence[Sequence[str]], limit: int = 0) -> list[str]:
-    """A table and a blank line, or nothing. Columns with no text are left out."""
+def table(header: Row, rows: Sequence[Row], limit: int = 0) -> list[str]:
+    """Returns a table and a blank line, or nothing if it has no rows. A `limit` of 0 shows all rows."""
     if not rows:
         return []
-    heading, *body = table(header, rows[: limit or None], None)
-    return [typer.style(heading, bold=True), *body, *_more(len(rows), limit), ""]
+    return _framed(tables.format_table(header, rows[: limit or None]), len(rows), limit)
 
 
-def _more(count: int, limit: int) -> list[str]:
-    return [f"... and {count - limit:,} more. Show all with --limit 0."] if 0 < limit < count else []
-
-
-def listed_nodes(outputs: Outputs) -> list[Outputs]:
-    return [node for fleet in outputs["fleets"].values() for node in fleet["nodes"]]
+def _framed(lines: Sequence[str], row_count: int, limit: int) -> list[str]:
+    """Returns the lines with a bold heading, a count of the rows past `limit`, and a blank line."""
+    more = [f"... and {row_count - limit:,} more. Show all with --limit 0."] if 0 < limit < row_count else []
+    return [typer.style(lines[0], bold=True), *lines[1:], *more, ""]
 
 
 def node_table(outputs: Outputs, shapes: Mapping[str, Shape | None], limit: int) -> list[str]:
-    """Where rows must be left out, troubled nodes are kept first, then busy ones."""
-    nodes = listed_nodes(outputs)
+    """Returns the table of nodes, each with a map of its blocks.
+
+    Where rows must be left out, unhealthy nodes are kept first, then busy ones.
+    """
+    nodes = tables.all_nodes(outputs)
     if not nodes:
         return []
-    ranked = sorted(
-        nodes, key=lambda node: (node["health"] in ("healthy", "unknown"), not node["busy_blocks"])
-    )
+    ranked = sorted(nodes, key=lambda node: (not tables.is_unhealthy(node), not node["busy_blocks"]))
     kept = {node["name"] for node in ranked[: limit or None]}
     shown = [node for node in nodes if node["name"] in kept]
-    header = ("NODE", "WHERE", "TYPE", "HARDWARE", "PRICE", "STATUS", "HEALTH", "BLOCKS")
-    lines = table(header, [_node_cells(node, shapes[node["name"]]) for node in shown], None)
+    rows = [tables.node_cells(node, shapes[node["name"]], dollars) for node in shown]
+    lines = tables.format_table(list(rows[0]), [list(row.values()) for row in rows])
     width = max(map(len, lines))
-    holders = _holders(outputs["jobs"])
-    maps = [_block_map(node, holders[node["name"]]) for node in shown]
-    heading, *body = (
-        f"{line.ljust(width)}  {drawn}".rstrip() for line, drawn in zip(lines, ["MAP", *maps], strict=True)
-    )
-    return [typer.style(heading, bold=True), *body, *_more(len(nodes), limit), ""]
+    held = _held_blocks(outputs["jobs"])
+    maps = [_block_map(node, held[node["name"]]) for node in shown]
+    lines = [
+        f"{line.ljust(width)}  {cell}".rstrip() for line, cell in zip(lines, ["MAP", *maps], strict=True)
+    ]
+    return _framed(lines, len(nodes), limit)
 
 
-def _node_cells(node: Outputs, shape: Shape | None) -> Sequence[str]:
-    bought = node["instance_type"]
-    return (
-        node["name"],
-        f"{node['backend']} {node['zone'] or node['region']}" if bought else node["hostname"] or "",
-        f"{bought}{' spot' if node['spot'] else ''}" if bought else "",
-        hardware(shape),
-        dollars(node["price"]) if bought else "",
-        node["status"],
-        "" if node["health"] == "unknown" else node["health"],
-        f"{node['busy_blocks']}/{node['total_blocks'] or '?'}",
-    )
-
-
-def _holders(jobs: Outputs) -> dict[str, list[tuple[Sequence[int], str]]]:
-    holders = defaultdict(list)
+def _held_blocks(jobs: Outputs) -> dict[str, list[tuple[Sequence[int], str]]]:
+    """Returns, for each node, the blocks that each job holds there."""
+    held = defaultdict(list)
     for name, job in jobs.items():
         for placement in job["placements"] if job["status"] in ("assigned", "running") else ():
-            holders[placement["node"]].append((placement["blocks"], name))
-    return holders
+            held[placement["node"]].append((placement["blocks"], name))
+    return held
 
 
-def _block_map(node: Outputs, holders: Sequence[tuple[Sequence[int], str]]) -> str:
-    """`[AABB....] A train, B eval`. Letters tell jobs apart where there is no colour."""
+def _block_map(node: Outputs, held: Sequence[tuple[Sequence[int], str]]) -> str:
+    """Returns a map such as `[AABB....] A train, B eval`. Letters tell jobs apart without colour."""
     total = node["total_blocks"]
     if not total:
         return ""
     marks: dict[int, str] = {}
-    key = []
-    for letter, (blocks, job) in zip(cycle(string.ascii_uppercase), sorted(holders), strict=False):
+    legend = []
+    for letter, (blocks, job) in zip(cycle(string.ascii_uppercase), sorted(held), strict=False):
         colour = _COLOURS[zlib.crc32(job.encode()) % len(_COLOURS)]
         marks |= dict.fromkeys(blocks, typer.style(letter, fg=colour, reverse=True))
-        key.append(typer.style(f"{letter} {printable(job)}", fg=colour))
+        legend.append(typer.style(f"{letter} {printable(job)}", fg=colour))
     # We know how many blocks others hold, but not which.
     if (foreign := node["busy_blocks"] - len(marks)) > 0:
         marks |= dict.fromkeys([block for block in range(total) if block not in marks][:foreign], FOREIGN)
-        key.append(f"{FOREIGN} held by others")
-    step = -(-total // WIDEST_MAP)
+        legend.append(f"{FOREIGN} held by others")
+    step = -(-total // MAX_MAP_WIDTH)
     cells = (
         next((marks[block] for block in range(start, start + step) if block in marks), FREE)
         for start in range(0, total, step)
     )
-    if len(key) > MOST_IN_A_KEY:
-        key[MOST_IN_A_KEY:] = [f"{len(key) - MOST_IN_A_KEY} more"]
-    return f"[{''.join(cells)}] {', '.join(key)}"
+    if len(legend) > MAX_LEGEND_ENTRIES:
+        legend[MAX_LEGEND_ENTRIES:] = [f"{len(legend) - MAX_LEGEND_ENTRIES} more"]
+    return f"[{''.join(cells)}] {', '.join(legend)}"
 
 
 def volume_table(volumes: Outputs, limit: int) -> list[str]:
     fleets = (sorted({use["fleet"] for use in volume["attachments"]}) for volume in volumes.values())
-    rows = [(*row, ", ".join(names)) for row, names in zip(volume_rows(volumes), fleets, strict=True)]
-    return listing(("VOLUME", "WHERE", "SIZE", "ID", "ATTACHED TO", "FLEETS"), rows, limit)
+    rows = [(*row, ", ".join(names)) for row, names in zip(tables.volume_rows(volumes), fleets, strict=True)]
+    return table((*tables.VOLUME_HEADER, "FLEETS"), rows, limit)
 
 
 def troubled_first(jobs: Outputs, limit: int) -> Outputs:
-    """Where rows must be left out, those that say why a job doesn't run are kept."""
+    """Returns the jobs, with those that don't run first if there are more than `limit`.
+
+    The rows that are kept then say why a job doesn't run.
+    """
     if not 0 < limit < len(jobs):
         return jobs
     order = ("unschedulable", "failed", "pending", "running", "assigned", "done")
     return dict(sorted(jobs.items(), key=lambda item: order.index(item[1]["status"])))
 
 
-def totals(outputs: Outputs) -> str:
-    nodes = listed_nodes(outputs)
+def format_totals(outputs: Outputs) -> str:
+    """Returns the line that counts nodes, cost, blocks and jobs."""
+    nodes = tables.all_nodes(outputs)
     busy, blocks = (sum(node[key] or 0 for node in nodes) for key in ("busy_blocks", "total_blocks"))
     counts = Counter(job["status"] for job in outputs["jobs"].values())
     jobs = ", ".join(f"{count:,} {state}" for state, count in sorted(counts.items())) or "none"

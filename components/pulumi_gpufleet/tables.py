@@ -1,0 +1,104 @@
+"""Turns a stack's outputs into plain tables, for both a preview's summary and the commands."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gpufleet.model.hardware import Shape
+from gpufleet.text import format_ranges
+
+Outputs = Mapping[str, Any]  # the stack's outputs, or a part of them
+Row = Sequence[str]
+
+JOB_HEADER = ("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "CPUS", "REASON")
+VOLUME_HEADER = ("VOLUME", "WHERE", "SIZE", "ID", "ATTACHED TO")
+
+
+def all_nodes(outputs: Outputs) -> list[Outputs]:
+    return [node for fleet in outputs["fleets"].values() for node in fleet["nodes"]]
+
+
+def is_unhealthy(node: Outputs) -> bool:
+    return node["health"] not in ("healthy", "unknown")
+
+
+def node_cells(node: Outputs, shape: Shape | None, format_price: Callable[[float], str]) -> dict[str, str]:
+    """Returns a node's row, by heading. A cell that doesn't apply to the node is empty."""
+    instance_type = node["instance_type"]
+    return {
+        "NODE": node["name"],
+        "WHERE": format_location(node) if instance_type else node["hostname"] or "",
+        "TYPE": f"{instance_type}{' spot' if node['spot'] else ''}" if instance_type else "",
+        "HARDWARE": format_hardware(shape),
+        "PRICE": format_price(node["price"]) if instance_type else "",
+        "STATUS": node["status"],
+        "HEALTH": "" if node["health"] == "unknown" else node["health"],
+        "BLOCKS": f"{node['busy_blocks']}/{node['total_blocks'] or '?'}",
+    }
+
+
+def _placement_cells(placement: Outputs) -> Row:
+    return [placement["node"], *(format_ranges(placement[key]) or "-" for key in ("blocks", "gpus", "cpus"))]
+
+
+def job_rows(
+    jobs: Outputs, placement_cells: Callable[[Outputs], Row] = _placement_cells, unplaced: Row = ("-",) * 4
+) -> list[Row]:
+    """Returns a row for each placement, with the job's name, status and reason in its first.
+
+    A job with no placement has the cells `unplaced`. The defaults go with JOB_HEADER.
+    """
+    rows: list[Row] = []
+    for name, job in jobs.items():
+        first, *others = [placement_cells(placement) for placement in job["placements"]] or [unplaced]
+        rows += [(name, job["status"], *first, job["reason"]), *(("", "", *cells, "") for cells in others)]
+    return rows
+
+
+def volume_rows(volumes: Outputs) -> list[Row]:
+    """Returns the rows that go with VOLUME_HEADER."""
+    return [
+        (
+            name,
+            format_location(volume),
+            f"{volume['size_gb']}GB" if volume["size_gb"] else "-",
+            volume["volume_id"] or "-",
+            ", ".join(attachment["node"] for attachment in volume["attachments"]) or "-",
+        )
+        for name, volume in volumes.items()
+    ]
+
+
+def format_hardware(shape: Shape | None) -> str:
+    """Returns the shape as in `8xH100 96cpu 768GB`."""
+    if shape is None:
+        return "not known yet"
+    gpus = [f"{count}x{name}" for name, count in Counter(gpu.name for gpu in shape.gpus).items()]
+    return " ".join([*gpus, f"{shape.cpus}cpu", f"{shape.memory_mib / 1024:.0f}GB"])
+
+
+def format_location(item: Outputs) -> str:
+    """Returns the backend of something in a cloud, and its zone or else its region."""
+    return f"{item['backend']} {item['zone'] or item['region']}"
+
+
+def format_table(header: Row, rows: Sequence[Row]) -> list[str]:
+    """Returns the table's lines, or none if it has no rows. Columns with no text are left out."""
+    if not rows:
+        return []
+    used = [column for column in range(len(header)) if any(row[column] for row in rows)]
+    return align([[printable(row[column]) for column in used] for row in (header, *rows)])
+
+
+def align(rows: Sequence[Row]) -> list[str]:
+    """Returns a line for each row, with every column as wide as its widest cell."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def printable(text: str) -> str:
+    """Returns the text with no control character, and no colour directive of Pulumi's.
+
+    Text from users and hosts could carry either.
+    """
+    return "".join(letter if letter.isprintable() else " " for letter in text).replace("<{%", "<{ %")
