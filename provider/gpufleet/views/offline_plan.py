@@ -1,4 +1,4 @@
-"""What a first `up` would give, worked out with no engine, cloud or host."""
+"""Works out what a first `up` would give, with no engine, cloud or host."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.runs import DiskLocation, JobPlan
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.plan import plan_capacity
-from gpufleet.planning.jobs.snapshot import mounts_of, multi_attach
+from gpufleet.planning.jobs.snapshot import mounts_of, multi_attach_volumes
 from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.offers.filter import SearchOffers
 from gpufleet.spec.unknown import UNKNOWN
@@ -19,49 +19,57 @@ from gpufleet.views.outputs import Outputs, fleet_outputs, hourly_cost, job_outp
 
 @dataclass(frozen=True)
 class OfflinePlan:
+    """The capacity plan, the nodes and the outputs of a first `up`."""
+
     capacity_plan: CapacityPlan
     nodes: list[Node]
     outputs: Outputs
 
 
-def plan_offline(wants: DesiredState, hosts: Sequence[Node], search: SearchOffers, now: float) -> OfflinePlan:
-    """Offers' own placements stand in for Schedule's, which saves solving the stack twice."""
+def plan_offline(
+    desired: DesiredState, hosts: Sequence[Node], search: SearchOffers, now: float
+) -> OfflinePlan:
+    """Returns the plan for an empty stack that has `hosts` as the user's own.
+
+    The capacity plan's forecasts stand in for the job plan's placements, which saves solving the stack twice.
+    """
     # A disk that is given by its id can't be looked up, just as one whose id a preview doesn't know yet.
-    unseen = tuple(replace(v, volume_id=UNKNOWN) if v.volume_id else v for v in wants.volumes)
-    situation = CapacityInputs(
-        replace(wants, volumes=unseen), CapacityPlan(), Observation(tuple(hosts)), "", {}, now
+    volumes = tuple(replace(v, volume_id=UNKNOWN) if v.volume_id else v for v in desired.volumes)
+    inputs = CapacityInputs(
+        replace(desired, volumes=volumes), CapacityPlan(), Observation(tuple(hosts)), "", {}, now
     )
-    decision = plan_capacity(situation, search)
-    nodes = sort_nodes([*decision.nodes, *decision.planned])
-    job_plan = _job_plan(wants, decision, nodes)
-    fleets = {fleet.name for fleet in wants.cloud_fleets} | {node.fleet for node in nodes}
+    plan = plan_capacity(inputs, search)
+    nodes = sort_nodes([*plan.nodes, *plan.planned])
+    job_plan = _job_plan(desired, plan, nodes)
+    fleets = {fleet.name for fleet in desired.cloud_fleets} | {node.fleet for node in nodes}
     result = {
         "hourly_cost": hourly_cost(nodes),
         "fleets": fleet_outputs(fleets, nodes, job_plan),
-        "volumes": volume_outputs(wants.volumes, {}, job_plan, {}),
+        "volumes": volume_outputs(desired.volumes, {}, job_plan, {}),
         "jobs": job_outputs(job_plan),
-        "optimal": decision.optimal,
-        "bound": decision.gpu_bound,
-        "cost_bound": round(decision.cost_bound, 6),
+        "optimal": plan.optimal,
+        "bound": plan.gpu_bound,
+        "cost_bound": round(plan.cost_bound, 6),
     }
-    return OfflinePlan(decision, nodes, result)
+    return OfflinePlan(plan, nodes, result)
 
 
-def _job_plan(wants: DesiredState, decision: CapacityPlan, nodes: Sequence[Node]) -> JobPlan:
+def _job_plan(desired: DesiredState, plan: CapacityPlan, nodes: Sequence[Node]) -> JobPlan:
+    """Returns as much of a job plan as the outputs need, made from the capacity plan's forecasts."""
     busy: Counter[str] = Counter()
-    for run in decision.runs.values():
-        for rank in run.ranks:
-            busy[rank.node] += len(rank.share.blocks)
-    mounts = mounts_of(decision.runs.values(), wants.jobs, multi_attach(wants.volumes, {}))
+    for run in plan.runs.values():
+        for allocation in run.ranks:
+            busy[allocation.node] += len(allocation.share.blocks)
+    mounts = mounts_of(plan.runs.values(), desired.jobs, multi_attach_volumes(desired.volumes, {}))
     node_zones = {node.name: node.zone for node in nodes}
-    zones = decision.spare_zones | {mount.volume: node_zones[mount.node] or "" for mount in mounts.values()}
+    zones = plan.spare_zones | {mount.volume: node_zones[mount.node] or "" for mount in mounts.values()}
     return JobPlan(
         nodes=tuple(nodes),
-        runs=decision.runs,
-        unplaced=decision.unplaced,
+        runs=plan.runs,
+        unplaced=plan.unplaced,
         mounts=tuple(mounts[key] for key in sorted(mounts)),
         disks={
-            volume.name: DiskLocation(volume.zone or zones.get(volume.name, "")) for volume in wants.volumes
+            volume.name: DiskLocation(volume.zone or zones.get(volume.name, "")) for volume in desired.volumes
         },
         busy_blocks=busy,
     )

@@ -1,4 +1,4 @@
-"""The stack's outputs. Their keys are public."""
+"""Builds the stack's outputs. Their keys are public."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ from gpufleet.model.cloud import Disk
 from gpufleet.model.desired import Volume
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Allocation, JobPlan
+from gpufleet.planning.jobs.runs import unfinished_allocations
 from gpufleet.planning.jobs.snapshot import total_blocks
 from gpufleet.spec.unknown import is_unknown
 
@@ -14,24 +15,27 @@ Outputs = dict[str, Any]
 
 
 def hourly_cost(nodes: Iterable[Node]) -> float:
-    """A stopped machine bills only for its disk."""
+    """Returns what the nodes cost per hour, less stopped machines, which bill only for their disks."""
     return round(sum(node.price for node in nodes if not node.stopped), 6)
 
 
 def fleet_outputs(fleets: Iterable[str], nodes: Sequence[Node], job_plan: JobPlan) -> Outputs:
+    """Returns the `fleets` output, with each node as the job plan last saw it."""
     latest = {node.uid: node for node in job_plan.nodes}
     jobs: dict[str, list[str]] = {}
-    for run in job_plan.runs.values():
-        for rank in run.ranks if not run.finished else ():
-            jobs.setdefault(rank.node, []).append(run.job)
+    for run, allocation in unfinished_allocations(job_plan.runs.values()):
+        jobs.setdefault(allocation.node, []).append(run.job)
     outputs: Outputs = {name: {"nodes": []} for name in sorted(fleets)}
     for node in nodes:
         busy = job_plan.busy_blocks.get(node.name, 0)
-        outputs[node.fleet]["nodes"].append(_node(latest.get(node.uid, node), busy, jobs.get(node.name, [])))
+        outputs[node.fleet]["nodes"].append(
+            _node_output(latest.get(node.uid, node), busy, jobs.get(node.name, []))
+        )
     return outputs
 
 
-def _node(node: Node, busy: int, jobs: Sequence[str]) -> Outputs:
+def _node_output(node: Node, busy: int, jobs: Sequence[str]) -> Outputs:
+    """Returns one node's entry. Its status counts the `busy` blocks and `jobs` that are planned for it."""
     status, reason = node.status, node.reason
     if node.reachable and not node.bare:
         status = "busy" if busy else "idle"
@@ -40,7 +44,7 @@ def _node(node: Node, busy: int, jobs: Sequence[str]) -> Outputs:
         status = "busy"
     if node.reachable and node.health in ("warning", "failure"):
         reason = node.health_reason
-    silent = node.reachable is False and status != "provisioning"
+    unreachable = node.reachable is False and status != "provisioning"
     return {
         "name": node.name,
         "backend": node.backend,
@@ -55,13 +59,14 @@ def _node(node: Node, busy: int, jobs: Sequence[str]) -> Outputs:
         "status": status,
         "reason": reason,
         "reachable": node.reachable,
-        "health": "unreachable" if silent else node.health or "unknown",
+        "health": "unreachable" if unreachable else node.health or "unknown",
         "total_blocks": total_blocks(node),
         "busy_blocks": busy,
     }
 
 
 def job_outputs(job_plan: JobPlan) -> Outputs:
+    """Returns the `jobs` output."""
     jobs: Outputs = {
         name: {"status": why.status, "reason": why.reason, "placements": []}
         for name, why in job_plan.unplaced.items()
@@ -70,15 +75,15 @@ def job_outputs(job_plan: JobPlan) -> Outputs:
         jobs[name] = {
             "status": run.status,
             "reason": run.reason,
-            "placements": [_placement(r) for r in run.ranks],
+            "placements": [_allocation_output(allocation) for allocation in run.ranks],
         }
     return dict(sorted(jobs.items()))
 
 
-def _placement(rank: Allocation) -> Outputs:
-    share = rank.share
+def _allocation_output(allocation: Allocation) -> Outputs:
+    share = allocation.share
     return {
-        "node": rank.node,
+        "node": allocation.node,
         "blocks": list(share.blocks),
         "gpus": list(share.gpus),
         "cpus": list(share.cpus),
@@ -92,21 +97,21 @@ def volume_outputs(
     job_plan: JobPlan,
     devices: Mapping[tuple[str, str], str],
 ) -> Outputs:
-    """`devices` has the cloud's name for each attachment that exists, by volume and node."""
+    """Returns the `volumes` output.
+
+    `devices` has the cloud's name for each attachment that exists, by volume and node.
+    """
     fleets = {node.name: node.fleet for node in job_plan.nodes}
     outputs = {}
     for volume in volumes:
         disk, planned = disks.get(volume.name), job_plan.disks.get(volume.name)
         size = disk.size_gb if disk and volume.volume_id else volume.size_gb
+        given_id = None if is_unknown(volume.volume_id or "") else volume.volume_id
         outputs[volume.name] = {
             "backend": volume.backend,
             "region": volume.region,
             "zone": (planned and planned.zone) or None,
-            "volume_id": disk.ref.id
-            if disk
-            else None
-            if is_unknown(volume.volume_id or "")
-            else volume.volume_id,
+            "volume_id": disk.ref.id if disk else given_id,
             "size_gb": size,
             "attachments": [
                 {

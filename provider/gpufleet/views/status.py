@@ -1,4 +1,4 @@
-"""What a stack's state says is deployed, and how it looks once the hosts have been asked."""
+"""Shows what a stack's state says is deployed, brought up to date with what its hosts report."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,18 +13,19 @@ from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import JobPlan, Run
 from gpufleet.model.tasks import HostReport
 from gpufleet.planning.jobs.plan import JobInputs
-from gpufleet.planning.jobs.reconcile import Reconciliation, reconcile
+from gpufleet.planning.jobs.reconcile import reconcile
+from gpufleet.planning.jobs.runs import active_allocations
 from gpufleet.planning.jobs.snapshot import hosts_of
-from gpufleet.planning.nodes import status
 from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.routes import with_earlier_pin
+from gpufleet.planning.nodes.status import is_leaving, update_status, with_detail
 from gpufleet.scheduler.blocks import busy_blocks
 from gpufleet.views.outputs import Outputs, fleet_outputs, hourly_cost, job_outputs, volume_outputs
 
 
 @dataclass(frozen=True)
 class DeployedFleets:
-    """The nodes of one Deployment, Fleet or ShimDeploy."""
+    """The nodes of one Deployment, Fleet or ShimDeploy component."""
 
     name: str
     owner: str
@@ -36,72 +37,75 @@ class DeployedFleets:
 
     @property
     def fleets(self) -> set[str]:
-        wanted = {fleet.name for fleet in self.desired.cloud_fleets} | {
-            f.name for f in self.desired.host_fleets
-        }
-        return wanted | {node.fleet for node in self.nodes}
+        """Returns the names of the fleets that are configured or still have a node."""
+        names = {fleet.name for fleet in self.desired.cloud_fleets}
+        names |= {fleet.name for fleet in self.desired.host_fleets}
+        return names | {node.fleet for node in self.nodes}
 
 
 @dataclass(frozen=True)
 class DeployedJobs:
-    """The jobs and volumes of one Deployment or Scheduler."""
+    """The jobs and volumes of one Deployment or Scheduler component."""
 
     name: str
     inputs: JobInputs
     job_plan: JobPlan
     disks: dict[str, Disk] = field(default_factory=dict)
-    devices: dict[tuple[str, str], str] = field(default_factory=dict)  # by volume and place
+    devices: dict[tuple[str, str], str] = field(default_factory=dict)  # by volume and uid
 
 
 class Deployed:
-    """Where two components use one name, each is known as COMPONENT.NAME."""
+    """All the components of a stack, with their nodes and jobs by label.
+
+    A label is a plain name, or COMPONENT.NAME where two components use that name.
+    """
 
     def __init__(
         self,
-        estates: Sequence[DeployedFleets],
-        boards: Sequence[DeployedJobs],
+        fleet_components: Sequence[DeployedFleets],
+        job_components: Sequence[DeployedJobs],
         owned: frozenset[Ref] = frozenset(),
     ) -> None:
-        self.fleet_components, self.job_components = estates, boards
-        self.owned = owned  # every cloud thing that a resource in state names
-        self._uses = Counter(("fleet", fleet) for estate in estates for fleet in estate.fleets)
-        for board in boards:
-            self._uses.update(("job", job.name) for job in board.inputs.jobs)
-            self._uses.update(("volume", volume.name) for volume in board.inputs.volumes)
-        scheduled = {node.uid: node for board in boards for node in board.job_plan.nodes}
-        self.nodes = {
-            node.name: (estate, node)
-            for estate in estates
-            for node in (self._labelled(estate, _with_pins(n, scheduled.get(n.uid))) for n in estate.nodes)
-        }
+        self.fleet_components, self.job_components = fleet_components, job_components
+        self.owned = owned  # every cloud resource that a resource in state names
+        self._name_counts = Counter(("fleet", fleet) for c in fleet_components for fleet in c.fleets)
+        for component in job_components:
+            self._name_counts.update(("job", job.name) for job in component.inputs.jobs)
+            self._name_counts.update(("volume", volume.name) for volume in component.inputs.volumes)
+        scheduled = {node.uid: node for component in job_components for node in component.job_plan.nodes}
+        labelled = [
+            (component, self._with_labels(component, _with_first_contact(node, scheduled.get(node.uid))))
+            for component in fleet_components
+            for node in component.nodes
+        ]
+        self.nodes = {node.name: (component, node) for component, node in labelled}
         self.jobs = {
-            self.label("job", board, job.name): (board, job) for board in boards for job in board.inputs.jobs
+            self.label("job", component, job.name): (component, job)
+            for component in job_components
+            for job in component.inputs.jobs
         }
 
-    def label(self, kind: str, part: DeployedFleets | DeployedJobs, name: str) -> str:
-        return f"{part.name}.{name}" if self._uses[kind, name] > 1 else name
+    def label(self, kind: str, component: DeployedFleets | DeployedJobs, name: str) -> str:
+        """Returns the label of one of a component's fleets, jobs or volumes."""
+        return f"{component.name}.{name}" if self._name_counts[kind, name] > 1 else name
 
-    def node_label(self, estate: DeployedFleets, name: str) -> str:
+    def node_label(self, component: DeployedFleets, name: str) -> str:
         fleet, _, number = name.rpartition("-")
-        return f"{self.label('fleet', estate, fleet)}-{number}"
+        return f"{self.label('fleet', component, fleet)}-{number}"
 
-    def find_node(self, board: DeployedJobs, place: str, name: str) -> tuple[DeployedFleets, Node] | None:
-        """The node that the board knows by this name, unless another machine has replaced it."""
-        labels = (
-            f"{board.name}.{name}",
-            name,
-            *(f"{estate.name}.{name}" for estate in self.fleet_components),
-        )
+    def find_node(self, component: DeployedJobs, uid: str, name: str) -> tuple[DeployedFleets, Node] | None:
+        """Returns the node that the component knows by this name, unless another machine has replaced it."""
+        labels = (f"{component.name}.{name}", name, *(f"{c.name}.{name}" for c in self.fleet_components))
         found = (self.nodes[label] for label in labels if label in self.nodes)
-        return next((pair for pair in found if pair[1].uid == place), None)
+        return next((pair for pair in found if pair[1].uid == uid), None)
 
-    def _labelled(self, estate: DeployedFleets, node: Node) -> Node:
-        fleet = self.label("fleet", estate, node.fleet)
-        return replace(node, name=self.node_label(estate, node.name), fleet=fleet)
+    def _with_labels(self, component: DeployedFleets, node: Node) -> Node:
+        fleet = self.label("fleet", component, node.fleet)
+        return replace(node, name=self.node_label(component, node.name), fleet=fleet)
 
 
-def _with_pins(node: Node, scheduled: Node | None) -> Node:
-    """Schedule may have been the first to reach a new machine."""
+def _with_first_contact(node: Node, scheduled: Node | None) -> Node:
+    """Returns the node with the host key and facts in the job plan, which may have reached it first."""
     if scheduled is None or node.machine is None:
         return node
     route = with_earlier_pin(node.route, scheduled.route) or scheduled.route
@@ -109,132 +113,141 @@ def _with_pins(node: Node, scheduled: Node | None) -> Node:
 
 
 def current_status(deployed: Deployed, probes: Probes, now: float) -> tuple[list[Node], Outputs]:
-    """The stack's outputs as they would be now, with exit codes, ports and events added."""
-    nodes = {name: _observed(*pair, probes, now) for name, pair in deployed.nodes.items()}
+    """Returns the nodes and the stack's outputs as they would be now, with exit codes, ports and events."""
+    by_label = {label: _current_node(*pair, probes, now) for label, pair in deployed.nodes.items()}
     runs: dict[str, Run] = {}
     unplaced: dict[str, Unplaced] = {}
     volumes: Outputs = {}
-    for board in deployed.job_components:
-        found = ((node, deployed.find_node(board, node.uid, node.name)) for node in board.job_plan.nodes)
-        at = {node.uid: nodes[pair[1].name] for node, pair in found if pair}
-        for job, state in _job_states(board, at, probes, now):
-            label = deployed.label("job", board, job)
+    for component in deployed.job_components:
+        by_uid = {
+            node.uid: by_label[found[1].name]
+            for node in component.job_plan.nodes
+            if (found := deployed.find_node(component, node.uid, node.name))
+        }
+        for job, state in _job_states(component, by_uid, probes, now):
+            label = deployed.label("job", component, job)
             if isinstance(state, Run):
                 runs[label] = replace(state, job=label)
             else:
                 unplaced[label] = state
-        volumes |= {deployed.label("volume", board, name): v for name, v in _volumes(board, at).items()}
-    listed = sort_nodes(nodes.values())
-    job_plan = JobPlan(runs=runs, unplaced=unplaced, busy_blocks=_busy(listed, runs, probes))
-    fleets = {deployed.label("fleet", e, fleet) for e in deployed.fleet_components for fleet in e.fleets}
-    return listed, {
-        "hourly_cost": hourly_cost(listed),
-        "fleets": fleet_outputs(fleets, listed, job_plan),
+        for name, volume in _volume_outputs(component, by_uid).items():
+            volumes[deployed.label("volume", component, name)] = volume
+    nodes = sort_nodes(by_label.values())
+    job_plan = JobPlan(runs=runs, unplaced=unplaced, busy_blocks=_count_busy_blocks(nodes, runs, probes))
+    fleets = {deployed.label("fleet", c, fleet) for c in deployed.fleet_components for fleet in c.fleets}
+    return nodes, {
+        "hourly_cost": hourly_cost(nodes),
+        "fleets": fleet_outputs(fleets, nodes, job_plan),
         "volumes": volumes,
-        "jobs": _jobs(job_plan),
+        "jobs": _detailed_job_outputs(job_plan),
         "events": [vars(event) for event in _events(deployed, probes)],
     }
 
 
 def should_probe_for_status(node: Node) -> bool:
-    return not node.bare and not status.is_leaving(node)
+    """Returns whether `gpufleet status` probes the node.
+
+    It goes by the stored status, whereas an operation's `should_probe` goes by a fresh listing of machines.
+    """
+    return not node.bare and not is_leaving(node)
 
 
-def _observed(estate: DeployedFleets, node: Node, probes: Probes, now: float) -> Node:
+def _current_node(component: DeployedFleets, node: Node, probes: Probes, now: float) -> Node:
     if not should_probe_for_status(node):
         return node
-    probe, timeouts = probes.get(node.uid), estate.desired.timeouts
-    return status.update_status(node, probe, owner=estate.owner, version="", timeouts=timeouts, now=now)
+    probe, timeouts = probes.get(node.uid), component.desired.timeouts
+    return update_status(node, probe, owner=component.owner, version="", timeouts=timeouts, now=now)
 
 
 def _job_states(
-    board: DeployedJobs, at: Mapping[str, Node], probes: Probes, now: float
+    component: DeployedJobs, by_uid: Mapping[str, Node], probes: Probes, now: float
 ) -> Iterator[tuple[str, Run | Unplaced]]:
-    agenda = board.inputs
-    # The ledger finds a fleet's env by the name that the board knows it by.
-    nodes = [replace(at[n.uid], fleet=n.fleet) for n in board.job_plan.nodes if n.uid in at]
-    ledger = reconcile(
-        agenda.jobs,
-        board.job_plan.runs,
-        nodes,
-        probes,
-        owner=agenda.owner,
-        fleet_envs=agenda.fleet_envs,
-        now=now,
+    """Yields the name of each of the component's jobs, with its run or with why it has none."""
+    inputs, job_plan = component.inputs, component.job_plan
+    # A fleet's env is found by the name that the component knows it by, and not by its label.
+    nodes = [replace(by_uid[node.uid], fleet=node.fleet) for node in job_plan.nodes if node.uid in by_uid]
+    reconciliation = reconcile(
+        inputs.jobs, job_plan.runs, nodes, probes, owner=inputs.owner, fleet_envs=inputs.fleet_envs, now=now
     )
-    for job in agenda.jobs:
-        run, restart = ledger.runs.get(job.name), ledger.restarts.get(job.name)
-        if restart:
+    for job in inputs.jobs:
+        run = reconciliation.runs.get(job.name)
+        if restart := reconciliation.restarts.get(job.name):
             reason = f"{restart.cause}, so it starts again at the next `pulumi up`"
             run = replace(restart.ended, reason=reason)
-            if not (run.finished or _seen_running(run, at, probes, agenda.owner)):
+            if not (run.finished or _has_active_task(run, by_uid, probes, inputs.owner)):
                 yield job.name, Unplaced("pending", reason)
                 continue
         if run:
-            ranks = (replace(r, node=at[r.place].name) if r.place in at else r for r in run.ranks)
-            yield job.name, replace(run, ranks=tuple(ranks))
+            labelled = (replace(a, node=by_uid[a.place].name) if a.place in by_uid else a for a in run.ranks)
+            yield job.name, replace(run, ranks=tuple(labelled))
         else:
-            yield job.name, board.job_plan.unplaced.get(job.name, Unplaced("pending", "not placed yet"))
+            yield job.name, job_plan.unplaced.get(job.name, Unplaced("pending", "not placed yet"))
 
 
-def _seen_running(run: Run, at: Mapping[str, Node], probes: Probes, owner: str) -> bool:
-    reports = (report_of(at[rank.place], probes) for rank in run.ranks if rank.place in at)
+def _has_active_task(run: Run, by_uid: Mapping[str, Node], probes: Probes, owner: str) -> bool:
+    reports = (report_of(by_uid[a.place], probes) for a in run.ranks if a.place in by_uid)
     tasks = (task for report in reports if report for task in report.tasks)
     return any(task.active and (task.owner, task.job) == (owner, run.job) for task in tasks)
 
 
-def _volumes(board: DeployedJobs, at: Mapping[str, Node]) -> Outputs:
-    mounts = [
-        replace(mount, node=at[mount.place].name) for mount in board.job_plan.mounts if mount.place in at
-    ]
+def _volume_outputs(component: DeployedJobs, by_uid: Mapping[str, Node]) -> Outputs:
+    """Returns the outputs of the component's volumes, with nodes under their labels."""
+    labels = {uid: node.name for uid, node in by_uid.items()}
+    mounts = [replace(m, node=labels[m.place]) for m in component.job_plan.mounts if m.place in labels]
     devices = {
-        (volume, at[place].name): name for (volume, place), name in board.devices.items() if place in at
+        (volume, labels[uid]): device for (volume, uid), device in component.devices.items() if uid in labels
     }
-    job_plan = replace(board.job_plan, nodes=tuple(at.values()), mounts=tuple(mounts))
-    return volume_outputs(board.inputs.volumes, board.disks, job_plan, devices)
+    job_plan = replace(component.job_plan, nodes=tuple(by_uid.values()), mounts=tuple(mounts))
+    return volume_outputs(component.inputs.volumes, component.disks, job_plan, devices)
 
 
-def _busy(nodes: Sequence[Node], runs: Mapping[str, Run], probes: Probes) -> dict[str, int]:
-    """A host that answers has the last word. A silent one is taken to run what it did."""
+def _count_busy_blocks(nodes: Sequence[Node], runs: Mapping[str, Run], probes: Probes) -> dict[str, int]:
+    """Returns the number of busy blocks on each node.
+
+    A host that answers has the last word. An unreachable one is taken to run what it did.
+    """
     busy: Counter[str] = Counter()
-    for _, _, rank in Reconciliation(dict(runs)).active_ranks():
-        busy[rank.node] += len(rank.share.blocks)
+    for _, allocation in active_allocations(runs.values()):
+        busy[allocation.node] += len(allocation.share.blocks)
     answering = [node for node in nodes if report_of(node, probes)]
-    hosts = hosts_of(answering, Reconciliation(), (), probes, owner="")
+    # With no owner, every reported task counts.
+    hosts = hosts_of(answering, runs=(), jobs=(), probes=probes, owner="")
     return {**busy, **{host.name: len(busy_blocks(host)) for host in hosts}}
 
 
-def _jobs(job_plan: JobPlan) -> Outputs:
+def _detailed_job_outputs(job_plan: JobPlan) -> Outputs:
+    """Returns the jobs' outputs, with the exit code and the ports of each allocation."""
     jobs = job_outputs(job_plan)
     for name, run in job_plan.runs.items():
-        for placement, rank in zip(jobs[name]["placements"], run.ranks, strict=True):
-            placement |= {"exit_code": rank.exit_code, "ports": [vars(port) for port in rank.ports]}
+        for placement, allocation in zip(jobs[name]["placements"], run.ranks, strict=True):
+            ports = [vars(port) for port in allocation.ports]
+            placement |= {"exit_code": allocation.exit_code, "ports": ports}
     return jobs
 
 
 def _events(deployed: Deployed, probes: Probes) -> list[Event]:
-    owners = {board.inputs.owner for board in deployed.job_components}
+    """Returns the events that hosts report and those that operations recorded, oldest first."""
+    owners = {component.inputs.owner for component in deployed.job_components}
     reports = {name: report_of(node, probes) for name, (_, node) in deployed.nodes.items()}
     events = [
         event for name, report in reports.items() if report for event in _host_events(name, report, owners)
     ]
-    # A deploy only noted later what the shim has the true time of.
-    known = {(event.node, event.text) for event in events}
-    for estate in deployed.fleet_components:
-        named = (replace(e, node=deployed.node_label(estate, e.node)) for e in estate.capacity_plan.events)
-        events += [event for event in named if (event.node, event.text) not in known]
+    # Where both have an event, the shim has its true time, and an operation only noted it later.
+    reported = {(event.node, event.text) for event in events}
+    for component in deployed.fleet_components:
+        recorded = component.capacity_plan.events
+        labelled = (replace(event, node=deployed.node_label(component, event.node)) for event in recorded)
+        events += [event for event in labelled if (event.node, event.text) not in reported]
     return sorted(events, key=lambda event: event.at)
 
 
 def _host_events(node: str, report: HostReport, owners: set[str]) -> Iterator[Event]:
-    for number, check in enumerate(report.health_history):
-        if number or check.level != "healthy":
-            yield Event(
-                check.at, node, f"health {check.level}" + (f" ({check.reason})" if check.reason else "")
-            )
+    """Yields the changes of a host's health, and the starts and ends of the owners' tasks on it."""
+    for index, check in enumerate(report.health_history):
+        if index or check.level != "healthy":
+            yield Event(check.at, node, with_detail(f"health {check.level}", check.reason))
     for task in report.tasks:
         if task.owner in owners and task.started_at:
             yield Event(task.started_at, node, f"job {task.job} started")
         if task.owner in owners and task.ended_at and not task.active:
-            detail = f" ({task.reason})" if task.reason else ""
-            yield Event(task.ended_at, node, f"job {task.job} {task.state}{detail}")
+            yield Event(task.ended_at, node, with_detail(f"job {task.job} {task.state}", task.reason))

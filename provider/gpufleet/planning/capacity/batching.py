@@ -10,25 +10,31 @@ from gpufleet.model.placement import Purchase
 from gpufleet.model.requirements import Requirements
 from gpufleet.scheduler.blocks import block_count, blocks_needed
 
-Load = tuple[Requirements, ...]  # of the jobs on one node
+Load = tuple[Requirements, ...]  # what the jobs on one planned node ask for
 
 
 def batches_of(
-    fleet: CloudFleet, purchases: Sequence[Purchase], tenants: Mapping[str, Sequence[Job]], at_least: int
+    fleet: CloudFleet, purchases: Sequence[Purchase], jobs_by_node: Mapping[str, Sequence[Job]], at_least: int
 ) -> tuple[Batch, ...]:
-    """`at_least` machines are wanted for the fleet's own sake, and the others only for their jobs."""
+    """Returns one batch for each list of offers that the purchases have. A cluster is one batch.
+
+    `at_least` machines are needed for the fleet's own size, and the others only for their jobs.
+    `jobs_by_node` has the jobs planned for each node, by its name.
+    """
     # Like purchases share their offer objects, which are slow to hash.
     by_identity: dict[tuple[int, int], list[Purchase]] = defaultdict(list)
     for purchase in purchases:
-        like = purchases[0] if fleet.cluster else purchase
-        by_identity[id(like.offer), id(like.fallbacks)].append(purchase)
+        sample = purchases[0] if fleet.cluster else purchase
+        by_identity[id(sample.offer), id(sample.fallbacks)].append(purchase)
     alike: dict[tuple[Offer, ...], list[Purchase]] = defaultdict(list)
     for members in by_identity.values():
         alike[(members[0].offer, *members[0].fallbacks)[: fleet.max_offers]] += members
 
     flexible = fleet.blocks != 1 and not fleet.cluster and len(purchases) > at_least
     stands_for = [
-        _stands_for(fleet, offers, [tenants.get(member.name, ()) for member in members]) if flexible else ()
+        _stands_for(fleet, offers, [jobs_by_node.get(member.name, ()) for member in members])
+        if flexible
+        else ()
         for offers, members in alike.items()
     ]
     at_least -= sum(
@@ -36,25 +42,33 @@ def batches_of(
     )
     batches = []
     for (offers, members), counts in zip(alike.items(), stands_for, strict=True):
-        own_sake = max(0, min(at_least, len(members))) if counts else 0
-        at_least -= own_sake
-        batches.append(Batch(tuple(sorted(member.slot for member in members)), offers, counts, own_sake))
+        minimum = max(0, min(at_least, len(members))) if counts else 0
+        at_least -= minimum
+        batches.append(Batch(tuple(sorted(member.slot for member in members)), offers, counts, minimum))
     return tuple(batches)
 
 
 def _stands_for(
-    fleet: CloudFleet, offers: Sequence[Offer], tenants: Sequence[Sequence[Job]]
+    fleet: CloudFleet, offers: Sequence[Offer], jobs_per_node: Sequence[Sequence[Job]]
 ) -> tuple[int, ...]:
-    """Without this, failover from four small machines would buy four large ones and leave three idle."""
+    """Returns how many planned nodes one machine of each offer can serve, or () if that is always one.
+
+    Without this, failover from four small machines would buy four large ones and leave three idle.
+    """
     # A port or a volume can keep jobs from sharing a machine.
-    if len(tenants) == 1 or any(job.host_ports or job.volumes for jobs in tenants for job in jobs):
+    if len(jobs_per_node) == 1 or any(
+        job.host_ports or job.volumes for jobs in jobs_per_node for job in jobs
+    ):
         return ()
-    loads = {tuple(job.requirements for job in jobs) for jobs in tenants if jobs}
-    counts = [min((_copies(fleet, load, offer) for load in loads), default=1) for offer in offers[1:]]
+    loads = {tuple(job.requirements for job in jobs) for jobs in jobs_per_node if jobs}
+    counts = [
+        min((_loads_per_machine(fleet, load, offer) for load in loads), default=1) for offer in offers[1:]
+    ]
     return (1, *counts) if any(count > 1 for count in counts) else ()
 
 
-def _copies(fleet: CloudFleet, load: Load, offer: Offer) -> int:
+def _loads_per_machine(fleet: CloudFleet, load: Load, offer: Offer) -> int:
+    """Returns how many times the load fits on one machine of the offer, and at least one."""
     blocks = block_count(offer.shape, fleet.blocks)
     sizes = [blocks_needed(requirements, offer.shape, blocks) for requirements in load]
     return max(1, blocks // sum(size if isinstance(size, int) else blocks for size in sizes))

@@ -1,4 +1,4 @@
-"""The cap on the stack's hourly total."""
+"""Enforces `gpufleet:budget`, the cap on the stack's hourly cost."""
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import CapacityPlan
@@ -6,10 +6,11 @@ from gpufleet.model.desired import DesiredState
 from gpufleet.text import dollars
 
 
-def check_budget(wants: DesiredState, decision: CapacityPlan) -> None:
-    nodes = [node for node in (*decision.nodes, *decision.planned) if node.offer]
+def check_budget(desired: DesiredState, plan: CapacityPlan) -> None:
+    """Raises if the nodes that the plan keeps and buys would cost more than the budget."""
+    nodes = [node for node in (*plan.nodes, *plan.planned) if node.offer]
     total = sum(node.price for node in nodes)
-    if wants.budget is not None and round(total - wants.budget, 6) > 0:
+    if desired.budget is not None and round(total - desired.budget, 6) > 0:
         fleets: dict[str, list[float]] = {}
         for node in nodes:
             fleets.setdefault(node.fleet, []).append(node.price)
@@ -18,5 +19,5 @@ def check_budget(wants: DesiredState, decision: CapacityPlan) -> None:
         )
         raise GpufleetError(
             f"budget: the stack's nodes would cost {dollars(total)} ({parts}), which is over its budget of "
-            f"{dollars(wants.budget)}. Raise the budget, or ask for fewer or smaller nodes."
+            f"{dollars(desired.budget)}. Raise the budget, or ask for fewer or smaller nodes."
         )

@@ -1,125 +1,173 @@
-"""What became of the stack's nodes since the last decision, and which of them must go."""
+"""Decides which nodes are removed. termination.py says who then terminates each machine, and when.
+
+A node is removed for the first of these reasons that applies. Before jobs are placed (`mark_for_removal`):
+
+1. Its machine was preempted, or ended outside gpufleet. nodes/status.py has already marked these.
+2. Its fleet was removed.
+3. Its backend or region is no longer in `gpufleet:backends`.
+4. It no longer meets its fleet's spec, as `spec_mismatch` in offers/filter.py defines that.
+5. It has been unreachable for `timeouts.unreachable`, and either the cloud reports it impaired, or it has no
+   job while other cloud nodes answer.
+6. Another machine has its name, which an interrupted `up` can cause.
+7. Its fleet is a cluster, and it is not in the cluster's zone, type and placement group.
+8. Its fleet has more nodes than `nodes.max`.
+9. Its fleet has more nodes than a `nodes.target` that was just lowered, and it is neither busy nor stopped.
+
+Where 6, 8 and 9 leave a choice, `_keep_order` makes it. After jobs are placed:
+
+10. It has been idle for `idle_duration`, no waiting job took it, and its fleet can spare it
+    (`expired_idle_nodes`).
+11. It is one of the user's own hosts, and is no longer listed (`removed_hosts`). No other reason applies to
+    those.
+
+Nothing else removes a node: not a failed health check, a stop in the cloud, or a change of price.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from gpufleet.model.capacity import FleetProgress, Observation
-from gpufleet.model.desired import CloudFleet, Timeouts
-from gpufleet.model.nodes import Node
+from gpufleet.model.capacity import CapacityPlan, FleetProgress
+from gpufleet.model.desired import CloudFleet, Job
+from gpufleet.model.nodes import Node, Probes, report_of
+from gpufleet.model.placement import Solution
 from gpufleet.model.runs import Run
-from gpufleet.model.tasks import HostReport
 from gpufleet.planning.capacity.inputs import CapacityInputs
+from gpufleet.planning.capacity.provisioning import FleetDemand
 from gpufleet.planning.capacity.regions import is_configured
-from gpufleet.planning.nodes.discovery import node_order
+from gpufleet.planning.jobs.runs import jobs_by_uid
+from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.status import is_leaving
 from gpufleet.planning.offers.filter import spec_mismatch
 from gpufleet.text import format_duration
 
+Reasons = dict[str, str]  # why nodes are removed, by uid
+
 
 def mark_for_removal(
-    situation: CapacityInputs, runs: Mapping[str, Run], memory: Mapping[str, FleetProgress]
+    inputs: CapacityInputs, runs: Mapping[str, Run], progress: Mapping[str, FleetProgress]
 ) -> list[Node]:
-    wants = situation.wants
-    priorities: dict[str, int] = {}
-    for job in wants.jobs:
-        for rank in runs[job.name].ranks if job.name in runs and not runs[job.name].finished else ():
-            priorities[rank.place] = max(priorities.get(rank.place, 0), job.priority)
-    live: dict[str, list[Node]] = {fleet.name: [] for fleet in wants.cloud_fleets}
+    """Returns every observed node, with those that go for reasons 2 to 9 marked as terminating."""
+    desired = inputs.desired
+    by_fleet: dict[str, list[Node]] = {fleet.name: [] for fleet in desired.cloud_fleets}
     nodes = []
-    for node in situation.observation.nodes:
+    for node in inputs.observation.nodes:
         if not node.machine or is_leaving(node):
             nodes.append(node)
-        elif node.fleet not in live:
-            nodes.append(leave(node, "its fleet was removed"))
-        elif not is_configured(wants, node.backend, node.machine.ref.region):
+        elif node.fleet not in by_fleet:
+            nodes.append(_mark(node, "its fleet was removed"))
+        elif not is_configured(desired, node.backend, node.machine.ref.region):
             where = f"{node.backend} {node.machine.ref.region}"
-            nodes.append(leave(node, f"{where} is no longer in gpufleet:backends"))
+            nodes.append(_mark(node, f"{where} is no longer in gpufleet:backends"))
         else:
-            live[node.fleet].append(node)
-    for fleet in wants.cloud_fleets:
-        reached = memory[fleet.name].target
-        nodes += judge_fleet(
-            fleet,
-            live[fleet.name],
-            situation.observation,
-            shrink_to=fleet.target if reached is not None and fleet.target < reached else None,
-            priorities=priorities,
-            timeouts=wants.timeouts,
-            now=situation.now,
-        )
+            by_fleet[node.fleet].append(node)
+    priorities = _highest_priorities(desired.jobs, runs)
+    for fleet in desired.cloud_fleets:
+        members = sorted(by_fleet[fleet.name], key=lambda node: _keep_order(node, priorities))
+        reasons = _reasons_in_fleet(fleet, members, inputs, progress[fleet.name])
+        nodes += sort_nodes(_mark(n, reasons[n.uid]) if n.uid in reasons else n for n in members)
     return nodes
 
 
-def leave(node: Node, reason: str) -> Node:
-    return replace(node, status="terminating", reason=reason)
+def expired_idle_nodes(demands: Sequence[FleetDemand], solution: Solution, probes: Probes) -> dict[str, Node]:
+    """Returns the nodes that go for reason 10, marked as terminating, by uid.
 
-
-def judge_fleet(
-    fleet: CloudFleet,
-    nodes: Sequence[Node],
-    observation: Observation,
-    *,
-    shrink_to: int | None,
-    priorities: Mapping[str, int],
-    timeouts: Timeouts,
-    now: float,
-) -> list[Node]:
-    """The fleet's live nodes, with those that must go marked. Idle ones are judged after jobs are placed.
-
-    `priorities` has the highest priority among the jobs on each busy node, by place.
+    Each fleet keeps its floor. Unhealthy nodes go first, then the dearest, then the highest-numbered.
     """
+    taken = {placement.node for placements in solution.placements.values() for placement in placements}
+    expired: dict[str, Node] = {}
+    for demand in demands:
+        fleet, spare = demand.fleet, max(0, len(demand.kept) - demand.floor)
+        idle = [n for n in reversed(demand.kept) if n.name not in taken and _idle_too_long(fleet, n, probes)]
+        idle.sort(key=lambda node: (node.health != "failure", -node.price))
+        reason = f"idle for over {format_duration(fleet.idle_duration or 0)}"
+        expired |= {node.uid: _mark(node, reason) for node in idle[:spare]}
+    return expired
+
+
+def removed_hosts(previous: CapacityPlan, nodes: Sequence[Node]) -> list[Node]:
+    """Returns the previous plan's nodes that go for reason 11, marked as terminating."""
+    listed = {node.uid for node in nodes}
+    return [_mark(node, "removed from the stack") for node in previous.nodes if node.uid not in listed]
+
+
+def _reasons_in_fleet(
+    fleet: CloudFleet, nodes: Sequence[Node], inputs: CapacityInputs, progress: FleetProgress
+) -> Reasons:
+    """Applies reasons 4 to 9 in turn, each to the nodes that are still kept. `nodes` are in keep order."""
+    rules: list[Callable[[Sequence[Node]], Reasons]] = [
+        lambda kept: _outside_spec(fleet, kept),
+        lambda kept: _unreachable(kept, inputs),
+        _duplicates,
+        lambda kept: _outside_cluster(fleet, kept),
+        lambda kept: _surplus(fleet, kept, progress),
+    ]
+    reasons: Reasons = {}
+    for rule in rules:
+        reasons |= rule([node for node in nodes if node.uid not in reasons])
+    return reasons
+
+
+def _outside_spec(fleet: CloudFleet, nodes: Sequence[Node]) -> Reasons:
+    reasons = {}
+    for node in nodes:
+        assert node.machine and node.offer
+        if mismatch := spec_mismatch(fleet, node.offer, node.machine):
+            reasons[node.uid] = f"it no longer meets its fleet's spec: {mismatch}"
+    return reasons
+
+
+def _unreachable(nodes: Sequence[Node], inputs: CapacityInputs) -> Reasons:
+    observation, timeout = inputs.observation, inputs.desired.timeouts.unreachable
     others_answer = any(node.reachable and node.machine for node in observation.nodes)
-    judged = [_judge(fleet, node, observation, others_answer, timeouts, now) for node in nodes]
-    # The most worth keeping come first.
-    judged.sort(key=lambda node: _worth(node, priorities))
-    staying: dict[str, Node] = {}
-    reasons: dict[str, str] = {}
-    for node in judged:
-        if not is_leaving(node) and staying.setdefault(node.name, node) is not node:
-            reasons[node.uid] = "a second machine of this name, left by an interrupted run"
-    kept = list(staying.values())
-    if fleet.cluster and kept:
-        sites = defaultdict(list)
-        for node in kept:
-            sites[_site(node)].append(node)
-        cluster = max(sites.values(), key=lambda site: (sum(n.status == "busy" for n in site), len(site)))
-        reasons |= {
-            n.uid: "it is not in the cluster's zone, type and group" for n in kept if n not in cluster
-        }
-        kept = cluster
-    shrink_to = shrink_to if fleet.target_given else None
-    for position, node in enumerate(kept):
+    too_long = f"unreachable for over {format_duration(timeout)}"
+    reasons = {}
+    for node in nodes:
+        if node.unreachable_since is None or inputs.now - node.unreachable_since < timeout:
+            continue
+        if node.ref in observation.impaired:
+            reasons[node.uid] = f"{too_long}, and the cloud reports it impaired"
+        # Without both of these, the trouble may lie in the deployer's own network.
+        elif node.status != "busy" and others_answer:
+            reasons[node.uid] = f"{too_long} with no job, while other nodes answer"
+    return reasons
+
+
+def _duplicates(nodes: Sequence[Node]) -> Reasons:
+    first: dict[str, Node] = {}
+    return {
+        node.uid: "a second machine of this name, left by an interrupted run"
+        for node in nodes
+        if first.setdefault(node.name, node) is not node
+    }
+
+
+def _outside_cluster(fleet: CloudFleet, nodes: Sequence[Node]) -> Reasons:
+    """Keeps the set of like nodes that has the most busy ones, or else is the largest."""
+    if not fleet.cluster or not nodes:
+        return {}
+    alike = defaultdict(list)
+    for node in nodes:
+        assert node.machine
+        ref = node.machine.ref
+        alike[ref.backend, ref.region, ref.zone, node.machine.offer_key, node.machine.group].append(node)
+    cluster = max(alike.values(), key=lambda like: (sum(node.status == "busy" for node in like), len(like)))
+    return {n.uid: "it is not in the cluster's zone, type and group" for n in nodes if n not in cluster}
+
+
+def _surplus(fleet: CloudFleet, nodes: Sequence[Node], progress: FleetProgress) -> Reasons:
+    target_lowered = fleet.target_given and progress.target is not None and fleet.target < progress.target
+    reasons = {}
+    for position, node in enumerate(nodes):
         if fleet.max is not None and position >= fleet.max:
             reasons[node.uid] = f"the fleet shrinks to {fleet.max}"
-        elif shrink_to is not None and position >= shrink_to and node.status != "busy" and not node.stopped:
-            reasons[node.uid] = f"nodes.target is now {shrink_to}"
-    return sorted((leave(n, reasons[n.uid]) if n.uid in reasons else n for n in judged), key=node_order)
+        elif target_lowered and position >= fleet.target and node.status != "busy" and not node.stopped:
+            reasons[node.uid] = f"nodes.target is now {fleet.target}"
+    return reasons
 
 
-def _judge(
-    fleet: CloudFleet,
-    node: Node,
-    observation: Observation,
-    others_answer: bool,
-    timeouts: Timeouts,
-    now: float,
-) -> Node:
-    assert node.machine and node.offer
-    if fault := spec_mismatch(fleet, node.offer, node.machine):
-        return leave(node, f"it no longer meets its fleet's spec: {fault}")
-    if node.unreachable_since is None or now - node.unreachable_since < timeouts.unreachable:
-        return node
-    silent = f"unreachable for over {format_duration(timeouts.unreachable)}"
-    if node.machine.ref in observation.impaired:
-        return leave(node, f"{silent}, and the cloud reports it impaired")
-    # Without both of these, the fault may lie in the deployer's own network.
-    if node.status != "busy" and others_answer:
-        return leave(node, f"{silent} with no job, while other nodes answer")
-    return node
-
-
-def _worth(node: Node, priorities: Mapping[str, int]) -> tuple[bool, int, bool, bool, int, float]:
+def _keep_order(node: Node, priorities: Mapping[str, int]) -> tuple[bool, int, bool, bool, int, float]:
+    """Returns a sort key that puts the nodes most worth keeping first."""
     assert node.machine
     broken = node.reachable is False or node.health == "failure"
     return (
@@ -132,22 +180,25 @@ def _worth(node: Node, priorities: Mapping[str, int]) -> tuple[bool, int, bool, 
     )
 
 
-def _site(node: Node) -> tuple[object, ...]:
-    assert node.machine
-    ref = node.machine.ref
-    return ref.backend, ref.region, ref.zone, node.machine.offer_key, node.machine.group
+def _highest_priorities(jobs: Sequence[Job], runs: Mapping[str, Run]) -> dict[str, int]:
+    """Returns the highest priority among the jobs that hold each node, by uid."""
+    priorities = {job.name: job.priority for job in jobs}
+    return {
+        uid: max(0, *(priorities.get(name, 0) for name in names))
+        for uid, names in jobs_by_uid(runs.values()).items()
+    }
 
 
-def idle_too_long(fleet: CloudFleet, node: Node, report: HostReport | None) -> bool:
-    """The host's own clock measures this, so neither skew nor the time between deploys matters."""
+def _idle_too_long(fleet: CloudFleet, node: Node, probes: Probes) -> bool:
+    """Returns whether the node has been idle for its fleet's `idle_duration`.
+
+    The host's own clock measures this, so neither skew nor the time between operations matters.
+    """
+    report = report_of(node, probes)
     if fleet.idle_duration is None or report is None or node.status != "idle":
         return False
     return report.idle_seconds >= fleet.idle_duration
 
 
-def expire(fleet: CloudFleet, nodes: Sequence[Node], expired: Collection[str], floor: int) -> list[Node]:
-    """The expired nodes that go, so that at least `floor` of `nodes` stay."""
-    spare = [node for node in reversed(nodes) if node.uid in expired]
-    spare.sort(key=lambda node: (node.health != "failure", -node.price))
-    limit = format_duration(fleet.idle_duration or 0)
-    return [leave(node, f"idle for over {limit}") for node in spare[: max(0, len(nodes) - floor)]]
+def _mark(node: Node, reason: str) -> Node:
+    return replace(node, status="terminating", reason=reason)

@@ -1,4 +1,20 @@
-"""Which launch to try next, given what an order has got and what it has tried."""
+"""Decides which offer a launch tries next, given what its order has got and what it has tried.
+
+1. Each batch of an order has a list of launch candidates: offer by offer, and within an offer zone by zone.
+   Its offers are the scheduler's choice, then the others that hold the same jobs, in the buying order of
+   offers/filter.py, and at most `max_offers` in all.
+2. A batch with slots to fill takes its first untried candidate that the spend limit and the reservation's
+   free slots allow. It asks for as many machines as they allow, but a cluster asks for all or none.
+3. Last resorts come after all the untried candidates.
+4. Batches draw on those limits in order of how much dearer than planned their next candidate is, so that a
+   dear fall-back can't starve a batch that is still on its planned offer.
+5. Where one larger machine holds the jobs of several planned nodes, fewer are bought (see batching.py).
+6. Batches whose candidates have the same offer and zone share one attempt.
+7. Nothing is tried once the order's required number of nodes is out of reach.
+
+clouds/launch/ makes the attempts and records what they tried. Where the order has `retry`, it pauses when the
+candidates run out, and then starts over.
+"""
 
 import hashlib
 from collections import Counter
@@ -23,7 +39,7 @@ class LaunchCandidate:
     batch: int
     offer: Offer
     zone: str
-    stands_for: int = field(default=1, compare=False)  # how many of the batch's nodes
+    stands_for: int = field(default=1, compare=False)  # the planned nodes that one such machine serves
 
     def __str__(self) -> str:
         return describe_offer(self.offer, self.zone)
@@ -31,22 +47,28 @@ class LaunchCandidate:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One launch. It serves several batches where their next candidates differ in nothing else."""
+    """One launch call. It serves several batches where their next candidates differ in nothing else."""
 
     slots: tuple[int, ...]
     candidates: tuple[LaunchCandidate, ...]  # one for each slot
 
     @classmethod
     def of(cls, candidates: Mapping[int, LaunchCandidate]) -> "Attempt":
+        """Returns the attempt that fills these slots, each from its candidate."""
         slots = tuple(sorted(candidates))
         return cls(slots, tuple(candidates[slot] for slot in slots))
 
     @property
     def candidate(self) -> LaunchCandidate:
+        """Returns the first candidate, whose offer and zone all the others share."""
         return self.candidates[0]
 
     def token(self, owner: str, order: Order, counter: int) -> str:
-        """Equal in a rerun, so that the cloud answers with the machines of the interrupted run."""
+        """Returns the launch's idempotency token.
+
+        It is the same when an interrupted `up` is repeated, so that the cloud answers with the machines that
+        it already made.
+        """
         offer, zone = self.candidate.offer, self.candidate.zone
         parts = (
             owner, order.fleet, order.generation, self.slots, offer.backend, offer.region, zone,
@@ -57,16 +79,17 @@ class Attempt:
 
 @dataclass(frozen=True)
 class LaunchProgress:
-    """How far an order has got."""
+    """What an order has got, and what it has tried."""
 
     held: Mapping[int, LaunchCandidate] = field(default_factory=dict)  # by slot
     tried: Collection[LaunchCandidate] = ()
     last_resorts: Collection[LaunchCandidate] = ()  # tried, but worth another go when nothing else is left
-    reserved_slots: Mapping[ReservationKey, int] = field(default_factory=dict)  # newer than offers say
+    # The slots of each reservation that this order has or can get, if newer than an offer's `free`.
+    reserved_slots: Mapping[ReservationKey, int] = field(default_factory=dict)
 
 
 def launch_candidates(order: Order, max_offers: int | None = None) -> list[LaunchCandidate]:
-    """Batch by batch, offer by offer, zone by zone."""
+    """Returns the order's candidates: batch by batch, offer by offer, zone by zone."""
     return [
         LaunchCandidate(number, offer, zone, batch.stands_for[position] if batch.stands_for else 1)
         for number, batch in enumerate(order.batches)
@@ -76,14 +99,15 @@ def launch_candidates(order: Order, max_offers: int | None = None) -> list[Launc
 
 
 def reservation_key(offer: Offer) -> ReservationKey | None:
-    held = offer.reservation
-    return (held.id, held.region, held.zone, held.instance_type) if held else None
+    if not (reservation := offer.reservation):
+        return None
+    return reservation.id, reservation.region, reservation.zone, reservation.instance_type
 
 
 def missing_slots(
     order: Order, number: int, held: Mapping[int, LaunchCandidate], stands_for: int = 1
 ) -> tuple[int, ...]:
-    """The slots that a batch still has to fill, with machines that each stand for that many planned ones."""
+    """Returns the slots that batch `number` has yet to fill, if each machine serves `stands_for` nodes."""
     batch = order.batches[number]
     empty = [slot for slot in batch.slots if slot not in held]
     unserved = len(batch.slots) - sum(held[slot].stands_for for slot in batch.slots if slot in held)
@@ -92,34 +116,37 @@ def missing_slots(
 
 
 def is_filled(order: Order, held: Mapping[int, LaunchCandidate]) -> bool:
+    """Returns whether no batch of the order has a slot left to fill."""
     return not any(missing_slots(order, number, held) for number in range(len(order.batches)))
 
 
 def next_attempts(
     order: Order, candidates: Sequence[LaunchCandidate], progress: LaunchProgress
 ) -> list[Attempt]:
-    """They serve each batch at most once, and can all succeed within the spend limit and reservations."""
+    """Returns the attempts to make now, or none if the order is filled or has nothing left to try.
+
+    They serve each batch at most once, and can all succeed within the spend limit and the reservations.
+    """
     missing = [missing_slots(order, batch, progress.held) for batch in range(len(order.batches))]
     choices: list[list[LaunchCandidate]] = [[] for _ in missing]
-    for candidate in [p for p in candidates if p not in progress.tried] + [
-        p for p in candidates if p in progress.last_resorts
-    ]:
+    untried = [c for c in candidates if c not in progress.tried]
+    last_resorts = [c for c in candidates if c in progress.last_resorts]
+    for candidate in untried + last_resorts:
         choices[candidate.batch].append(candidate)
 
-    means = _Means(order, progress)
-    if not _can_reach_required(order, means, missing, choices, len(progress.held)):
+    limits = _Limits(order, progress)
+    if not _can_reach_required(order, limits, missing, choices, len(progress.held)):
         return []
     launches: dict[tuple[Offer, str], dict[int, LaunchCandidate]] = {}
-    # Batches that are still on their planned offer go first, so that a dear fall-back can't starve them.
     for batch in sorted(range(len(missing)), key=lambda number: _surcharge(order, choices[number])):
         for candidate in choices[batch]:
             slots = missing[batch]
             if candidate.stands_for > 1:
                 slots = missing_slots(order, batch, progress.held, candidate.stands_for)
-            if count := means.allow(candidate.offer, len(slots)):
+            if count := limits.allowed_count(candidate.offer, len(slots)):
                 launch = launches.setdefault((replace(candidate.offer, zones=None), candidate.zone), {})
                 launch.update(dict.fromkeys(slots[:count], candidate))
-                means.take(candidate.offer, count)
+                limits.take(candidate.offer, count)
                 break
     return [Attempt.of(launch) for launch in launches.values()]
 
@@ -127,16 +154,17 @@ def next_attempts(
 def candidate_to_adopt(
     order: Order, candidates: Sequence[LaunchCandidate], progress: LaunchProgress, machine: Machine
 ) -> LaunchCandidate | None:
-    """The candidate that an interrupted run's machine can count for, if any."""
+    """Returns the candidate that a machine from an interrupted `up` can count for, if any."""
     if machine.state not in ("pending", "running") or machine.preempted or machine.slot in progress.held:
         return None
-    means = _Means(order, progress)
+    limits = _Limits(order, progress)
     return next(
-        (p for p in candidates if was_launched_from(order, p, machine) and means.affords(p.offer, 1)), None
+        (c for c in candidates if was_launched_from(order, c, machine) and limits.affords(c.offer, 1)), None
     )
 
 
 def was_launched_from(order: Order, candidate: LaunchCandidate, machine: Machine) -> bool:
+    """Returns whether a launch of this candidate could have made the machine."""
     offer, ref = candidate.offer, machine.ref
     return (
         machine.slot in order.batches[candidate.batch].slots
@@ -148,24 +176,24 @@ def was_launched_from(order: Order, candidate: LaunchCandidate, machine: Machine
 
 
 def needs_own_group(order: Order, offer: Offer) -> bool:
-    """Whether a launch makes a placement group of its own."""
+    """Returns whether a launch of this offer makes a placement group of its own."""
     return order.cluster and not order.grows_cluster and takes_group(offer)
 
 
 def explain_untried_offers(
     order: Order, candidates: Sequence[LaunchCandidate], progress: LaunchProgress
 ) -> list[str]:
-    """Why offers that might have served were passed over."""
-    means = _Means(order, progress)
+    """Returns why offers that might have served were passed over."""
+    limits = _Limits(order, progress)
     notes: dict[str, None] = {}
     too_dear: dict[Offer, None] = {}
     for candidate in candidates:
         count = len(missing_slots(order, candidate.batch, progress.held, candidate.stands_for))
         if candidate in progress.tried or not count:
             continue
-        if (free := means.free(candidate.offer)) is not None and free < count:
+        if (free := limits.free_slots(candidate.offer)) is not None and free < count:
             notes[f"{candidate}: the reservation has {free} free slots, and {count} are needed"] = None
-        elif not means.affords(candidate.offer, count):
+        elif not limits.affords(candidate.offer, count):
             too_dear[candidate.offer] = None
     if too_dear:
         cheapest = min(too_dear, key=lambda offer: offer.price)
@@ -182,8 +210,8 @@ def format_node_names(fleet: str, slots: Iterable[int]) -> str:
     return format_names(f"{fleet}-{slot}" for slot in sorted(slots))
 
 
-class _Means:
-    """The money and the reserved slots that are left."""
+class _Limits:
+    """The money and the reserved slots that an order has left."""
 
     def __init__(self, order: Order, progress: LaunchProgress) -> None:
         self._all_or_none = order.cluster
@@ -194,19 +222,22 @@ class _Means:
             self.take(candidate.offer, 1)
 
     def take(self, offer: Offer, count: int) -> None:
+        """Counts `count` machines of the offer against the limits."""
         self.money -= offer.price * count
         self._taken[reservation_key(offer)] += count
 
     def affords(self, offer: Offer, count: int) -> bool:
         return offer.price * count <= self.money
 
-    def free(self, offer: Offer) -> int | None:
-        if not (offer.reservation and (pool := reservation_key(offer))):
+    def free_slots(self, offer: Offer) -> int | None:
+        """Returns the slots that are left in the offer's reservation, or None if it is in none."""
+        if not (offer.reservation and (key := reservation_key(offer))):
             return None
-        return max(0, self._reserved_slots.get(pool, offer.reservation.free) - self._taken[pool])
+        return max(0, self._reserved_slots.get(key, offer.reservation.free) - self._taken[key])
 
-    def allow(self, offer: Offer, wanted: int) -> int:
-        free = self.free(offer)
+    def allowed_count(self, offer: Offer, wanted: int) -> int:
+        """Returns how many of the wanted machines fit the limits. For a cluster that is all or none."""
+        free = self.free_slots(offer)
         count = wanted if free is None else min(wanted, free)
         while count and not self.affords(offer, count):
             count -= 1
@@ -215,12 +246,15 @@ class _Means:
 
 def _can_reach_required(
     order: Order,
-    means: _Means,
+    limits: _Limits,
     missing: list[tuple[int, ...]],
     choices: list[list[LaunchCandidate]],
     held: int,
 ) -> bool:
-    """False only if the best case falls short, in which case anything bought would just be given back."""
+    """Returns whether the best case gives the order its required number of nodes.
+
+    If it does not, anything bought would just be given back.
+    """
     needed = order.required - held
     if needed <= 0:
         return True
@@ -228,10 +262,11 @@ def _can_reach_required(
     for slots, options in zip(missing, choices, strict=True):
         best: list[float] = []
         for offer in sorted({candidate.offer for candidate in options}, key=lambda offer: offer.price):
-            best += [offer.price] * min(means.allow(offer, len(slots)), len(slots) - len(best))
+            best += [offer.price] * min(limits.allowed_count(offer, len(slots)), len(slots) - len(best))
         prices += best
-    return len(prices) >= needed and sum(sorted(prices)[:needed]) <= means.money
+    return len(prices) >= needed and sum(sorted(prices)[:needed]) <= limits.money
 
 
 def _surcharge(order: Order, choices: Sequence[LaunchCandidate]) -> float:
+    """Returns how much more a batch's next candidate costs than its planned offer."""
     return choices[0].offer.price - order.batches[choices[0].batch].offers[0].price if choices else 0.0

@@ -1,4 +1,4 @@
-"""All that Offers' decision depends on, but for the offers."""
+"""The inputs of a capacity plan."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,16 +12,19 @@ from gpufleet.planning.jobs.reconcile import Reconciliation, reconcile
 
 @dataclass(frozen=True)
 class CapacityInputs:
-    wants: DesiredState
+    """All that a capacity plan depends on, apart from the offers, which are searched only when needed."""
+
+    desired: DesiredState
     previous: CapacityPlan
     observation: Observation
     owner: str
-    fleet_envs: Mapping[str, str]
+    fleet_envs: Mapping[str, str]  # the fingerprint of each fleet's `env`
     now: float
 
-    def ledger(self, nodes: Sequence[Node], remembered: Mapping[str, Run]) -> Reconciliation:
+    def reconcile_jobs(self, nodes: Sequence[Node], remembered: Mapping[str, Run]) -> Reconciliation:
+        """Returns which runs stand and which jobs wait, if the stack keeps only `nodes`."""
         return reconcile(
-            self.wants.jobs,
+            self.desired.jobs,
             remembered,
             nodes,
             self.observation.probes,

@@ -1,4 +1,15 @@
-"""Offers' decision: which nodes stay, which go and which to buy."""
+"""Makes the capacity plan: which nodes stay, which go and which to buy.
+
+`plan_capacity` takes these steps:
+
+1. It brings nodes and runs up to date with what was observed (refresh.py).
+2. It marks the nodes that must go (disruption.py).
+3. It places the waiting jobs on the rest, and on new nodes where a fleet may buy (provisioning.py).
+4. It marks the expired idle nodes that no job took, and places again if a job is still waiting.
+5. It writes the orders, and checks the budget (budget.py).
+
+Jobs are placed here only to know what to buy. jobs/plan.py places them again on the nodes that arrive.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,28 +18,29 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import CapacityPlan, FleetProgress
 from gpufleet.model.cloud import Machine
 from gpufleet.model.desired import Job
-from gpufleet.model.nodes import Node, report_of
+from gpufleet.model.nodes import Node
+from gpufleet.model.orders import Order
 from gpufleet.model.placement import Problem, Solution
 from gpufleet.model.runs import Run
 from gpufleet.planning.capacity import provisioning
 from gpufleet.planning.capacity.budget import check_budget
-from gpufleet.planning.capacity.disruption import expire, idle_too_long, leave, mark_for_removal
+from gpufleet.planning.capacity.disruption import expired_idle_nodes, mark_for_removal, removed_hosts
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.provisioning import FleetDemand
 from gpufleet.planning.capacity.refresh import fleet_progress, refresh_nodes
-from gpufleet.planning.capacity.termination import early_releases, freed_machines, slots_to_release
+from gpufleet.planning.capacity.termination import freed_machines, uids_to_release_first
 from gpufleet.planning.capacity.warnings import warnings_and_notes
 from gpufleet.planning.jobs.reconcile import Reconciliation
 from gpufleet.planning.jobs.snapshot import (
     hosts_of,
     mounts_of,
-    multi_attach,
+    multi_attach_volumes,
     new_runs,
     pending_while_hosts_unknown,
     volume_states,
 )
 from gpufleet.planning.nodes.checks import host_errors
-from gpufleet.planning.nodes.discovery import node_order
+from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.status import is_leaving, record_events
 from gpufleet.planning.offers.filter import SearchOffers
 from gpufleet.planning.volumes.protection import volume_errors
@@ -37,106 +49,131 @@ from gpufleet.scheduler import solve
 
 
 @dataclass(frozen=True)
-class _Plan:
-    ledger: Reconciliation
+class _Draft:
+    """The scheduler's solution for one choice of nodes to keep, with what it was worked out from."""
+
+    reconciliation: Reconciliation
     demands: list[FleetDemand]
     solution: Solution
     warnings: list[str]
 
 
-def plan_capacity(situation: CapacityInputs, search: SearchOffers) -> CapacityPlan:
-    """Raises a GpufleetError for what must fail a preview. Unschedulable jobs are left to the caller."""
-    wants, previous, observation = situation.wants, situation.previous, situation.observation
-    _refuse(volume_errors(wants.volumes, previous.volumes, observation.disks, previous.disks))
+def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
+    """Returns the capacity plan, or raises a GpufleetError for what must fail a preview.
 
-    seen, runs = refresh_nodes(situation)
-    situation = replace(situation, observation=replace(observation, nodes=tuple(seen)))
-    memory = {fleet.name: fleet_progress(fleet, previous, seen) for fleet in wants.cloud_fleets}
-    nodes = mark_for_removal(situation, runs, memory)
-    _refuse(host_errors(wants, nodes, observation.probes))
+    Unschedulable jobs are left to the caller.
+    """
+    desired, previous, observation = inputs.desired, inputs.previous, inputs.observation
+    _raise_errors(volume_errors(desired.volumes, previous.volumes, observation.disks, previous.disks))
 
-    plan = _plan(situation, nodes, runs, memory, search)
-    if expired := _expired(situation, plan):
+    nodes, runs = refresh_nodes(inputs)
+    inputs = replace(inputs, observation=replace(observation, nodes=tuple(nodes)))
+    progress = {fleet.name: fleet_progress(fleet, previous, nodes) for fleet in desired.cloud_fleets}
+    nodes = mark_for_removal(inputs, runs, progress)
+    _raise_errors(host_errors(desired, nodes, observation.probes))
+
+    draft = _place_jobs(inputs, nodes, runs, progress, search)
+    if expired := expired_idle_nodes(draft.demands, draft.solution, observation.probes):
         nodes = [expired.get(node.uid, node) for node in nodes]
-        if plan.solution.unplaced:  # their room and their money may buy what a waiting job needs
-            plan = _plan(situation, nodes, runs, memory, search)
-    decision = _decision(situation, nodes, plan, memory, search)
-    check_budget(wants, decision)
-    warnings, notes = warnings_and_notes(wants, decision, runs)
-    return replace(
-        decision, warnings=(*dict.fromkeys(plan.warnings), *warnings, *early_releases(decision)), notes=notes
-    )
+        if draft.solution.unplaced:  # their room and their money may buy what a waiting job needs
+            draft = _place_jobs(inputs, nodes, runs, progress, search)
+
+    plan = _build_plan(inputs, nodes, draft, progress, search)
+    check_budget(desired, plan)
+    warnings, notes = warnings_and_notes(desired, plan, runs)
+    return replace(plan, warnings=(*dict.fromkeys(draft.warnings), *warnings), notes=notes)
 
 
-def _refuse(faults: Sequence[str]) -> None:
-    if faults:
-        raise GpufleetError("\n".join(faults))
+def _raise_errors(errors: Sequence[str]) -> None:
+    if errors:
+        raise GpufleetError("\n".join(errors))
 
 
-def _plan(
-    situation: CapacityInputs,
+def _place_jobs(
+    inputs: CapacityInputs,
     nodes: Sequence[Node],
     runs: Mapping[str, Run],
-    memory: Mapping[str, FleetProgress],
+    progress: Mapping[str, FleetProgress],
     search: SearchOffers,
-) -> _Plan:
-    wants, observation = situation.wants, situation.observation
+) -> _Draft:
+    """Places the waiting jobs on the nodes that stay, and on new ones where those are not enough."""
+    desired, observation = inputs.desired, inputs.observation
     kept = [node for node in nodes if not is_leaving(node)]
-    ledger = situation.ledger(kept, runs)
+    reconciliation = inputs.reconcile_jobs(kept, runs)
     demands = [
         FleetDemand(
             fleet,
             tuple(node for node in kept if node.fleet == fleet.name and node.machine),
-            floor=fleet.min if memory[fleet.name].target == fleet.target else fleet.target,
+            floor=fleet.min if progress[fleet.name].target == fleet.target else fleet.target,
         )
-        for fleet in wants.cloud_fleets
+        for fleet in desired.cloud_fleets
     ]
-    mounts = mounts_of(ledger.runs.values(), wants.jobs, multi_attach(wants.volumes, observation.disks))
+    multi_attach = multi_attach_volumes(desired.volumes, observation.disks)
+    mounts = mounts_of(reconciliation.runs.values(), desired.jobs, multi_attach)
+    spent = sum(node.price for node in kept)
     problem = Problem(
-        jobs=tuple(ledger.waiting),
-        hosts=hosts_of(kept, ledger, wants.jobs, observation.probes, situation.owner),
-        volumes=volume_states(wants.volumes, observation.disks, mounts.values(), kept),
-        budget=None if wants.budget is None else max(0.0, wants.budget - sum(node.price for node in kept)),
+        jobs=tuple(reconciliation.waiting),
+        hosts=hosts_of(kept, reconciliation.runs.values(), desired.jobs, observation.probes, inputs.owner),
+        volumes=volume_states(desired.volumes, observation.disks, mounts.values(), kept),
+        budget=None if desired.budget is None else max(0.0, desired.budget - spent),
     )
-    if not any(demand.missing for demand in demands):
-        # Most deploys buy nothing, and need neither the catalog nor a cloud's offers.
-        solution = solve(problem)
-        fits_nothing = any(why.status == "unschedulable" for why in solution.unplaced.values())
-        could_buy = any(
-            demand.fleet.shim and (demand.room != 0 or fits_nothing or demand.unhealthy_idle)
-            for demand in demands
-        )
-        if not solution.unplaced or not could_buy:
-            return _Plan(ledger, demands, solution, [])
-
-    return _shop(_Plan(ledger, demands, Solution(), []), problem, freed_machines(nodes), search, situation)
+    if solution := _solve_without_buying(problem, demands):
+        return _Draft(reconciliation, demands, solution, [])
+    solution, warnings = _solve_with_offers(problem, demands, freed_machines(nodes), search, inputs)
+    return _Draft(reconciliation, demands, solution, warnings)
 
 
-def _shop(
-    plan: _Plan, problem: Problem, freed: Sequence[Machine], search: SearchOffers, situation: CapacityInputs
-) -> _Plan:
-    buyers = [demand for demand in plan.demands if demand.missing or (problem.jobs and demand.fleet.shim)]
+def _solve_without_buying(problem: Problem, demands: Sequence[FleetDemand]) -> Solution | None:
+    """Returns the solution on the kept nodes alone, or None if the offers could change it.
+
+    Most operations buy nothing, and need neither the catalog nor a cloud's offers.
+    """
+    if any(demand.missing for demand in demands):
+        return None
+    solution = solve(problem)
+    fits_nothing = any(why.status == "unschedulable" for why in solution.unplaced.values())
+    could_buy = any(
+        demand.fleet.shim and (demand.room != 0 or fits_nothing or demand.unhealthy_idle)
+        for demand in demands
+    )
+    return None if solution.unplaced and could_buy else solution
+
+
+def _solve_with_offers(
+    problem: Problem,
+    demands: Sequence[FleetDemand],
+    freed: Sequence[Machine],
+    search: SearchOffers,
+    inputs: CapacityInputs,
+) -> tuple[Solution, list[str]]:
+    """Returns the solution in which fleets may buy, and its warnings. Raises if one can't reach its `min`."""
+    buyers = [demand for demand in demands if demand.missing or (problem.jobs and demand.fleet.shim)]
     searches = [search(demand.fleet, freed) for demand in buyers]
-    pools = tuple(map(provisioning.pool_of, buyers, searches))
-    solution = solve(replace(problem, pools=pools))
+    problem = replace(problem, pools=tuple(map(provisioning.pool_of, buyers, searches)))
+    solution = solve(problem)
     warnings: list[str] = []
-    if smaller := _spread(replace(problem, pools=pools), solution, situation):
+    if smaller := _solve_with_smaller_machines(problem, solution, inputs):
         solution = smaller
         warnings.append("The last `up` did not get the cheapest machines, so this one buys smaller ones.")
-    for demand, found, pool in zip(buyers, searches, pools, strict=True):
+    for demand, found, pool in zip(buyers, searches, problem.pools, strict=True):
         provisioning.check_minimum(demand, pool, [p for p in solution.purchases if p.fleet == pool.fleet])
         warnings += found.warnings
         if demand.unhealthy_idle and solution.unplaced:
             warnings.append(provisioning.unhealthy_idle_warning(demand))
-        wanted = demand.missing or (solution.unplaced and demand.room != 0)
-        if wanted and all(offer.unavailable for offer in pool.offers):
-            warnings.append(provisioning.nothing_to_buy(demand, found))
-    return replace(plan, solution=solution, warnings=warnings)
+        needs_nodes = demand.missing or (solution.unplaced and demand.room != 0)
+        if needs_nodes and all(offer.unavailable for offer in pool.offers):
+            warnings.append(provisioning.nothing_to_buy_message(demand, found))
+    return solution, warnings
 
 
-def _spread(problem: Problem, cheapest: Solution, situation: CapacityInputs) -> Solution | None:
-    """Failover keeps a node's jobs together, so it would ask for a sold-out large machine for ever."""
-    orders, nodes = situation.previous.orders, situation.observation.nodes
+def _solve_with_smaller_machines(
+    problem: Problem, cheapest: Solution, inputs: CapacityInputs
+) -> Solution | None:
+    """Returns a solution that places the same jobs on more machines, if the last `up` got none of its own.
+
+    Failover keeps a node's jobs together, so it would ask for a sold-out large machine for ever.
+    """
+    orders, nodes = inputs.previous.orders, inputs.observation.nodes
     pools = tuple(
         provisioning.without_undelivered(pool, orders.get(pool.fleet), nodes) for pool in problem.pools
     )
@@ -148,68 +185,65 @@ def _spread(problem: Problem, cheapest: Solution, situation: CapacityInputs) -> 
     return None
 
 
-def _expired(situation: CapacityInputs, plan: _Plan) -> dict[str, Node]:
-    """Idle nodes past their time that no waiting job took, by place."""
-    wanted = {placement.node for placements in plan.solution.placements.values() for placement in placements}
-    leaving: list[Node] = []
-    for demand in plan.demands:
-        expired = {
-            node.uid
-            for node in demand.kept
-            if node.name not in wanted
-            and idle_too_long(demand.fleet, node, report_of(node, situation.observation.probes))
-        }
-        leaving += expire(demand.fleet, demand.kept, expired, demand.floor)
-    return {node.uid: node for node in leaving}
-
-
-def _decision(
-    situation: CapacityInputs,
+def _build_plan(
+    inputs: CapacityInputs,
     nodes: Sequence[Node],
-    plan: _Plan,
-    memory: Mapping[str, FleetProgress],
+    draft: _Draft,
+    progress: Mapping[str, FleetProgress],
     search: SearchOffers,
 ) -> CapacityPlan:
-    wants, previous, solution = situation.wants, situation.previous, plan.solution
-    fleets = {fleet.name: fleet for fleet in wants.cloud_fleets}
+    """Returns the plan for a draft, as yet without warnings and notes."""
+    desired, previous, solution = inputs.desired, inputs.previous, draft.solution
+    fleets = {fleet.name: fleet for fleet in desired.cloud_fleets}
     kept = [node for node in nodes if not is_leaving(node)]
     planned = [provisioning.planned_node(purchase, fleets[purchase.fleet]) for purchase in solution.purchases]
-    leaving = [node for node in nodes if is_leaving(node)]
-    listed = {node.uid for node in nodes}
-    removed = [leave(n, "removed from the stack") for n in previous.nodes if n.uid not in listed]
-
-    tenants: dict[str, list[Job]] = {}
-    for job in plan.ledger.waiting:
-        for placement in solution.placements.get(job.name, ()):
-            tenants.setdefault(placement.node, []).append(job)
-    orders, remembered = {}, {}
-    for demand in plan.demands:
-        name, was = demand.fleet.name, memory[demand.fleet.name]
-        existing = [node for node in nodes if node.fleet == name]
-        if purchases := [purchase for purchase in solution.purchases if purchase.fleet == name]:
-            orders[name] = provisioning.order_of(demand, purchases, tenants, existing, was.generation)
-        shrinks = demand.fleet.target < (was.target or 0) and len(existing) > len(demand.kept)
-        target = was.target if demand.missing or shrinks else demand.fleet.target
-        remembered[name] = FleetProgress(target, demand.fleet.target, was.generation)
-
-    forecasts = new_runs(solution.placements, plan.ledger, [*kept, *planned], situation.fleet_envs, None)
-    names = {volume.name for volume in wants.volumes}
-    disks = {name: disk for name, disk in situation.observation.disks.items() if name in names}
+    removed = removed_hosts(previous, nodes)
+    orders = _orders(draft, nodes, progress)
+    forecasts = new_runs(
+        solution.placements, draft.reconciliation, [*kept, *planned], inputs.fleet_envs, serial=None
+    )
+    volume_names = {volume.name for volume in desired.volumes}
+    disks = {name: disk for name, disk in inputs.observation.disks.items() if name in volume_names}
     before = [*previous.leaving, *previous.nodes]
     return CapacityPlan(
-        nodes=tuple(sorted(kept, key=node_order)),
-        planned=tuple(sorted(planned, key=node_order)),
-        leaving=(*leaving, *removed),
+        nodes=tuple(sort_nodes(kept)),
+        planned=tuple(sort_nodes(planned)),
+        leaving=(*filter(is_leaving, nodes), *removed),
         orders=orders,
-        release_first=slots_to_release(solution.purchases, nodes),
-        runs={**plan.ledger.runs, **forecasts},
+        release_first=uids_to_release_first(solution.purchases, nodes),
+        runs={**draft.reconciliation.runs, **forecasts},
         unplaced=pending_while_hosts_unknown(solution.unplaced, kept),
         optimal=solution.optimal,
         gpu_bound=solution.gpu_bound,
         cost_bound=solution.cost_bound,
-        volumes=wants.volumes,
+        volumes=desired.volumes,
         disks=disks,
-        spare_zones=spare_zones(wants, disks, [*kept, *planned], search),
-        fleets=remembered,
-        events=record_events(previous.events, before, [*nodes, *removed, *planned], situation.now),
+        spare_zones=spare_zones(desired, disks, [*kept, *planned], search),
+        fleets={d.fleet.name: _next_progress(d, nodes, progress[d.fleet.name]) for d in draft.demands},
+        events=record_events(previous.events, before, [*nodes, *removed, *planned], inputs.now),
     )
+
+
+def _orders(draft: _Draft, nodes: Sequence[Node], progress: Mapping[str, FleetProgress]) -> dict[str, Order]:
+    """Returns the order of each fleet that buys."""
+    jobs_by_node: dict[str, list[Job]] = {}
+    for job in draft.reconciliation.waiting:
+        for placement in draft.solution.placements.get(job.name, ()):
+            jobs_by_node.setdefault(placement.node, []).append(job)
+    orders = {}
+    for demand in draft.demands:
+        name = demand.fleet.name
+        if purchases := [purchase for purchase in draft.solution.purchases if purchase.fleet == name]:
+            existing = [node for node in nodes if node.fleet == name]
+            generation = progress[name].generation
+            orders[name] = provisioning.order_of(demand, purchases, jobs_by_node, existing, generation)
+    return orders
+
+
+def _next_progress(demand: FleetDemand, nodes: Sequence[Node], progress: FleetProgress) -> FleetProgress:
+    """Returns the progress to store. A target is not carried out while it has nodes to buy or release."""
+    fleet = demand.fleet
+    existing = sum(node.fleet == fleet.name for node in nodes)
+    shrinks = fleet.target < (progress.target or 0) and existing > len(demand.kept)
+    carried_out = progress.target if demand.missing or shrinks else fleet.target
+    return FleetProgress(carried_out, fleet.target, progress.generation)

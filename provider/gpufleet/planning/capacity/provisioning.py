@@ -1,4 +1,4 @@
-"""What each cloud fleet may buy, and the orders for what the scheduler chose."""
+"""Works out what each cloud fleet may buy, and writes the orders for what the scheduler chose."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from gpufleet.model.offers import Offer
 from gpufleet.model.orders import LaunchedNode, Order
 from gpufleet.model.placement import NodePool, Purchase
 from gpufleet.planning.capacity.batching import batches_of
-from gpufleet.planning.nodes.discovery import bought_as, node_order, with_fleet_settings
+from gpufleet.planning.nodes.discovery import bought_as, sort_nodes, with_fleet_settings
 from gpufleet.planning.nodes.routes import cloud_route
 from gpufleet.planning.offers.filter import OfferSearch
 from gpufleet.text import format_names
@@ -19,37 +19,46 @@ from gpufleet.text import format_names
 
 @dataclass(frozen=True)
 class FleetDemand:
-    """A fleet with the nodes that it keeps."""
+    """A cloud fleet, with the nodes that it keeps and the number that it must have."""
 
     fleet: CloudFleet
     kept: tuple[Node, ...]
-    floor: int  # `nodes.min`, or `nodes.target` when that acts
+    floor: int  # `nodes.min`, or a `nodes.target` that has not been carried out yet
 
     @property
     def missing(self) -> int:
+        """Returns how many nodes the fleet must buy to reach its floor."""
         return max(0, self.floor - len(self.kept))
 
     @property
     def unhealthy_idle(self) -> list[Node]:
-        """One bad machine is chance. More suggest an image with no driver, which buying won't cure."""
+        """Returns the idle nodes that failed their health check, if there are several.
+
+        One bad machine is chance. More suggest an image with no driver, which buying won't cure.
+        """
         failed = [node for node in self.kept if node.health == "failure" and node.status == "idle"]
         return failed if len(failed) > 1 else []
 
     @property
     def room(self) -> int | None:
+        """Returns how many nodes the fleet may buy, or None if it has no limit."""
         if self.unhealthy_idle:
             return self.missing
         return None if self.fleet.max is None else max(0, self.fleet.max - len(self.kept))
 
 
 def pool_of(demand: FleetDemand, found: OfferSearch) -> NodePool:
+    """Returns what the scheduler may buy for the fleet. Raises if it is below its `min` with no offer.
+
+    A cluster that keeps nodes may buy only their type, in their zone.
+    """
     fleet, offers = demand.fleet, tuple(found.offers)
     if fleet.cluster and demand.kept:
         member = demand.kept[0]
-        offers = tuple(replace(o, zones=(member.zone or "",)) for o in offers if _joins(o, member))
+        offers = tuple(replace(o, zones=(member.zone or "",)) for o in offers if _can_join_cluster(o, member))
     available = [offer for offer in offers if not offer.unavailable]
     if len(demand.kept) < fleet.min and not available:
-        raise GpufleetError(nothing_to_buy(demand, found))
+        raise GpufleetError(nothing_to_buy_message(demand, found))
     return NodePool(
         fleet=fleet.name,
         offers=offers,
@@ -65,7 +74,7 @@ def pool_of(demand: FleetDemand, found: OfferSearch) -> NodePool:
 
 
 def without_undelivered(pool: NodePool, previous: Order | None, nodes: Sequence[Node]) -> NodePool:
-    """Without the offers that the last launch was to try for jobs, and got nothing from."""
+    """Returns the pool without the offers that the last order was to try for jobs, and got nothing from."""
     if previous is None or previous.required or pool.at_least:
         return pool
     arrived = {n.name for n in nodes if n.machine and n.machine.ref not in previous.existing}
@@ -79,7 +88,7 @@ def without_undelivered(pool: NodePool, previous: Order | None, nodes: Sequence[
     return replace(pool, offers=offers)
 
 
-def nothing_to_buy(demand: FleetDemand, found: OfferSearch) -> str:
+def nothing_to_buy_message(demand: FleetDemand, found: OfferSearch) -> str:
     limit = ""
     if demand.fleet.cluster and demand.kept and (offer := demand.kept[0].offer):
         where = demand.kept[0].zone or offer.region
@@ -87,18 +96,19 @@ def nothing_to_buy(demand: FleetDemand, found: OfferSearch) -> str:
     return f"fleets.{demand.fleet.name}: nothing can be bought: {limit}{found.explanation}"
 
 
-def _joins(offer: Offer, member: Node) -> bool:
+def _can_join_cluster(offer: Offer, member: Node) -> bool:
     assert member.machine
     ref = member.machine.ref
-    return (offer.backend, offer.region, offer.key) == (
-        ref.backend,
-        ref.region,
-        member.machine.offer_key,
-    ) and (offer.zones is None or ref.zone in offer.zones)
+    same_region = (offer.backend, offer.region) == (ref.backend, ref.region)
+    same_type = offer.key == member.machine.offer_key
+    return same_region and same_type and (offer.zones is None or ref.zone in offer.zones)
 
 
 def check_minimum(demand: FleetDemand, pool: NodePool, purchases: Sequence[Purchase]) -> None:
-    """Only reservations run out before a launch is tried."""
+    """Raises if the purchases leave the fleet below its `min`.
+
+    Only reservations can run out before a launch is tried.
+    """
     needed = demand.fleet.min - len(demand.kept)
     if len(purchases) < needed:
         slots = {
@@ -114,6 +124,7 @@ def check_minimum(demand: FleetDemand, pool: NodePool, purchases: Sequence[Purch
 
 
 def planned_node(purchase: Purchase, fleet: CloudFleet) -> Node:
+    """Returns the node that stands for a purchase until its machine is bought."""
     return with_fleet_settings(
         Node(purchase.name, fleet.name, "pending", "to be bought", offer=purchase.offer), fleet
     )
@@ -122,26 +133,32 @@ def planned_node(purchase: Purchase, fleet: CloudFleet) -> Node:
 def order_of(
     demand: FleetDemand,
     purchases: Sequence[Purchase],
-    tenants: Mapping[str, Sequence[Job]],
+    jobs_by_node: Mapping[str, Sequence[Job]],
     existing: Sequence[Node],
     generation: int,
 ) -> Order:
-    """`tenants` has the jobs planned for each node, by its name."""
+    """Returns the order for a fleet's purchases.
+
+    `jobs_by_node` has the jobs planned for each node, by its name. `existing` has the fleet's nodes, leaving
+    ones included. If the fleet has no `retry`, the order takes its jobs' longest one for no-capacity.
+    """
     fleet = demand.fleet
     member = demand.kept[0].machine if fleet.cluster and demand.kept else None
     required = max(0, fleet.min - len(demand.kept))
-    retries = [job.retry for purchase in purchases for job in tenants.get(purchase.name, ()) if job.retry]
-    patient = [retry for retry in retries if "no-capacity" in retry.events]
+    retries = [
+        job.retry for purchase in purchases for job in jobs_by_node.get(purchase.name, ()) if job.retry
+    ]
+    on_no_capacity = [retry for retry in retries if "no-capacity" in retry.events]
     return Order(
         fleet=fleet.name,
-        batches=batches_of(fleet, purchases, tenants, demand.missing),
+        batches=batches_of(fleet, purchases, jobs_by_node, demand.missing),
         required=len(purchases) if fleet.cluster and required else required,
         generation=generation,
         cluster=fleet.cluster,
         group=member.group if member else None,
         grows_cluster=member is not None,
         shim=fleet.shim,
-        retry=fleet.retry or max(patient, key=lambda retry: retry.duration, default=None),
+        retry=fleet.retry or max(on_no_capacity, key=lambda retry: retry.duration, default=None),
         existing=tuple(node.machine.ref for node in existing if node.machine),
         spent_tokens=tuple(sorted({node.machine.token for node in existing if node.machine})),
         capped=any(len(purchase.fallbacks) >= fleet.max_offers for purchase in purchases),
@@ -151,29 +168,29 @@ def order_of(
 def nodes_after_launch(
     fleet: CloudFleet, kept: Sequence[Node], planned: Sequence[Node], bought: Sequence[LaunchedNode]
 ) -> list[Node]:
-    """The fleet's nodes after its launch."""
+    """Returns the fleet's kept nodes, and those of its launch that were planned or were still booting."""
     nodes = {node.name: node for node in kept}
-    wanted = {node.name for node in planned}
+    planned_names = {node.name for node in planned}
     booting = {node.machine.ref for node in kept if node.machine and node.status == "provisioning"}
-    for item in bought:
-        machine = item.machine
-        if machine.name not in wanted and machine.ref not in booting:
+    for launched in bought:
+        machine = launched.machine
+        if machine.name not in planned_names and machine.ref not in booting:
             continue
         node = Node(
             name=machine.name,
             fleet=fleet.name,
             status="idle",
             reason="no job" if fleet.shim else "running, with no shim",
-            route=item.route or cloud_route(machine, Account(machine.ref.backend)),
+            route=launched.route or cloud_route(machine, Account(machine.ref.backend)),
             machine=machine,
-            offer=bought_as(machine, [item.offer]) or item.offer,
-            facts=item.facts,
+            offer=bought_as(machine, [launched.offer]) or launched.offer,
+            facts=launched.facts,
             internal_ip=machine.private_ip,
             reachable=True if fleet.shim else None,
             needs_shim=fleet.shim,
         )
         nodes[node.name] = with_fleet_settings(node, fleet)
-    return sorted(nodes.values(), key=node_order)
+    return sort_nodes(nodes.values())
 
 
 def unhealthy_idle_warning(demand: FleetDemand) -> str:

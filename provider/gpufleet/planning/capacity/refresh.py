@@ -1,90 +1,94 @@
-"""Brings the last plan's nodes, runs and fleet sizes up to date with what was observed."""
+"""Brings the previous plan's nodes, runs and fleet sizes up to date with what was observed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import CapacityPlan, FleetProgress
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run
 from gpufleet.planning.capacity.inputs import CapacityInputs
-from gpufleet.planning.nodes import status
+from gpufleet.planning.jobs.runs import jobs_by_uid
+from gpufleet.planning.nodes.checks import check_logins
 from gpufleet.planning.nodes.routes import internal_ip
-from gpufleet.spec.unknown import is_unknown
+from gpufleet.planning.nodes.status import is_leaving, update_status
 
 
-def refresh_nodes(situation: CapacityInputs) -> tuple[list[Node], dict[str, Run]]:
-    """Also the runs as the nodes show them, so that a job's outcome outlives its node."""
-    wants, observation = situation.wants, situation.observation
-    own = {host.route.identity: (fleet, host) for fleet in wants.host_fleets for host in fleet.hosts}
-    known = {node.uid for node in situation.previous.nodes}
+def refresh_nodes(inputs: CapacityInputs) -> tuple[list[Node], dict[str, Run]]:
+    """Returns the observed nodes with their new statuses, and the runs as those nodes show them.
+
+    The runs are read before any node is marked for removal, so that a job's outcome outlives its node.
+    """
+    previous = inputs.previous
+    nodes = _update_statuses(inputs)
+    standing = inputs.reconcile_jobs([node for node in nodes if not is_leaving(node)], previous.runs).runs
+    check_logins(previous.nodes, nodes, jobs_by_uid(previous.runs.values()))
+    runs = {**previous.runs, **standing}
+    # A job that was placed and has not been seen since may be on any node that now fails to answer.
+    unseen_jobs = inputs.desired.jobs_elsewhere or any(
+        runs[job.name].forecast for job in inputs.desired.jobs if job.name in runs
+    )
+    return _mark_busy(nodes, previous, jobs_by_uid(standing.values()), unseen_jobs), runs
+
+
+def _update_statuses(inputs: CapacityInputs) -> list[Node]:
+    """Returns the observed nodes with the statuses that their machines and probes give them."""
+    desired, observation = inputs.desired, inputs.observation
+    own_hosts = {host.route.identity: (fleet, host) for fleet in desired.host_fleets for host in fleet.hosts}
+    known = {node.uid for node in inputs.previous.nodes}
     nodes = []
-    for listed in observation.nodes:
-        node = status.update_status(
-            listed,
-            observation.probes.get(listed.uid),
-            owner=situation.owner,
+    for observed in observation.nodes:
+        node = update_status(
+            observed,
+            observation.probes.get(observed.uid),
+            owner=inputs.owner,
             version=observation.shim_version,
-            timeouts=wants.timeouts,
-            now=situation.now,
+            timeouts=desired.timeouts,
+            now=inputs.now,
         )
-        if node.uid in own:
-            fleet, host = own[node.uid]
+        preempted = node.machine and node.machine.preempted
+        if node.uid in own_hosts:
+            fleet, host = own_hosts[node.uid]
             node = replace(node, internal_ip=internal_ip(node, fleet, host.internal_ip))
-        elif node.status == "terminated" and node.uid not in known and not _was_preempted(node):
+        elif node.status == "terminated" and node.uid not in known and not preempted:
             node = replace(node, reason="given back by a launch that failed, or terminated outside gpufleet")
         nodes.append(node)
-    ledger = situation.ledger([n for n in nodes if not status.is_leaving(n)], situation.previous.runs)
-    runs = {**situation.previous.runs, **ledger.runs}
-    held = {rank.place: run.job for run in ledger.runs.values() if not run.finished for rank in run.ranks}
-    _refuse_new_logins(situation.previous, nodes)
-    # A job that was placed and has not been seen since may be on any node that now fails to answer.
-    unseen = wants.jobs_elsewhere or any(runs[job.name].forecast for job in wants.jobs if job.name in runs)
-    silent_before = {node.uid for node in situation.previous.nodes if node.unreachable_since is not None}
-    for number, node in enumerate(nodes):
-        if not node.machine or status.is_leaving(node):
-            continue
-        if node.unreachable_since is not None and node.uid not in silent_before:
-            busy = unseen or node.status == "busy" or node.uid in held
-            nodes[number] = replace(node, status="busy" if busy else "idle")
-        elif node.status == "idle" and node.uid in held:  # its own rank has ended, but not the job
-            nodes[number] = replace(node, status="busy", reason=f"holds {held[node.uid]}")
-    return nodes, runs
+    return nodes
 
 
-def _refuse_new_logins(previous: CapacityPlan, nodes: Sequence[Node]) -> None:
-    """The shim lives in its user's home, so another user would find no job and start it a second time."""
-    held = {rank.place: run.job for run in previous.runs.values() if not run.finished for rank in run.ranks}
-    users = {node.uid: node.route.target.user for node in previous.nodes if node.route and node.route.target}
-    for node in nodes:
-        user = node.route.target.user if node.route and node.route.target else None
-        if (
-            not node.machine
-            and node.uid in held
-            and users.get(node.uid, user) != user
-            and not is_unknown(user)
-        ):
-            raise GpufleetError(
-                f"fleets.{node.fleet}: {node.uid} runs job {held[node.uid]} as {users[node.uid]}, so "
-                f"its `user` can't become {user}. First run an `up` with its jobs finished or removed."
-            )
+def _mark_busy(
+    nodes: Sequence[Node], previous: CapacityPlan, jobs: Mapping[str, Sequence[str]], unseen_jobs: bool
+) -> list[Node]:
+    """Returns the nodes, with each cloud node marked busy that may hold a job which it does not report.
 
+    `jobs` has the jobs that hold each node, by uid.
+    """
+    unreachable_before = {node.uid for node in previous.nodes if node.unreachable_since is not None}
 
-def _was_preempted(node: Node) -> bool:
-    return node.machine is not None and node.machine.preempted
+    def mark(node: Node) -> Node:
+        if not node.machine or is_leaving(node):
+            return node
+        if node.unreachable_since is not None and node.uid not in unreachable_before:
+            busy = unseen_jobs or node.status == "busy" or node.uid in jobs
+            return replace(node, status="busy" if busy else "idle")
+        if node.status == "idle" and node.uid in jobs:  # its own allocation has ended, but not the run
+            return replace(node, status="busy", reason=f"holds {jobs[node.uid][-1]}")
+        return node
+
+    return [mark(node) for node in nodes]
 
 
 def fleet_progress(fleet: CloudFleet, previous: CapacityPlan, nodes: Sequence[Node]) -> FleetProgress:
-    memory = previous.fleets.get(fleet.name, FleetProgress())
+    """Returns the fleet's stored progress, advanced by what `nodes` show to have been carried out."""
+    progress = previous.fleets.get(fleet.name, FleetProgress())
     order = previous.orders.get(fleet.name)
     # A smaller target counts as carried out only once the nodes that it released are gone.
     released = {node.uid for node in previous.leaving if node.fleet == fleet.name}
-    shrank = (memory.ordered_target or 0) < (memory.target or 0)
-    unfinished = shrank and any(node.uid in released and not status.is_leaving(node) for node in nodes)
-    reached = memory.target if unfinished else memory.ordered_target
+    shrank = (progress.ordered_target or 0) < (progress.target or 0)
+    unfinished = shrank and any(node.uid in released and not is_leaving(node) for node in nodes)
+    reached = progress.target if unfinished else progress.ordered_target
     if order is None:
-        return replace(memory, target=reached) if shrank else memory
+        return replace(progress, target=reached) if shrank else progress
     arrived = {
         node.machine.slot
         for node in nodes
@@ -92,7 +96,7 @@ def fleet_progress(fleet: CloudFleet, previous: CapacityPlan, nodes: Sequence[No
     }
     complete = all(slot in arrived for batch in order.batches for slot in batch.slots)
     return FleetProgress(
-        target=reached if arrived else memory.target,
+        target=reached if arrived else progress.target,
         # While a machine may exist unseen, the same order must make the same tokens.
-        generation=memory.generation + complete,
+        generation=progress.generation + complete,
     )

@@ -1,69 +1,72 @@
-"""Where to look for what the stack has made, also after a region or a cloud has left its configuration."""
+"""Tracks the regions where the stack may have made something, also after they leave its configuration."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby
 
 from gpufleet.model.capacity import AccountRegions, CapacityPlan
 from gpufleet.model.cloud import Account
-from gpufleet.model.desired import DesiredState, Volume
-from gpufleet.model.offers import Offer
+from gpufleet.model.desired import DesiredState
+from gpufleet.planning.nodes.discovery import ordered_offers
 from gpufleet.spec.unknown import holds_unknown
 
-
-def accounts_in_use(wants: DesiredState, previous: CapacityPlan) -> dict[str, Account]:
-    remembered = (territory.account for territory in previous.territories)
-    return {account.backend: account for account in (*remembered, *wants.accounts)}
+Region = tuple[str, str]  # a backend, and the name of one of its regions
 
 
-def is_configured(wants: DesiredState, backend: str, region: str) -> bool:
-    lists = [account.regions for account in wants.accounts if account.backend == backend]
+def accounts_in_use(desired: DesiredState, previous: CapacityPlan) -> dict[str, Account]:
+    """Returns the configured accounts, and the removed ones that may still hold something, by backend."""
+    remembered = (tracked.account for tracked in previous.territories)
+    return {account.backend: account for account in (*remembered, *desired.accounts)}
+
+
+def is_configured(desired: DesiredState, backend: str, region: str) -> bool:
+    """Returns whether `gpufleet:backends` allows the region, or may once a preview's unknowns are known."""
+    lists = [account.regions for account in desired.accounts if account.backend == backend]
     return any(regions is None or region in regions or holds_unknown(regions) for regions in lists)
 
 
-def with_regions(decision: CapacityPlan, wants: DesiredState, previous: CapacityPlan) -> CapacityPlan:
-    """A region is added before anything is bought in it, and stays until nothing can be left there."""
-    accounts = accounts_in_use(wants, previous)
-    sites = {(old.account.backend, region) for old in previous.territories for region in old.regions}
-    offers = [
-        offer for order in decision.orders.values() for batch in order.batches for offer in batch.offers
-    ]
-    sites |= {(offer.backend, offer.region) for offer in offers}
-    # A volume that this run drops is deleted after Offers, so its region stays for one more run.
-    with_volumes = {(volume.backend, volume.region) for volume in (*wants.volumes, *previous.volumes)}
-    with_volumes = {site for site in with_volumes if not holds_unknown(site)}
+def regions_of(accounts: Iterable[AccountRegions]) -> set[Region]:
+    return {(tracked.account.backend, region) for tracked in accounts for region in tracked.regions}
+
+
+def with_regions(plan: CapacityPlan, desired: DesiredState, previous: CapacityPlan) -> CapacityPlan:
+    """Returns the plan with the regions to track, to sweep now, and to sweep after its launches.
+
+    A region is added before anything is bought in it, and stays until nothing can be left there.
+    """
+    accounts = accounts_in_use(desired, previous)
+    tracked = regions_of(previous.territories) | {(o.backend, o.region) for o in ordered_offers(plan)}
+    # A volume that this `up` drops is deleted after Offers, so its region stays for one more `up`.
+    with_volumes = {(volume.backend, volume.region) for volume in (*desired.volumes, *previous.volumes)}
+    with_volumes = {region for region in with_volumes if not holds_unknown(region)}
     unused = {
-        site for site in sites - with_volumes if not (wants.cloud_fleets and is_configured(wants, *site))
+        region
+        for region in tracked - with_volumes
+        if not (desired.cloud_fleets and is_configured(desired, *region))
     }
     awaiting_successors = {
         (node.ref.backend, node.ref.region)
-        for node in decision.leaving
-        if node.ref and node.status == "terminating" and node.fleet in decision.orders
+        for node in plan.leaving
+        if node.ref and node.status == "terminating" and node.fleet in plan.orders
     }
 
-    def territories(chosen: set[tuple[str, str]]) -> tuple[AccountRegions, ...]:
+    def by_account(regions: set[Region]) -> tuple[AccountRegions, ...]:
         return tuple(
-            AccountRegions(accounts[backend], tuple(region for _, region in group))
-            for backend, group in groupby(sorted(chosen), key=lambda site: site[0])
+            AccountRegions(accounts[backend], tuple(name for _, name in group))
+            for backend, group in groupby(sorted(regions), key=lambda region: region[0])
         )
 
     abandoned = unused - awaiting_successors
     return replace(
-        decision,
-        territories=territories((sites | with_volumes) - abandoned),
-        retiring=territories(unused & awaiting_successors),
-        abandoned=territories(abandoned),
+        plan,
+        territories=by_account((tracked | with_volumes) - abandoned),
+        retiring=by_account(unused & awaiting_successors),
+        abandoned=by_account(abandoned),
     )
 
 
-def occupied_regions(decision: CapacityPlan, backend: str) -> set[str]:
-    """Where the stack had, or was about to buy, a node or a volume."""
-    nodes = [node for node in (*decision.nodes, *decision.leaving) if node.status != "terminated"]
-    offers = [
-        offer for order in decision.orders.values() for batch in order.batches for offer in batch.offers
-    ]
-    things: tuple[Offer | Volume, ...] = (
-        *(node.offer for node in nodes if node.offer),
-        *offers,
-        *decision.volumes,
-    )
-    return {thing.region for thing in things if thing.backend == backend}
+def occupied_regions(plan: CapacityPlan, backend: str) -> set[str]:
+    """Returns the backend's regions where the stack had, or was about to buy, a node or a volume."""
+    bought = [n.offer for n in (*plan.nodes, *plan.leaving) if n.offer and n.status != "terminated"]
+    regions = {offer.region for offer in (*bought, *ordered_offers(plan)) if offer.backend == backend}
+    return regions | {volume.region for volume in plan.volumes if volume.backend == backend}

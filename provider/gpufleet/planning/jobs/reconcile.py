@@ -1,31 +1,45 @@
-"""Brings the remembered runs up to date with what hosts report, and says which jobs need a place."""
+"""Decides which runs stand, and which jobs start or restart.
 
-from collections.abc import Iterable, Mapping, Sequence
+A job starts if it has no run. It restarts for the first of these causes that applies:
+
+1. The node of one of its active allocations has left the stack, and the run is not done.
+2. The job was edited. convert/fingerprints.py defines what counts as an edit.
+3. The `env` of a fleet that it runs on has changed.
+4. A node answers, and has no record of an allocation that should be active there.
+5. It failed on several nodes, its `retry` names the event, and the retry duration has not passed since the
+   first failure. A job on one node is retried there, with no `up`, by shim/supervisor.py.
+
+Causes 2 and 3 restart a finished job too, and 3 and 4 are checked together, rank by rank. Nothing else
+restarts a job: not a higher priority, a failed health check, or a node that is unreachable or stopped.
+
+A restart waits while the node of an active allocation is unreachable, since the job could then run twice.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node, Probes, report_of
-from gpufleet.model.runs import Allocation, Run
+from gpufleet.model.runs import Run
 from gpufleet.planning.jobs.runs import TasksByRank, latest_run, reported_tasks, update_run
 
 
 @dataclass(frozen=True)
 class Restart:
+    """The run that a restart ends, and why it does."""
+
     ended: Run
     cause: str
 
 
 @dataclass
 class Reconciliation:
-    runs: dict[str, Run] = field(default_factory=dict)  # those that stand, finished ones included
-    waiting: list[Job] = field(default_factory=list)
-    restarts: dict[str, Restart] = field(default_factory=dict)
-    highest_serial: int = 0
+    """The desired jobs, each of which either has a run that stands or waits to be placed."""
 
-    def active_ranks(self) -> Iterable[tuple[Run, int, Allocation]]:
-        for run in self.runs.values():
-            if not run.finished:
-                yield from ((run, number, rank) for number, rank in enumerate(run.ranks) if rank.active)
+    runs: dict[str, Run] = field(default_factory=dict)  # finished ones included
+    waiting: list[Job] = field(default_factory=list)
+    restarts: dict[str, Restart] = field(default_factory=dict)  # for the waiting jobs that had a run
+    highest_serial: int = 0  # among the owner's tasks that hosts report
 
 
 def reconcile(
@@ -38,80 +52,94 @@ def reconcile(
     fleet_envs: Mapping[str, str],
     now: float,
 ) -> Reconciliation:
-    seen = reported_tasks(nodes, probes, owner)
-    by_place = {node.uid: node for node in nodes}
+    """Compares the jobs with their remembered runs, and with what `nodes` report. Other nodes have left."""
+    reported = reported_tasks(nodes, probes, owner)
+    by_uid = {node.uid: node for node in nodes}
     by_name = {node.name: node for node in nodes}
-    ledger = Reconciliation(
-        highest_serial=max((serial for runs in seen.values() for serial in runs), default=0)
-    )
+    serials = (serial for by_serial in reported.values() for serial in by_serial)
+    result = Reconciliation(highest_serial=max(serials, default=0))
     for job in jobs:
-        run = latest_run(job, remembered.get(job.name), seen.get(job.name, {}), by_name)
-        if run is None:
-            ledger.waiting.append(job)
+        by_serial = reported.get(job.name, {})
+        before = latest_run(job, remembered.get(job.name), by_serial, by_name)
+        if before is None:
+            result.waiting.append(job)
             continue
-        tasks = {} if run.forecast else seen.get(job.name, {}).get(run.serial, {})
-        # Ranks fail when a peer's node is taken away. That is no fault of the job's, so look first.
-        gone = [
-            rank.node for rank in run.ranks if rank.active and not run.finished and rank.place not in by_place
-        ]
-        run = update_run(run, job, tasks, now)
-        cause = _restart_cause(job, run, tasks, by_place, probes, fleet_envs, now)
-        if gone and run.status != "done" and any(rank.place not in by_place for rank in run.ranks):
-            cause = f"{gone[0]} is gone"
-        silent = _silent_nodes(run, by_place, probes)
-        if cause and silent:
-            # Starting again now could run it twice.
-            waits = f"{cause}, and it starts again once {', '.join(silent)} answers or is removed"
-            ledger.runs[job.name] = replace(run, reason=waits)
-        elif cause:
-            ledger.waiting.append(job)
-            ledger.restarts[job.name] = Restart(run, cause)
-        elif silent and not run.finished:
-            ledger.runs[job.name] = replace(run, reason=f"as last seen: {', '.join(silent)} does not answer")
-        elif not run.finished and (stopped := [r.node for r in run.ranks if _is_stopped(r, by_place)]):
-            ledger.runs[job.name] = replace(run, reason=f"as last seen: {', '.join(stopped)} is stopped")
+        tasks = {} if before.forecast else by_serial.get(before.serial, {})
+        run = update_run(before, job, tasks, now)
+        cause = (
+            _lost_node_cause(before, run, by_uid)
+            or _edit_cause(job, run)
+            or _allocation_cause(run, tasks, by_uid, probes, fleet_envs)
+            or _retry_cause(job, run, now)
+        )
+        unreachable = _unreachable_nodes(run, by_uid, probes)
+        if cause and not unreachable:
+            result.waiting.append(job)
+            result.restarts[job.name] = Restart(run, cause)
         else:
-            ledger.runs[job.name] = run
-    return ledger
+            result.runs[job.name] = replace(run, reason=_standing_reason(run, cause, unreachable, by_uid))
+    return result
 
 
-def _restart_cause(
-    job: Job,
-    run: Run,
-    tasks: TasksByRank,
-    nodes: Mapping[str, Node],
-    probes: Probes,
-    fleet_envs: Mapping[str, str],
-    now: float,
+def _lost_node_cause(before: Run, run: Run, by_uid: Mapping[str, Node]) -> str | None:
+    """Returns cause 1 if it applies. `before` is the run as it was before its tasks were read.
+
+    Allocations fail when a peer's node is taken away, and that must not count as the job's own failure.
+    """
+    if before.finished or run.status == "done" or all(a.place in by_uid for a in run.ranks):
+        return None
+    return next((f"{a.node} is gone" for a in before.ranks if a.active and a.place not in by_uid), None)
+
+
+def _edit_cause(job: Job, run: Run) -> str | None:
+    """Returns cause 2 if it applies."""
+    return "what it runs has changed" if run.fingerprint != job.fingerprint else None
+
+
+def _allocation_cause(
+    run: Run, tasks: TasksByRank, by_uid: Mapping[str, Node], probes: Probes, fleet_envs: Mapping[str, str]
 ) -> str | None:
-    if run.fingerprint != job.fingerprint:
-        return "what it runs has changed"
-    for number, rank in enumerate(run.ranks):
-        node = nodes.get(rank.place)
-        if node and rank.fleet_env != fleet_envs.get(node.fleet, ""):
+    """Returns cause 3 or 4, for the first allocation to which one applies."""
+    for rank, allocation in enumerate(run.ranks):
+        node = by_uid.get(allocation.place)
+        if node is None:
+            continue
+        if allocation.fleet_env != fleet_envs.get(node.fleet, ""):
             return f"the env of fleet {node.fleet} has changed"
-        if node and rank.active and not run.finished and number not in tasks and report_of(node, probes):
-            return f"{rank.node} has no record of it"
-    return f"it failed ({run.reason}), and has `retry`" if _retries(job, run, now) else None
+        if allocation.active and not run.finished and rank not in tasks and report_of(node, probes):
+            return f"{allocation.node} has no record of it"
+    return None
 
 
-def _retries(job: Job, run: Run, now: float) -> bool:
-    """The shim retries a job on one host. Ranks on several must start together, which takes an `up`."""
+def _retry_cause(job: Job, run: Run, now: float) -> str | None:
+    """Returns cause 5 if it applies. Ranks on several nodes must start together, which takes an `up`."""
     if run.status != "failed" or len(run.ranks) == 1 or job.retry is None:
-        return False
-    event = "interruption" if any(rank.state == "lost" for rank in run.ranks) else "error"
-    return event in job.retry.events and now - (run.first_failed_at or now) <= job.retry.duration
+        return None
+    event = "interruption" if any(allocation.state == "lost" for allocation in run.ranks) else "error"
+    if event in job.retry.events and now - (run.first_failed_at or now) <= job.retry.duration:
+        return f"it failed ({run.reason}), and has `retry`"
+    return None
 
 
-def _is_stopped(rank: Allocation, nodes: Mapping[str, Node]) -> bool:
-    return rank.place in nodes and nodes[rank.place].stopped
-
-
-def _silent_nodes(run: Run, nodes: Mapping[str, Node], probes: Probes) -> list[str]:
-    """Where the run may be going on unseen."""
-    active = (nodes.get(rank.place) for rank in run.ranks if rank.active)
+def _unreachable_nodes(run: Run, by_uid: Mapping[str, Node], probes: Probes) -> list[str]:
+    """Returns the names of the nodes where the run may be going on unseen."""
+    active = (by_uid.get(allocation.place) for allocation in run.ranks if allocation.active)
     return [
         node.name
         for node in active
         if node and node.reachable is False and not node.stopped and not report_of(node, probes)
     ]
+
+
+def _standing_reason(
+    run: Run, cause: str | None, unreachable: Sequence[str], by_uid: Mapping[str, Node]
+) -> str:
+    """Returns the reason to show for a run that stands: why its restart waits, or why its status is old."""
+    if cause:
+        return f"{cause}, and it starts again once {', '.join(unreachable)} answers or is removed"
+    if run.finished:
+        return run.reason
+    if unreachable:
+        return f"as last seen: {', '.join(unreachable)} does not answer"
+    stopped = [a.node for a in run.ranks if a.place in by_uid and by_uid[a.place].stopped]
+    return f"as last seen: {', '.join(stopped)} is stopped" if stopped else run.reason

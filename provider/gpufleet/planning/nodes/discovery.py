@@ -12,16 +12,22 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
 from gpufleet.planning.nodes.routes import cloud_route, known_pins, with_pins
 from gpufleet.spec.unknown import is_unknown
+from gpufleet.text import natural_key
 
-FindOffer = Callable[[Machine], Offer]
+UNLISTED = "the cloud no longer lists it"  # the `reason` that we give such a machine
+
+FindOffer = Callable[[Machine], Offer]  # for a machine that no stored order accounts for
 
 
 def own_nodes(fleet: HostFleet, previous: Sequence[Node]) -> list[Node]:
-    """A host keeps its name wherever it moves in the list. A new one gets a name not used last time."""
+    """Returns a node for each of the user's own hosts in the fleet.
+
+    A host keeps its name wherever it moves in the list. A new one gets a name that was not used last time.
+    """
     before = {node.uid: node for node in previous if node.fleet == fleet.name and not node.offer}
     listed = {host.route.identity for host in fleet.hosts}
     # In preview an address can be unknown; it then most likely stands for a host that we no longer find.
-    unmatched = iter([node for place, node in before.items() if place not in listed])
+    unmatched = iter([node for uid, node in before.items() if uid not in listed])
     taken = {node.name for node in previous}
     names = (name for number in count() if (name := f"{fleet.name}-{number}") not in taken)
     pins = known_pins(node.route for node in previous if not node.offer)
@@ -36,11 +42,11 @@ def own_nodes(fleet: HostFleet, previous: Sequence[Node]) -> list[Node]:
     return nodes
 
 
-def unknown_uids(wants: DesiredState, nodes: Iterable[Node]) -> set[str]:
-    """The own hosts that can't be asked in this preview."""
+def unknown_uids(desired: DesiredState, nodes: Iterable[Node]) -> set[str]:
+    """Returns the uids of the own hosts that this preview can't probe, since their routes are not known."""
     known = {
         host.route.identity
-        for fleet in wants.host_fleets
+        for fleet in desired.host_fleets
         for host in fleet.hosts
         if not is_unknown(repr(host.route))
     }
@@ -48,28 +54,26 @@ def unknown_uids(wants: DesiredState, nodes: Iterable[Node]) -> set[str]:
 
 
 def cloud_nodes(
-    wants: DesiredState,
+    desired: DesiredState,
     accounts: Mapping[str, Account],
     machines: Collection[Machine],
     previous: CapacityPlan,
     find_offer: FindOffer,
 ) -> list[Node]:
-    """One for each listed machine, and for each remembered one that the cloud no longer lists."""
-    fleets = {fleet.name: fleet for fleet in wants.cloud_fleets}
+    """Returns a node for each listed machine, and for each remembered one that the cloud no longer lists."""
+    fleets = {fleet.name: fleet for fleet in desired.cloud_fleets}
     before = {node.machine.ref: node for node in (*previous.leaving, *previous.nodes) if node.machine}
     missing = {node.machine.ref: node for node in previous.nodes if node.machine}
     # Only the last order's own machines can have ended unseen, and only those with no successor matter.
     planned = {node.name for node in previous.planned} - {m.name for m in machines if not has_ended(m)}
-    ordered = [
-        offer for order in previous.orders.values() for batch in order.batches for offer in batch.offers
-    ]
+    ordered = ordered_offers(previous)
     jump_pins = known_pins(Route(n.route.jump) for n in previous.nodes if n.route and n.route.jump)
     nodes = []
     for machine in machines:
         was_kept = missing.pop(machine.ref, None)
         old = before.get(machine.ref)
-        unseen = not old and machine.name in planned and bought_as(machine, ordered)
-        if has_ended(machine) and not was_kept and not unseen:
+        just_ordered = not old and machine.name in planned and bought_as(machine, ordered)
+        if has_ended(machine) and not was_kept and not just_ordered:
             continue  # ended machines linger in listings
         offer = old.offer if old else bought_as(machine, ordered) or find_offer(machine)
         route = cloud_route(machine, accounts[machine.ref.backend])
@@ -79,7 +83,7 @@ def cloud_nodes(
             route = replace(with_pins(route, jump_pins), target=replace(route.target, pinned_key=pin))
         node = old or Node(machine.name, machine.fleet, "provisioning", "bought")
         if old and not was_kept:
-            # The run that was to end it failed first, so it is judged afresh, and as if it held a job.
+            # The `up` that was to terminate it failed first, so it is considered afresh, as if it held a job.
             node = replace(old, status="busy")
         node = replace(node, machine=machine, offer=offer, route=route or node.route)
         nodes.append(
@@ -88,14 +92,17 @@ def cloud_nodes(
     for node in missing.values():
         assert node.machine
         nodes.append(replace(node, machine=replace(node.machine, state="terminated", reason=UNLISTED)))
-    return sorted(nodes, key=node_order)
+    return sort_nodes(nodes)
 
 
-UNLISTED = "the cloud no longer lists it"
+def sort_nodes(nodes: Iterable[Node]) -> list[Node]:
+    """Returns the nodes by fleet, and within a fleet by number."""
+    return sorted(nodes, key=lambda node: (node.fleet, natural_key(node.name), node.uid))
 
 
-def node_order(node: Node) -> tuple[str, int, str, str]:
-    return node.fleet, len(node.name), node.name, node.uid
+def ordered_offers(plan: CapacityPlan) -> list[Offer]:
+    """Returns every offer that the plan's orders may try."""
+    return [offer for order in plan.orders.values() for batch in order.batches for offer in batch.offers]
 
 
 def has_ended(machine: Machine) -> bool:
@@ -103,16 +110,21 @@ def has_ended(machine: Machine) -> bool:
 
 
 def should_probe(node: Node) -> bool:
-    """One that the cloud no longer lists is asked too: if it answers, we are looking in the wrong account."""
+    """Returns whether an operation probes the node.
+
+    One that the cloud no longer lists is probed too: if it answers, we are looking in the wrong account.
+    """
     machine = node.machine
     return not node.bare and (machine is None or machine.state == "running" or machine.reason == UNLISTED)
 
 
 def with_fleet_settings(node: Node, fleet: CloudFleet | None) -> Node:
+    """Returns the node with its fleet's `blocks`, `cluster` and `shim`, if that fleet still exists."""
     return replace(node, blocks=fleet.blocks, cluster=fleet.cluster, bare=not fleet.shim) if fleet else node
 
 
 def bought_as(machine: Machine, offers: Iterable[Offer]) -> Offer | None:
+    """Returns the offer that the machine was bought from, with the machine's own zone and disk size."""
     for offer in offers:
         if (
             (offer.backend, offer.region) == (machine.ref.backend, machine.ref.region)
@@ -124,7 +136,3 @@ def bought_as(machine: Machine, offers: Iterable[Offer]) -> Offer | None:
             shape = replace(offer.shape, disk_gb=machine.disk_gb or offer.shape.disk_gb)
             return replace(offer, shape=shape, zones=(machine.ref.zone,))
     return None
-
-
-def sort_nodes(nodes: Iterable[Node]) -> list[Node]:
-    return sorted(nodes, key=node_order)

@@ -1,4 +1,4 @@
-"""The address at which a node is reached, and the host keys that are pinned for it."""
+"""Works out the address at which a node is reached, and the host keys that are pinned for it."""
 
 import ipaddress
 from collections.abc import Iterable, Mapping
@@ -12,13 +12,17 @@ from gpufleet.model.nodes import Node
 
 
 def cloud_route(machine: Machine, account: Account) -> Route | None:
-    """A jump host, or an account without public addresses, reaches machines by their private ones."""
+    """Returns the route to a machine, or None while it has no address.
+
+    A jump host, or an account without public addresses, reaches machines by their private ones.
+    """
     address = machine.public_ip if account.public_ips and not account.jump else machine.private_ip
     address = address or (machine.private_ip if machine.state == "running" else None)
     return Route(Hop(address, machine.user, key=stack_key(machine.owner)), account.jump) if address else None
 
 
 def known_pins(routes: Iterable[Route | None]) -> dict[str, str]:
+    """Returns the host keys that the routes have pinned, jump hosts' included, by each host's identity."""
     pins = {}
     for route in filter(None, routes):
         if route.target and route.target.pinned_key:
@@ -29,21 +33,26 @@ def known_pins(routes: Iterable[Route | None]) -> dict[str, str]:
 
 
 def with_pins(route: Route, pins: Mapping[str, str]) -> Route:
+    """Returns the route with the keys in `pins`, and no others, pinned for its host and its jump host."""
     return Route(
         route.target and replace(route.target, pinned_key=pins.get(route.identity)),
         route.jump and replace(route.jump, pinned_key=pins.get(Route(route.jump).identity)),
     )
 
 
-def with_earlier_pin(route: Route | None, first: Route | None) -> Route | None:
-    """The route to a cloud node, with the host key that an earlier route to the same machine saw."""
-    if route and route.target and first and first.target and first.target.pinned_key:
-        return replace(route, target=replace(route.target, pinned_key=first.target.pinned_key))
+def with_earlier_pin(route: Route | None, earlier: Route | None) -> Route | None:
+    """Returns the route to a cloud node, with the host key that an earlier route to the same machine saw."""
+    if route and route.target and earlier and earlier.target and earlier.target.pinned_key:
+        return replace(route, target=replace(route.target, pinned_key=earlier.target.pinned_key))
     return route
 
 
 def internal_ip(node: Node, fleet: HostFleet, given: str | None) -> str | None:
-    """The address at which the other ranks of a job reach one of the user's own hosts."""
+    """Returns the address at which the other ranks of a job reach one of the user's own hosts.
+
+    That is the given one, else one in the fleet's `network`, else the likeliest. Raises if the host lacks the
+    address that was asked for.
+    """
     if node.facts is None:
         return given
     addresses = [ipaddress.ip_address(text) for text in node.facts.addresses]

@@ -1,4 +1,14 @@
-"""A node's status, and whether it stays: a function of its spec, what was observed and the time."""
+"""Works out a node's status from its machine and its probe. capacity/disruption.py says whether it stays.
+
+The first of these that applies decides:
+
+1. A machine that has ended is terminated, and one that was preempted but has not ended yet is terminating.
+2. A stopped machine stays busy if it was, and is otherwise idle. It is not reachable, but never times out.
+3. A host that answers is busy if it has an active task, and is otherwise idle.
+4. A machine with no shim is provisioning until it runs, and then idle.
+5. A machine that has never answered is provisioning until `timeouts.boot` has passed.
+6. Any other node keeps its status. It is unreachable, unless it is a user's own host that was not probed.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,14 +32,15 @@ def update_status(
     timeouts: Timeouts,
     now: float,
 ) -> Node:
+    """Returns the node with its new status. `version` is that of our own shim."""
     machine = node.machine
     node = replace(node, registered=False, needs_shim=False)
     if machine and (has_ended(machine) or machine.preempted):
         cause = "preempted" if machine.preempted else "terminated outside gpufleet"
         status: NodeStatus = "terminated" if has_ended(machine) else "terminating"
-        return replace(node, status=status, reason=_with_detail(cause, machine.reason), reachable=None)
+        return replace(node, status=status, reason=with_detail(cause, machine.reason), reachable=None)
     if machine and node.stopped:
-        reason = _with_detail("stopped in the cloud, and kept with its disk", machine.reason)
+        reason = with_detail("stopped in the cloud, and kept with its disk", machine.reason)
         status = "busy" if node.status == "busy" else "idle"
         return replace(node, status=status, reason=reason, reachable=False, unreachable_since=None)
     if isinstance(probe, ProbeOk):
@@ -47,14 +58,15 @@ def update_status(
     return node
 
 
-def apply_report(node: Node, answer: ProbeOk, *, owner: str, version: str) -> Node:
-    report = answer.report
+def apply_report(node: Node, probe: ProbeOk, *, owner: str, version: str) -> Node:
+    """Returns the node with the status, facts and health that its host reported."""
+    report = probe.report
     shortfall = node.offer and gpu_shortfall(node.offer.shape, report.facts.shape)
     registered = holder(owner, node.name) in report.holders
     jobs = sorted({task.job for task in report.tasks if task.active})
     return replace(
         node,
-        route=answer.route,
+        route=probe.route,
         facts=report.facts,
         status="busy" if jobs else "idle",
         reason=f"runs {', '.join(jobs)}" if jobs else "no job",
@@ -68,9 +80,9 @@ def apply_report(node: Node, answer: ProbeOk, *, owner: str, version: str) -> No
 
 
 def gpu_shortfall(promised: Shape, found: Shape) -> str | None:
-    if (
-        not promised.gpus or promised.gpus[0].vendor == "google"
-    ):  # TPUs are sold by the core, seen by the chip
+    """Returns how a host's GPUs fall short of what its offer promised, or None if they don't."""
+    # TPUs are sold by the core, seen by the chip.
+    if not promised.gpus or promised.gpus[0].vendor == "google":
         return None
     if len(found.gpus) < len(promised.gpus):
         return f"it has {len(found.gpus)} GPUs, and its offer promised {len(promised.gpus)}"
@@ -84,16 +96,21 @@ def is_leaving(node: Node) -> bool:
     return node.status in ("terminating", "terminated")
 
 
+def is_unreachable(node: Node) -> bool:
+    """Returns whether the node fails to answer, and is not merely booting."""
+    return node.reachable is False and node.status != "provisioning"
+
+
 def record_events(
     events: Sequence[Event], before: Sequence[Node], after: Sequence[Node], now: float
 ) -> tuple[Event, ...]:
-    """Adds an event for each change of status, reachability or health."""
+    """Returns the latest events, with one added for each change of status, reachability or health."""
     old = {node.uid: node for node in before}
     added = []
     for node in after:
         was = old.get(node.uid)
         texts = []
-        if node.reachable is False and node.status != "provisioning" and not is_leaving(node):
+        if is_unreachable(node) and not is_leaving(node):
             if was is None or was.reachable is not False or was.stopped != node.stopped:
                 texts.append(f"unreachable: {node.reason}")
         elif was is None or was.status != node.status:
@@ -101,10 +118,10 @@ def record_events(
         if was and was.reachable is False and node.reachable:
             texts.append("reachable: it answers again")
         if node.health and node.health != ((was and was.health) or "healthy"):
-            texts.append(_with_detail(f"health {node.health}", node.health_reason))
+            texts.append(with_detail(f"health {node.health}", node.health_reason))
         added += [Event(now, node.name, text) for text in texts]
     return (*events, *added)[-MAX_EVENTS:]
 
 
-def _with_detail(text: str, detail: str) -> str:
+def with_detail(text: str, detail: str) -> str:
     return f"{text} ({detail})" if detail else text

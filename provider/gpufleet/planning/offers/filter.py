@@ -1,4 +1,11 @@
-"""From catalog rows to the offers that a fleet may buy, with every rejection counted."""
+"""Narrows catalog rows to the offers that a fleet may buy, and puts them in buying order.
+
+Every rejection is counted, to explain why too little is left. The buying order (`in_buying_order`) is:
+
+1. Available offers come before those that are over quota or in a full reservation.
+2. Reservations come in the order in which the fleet lists them.
+3. Cheaper offers come first, and at one price on-demand comes before spot.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,7 +28,7 @@ from gpufleet.text import dollars
 
 DEFAULT_DISK_GB = 100
 
-# Gives the offer, perhaps changed, or the reason to drop it.
+# Returns the offer, perhaps changed, or the reason to drop it.
 Step = Callable[[Offer], Offer | Mismatch]
 
 _UNAVAILABLE = {
@@ -35,19 +42,26 @@ _RESERVATION_ONLY = Mismatch("reservation", "are sold only in a reservation")
 
 @dataclass(frozen=True)
 class OfferSearch:
+    """The result of searching for one fleet's offers."""
+
     offers: tuple[Offer, ...]  # in buying order
     explanation: str  # never empty; show it when the offers are not enough
     warnings: tuple[str, ...] = ()
 
 
+# Returns the offers for a fleet, given the machines whose reservation slots are about to be free.
+SearchOffers = Callable[[CloudFleet, Sequence[Machine]], OfferSearch]
+
+
 @dataclass(frozen=True)
 class Shortlist:
-    """The offers that are left, and why the others went."""
+    """The offers that are left, and how many were rejected for each reason."""
 
     offers: tuple[Offer, ...]
     rejected: Mapping[Mismatch, int] = field(default_factory=dict)
 
     def through(self, *steps: Step) -> "Shortlist":
+        """Returns the offers that pass every step. A rejected one counts under its first mismatch."""
         kept, reasons = [], []
         for offer in self.offers:
             for step in steps:
@@ -61,13 +75,17 @@ class Shortlist:
         return Shortlist(tuple(kept), Counter(self.rejected) + Counter(reasons))
 
     def tally(self) -> str:
+        """Returns a sentence that counts the offers, and the rejected or unavailable ones by reason."""
         counts = Counter(self.rejected)
         counts.update(_UNAVAILABLE[offer.unavailable] for offer in self.offers if offer.unavailable)
         return describe_tally(len(self.offers) + sum(self.rejected.values()), "offers", counts)
 
 
 def in_accounts(offers: Iterable[Offer], accounts: Mapping[str, Account]) -> Shortlist:
-    """Rows outside the stack's backends and regions were never candidates, so they are not counted."""
+    """Returns the offers in the accounts' backends and regions.
+
+    Rows outside those were never candidates, so they are not counted as rejected.
+    """
     regions = {name: account.regions for name, account in accounts.items()}
     return Shortlist(
         tuple(
@@ -79,19 +97,19 @@ def in_accounts(offers: Iterable[Offer], accounts: Mapping[str, Account]) -> Sho
 
 
 def suitable(fleet: CloudFleet, accounts: Mapping[str, Account]) -> tuple[Step, ...]:
-    """The steps that need no cloud. They follow the reservation's."""
+    """Returns the steps that check an offer against its fleet with no cloud. Reservations come first."""
     return (
-        _sold_here,
-        _meets_resources(fleet),
-        lambda offer: _misplaced(fleet.filters, offer) or offer,
-        lambda offer: _in_region_of_a_zone(fleet.filters, offer),
-        lambda offer: _has_subnet(accounts[offer.backend], offer),
-        _with_disk(fleet),
+        _reject_reservation_only,
+        _resources_step(fleet),
+        lambda offer: _filter_mismatch(fleet.filters, offer) or offer,
+        lambda offer: _reject_other_regions(fleet.filters, offer),
+        lambda offer: _reject_without_subnet(accounts[offer.backend], offer),
+        _disk_step(fleet),
     )
 
 
 def in_zones(filters: Filters) -> Step:
-    """Narrows zones to the fleet's. It follows the cloud's answer, if there is one."""
+    """Returns the step that narrows an offer's zones to the fleet's. Any cloud's answer comes first."""
 
     def step(offer: Offer) -> Offer | Mismatch:
         if offer.zones == ():
@@ -105,26 +123,31 @@ def in_zones(filters: Filters) -> Step:
 
 
 def in_buying_order(offers: Iterable[Offer], filters: Filters) -> tuple[Offer, ...]:
-    turn = {name: index for index, name in reversed(list(enumerate(filters.reservations or ())))}
+    """Returns the offers in the order in which they are preferred."""
+    position = {name: index for index, name in reversed(list(enumerate(filters.reservations or ())))}
 
-    def rank(offer: Offer) -> tuple[object, ...]:
-        reserved = turn.get(offer.reservation.id, 0) if offer.reservation else 0
-        # At one price on-demand beats spot. The rest only makes the order independent of the catalog's.
+    def sort_key(offer: Offer) -> tuple[object, ...]:
+        reserved = position.get(offer.reservation.id, 0) if offer.reservation else 0
+        # What follows `spot` only makes the order independent of the catalog's.
         return (
             bool(offer.unavailable), reserved, offer.price, offer.spot, offer.backend, offer.region,
             offer.instance_type, offer.shape.gpus[0].name if offer.shape.gpus else "", offer.zones or (),
         )  # fmt: skip
 
-    return tuple(sorted(offers, key=rank))
+    return tuple(sorted(offers, key=sort_key))
 
 
 def spec_mismatch(fleet: CloudFleet, offer: Offer, machine: Machine) -> str | None:
-    """Why a node, bought as `offer`, no longer meets its fleet's spec. Today's prices play no part."""
+    """Returns why a node, bought as `offer`, no longer meets its fleet's spec, or None if it still does.
+
+    The spec is the fleet's resources, blocks and filters, and a cluster's need for a placement group. Today's
+    prices play no part.
+    """
     shape = offer.shape
     # An image can force a larger disk than was ordered, and a new node would get the same.
     if machine.disk_gb and (shape.disk_gb is None or shape.disk_gb not in fleet.requirements.disk_gb):
         shape = replace(shape, disk_gb=machine.disk_gb)
-    mismatch = _wrong_shape(fleet, shape) or _misplaced(fleet.filters, offer, machine)
+    mismatch = _shape_mismatch(fleet, shape) or _filter_mismatch(fleet.filters, offer, machine)
     if mismatch is None:
         ungrouped = fleet.cluster and machine.group is None and takes_group(offer)
         return "it is in no placement group, and cannot join one" if ungrouped else None
@@ -133,12 +156,12 @@ def spec_mismatch(fleet: CloudFleet, offer: Offer, machine: Machine) -> str | No
 
 
 def takes_group(offer: Offer) -> bool:
-    """Whether a cluster of this offer goes in a placement group of ours."""
+    """Returns whether a cluster of this offer goes in a placement group of ours."""
     return offer.clusterable and not (offer.reservation and offer.reservation.own_placement)
 
 
 def describe_offer(offer: Offer, zone: str = "") -> str:
-    """Gives "aws us-east-1a p5.48xlarge (H100:8, spot, $21.50/h)"."""
+    """Returns a description such as "aws us-east-1a p5.48xlarge (H100:8, spot, $21.50/h)"."""
     gpus = offer.shape.gpus
     details = (
         f"{gpus[0].name}:{len(gpus)}" if gpus else "",
@@ -146,34 +169,36 @@ def describe_offer(offer: Offer, zone: str = "") -> str:
         f"reservation {offer.reservation.id}" if offer.reservation else "",
         dollars(offer.price),
     )
-    place = zone if zone.startswith(offer.region) else f"{offer.region} zone {zone}" if zone else offer.region
-    return f"{offer.backend} {place} {offer.instance_type} ({', '.join(filter(None, details))})"
+    where = zone if zone.startswith(offer.region) else f"{offer.region} zone {zone}" if zone else offer.region
+    return f"{offer.backend} {where} {offer.instance_type} ({', '.join(filter(None, details))})"
 
 
-def _sold_here(offer: Offer) -> Offer | Mismatch:
+def _reject_reservation_only(offer: Offer) -> Offer | Mismatch:
     return _RESERVATION_ONLY if offer.reservation_only and not offer.reservation else offer
 
 
-def _wrong_shape(fleet: CloudFleet, shape: Shape) -> Mismatch | None:
+def _shape_mismatch(fleet: CloudFleet, shape: Shape) -> Mismatch | None:
     mismatch = shape_mismatch(fleet.requirements, shape)
     if mismatch or divisible(shape, fleet.blocks):
         return mismatch
     return Mismatch("blocks", f"cannot be split into {fleet.blocks} equal blocks")
 
 
-def _meets_resources(fleet: CloudFleet) -> Step:
-    # A catalog's rows share a few hundred shapes, and hashing one costs as much as judging it.
+def _resources_step(fleet: CloudFleet) -> Step:
+    """Returns the step that rejects shapes which don't suit the fleet's resources or blocks."""
+    # A catalog's rows share a few hundred shapes, and hashing one costs as much as checking it.
     verdicts: dict[int, tuple[Shape, Mismatch | None]] = {}
 
     def step(offer: Offer) -> Offer | Mismatch:
         if id(offer.shape) not in verdicts:
-            verdicts[id(offer.shape)] = offer.shape, _wrong_shape(fleet, offer.shape)
+            verdicts[id(offer.shape)] = offer.shape, _shape_mismatch(fleet, offer.shape)
         return verdicts[id(offer.shape)][1] or offer
 
     return step
 
 
-def _misplaced(filters: Filters, offer: Offer, machine: Machine | None = None) -> Mismatch | None:
+def _filter_mismatch(filters: Filters, offer: Offer, machine: Machine | None = None) -> Mismatch | None:
+    """Returns the filter that excludes the offer, or the machine that was bought as it, if any does."""
     # The offer of a machine that no stored order accounts for is a catalog row, and names no reservation.
     reservation = offer.reservation.id if offer.reservation else machine.reservation if machine else None
     return filters_mismatch(
@@ -189,18 +214,22 @@ def _misplaced(filters: Filters, offer: Offer, machine: Machine | None = None) -
 
 
 def _zones_of_region(zones: tuple[str, ...], offer: Offer) -> tuple[str, ...]:
-    """A zone's name starts with its region's, except on Azure, where each region has zones 1, 2 and 3."""
+    """Returns those of `zones` that may be in the offer's region.
+
+    A zone's name starts with its region's, except on Azure, where each region has zones 1, 2 and 3.
+    """
     if offer.zones is not None:
         return zones
     numbered = offer.backend == "azure"
     return tuple(zone for zone in zones if zone.startswith(offer.region) or (numbered and zone.isdecimal()))
 
 
-def _in_region_of_a_zone(filters: Filters, offer: Offer) -> Offer | Mismatch:
+def _reject_other_regions(filters: Filters, offer: Offer) -> Offer | Mismatch:
+    """Rejects an offer whose region has none of the fleet's zones."""
     return offer if filters.zones is None or _zones_of_region(filters.zones, offer) else _OTHER_ZONE
 
 
-def _has_subnet(account: Account, offer: Offer) -> Offer | Mismatch:
+def _reject_without_subnet(account: Account, offer: Offer) -> Offer | Mismatch:
     # A managed network has no ids until it is made, and then has a subnet in every region.
     if account.networks is None or account.managed_network:
         return offer
@@ -208,7 +237,8 @@ def _has_subnet(account: Account, offer: Offer) -> Offer | Mismatch:
     return offer if network and network.subnets else _NO_SUBNET
 
 
-def _with_disk(fleet: CloudFleet) -> Step:
+def _disk_step(fleet: CloudFleet) -> Step:
+    """Returns the step that gives the fleet's disk size to an offer whose disk is not fixed."""
     wanted = fleet.requirements.disk_gb
     size = wanted.min or min(DEFAULT_DISK_GB, wanted.max or DEFAULT_DISK_GB)
     sized: dict[int, tuple[Shape, Shape]] = {}
@@ -224,7 +254,3 @@ def _with_disk(fleet: CloudFleet) -> Step:
         return changed
 
     return step
-
-
-# The offers for a fleet, given the machines whose reservation slots are about to be free.
-SearchOffers = Callable[[CloudFleet, Sequence[Machine]], OfferSearch]

@@ -1,4 +1,4 @@
-"""What reservations let a fleet buy, and what to say about those that don't."""
+"""Turns reservations into offers, and explains those that give none."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,7 +15,8 @@ ASSUMED_SLOTS = 1_000_000
 _OUTSIDE = Mismatch("reservation", "are outside the reservation")
 
 
-def holds(reservation: Reservation, machine: Machine) -> bool:
+def holds_slot(reservation: Reservation, machine: Machine) -> bool:
+    """Returns whether the machine takes up a slot of the reservation."""
     return (
         machine.reservation == reservation.id
         and machine.state in ("pending", "running", "terminating")
@@ -25,22 +26,26 @@ def holds(reservation: Reservation, machine: Machine) -> bool:
 
 
 def with_freed(reservation: Reservation, freed: Iterable[Machine]) -> Reservation:
-    ours = sum(holds(reservation, machine) for machine in freed)
+    """Returns the reservation with the slots that our leaving machines hold counted as free."""
+    ours = sum(holds_slot(reservation, machine) for machine in freed)
     free = max(0, reservation.free)
     returning = max(0, min(ours, reservation.total - free))
     return replace(reservation, free=free + returning, returning=returning)
 
 
 def reserved(shortlist: Shortlist, reservations: Sequence[Reservation]) -> Shortlist:
-    """One offer for each active reservation that the catalog prices, and no other."""
+    """Returns one offer for each active reservation that the catalog prices, and no other."""
     pairs = [(item, _row_for(item, shortlist.offers)) for item in reservations if item.state == "active"]
-    offers = tuple(_inside(row, reservation) for reservation, row in pairs if row)
+    offers = tuple(_reserved_offer(row, reservation) for reservation, row in pairs if row)
     outside = len(shortlist.offers) - len({id(row) for _, row in pairs if row})
     return Shortlist(offers, {**shortlist.rejected, _OUTSIDE: outside})
 
 
 def assumed(shortlist: Shortlist, ids: Sequence[str]) -> Shortlist:
-    """With no cloud to ask, any on-demand offer might be what a reservation holds."""
+    """Returns the on-demand offers, each in a reservation that is assumed to have room.
+
+    With no cloud to ask, any on-demand offer might be what a reservation holds.
+    """
 
     def step(offer: Offer) -> Offer | Mismatch:
         # Of the clouds' ids, only AWS's start like this, and all of them do.
@@ -50,10 +55,10 @@ def assumed(shortlist: Shortlist, ids: Sequence[str]) -> Shortlist:
         if offer.spot or name is None:
             return _OUTSIDE
         slots = ASSUMED_SLOTS
-        made_up = Reservation(
+        reservation = Reservation(
             name, offer.backend, offer.region, None, offer.instance_type, "active", slots, slots
         )
-        return replace(offer, reservation=made_up)
+        return replace(offer, reservation=reservation)
 
     return shortlist.through(step)
 
@@ -61,7 +66,7 @@ def assumed(shortlist: Shortlist, ids: Sequence[str]) -> Shortlist:
 def unusable_reasons(
     ids: Sequence[str], reservations: Sequence[Reservation], catalog: Sequence[Offer], searched: str
 ) -> list[str]:
-    """Why reservations give no offer. `searched` says where we looked."""
+    """Returns why some of the reservations in `ids` give no offer. `searched` says where we looked."""
     known = {reservation.id for reservation in reservations}
     unknown = [
         f"Reservation {name} was not found in {searched}. "
@@ -69,37 +74,38 @@ def unusable_reasons(
         for name in ids
         if name not in known
     ]
-    return unknown + [fault for item in reservations if (fault := _fault(item, catalog))]
+    return unknown + [reason for item in reservations if (reason := _why_unusable(item, catalog))]
 
 
 def describe_slots(reservation: Reservation) -> str:
+    """Returns a sentence that says how many of the reservation's slots are free."""
     slots = f"{reservation.total} {reservation.instance_type} slots"
     if reservation.free <= 0:
-        return f"{_name(reservation)} is full: none of its {slots} is free."
-    return f"{_name(reservation)} has {reservation.free} of its {slots} free."
+        return f"{_describe(reservation)} is full: none of its {slots} is free."
+    return f"{_describe(reservation)} has {reservation.free} of its {slots} free."
 
 
 def expiry_warnings(reservations: Iterable[Reservation], now: float) -> list[str]:
-    """Warnings about reservations that end within a day, or have ended."""
+    """Returns warnings about the reservations that end within a day, or have ended."""
     warnings = []
     for reservation in reservations:
         if reservation.state == "expired":
-            warnings.append(_expired(reservation))
+            warnings.append(_expiry_message(reservation))
         elif reservation.state == "active" and (end := reservation.ends_at) and end - now <= WARN_SECONDS:
             warnings.append(
-                f"{_name(reservation)} ends within a day, at {_time(end)}. "
+                f"{_describe(reservation)} ends within a day, at {_format_time(end)}. "
                 "Its nodes are then terminated or billed on demand, depending on its kind."
             )
     return warnings
 
 
-def _fault(reservation: Reservation, catalog: Sequence[Offer]) -> str | None:
-    name = _name(reservation)
+def _why_unusable(reservation: Reservation, catalog: Sequence[Offer]) -> str | None:
+    name = _describe(reservation)
     if reservation.state == "not-started":
-        when = f": it starts at {_time(reservation.starts_at)}" if reservation.starts_at else ""
+        when = f": it starts at {_format_time(reservation.starts_at)}" if reservation.starts_at else ""
         return f"{name} has not started yet{when}."
     if reservation.state == "expired":
-        return _expired(reservation)
+        return _expiry_message(reservation)
     if reservation.state == "unusable":
         return f"{name} cannot be used: {reservation.detail.rstrip('.') or 'the cloud gives no reason'}."
     if _row_for(reservation, catalog) is None:
@@ -111,7 +117,8 @@ def _fault(reservation: Reservation, catalog: Sequence[Offer]) -> str | None:
 
 
 def _row_for(reservation: Reservation, catalog: Iterable[Offer]) -> Offer | None:
-    rows = [offer for offer in catalog if _is_sold_as(reservation, offer)]
+    """Returns the catalog row that gives the reservation's shape and price, if there is one."""
+    rows = [offer for offer in catalog if _matches(reservation, offer)]
     # The reservation proves that its zone has the type, so another zone's row can give the price.
     return min(
         rows,
@@ -120,7 +127,7 @@ def _row_for(reservation: Reservation, catalog: Iterable[Offer]) -> Offer | None
     )
 
 
-def _is_sold_as(reservation: Reservation, offer: Offer) -> bool:
+def _matches(reservation: Reservation, offer: Offer) -> bool:
     gpus = offer.shape.gpus
     return (
         offer.instance_type == reservation.instance_type
@@ -130,7 +137,7 @@ def _is_sold_as(reservation: Reservation, offer: Offer) -> bool:
     )
 
 
-def _inside(row: Offer, reservation: Reservation) -> Offer:
+def _reserved_offer(row: Offer, reservation: Reservation) -> Offer:
     return replace(
         row,
         reservation=reservation,
@@ -139,16 +146,16 @@ def _inside(row: Offer, reservation: Reservation) -> Offer:
     )
 
 
-def _expired(reservation: Reservation) -> str:
-    when = f" at {_time(reservation.ends_at)}" if reservation.ends_at else ""
-    return f"{_name(reservation)} expired{when}."
+def _expiry_message(reservation: Reservation) -> str:
+    when = f" at {_format_time(reservation.ends_at)}" if reservation.ends_at else ""
+    return f"{_describe(reservation)} expired{when}."
 
 
-def _name(reservation: Reservation) -> str:
+def _describe(reservation: Reservation) -> str:
     zone = reservation.zone or ""
-    place = zone if zone.startswith(reservation.region) else f"{reservation.region} {zone}".strip()
-    return f"Reservation {reservation.id} ({place})"
+    where = zone if zone.startswith(reservation.region) else f"{reservation.region} {zone}".strip()
+    return f"Reservation {reservation.id} ({where})"
 
 
-def _time(seconds: float) -> str:
+def _format_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%d %H:%M UTC")

@@ -1,4 +1,4 @@
-"""Which disk belongs to a volume, and which machines have it attached."""
+"""Finds which disk belongs to a volume, and which machines have it attached."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,11 +11,15 @@ from gpufleet.spec.unknown import holds_unknown
 
 
 def can_be_looked_up(volume: Volume) -> bool:
+    """Returns whether all that identifies the volume's disk is known, which in a preview it may not be."""
     return not holds_unknown([volume.backend, volume.region, volume.volume_id])
 
 
 def tagged_disk(name: str, listed: Sequence[Disk]) -> Disk | None:
-    """A copy, as from a backup, can carry a disk's tags. A guess between the two could be the stale one."""
+    """Returns the listed disk that has this volume's tags, if any. Raises if there are several.
+
+    A copy, as from a backup, can carry a disk's tags. A guess between the two could be the stale one.
+    """
     disks = [disk for disk in listed if disk.name == name]
     if len(disks) > 1:
         ids = " and ".join(sorted(disk.ref.id for disk in disks))
@@ -26,12 +30,12 @@ def tagged_disk(name: str, listed: Sequence[Disk]) -> Disk | None:
 
 
 def with_disk_users(name: str, disk: Disk, nodes: Sequence[Node], probes: Probes, owner: str) -> Disk:
-    # Azure gives one id back in varying letter case.
-    ours = {node.machine.ref.id.lower() for node in nodes if node.machine and not node.bare}
-    strangers = [
+    """Returns the disk with its attachments to machines that have no shim of ours, and with its writers."""
+    ours = {node.machine.ref.key for node in nodes if node.machine and not node.bare}
+    foreign_attachments = [
         attachment.machine.id or "another machine"
         for attachment in disk.attachments
-        if attachment.machine.id.lower() not in ours
+        if attachment.machine.key not in ours
     ]
     writers = [
         node.name
@@ -40,4 +44,4 @@ def with_disk_users(name: str, disk: Disk, nodes: Sequence[Node], probes: Probes
         for mount in report.mounts
         if (mount.owner, mount.volume) == (owner, name) and not mount.read_only
     ]
-    return replace(disk, strangers=tuple(sorted(strangers)), writers=tuple(writers))
+    return replace(disk, strangers=tuple(sorted(foreign_attachments)), writers=tuple(writers))

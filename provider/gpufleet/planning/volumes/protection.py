@@ -1,4 +1,21 @@
-"""Which disk a volume is, and the edits of volumes that are refused because they would lose data."""
+"""Refuses the changes to volumes that would lose data.
+
+These are all of a disk's protections. The first five are decided here:
+
+1. An edit that would shrink or replace the disk is refused (`edit_errors`).
+2. Dropping or renaming a volume is refused, unless it had `retain: false` or its disk has the retain tag
+   (`volume_errors`). With `retain` unset, only a `destroy` deletes the disk (`on_delete`).
+3. A disk that has vanished is an error, and is never replaced by an empty one (`missing_disk_error`).
+4. One disk can't be two volumes, and one that the stack would still delete can't be registered
+   (`register_errors`).
+5. `retain: true` puts the retain tag on the disk (`missing_retain_tag`). Deleting its Volume then leaves it
+   (`on_delete`), and so does every sweep (clouds/teardown.py).
+6. A disk that is registered by `volume_id` is never deleted (resources/volume.py).
+7. A disk is not detached from a running machine without an unmount, unless its volume has `force_detach`
+   (resources/support/shim_access.py).
+8. Only a blank disk that we made is formatted (shim/volumes.py).
+9. Two disks with one volume's tags are an error, and neither is chosen (discovery.py).
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
@@ -10,9 +27,9 @@ from gpufleet.spec.unknown import is_unknown
 
 
 def missing_retain_tag(volumes: Sequence[Volume], disks: Mapping[str, Disk]) -> list[Disk]:
-    """Those with `retain: true` that a `destroy` would still delete."""
-    kept = [volume.name for volume in volumes if volume.retain and not volume.volume_id]
-    return [disks[name] for name in kept if name in disks and not disks[name].retained]
+    """Returns the disks of volumes with `retain: true` that lack the tag, which a sweep would delete."""
+    retained = [volume.name for volume in volumes if volume.retain and not volume.volume_id]
+    return [disks[name] for name in retained if name in disks and not disks[name].retained]
 
 
 def volume_errors(
@@ -21,10 +38,13 @@ def volume_errors(
     disks: Mapping[str, Disk],
     disks_before: Mapping[str, Disk],
 ) -> list[str]:
-    """`disks` has what exists of both the wanted and the earlier volumes, as they were last defined."""
+    """Returns an error for each drop, edit, lost disk or duplicate that must stop the operation.
+
+    `disks` has what exists of both the wanted and the earlier volumes, as they were last defined.
+    """
     names = {volume.name for volume in wanted}
     old = {volume.name: volume for volume in before}
-    faults = [
+    errors = [
         drop_error(volume.name, disks[volume.name])
         for volume in before
         if volume.name not in names and volume.name in disks
@@ -36,17 +56,17 @@ def volume_errors(
         if disk:
             # Where the last definition has no disk, there is nothing that a new one would replace.
             same = known.ref == disk.ref if known else disk.name == volume.name
-            faults += edit_errors(volume, old.get(volume.name) if same else None, disk)
+            errors += edit_errors(volume, old.get(volume.name) if same else None, disk)
         elif not can_be_looked_up(volume):
             continue
         elif volume.volume_id:
-            faults.append(
+            errors.append(
                 f"volumes.{volume.name}.volume_id: {volume.backend} has no volume {volume.volume_id} in "
                 f"{volume.region}. Check the id, the region and the account."
             )
         elif known:
-            faults.append(missing_disk_error(volume.name, known))
-    return faults + list(_twice(disks, names))
+            errors.append(missing_disk_error(volume.name, known))
+    return errors + list(_duplicate_errors(disks, names))
 
 
 def missing_disk_error(name: str, disk: Disk) -> str:
@@ -66,6 +86,7 @@ def drop_error(name: str, disk: Disk) -> str:
 
 
 def register_errors(volume: Volume, disk: Disk, owner: str) -> Iterator[str]:
+    """Yields an error if the volume registers a disk that this stack made, and would still delete."""
     if volume.volume_id and disk.owner == owner and not disk.retained:
         yield (
             f"volumes.{volume.name}.volume_id: this stack made {disk.ref.id} as volume {disk.name}, and "
@@ -75,6 +96,10 @@ def register_errors(volume: Volume, disk: Disk, owner: str) -> Iterator[str]:
 
 
 def edit_errors(volume: Volume, old: Volume | None, disk: Disk) -> Iterator[str]:
+    """Yields an error for each setting that would shrink or replace the disk.
+
+    `old` is the volume's previous definition, which is needed for the settings that are not read from a disk.
+    """
     where = f"volumes.{volume.name}"
     fixed: list[tuple[str, object, object]] = [
         ("backend", volume.backend, disk.ref.backend),
@@ -99,13 +124,16 @@ def edit_errors(volume: Volume, old: Volume | None, disk: Disk) -> Iterator[str]
     for key, new, existing in fixed:
         if new != existing and not is_unknown(new):
             yield (
-                f"{where}.{key}: {_shown(new)} would replace {disk.ref.id}, which has {_shown(existing)}. "
-                "Change it back, and add a volume of another name."
+                f"{where}.{key}: {_format_value(new)} would replace {disk.ref.id}, which has "
+                f"{_format_value(existing)}. Change it back, and add a volume of another name."
             )
 
 
-def _twice(disks: Mapping[str, Disk], wanted: set[str]) -> Iterator[str]:
-    """Detaching or deleting a disk under one name would take it from the jobs that use the other."""
+def _duplicate_errors(disks: Mapping[str, Disk], wanted: set[str]) -> Iterator[str]:
+    """Yields an error for each disk that two volumes name.
+
+    Detaching or deleting a disk under one name would take it from the jobs that use the other.
+    """
     first: dict[str, str] = {}
     for name, disk in sorted(disks.items()):
         other = first.setdefault(disk.ref.id, name)
@@ -116,7 +144,7 @@ def _twice(disks: Mapping[str, Disk], wanted: set[str]) -> Iterator[str]:
             )
 
 
-def _shown(value: object) -> str:
+def _format_value(value: object) -> str:
     return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
