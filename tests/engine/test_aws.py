@@ -105,6 +105,7 @@ def test_a_spot_arm_node_in_a_private_subnet_behind_a_jump_host(
     assert aws.everything() == []
 
 
+@pytest.mark.real_engine
 def test_bad_credentials_and_a_missing_catalog_each_give_one_message(aws, cloud_project):
     project = cloud_project(aws, fleets={"f": bare(1)})
     aws.inject("unauthenticated", times=None)

@@ -11,7 +11,7 @@ from tests.engine.stories import alive, sleeper, starts, text_of
 from tests.engine.test_ci_workflows import GITLAB, github_script
 from tests.rigs.aws.moto import Moto
 from tests.rigs.cloud import write_catalog
-from tests.rigs.engine import STACK, Project
+from tests.rigs.engine import STACK
 from tests.rigs.sshd import SshHost
 
 
@@ -39,7 +39,8 @@ def stored(s3):
 
 
 @pytest.mark.root
-def test_a_second_checkout_continues_the_stack_from_s3(aws, aws_hosts, tmp_path, enter):
+@pytest.mark.real_engine
+def test_a_second_checkout_continues_the_stack_from_s3(aws, aws_hosts, new_project, tmp_path, enter):
     moto, host = enter(Moto()), enter(SshHost(tmp_path / "host"))
     s3 = boto3.client("s3", "us-east-1", endpoint_url=moto.url)
     s3.create_bucket(Bucket="state")
@@ -60,7 +61,7 @@ def test_a_second_checkout_continues_the_stack_from_s3(aws, aws_hosts, tmp_path,
         },
         "jobs": jobs,
     }
-    first = enter(Project(tmp_path / "first", config, env=aws.env(), backend=backend))
+    first = new_project("first", config, env=aws.env(), backend=backend)
     write_catalog(first.root / "prices", aws)
     (first.root / "code").mkdir()
     (first.root / "code/note").write_text("uploaded")
@@ -77,7 +78,7 @@ def test_a_second_checkout_continues_the_stack_from_s3(aws, aws_hosts, tmp_path,
     assert text_of(tmp_path / "note") == "uploaded"
 
     # A checkout has new times and modes, and nothing of the first runner is left.
-    second = enter(Project(tmp_path / "other/depth", config, env=aws.env(), backend=backend))
+    second = new_project("other/depth", config, env=aws.env(), backend=backend)
     shutil.copytree(first.root, second.root, copy_function=shutil.copyfile, dirs_exist_ok=True)
     (second.root / "code/note").chmod(0o664)
     shutil.rmtree(first.folder)

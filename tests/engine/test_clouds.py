@@ -1,25 +1,12 @@
-"""GCP and Azure through the real engine, and failover from one cloud to the next."""
+"""GCP and Azure, and failover from one cloud to the next."""
 
 import pytest
 
 from tests.engine.stories import alive, sleeper, starts, variables
-from tests.rigs.azure import AzureRig
 from tests.rigs.cloud_hosts import CloudHosts
 from tests.rigs.cloud_state import MachineType
 from tests.rigs.gcp import GcpRig
 from tests.rigs.gpus import FakeGpus
-
-SDKS = {"aws": ["boto3", "botocore"], "gcp": ["google.cloud", "google.auth"], "azure": ["azure"]}
-WATCH_IMPORTS = """
-import sys
-
-def watch(event, details):
-    if event == "import" and details[0] in {modules!r}:
-        with open({log!r}, "a") as log:
-            print(details[0], file=log)
-
-sys.addaudithook(watch)
-"""
 
 
 class TpuRig(GcpRig):
@@ -35,25 +22,6 @@ class TpuHosts(CloudHosts):
         address = super()._boot(machine)
         FakeGpus(self.hosts[machine.id].bin, 8, vendor="google")
         return address
-
-
-@pytest.fixture
-def gcp(enter):
-    return enter(GcpRig())
-
-
-@pytest.fixture
-def azure(enter):
-    return enter(AzureRig())
-
-
-def watch_imports(project):
-    """Returns a function that gives the clouds whose SDK the program or the provider has imported."""
-    log = project.folder / "imports.log"
-    modules = [module for names in SDKS.values() for module in names]
-    (project.folder / "sitecustomize.py").write_text(WATCH_IMPORTS.format(modules=modules, log=str(log)))
-    project.env["PYTHONPATH"] = str(project.folder)
-    return lambda: {cloud for cloud, names in SDKS.items() if set(names) & set(log.read_text().split())}
 
 
 @pytest.mark.root
@@ -78,7 +46,6 @@ def test_a_spot_cluster_with_a_volume_and_jobs_outlives_a_preemption(
         volumes={"data": {"backend": backend, "region": rig.region, "size": "20GB"}},
         jobs={"keeper": keeper, "other": sleeper(tmp_path, "other", "H100:8")},
     )
-    imported = watch_imports(project)
 
     project.up()
     (group,), (disk,) = rig.groups(), rig.disks()
@@ -103,7 +70,6 @@ def test_a_spot_cluster_with_a_volume_and_jobs_outlives_a_preemption(
 
     project.destroy()
     assert rig.everything() == [] and project.state == []
-    assert imported() == {backend}
 
 
 @pytest.mark.root

@@ -1,29 +1,51 @@
+import pytest
+
 from tests.engine.buying import addresses, bare, ids, live, sell_out
 
 
-def test_a_cluster_is_whole_and_in_one_group_through_its_life(aws, cloud_project):
-    fleet = bare(4, "H100:8", placement="cluster")
-    project = cloud_project(aws, fleets={"c": fleet})
-    kind, (zone_a, zone_b) = aws.cluster_type.name, aws.zones
+@pytest.fixture
+def fleet():
+    return bare(4, "H100:8", placement="cluster")
 
+
+@pytest.fixture
+def project(aws, cloud_project, fleet):
+    """The first zone has room for three of its four nodes, and the second for five."""
+    sell_out(aws, aws.cluster_type)
+    for zone, room in zip(aws.zones, (3, 5), strict=True):
+        aws.set_capacity(zone, aws.cluster_type.name, room)
+    return cloud_project(aws, fleets={"c": fleet})
+
+
+@pytest.fixture
+def only_group(aws, project):
     def only_group(size):
         [group] = aws.groups()
         assert [machine.group for machine in aws.machines()] == [group.id] * size
         assert live(aws) == set(ids(project).values()) and project.kinds["PlacementGroup"] == 1
         return group
 
-    sell_out(aws, aws.cluster_type)
-    aws.set_capacity(zone_a, kind, 3)
+    return only_group
+
+
+def test_a_cluster_is_bought_whole_in_one_zone_or_not_at_all(aws, project, only_group):
+    kind, zone_b = aws.cluster_type.name, aws.zones[1]
+    aws.set_capacity(zone_b, kind, 0)
     assert "got 0 of 4 new nodes in one zone" in project.up(fails=True).text
     assert not aws.machine_by_id and not aws.groups()
 
     aws.set_capacity(zone_b, kind, 5)
     project.up()
-    group, first = only_group(4), ids(project)
+    only_group(4)
     assert {machine.zone for machine in aws.machine_by_id.values()} == {zone_b}
     for machine in aws.machines():
         assert ["efa" in card.extra["InterfaceType"] for card in machine.extra["interfaces"]] == [True] * 32
     assert set(addresses(aws)) == live(aws) and all(node["hostname"] for node in project.nodes.values())
+
+
+def test_a_cluster_grows_heals_and_shrinks_within_its_group(aws, project, fleet, only_group):
+    project.up()
+    group, first = only_group(4), ids(project)
 
     # Its zone has room for one more, and the other zone's three are of no use.
     fleet["nodes"] = 6
@@ -41,14 +63,24 @@ def test_a_cluster_is_whole_and_in_one_group_through_its_life(aws, cloud_project
     project.up()
     assert only_group(2) is group and sorted(addresses(aws)) == sorted(live(aws))
 
-    # The successors are of the same type and in the same zone, so they get the same group.
-    aws.set_capacity(zone_a, kind, 0)
+
+def test_successors_of_the_same_type_in_the_same_zone_get_the_same_group(aws, project, fleet, only_group):
+    aws.set_capacity(aws.zones[0], aws.cluster_type.name, 0)
+    fleet["nodes"] = 2
+    project.up()
+    group, first = only_group(2), ids(project)
+
     fleet["resources"]["disk"] = "200GB"
     aws.calls.clear()
     assert project.up().steps_of("PlacementGroup") == {}
     assert only_group(2) is group and live(aws).isdisjoint(first.values())
     assert group.id not in [call.params["GroupName"] for call in aws.calls_to("delete_group")]
     assert set(addresses(aws)) == live(aws)
+
+
+def test_a_cluster_that_moves_leaves_its_group_and_addresses(aws, project, fleet, only_group):
+    fleet["nodes"] = 2
+    project.up()
 
     sell_out(aws, aws.dear_gpu_type, regions=[aws.region])
     fleet["resources"] = {"gpu": "H100:1"}

@@ -1,12 +1,35 @@
-"""`kill -9` of the real engine. tests/faults/ tries every call; these check that the engine agrees."""
+"""Deploys that are killed. tests/faults/ tries every call, and `kill -9` checks that the real engine agrees.
+
+GCP and Azure run on the real engine only here, so these stories also check which SDKs its processes import.
+"""
 
 import pytest
 
 from tests.engine.stories import sleeper, starts
-from tests.rigs.azure import AzureRig
 from tests.rigs.cloud_hosts import CloudHosts
-from tests.rigs.gcp import GcpRig
+from tests.rigs.in_process_project import InProcessProject
 from tests.rigs.processes import families, wait_until
+
+SDKS = {"aws": ["boto3", "botocore"], "gcp": ["google.cloud", "google.auth"], "azure": ["azure"]}
+WATCH_IMPORTS = """
+import sys
+
+def watch(event, details):
+    if event == "import" and details[0] in {modules!r}:
+        with open({log!r}, "a") as log:
+            print(details[0], file=log)
+
+sys.addaudithook(watch)
+"""
+
+
+def watch_imports(project):
+    """Returns a function that gives the clouds whose SDK the program or the provider has imported."""
+    log = project.folder / "imports.log"
+    modules = [module for names in SDKS.values() for module in names]
+    (project.folder / "sitecustomize.py").write_text(WATCH_IMPORTS.format(modules=modules, log=str(log)))
+    project.env["PYTHONPATH"] = str(project.folder)
+    return lambda: {cloud for cloud, names in SDKS.items() if set(names) & set(log.read_text().split())}
 
 
 def bare(nodes, **keys):
@@ -24,6 +47,19 @@ def providers(project):
 
 def kill_after(project, rig, op):
     """Kills an `up` when the cloud has carried out such a call, and has not answered yet."""
+    (_cut_off if isinstance(project, InProcessProject) else _kill)(project, rig, op)
+
+
+def _cut_off(project, rig, op):
+    lost = rig.inject("lose", op)
+    rig.inject("deny").strikes = lambda call: lost.hits > 0
+    project.is_killed = lambda: lost.hits > 0
+    project.up(fails=True)
+    rig.clear_faults()
+    project.is_killed = lambda: False
+
+
+def _kill(project, rig, op):
     fault = rig.inject("hang", op, times=None)
     engine = project.start_up()
     wait_until(lambda: fault.reached.is_set() or engine.poll() is not None, f"a call to {op}", 300)
@@ -60,15 +96,17 @@ def test_a_machine_that_was_never_recorded_is_adopted_and_another_stacks_is_left
     assert ids(aws.everything()) == untouched and their_machine.state == "running"
 
 
-def test_destroy_alone_removes_what_a_killed_run_bought(enter, cloud_project):
-    azure = enter(AzureRig())
+@pytest.mark.real_engine
+def test_destroy_alone_removes_what_a_killed_run_bought(azure, cloud_project):
     project = cloud_project(azure, fleets={"train": bare(2, placement="cluster")})
+    imported = watch_imports(project)
 
     kill_after(project, azure, "launch")
     assert azure.machines() and azure.groups() and "Instance" not in project.kinds
 
     project.destroy()
     assert azure.everything() == [] and project.state == []
+    assert imported() == {"azure"}
 
 
 def test_an_edit_after_a_kill_ends_the_machines_that_it_no_longer_wants(aws, cloud_project):
@@ -91,8 +129,8 @@ def test_an_edit_after_a_kill_ends_the_machines_that_it_no_longer_wants(aws, clo
 
 
 @pytest.mark.root
-def test_kills_around_a_volume_leave_one_disk_and_start_each_job_once(enter, cloud_project, tmp_path):
-    gcp = enter(GcpRig())
+@pytest.mark.real_engine
+def test_kills_around_a_volume_leave_one_disk_and_start_each_job_once(gcp, enter, cloud_project, tmp_path):
     enter(CloudHosts(gcp, tmp_path / "machines"))
     project = cloud_project(
         gcp,
@@ -103,6 +141,7 @@ def test_kills_around_a_volume_leave_one_disk_and_start_each_job_once(enter, clo
             "other": sleeper(tmp_path, "other", "H100:8"),
         },
     )
+    imported = watch_imports(project)
     kill_after(project, gcp, "create_disk")
     kill_after(project, gcp, "attach")
     machines, (disk,) = gcp.machines(), gcp.disks()
@@ -116,3 +155,4 @@ def test_kills_around_a_volume_leave_one_disk_and_start_each_job_once(enter, clo
 
     project.destroy()
     assert gcp.everything() == [] and project.state == []
+    assert imported() == {"gcp"}

@@ -1,28 +1,30 @@
-"""Idle nodes and repair, through the real engine."""
-
-import time
+"""Idle nodes and repair."""
 
 import pytest
 
+from tests.engine.buying import ids
 from tests.engine.stories import SMALL, alive, sleeper, starts, text_of
+from tests.rigs.processes import wait_until
 
 pytestmark = pytest.mark.root
 
 
-def ids(project):
-    return {name: node["instance_id"] for name, node in project.nodes.items()}
+@pytest.fixture
+def pool():
+    return {"nodes": 2, "idle_duration": "1s", "resources": {"gpu": "L4:1"}}
 
 
-def test_idle_nodes_go_only_above_the_minimum_and_come_back_for_a_job(
-    aws, aws_hosts, cloud_project, tmp_path
-):
-    pool = {"nodes": 2, "idle_duration": "1s", "resources": {"gpu": "L4:1"}}
+@pytest.fixture
+def project(aws, aws_hosts, cloud_project, pool, tmp_path):
     quick = {"commands": [f"echo ran >> {tmp_path}/quick"], "resources": SMALL}
-    project = cloud_project(aws, fleets={"pool": pool}, jobs={"quick": quick})
+    return cloud_project(aws, fleets={"pool": pool}, jobs={"quick": quick})
+
+
+def test_idle_nodes_go_only_above_the_minimum(aws, project, pool, tmp_path):
     project.up()
     bought = ids(project)
     text_of(tmp_path / "quick")
-    time.sleep(1)
+    project.pass_time(1)
     for _ in range(2):
         assert project.up().steps == {}
     assert ids(project) == bought and project.jobs["quick"]["status"] == "done"
@@ -35,6 +37,13 @@ def test_idle_nodes_go_only_above_the_minimum_and_come_back_for_a_job(
     assert "idle for over 0s" in project.up().text
     assert not aws.machines() and project.outputs["hourly_cost"] == 0
     assert project.jobs["quick"]["status"] == "done"
+
+
+def test_an_empty_pool_comes_back_for_a_new_job_alone(aws, project, pool, tmp_path):
+    pool.update(nodes="0..2", idle_duration="0s")
+    project.up()
+    text_of(tmp_path / "quick")
+    wait_until(lambda: project.up() and not aws.machines(), "the idle node to go")
 
     project.config["jobs"]["long"] = sleeper(tmp_path, "long", gpu=1)
     assert "acts only at the next `pulumi up`" in project.up().text
@@ -58,7 +67,7 @@ def test_only_nodes_that_are_surely_lost_are_replaced(aws, aws_hosts, cloud_proj
     for host in hosts.values():
         host.stop()
     project.up()
-    time.sleep(1)
+    project.pass_time(1)
     assert project.up().steps == {}
     assert ids(project) == first and {node["health"] for node in project.nodes.values()} == {"unreachable"}
 

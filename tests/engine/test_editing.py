@@ -4,17 +4,27 @@ from tests.engine.buying import bare, ids, live
 from tests.engine.stories import alive, sleeper, starts
 
 
-@pytest.mark.root
-def test_edits_keep_busy_nodes_and_removals_leave_nothing(aws, aws_hosts, cloud_project, tmp_path):
-    fleet = {"nodes": 2, "resources": {"gpu": "L4:1"}, "tags": {"team": "a", "old": "x"}}
+@pytest.fixture
+def fleet():
+    return {"nodes": 2, "resources": {"gpu": "L4:1"}, "tags": {"team": "a", "old": "x"}}
+
+
+@pytest.fixture
+def busy(aws, aws_hosts, cloud_project, fleet, tmp_path):
+    """Returns a deployed project whose file keeps only the job on f-1, that job's name and its process."""
     jobs = {name: sleeper(tmp_path, name, 1) for name in ("first", "second")}
     project = cloud_project(aws, fleets={"f": fleet}, jobs=jobs)
     project.up()
-    before = ids(project)
     [kept] = [name for name in jobs if project.jobs[name]["placements"][0]["node"] == "f-1"]
-    [pid] = starts(tmp_path, kept)
-
     project.config["jobs"] = {kept: jobs[kept]}
+    return project, kept, *starts(tmp_path, kept)
+
+
+@pytest.mark.root
+def test_edits_keep_busy_nodes(aws, busy, fleet, tmp_path):
+    project, kept, pid = busy
+    before = ids(project)
+
     fleet |= {"nodes": 3, "tags": {"team": "b"}}
     assert project.up().steps_of("Instance") == {"create": ["Instance f-2"]}
     assert before.items() <= ids(project).items()
@@ -29,7 +39,14 @@ def test_edits_keep_busy_nodes_and_removals_leave_nothing(aws, aws_hosts, cloud_
     assert live(aws) == {before["f-1"]} and project.outputs["hourly_cost"] == aws.gpu_type.price
     assert starts(tmp_path, kept) == [pid] and alive(pid)
 
-    catalog.write_text(rows)
+
+@pytest.mark.root
+def test_removing_a_region_and_then_the_fleet_leaves_nothing(aws, busy, fleet, tmp_path):
+    project, kept, pid = busy
+    project.up()
+    fleet["nodes"] = 1
+    project.up()
+
     old_region, new_region = aws.regions
     project.config["backends"]["aws"]["regions"] = [new_region]
     preview = project.preview().text
@@ -66,6 +83,12 @@ def test_a_target_acts_when_edited_and_a_failed_delete_is_not_forgotten(aws, clo
     refusing.release()
     project.up()
     assert live(aws) == {before["f-0"]}
+
+
+def test_a_failed_destroy_forgets_no_machine(aws, cloud_project):
+    project = cloud_project(aws, fleets={"f": bare(1)}, timeouts={"terminate": "2s"})
+    project.up()
+    before = ids(project)
 
     refusing = aws.inject("fail", "terminate", times=None)
     assert f"Could not terminate f-0 ({before['f-0']}" in project.destroy(fails=True).text

@@ -11,7 +11,6 @@ from tests.engine.stories import text_of
 from tests.rigs.aws import AwsRig
 from tests.rigs.azure import AzureRig
 from tests.rigs.cloud import write_catalog
-from tests.rigs.engine import Project
 from tests.rigs.gcp import GcpRig
 
 STACKS = Path(__file__).parents[2] / "stacks"
@@ -83,7 +82,8 @@ def test_the_spot_pool_buys_only_what_its_jobs_need(plan):
 
 
 @pytest.mark.root
-def test_the_sweep_feeds_other_resources_outputs_to_ours(aws, aws_hosts, tmp_path, enter):
+@pytest.mark.real_engine
+def test_the_sweep_feeds_other_resources_outputs_to_ours(aws, aws_hosts, new_project, tmp_path):
     def add_aws_cli(machine):
         target = f'{tmp_path}/"$(basename "$4")"'
         aws_hosts.hosts[machine.id].add_tool(
@@ -96,7 +96,7 @@ def test_the_sweep_feeds_other_resources_outputs_to_ours(aws, aws_hosts, tmp_pat
         "GPUHUNT_CATALOG_DIR": str(write_catalog(tmp_path / "catalog", aws)),
     }
     program = f"{STAND_IN}\nimport runpy\nrunpy.run_path({str(STACKS / 'sweep/__main__.py')!r})\n"
-    project = enter(Project(tmp_path / "sweep", env=env, program=program))
+    project = new_project(env=env, program=program)
     project.pulumi("config", "set", "aws:region", aws.region)
     project.write_config = lambda: None  # it would drop that key
 

@@ -1,11 +1,10 @@
-"""Jobs on systemd hosts, across hosts and beside another stack's, through the real engine."""
+"""Jobs on systemd hosts, across hosts and beside another stack's."""
 
 import sys
 
 import pytest
 
 from tests.engine.stories import SMALL, alive, sleeper, starts, text_of, variables
-from tests.rigs.engine import Project
 from tests.rigs.gpus import FakeGpus
 from tests.rigs.processes import wait_until
 from tests.rigs.sshd import SshHost, free_port
@@ -96,13 +95,13 @@ def test_two_ranks_wait_for_whole_hosts_and_then_connect(project, tmp_path, ente
     assert "jobs.huge fits nothing" in project.preview(fails=True).text
 
 
-def test_two_stacks_share_a_host_and_leave_each_other_alone(tmp_path, enter):
+def test_two_stacks_share_a_host_and_leave_each_other_alone(new_project, tmp_path, enter):
     host = enter(SshHost(tmp_path / "host"))
     gpus = FakeGpus(host.bin, 2)
     fleets = {"lab": {"blocks": 2, "ssh_config": {"hosts": [host.config()]}}}
     # The same job name in both, so that only their owners tell the tasks apart.
     ours, theirs = (
-        enter(Project(tmp_path / name, {"fleets": fleets, "jobs": {"job": sleeper(tmp_path, name, gpu=1)}}))
+        new_project(name, {"fleets": fleets, "jobs": {"job": sleeper(tmp_path, name, gpu=1)}})
         for name in ("ours", "theirs")
     )
     ours.up()

@@ -9,7 +9,6 @@ import pytest
 import gpufleet
 from tests.engine.stories import alive, sleeper, starts, variables
 from tests.rigs.cloud import write_catalog
-from tests.rigs.engine import Project
 from tests.rigs.sshd import SshHost
 
 PROGRAM = """\
@@ -46,9 +45,9 @@ pulumi.export("hourly_cost", cloud.hourly_cost)
 
 
 @pytest.mark.root
-def test_components_take_outputs_that_a_preview_does_not_know(aws, aws_hosts, tmp_path, enter):
+def test_components_take_outputs_that_a_preview_does_not_know(aws, aws_hosts, new_project, tmp_path, enter):
     host = enter(SshHost(tmp_path / "host"))
-    project = enter(Project(tmp_path / "stack", program=PROGRAM, env=aws.env()))
+    project = new_project(program=PROGRAM, env=aws.env())
     given = {
         "address": {"hostname": host.address, "port": host.port},
         "host": host.config(),
@@ -90,14 +89,15 @@ def next_version(folder, number):
     package = Path(shutil.copytree(Path(gpufleet.__file__).parent, folder / f"v{number}/gpufleet"))
     with (package / "shim/calls.py").open("a") as file:
         file.write(f"\nRELEASE = {number}\n")
-    base = package / "resources/base.py"
-    old = "            self.remove(self._props(_props))\n"
+    base = package / "resources/support/base.py"
+    old = "        self.remove(self._props(_props))\n"
     assert old in base.read_text()
-    base.write_text(base.read_text().replace(old, f"{old}            say('deleted by release {number}')\n"))
+    base.write_text(base.read_text().replace(old, f"{old}        log('deleted by release {number}')\n"))
     return str(package.parent)
 
 
 @pytest.mark.root
+@pytest.mark.real_engine
 def test_an_upgrade_changes_the_shim_alone(aws, aws_hosts, cloud_project, tmp_path):
     fleet = {"nodes": 1, "blocks": 4, "resources": {"cpu": 4, "gpu": 0, "disk": 100}}
     aws.other_types = (type(aws.cpu_type)("m6i.xlarge", 4, 16, 0.2),)

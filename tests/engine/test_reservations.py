@@ -1,5 +1,7 @@
 import time
 
+import pytest
+
 from tests.engine.buying import bare, ids, live
 
 
@@ -18,18 +20,33 @@ def test_each_useless_reservation_has_its_own_message(aws, cloud_project):
     assert aws.changes() == []
 
 
-def test_reservations_fill_in_turn_and_their_slots_pass_to_successors(aws, cloud_project):
+@pytest.fixture
+def held(aws):
     dearer = aws.add_reservation(count=2, region=aws.regions[1], ends_at=int(time.time()) + 7200)
     cheaper = aws.add_reservation(count=1)
     block = aws.add_reservation(aws.dear_gpu_type, count=2, extra={"block": True})
+    return dearer, cheaper, block
+
+
+@pytest.fixture
+def project(aws, cloud_project, held):
+    dearer, cheaper, block = held
     fleet = bare(2, reservation=[dearer.id, cheaper.id])
     fleets = {"r": fleet, "block": bare(2, "H100:1", placement="cluster", reservation=block.id)}
-    project = cloud_project(aws, fleets=fleets)
+    return cloud_project(aws, fleets=fleets)
 
+
+@pytest.fixture
+def reservations(aws, project):
     def reservations():
         assert live(aws) == set(ids(project).values())
         return {name: aws.machine_by_id[machine].reservation for name, machine in ids(project).items()}
 
+    return reservations
+
+
+def test_reservations_fill_in_turn(aws, project, held, reservations):
+    (dearer, _, block), fleet = held, project.config["fleets"]["r"]
     project.up()
     in_block = {"block-0": block.id, "block-1": block.id}
     assert reservations() == {"r-0": dearer.id, "r-1": dearer.id, **in_block}
@@ -41,6 +58,12 @@ def test_reservations_fill_in_turn_and_their_slots_pass_to_successors(aws, cloud
 
     fleet["nodes"] = 4
     assert "it needs 2 more nodes, but 1 can be bought" in project.preview(fails=True).text
+
+
+def test_reserved_slots_pass_to_successors(aws, project, held, reservations):
+    (dearer, cheaper, block), fleets = held, project.config["fleets"]
+    fleet, in_block = fleets["r"], {"block-0": block.id, "block-1": block.id}
+    project.up()
 
     before = ids(project)
     fleet |= {"nodes": 3, "resources": {"gpu": "L4:1", "disk": "200GB"}}

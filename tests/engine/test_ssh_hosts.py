@@ -1,9 +1,10 @@
-"""SSH hosts through the real engine."""
+"""Stacks of SSH hosts."""
 
 import base64
 import json
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,7 +24,9 @@ def shim_files(host):
     return {path.name: path.stat().st_ino for path in (host.home / ".gpufleet").glob("*.py")}
 
 
-def test_a_lab_behind_a_jump_host(project, tmp_path, enter):
+@pytest.fixture
+def site(project, tmp_path, enter):
+    """Gives the project two hosts behind a jump host, and three jobs that fill them."""
     gate = enter(SshHost(tmp_path / "gate", unprivileged=True, user="jump"))
     first, second = (enter(SshHost(tmp_path / name)) for name in ("first", "second"))
     gpus = FakeGpus(first.bin, 2)
@@ -36,7 +39,11 @@ def test_a_lab_behind_a_jump_host(project, tmp_path, enter):
         "wide": sleeper(tmp_path, "wide", gpu="L4:24GB:2"),
     }
     project.config.update(fleets={"lab": lab}, jobs=jobs)
+    return SimpleNamespace(gate=gate, first=first, second=second, gpus=gpus, lab=lab, jobs=jobs)
 
+
+def test_a_lab_behind_a_jump_host(project, site, tmp_path):
+    gate, first, gpus, jobs = site.gate, site.first, site.gpus, site.jobs
     preview = project.preview()
     assert "2xH100" in preview.text and "Total: 2 nodes, $0.00/h" in preview.text
     assert any(line.split()[:4] == ["wide", "assigned", "lab-1", "0-1"] for line in preview.text.splitlines())
@@ -44,7 +51,6 @@ def test_a_lab_behind_a_jump_host(project, tmp_path, enter):
 
     project.up()
     assert gate.logins() > 0
-    pids = {name: starts(tmp_path, name)[0] for name in jobs}
     left, right, wide = (variables(tmp_path, name) for name in jobs)
     assert {left["CUDA_VISIBLE_DEVICES"], right["CUDA_VISIBLE_DEVICES"]} in ({"0", "1"}, set(gpus.uuids))
     assert (left["DSTACK_GPUS_NUM"], wide["DSTACK_GPUS_NUM"]) == ("1", "2")
@@ -56,6 +62,12 @@ def test_a_lab_behind_a_jump_host(project, tmp_path, enter):
     assert {job["status"] for job in project.jobs.values()} == {"running"}
     assert "secret" not in json.dumps(project.outputs)
     assert project.preview("--expect-no-changes").steps == {}
+
+
+def test_an_edit_restarts_only_the_jobs_that_it_changes(project, site, tmp_path):
+    lab, jobs = site.lab, site.jobs
+    project.up()
+    pids = {name: starts(tmp_path, name)[0] for name in jobs}
 
     # One job is edited, one makes way for a new one, and nothing else that changes may restart the third.
     lab["ssh_config"]["hosts"].reverse()
@@ -76,11 +88,17 @@ def test_a_lab_behind_a_jump_host(project, tmp_path, enter):
     assert starts(tmp_path, "wide") == [pids["wide"]] and alive(pids["wide"])
     assert freed in [project.jobs[name]["placements"][0]["gpus"] for name in ("left", "next")]
 
-    # Another name for the fleet, and another route to its hosts, are the same machines with the same jobs.
+
+def test_a_renamed_fleet_on_another_route_has_the_same_hosts_and_jobs(project, site, tmp_path):
+    first, second, lab, jobs = site.first, site.second, site.lab, site.jobs
+    project.up()
+    pids = {name: starts(tmp_path, name)[0] for name in jobs}
+
+    lab["ssh_config"]["hosts"].reverse()
     del lab["ssh_config"]["proxy_jump"]
     project.config["fleets"] = {"bench": lab}
     renamed = project.up()
-    assert renamed.steps_of("Job") == {"update": ["Job left", "Job next", "Job wide"]}
+    assert renamed.steps_of("Job") == {"update": ["Job left", "Job right", "Job wide"]}
     assert alive(pids["wide"]) and project.jobs["wide"]["placements"][0]["node"] == "bench-0"
 
     lab["ssh_config"]["hosts"][0]["user"] = "someone"
@@ -91,7 +109,7 @@ def test_a_lab_behind_a_jump_host(project, tmp_path, enter):
     assert not (first.home / ".gpufleet").exists() and not (second.home / ".gpufleet").exists()
 
 
-def test_a_host_that_stops_answering_is_kept_until_it_is_removed(project, tmp_path, enter):
+def test_a_host_that_stops_answering_is_kept_with_its_jobs(project, tmp_path, enter):
     first, second = (enter(SshHost(tmp_path / name)) for name in ("first", "second"))
     slow = enter(Relay(first.port, 0, handshake_delay=0))
     lab = {"ssh_config": {"hosts": [first.config(port=slow.port), second.config()]}}
@@ -126,7 +144,14 @@ def test_a_host_that_stops_answering_is_kept_until_it_is_removed(project, tmp_pa
     assert project.nodes["lab-0"]["reachable"] and shim_files(first) == installed
     assert starts(tmp_path, "long") == [pid] and alive(pid)
 
-    slow.handshake_delay = 0
+
+def test_a_silent_host_can_be_removed_but_no_host_may_change_its_key(project, tmp_path, enter):
+    first, second = (enter(SshHost(tmp_path / name)) for name in ("first", "second"))
+    lab = ssh_fleet(first, second)
+    jobs = {"long": sleeper(tmp_path, "long", instances=["lab-0"]), "other": sleeper(tmp_path, "other")}
+    project.config.update(fleets={"lab": lab}, jobs=jobs)
+    project.up()
+
     first.stop()
     del lab["ssh_config"]["hosts"][0], jobs["long"]
     removed = project.up()
@@ -157,6 +182,7 @@ def test_every_fault_of_a_login_is_named_before_any_connection(project, tmp_path
         )
 
 
+@pytest.mark.real_engine
 def test_hosts_that_cannot_be_used_are_named_with_the_hop(project, tmp_path, enter):
     gate, behind, direct = (enter(SshHost(tmp_path / name)) for name in ("gate", "behind", "direct"))
     bare = enter(SshHost(tmp_path / "bare", python=False))
@@ -177,6 +203,7 @@ def test_hosts_that_cannot_be_used_are_named_with_the_hop(project, tmp_path, ent
 
 
 @pytest.mark.root
+@pytest.mark.real_engine
 def test_secrets_stay_secret_and_rotating_them_restarts_nothing(project, tmp_path, enter):
     podman = enter(Podman())
     host = enter(SshHost(tmp_path / "host", env=podman.env))

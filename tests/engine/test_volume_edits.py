@@ -32,17 +32,34 @@ def volume(aws, **keys):
     return {"backend": "aws", "region": aws.region, "size": "20GB", **keys}
 
 
-def test_no_edit_loses_a_disk_unless_retain_is_false(aws, cloud_project):
+@pytest.fixture
+def names():
+    return "shrunk", "moved", "retyped", "renamed", "kept", "scrapped"
+
+
+@pytest.fixture
+def theirs(aws):
+    return aws.add_disk()
+
+
+@pytest.fixture
+def project(aws, cloud_project, names, theirs):
+    """A deployed stack with a volume for each name, and one that registers the user's own disk."""
     aws.set_capacity(aws.zones[0], aws.gpu_type.name, 0)
-    theirs = aws.add_disk()
-    names = "shrunk", "moved", "retyped", "renamed", "kept", "scrapped"
     volumes = {name: volume(aws) for name in names}
     volumes["theirs"] = {"backend": "aws", "region": aws.region, "volume_id": theirs.id}
     fleet = {"nodes": 1, "shim": False, "resources": {"gpu": "L4"}}
     project = cloud_project(aws, fleets={"bare": fleet}, volumes=volumes)
-
     project.up()
-    ids = {name: output["volume_id"] for name, output in project.outputs["volumes"].items()}
+    return project
+
+
+@pytest.fixture
+def ids(project):
+    return {name: output["volume_id"] for name, output in project.outputs["volumes"].items()}
+
+
+def test_an_edit_that_would_lose_a_disk_is_refused(aws, project, names, ids):
     (machine,) = aws.machines()
     assert {aws.disk_by_id[ids[name]].zone for name in names} == {machine.zone} == {aws.zones[1]}
 
@@ -62,12 +79,19 @@ def test_no_edit_loses_a_disk_unless_retain_is_false(aws, cloud_project):
     assert "volumes.kept: dropping" in text
     assert "volumes.theirs" not in text
     project.up(fails=True)
-    # The engine skips the check that refuses it.
-    project.config["volumes"] = {name: keys for name, keys in volumes.items() if name != "kept"}
+    assert len(aws.changes()) == calls
+
+
+@pytest.mark.real_engine
+def test_a_target_that_skips_the_refusing_check_loses_no_disk(aws, project):
+    calls = len(aws.changes())
+    del project.config["volumes"]["kept"]
     assert "Run without --target" in project.up("--target", "**:Volume::gpufleet-kept", fails=True).text
     assert len(aws.changes()) == calls
 
-    project.config["volumes"] = volumes
+
+def test_retain_decides_whether_a_dropped_disk_stays(aws, project, ids, theirs):
+    volumes = project.config["volumes"]
     volumes["kept"]["retain"], volumes["scrapped"]["retain"] = True, False
     project.up()
     del volumes["kept"], volumes["scrapped"], volumes["theirs"]
@@ -81,12 +105,13 @@ def test_no_edit_loses_a_disk_unless_retain_is_false(aws, cloud_project):
     assert aws.disk_by_id.keys() == {ids["kept"], theirs.id}
 
 
+@pytest.mark.real_engine
 def test_a_preview_takes_volumes_whose_place_is_not_known_yet(aws, cloud_project):
     volumes = {"region": volume(aws), "backend": volume(aws), "volume-id": volume(aws), "size": volume(aws)}
     del volumes["volume-id"]["size"]
     job = {"commands": ["true"], "volumes": [f"{name}:/{name}" for name in volumes], "regions": [aws.region]}
-    project = cloud_project(aws, fleets={"cpu": {"nodes": "0..1"}}, volumes=volumes, jobs={"job": job})
-    (project.root / "__main__.py").write_text(WITH_UNKNOWNS)
+    config = {"fleets": {"cpu": {"nodes": "0..1"}}, "volumes": volumes, "jobs": {"job": job}}
+    project = cloud_project(aws, program=WITH_UNKNOWNS, **config)
     assert project.preview().steps_of("Volume", "Job") == {
         "create": ["Job job", *(f"Volume {name}" for name in sorted(volumes))]
     }

@@ -37,7 +37,9 @@ def run(*argv, stdin=None):
     return subprocess.run(argv, input=stdin, check=True, capture_output=True, text=True).stdout
 
 
-def test_data_follows_its_jobs_from_host_to_host(aws, aws_hosts, cloud_project, tmp_path):
+@pytest.fixture
+def project(aws, aws_hosts, cloud_project, tmp_path):
+    """A deployed stack of two nodes outside the cheapest zone, whose one job has written to a volume."""
     aws.boot_polls = 3
     aws.set_capacity(aws.zones[0], aws.gpu_type.name, 0)
     project = cloud_project(
@@ -46,9 +48,12 @@ def test_data_follows_its_jobs_from_host_to_host(aws, aws_hosts, cloud_project, 
         volumes={"data": volume(aws, tags={"team": "vision"})},
         jobs={"writer": using(tmp_path, "writer", ["data"], "echo precious > data/file")},
     )
-    jobs, disk_keys = project.config["jobs"], project.config["volumes"]["data"]
-
     project.up()
+    starts(tmp_path, "writer")
+    return project
+
+
+def test_a_disk_is_made_beside_its_job_and_outlives_its_records(aws, project, tmp_path):
     (writer,), (disk,), (first,) = starts(tmp_path, "writer"), aws.disks(), holders(project)
     assert project.outputs["volumes"]["data"] == {
         "backend": "aws",
@@ -67,6 +72,10 @@ def test_data_follows_its_jobs_from_host_to_host(aws, aws_hosts, cloud_project, 
     assert replaced.steps == {"replace": ["Volume data", f"VolumeAttachment data@{first}"]}
     assert (aws.disks(), aws.calls_to("detach"), alive(writer)) == ([disk], [], True)
 
+
+def test_data_follows_its_jobs_from_host_to_host(aws, aws_hosts, project, tmp_path):
+    (writer,), (disk,), (first,) = starts(tmp_path, "writer"), aws.disks(), holders(project)
+    jobs = project.config["jobs"]
     (second,) = project.nodes.keys() - {first}
     del jobs["writer"]
     reads = "cat data/file > read", "touch data/other 2> refused || true"
@@ -78,6 +87,9 @@ def test_data_follows_its_jobs_from_host_to_host(aws, aws_hosts, cloud_project, 
     assert (holders(project), list(disk.attachments)) == ([second], [instance(project, second)])
     assert not alive(writer)
 
+
+def test_data_passes_to_a_new_node_and_to_a_later_stack(aws, aws_hosts, project, tmp_path):
+    (disk,), disk_keys = aws.disks(), project.config["volumes"]["data"]
     # The cheapest zone has room again, but the disk is not there.
     aws.capacity.clear()
     old = {machine.id for machine in aws.machines()}
@@ -136,6 +148,17 @@ def test_jobs_share_a_disk_that_grows_under_them(aws, aws_hosts, cloud_project, 
     assert (aws.disks(), disk.size_gb, project.outputs["volumes"]["data"]["size_gb"]) == ([disk], 60, 60)
     assert os.statvfs(inside).f_blocks > 2 * blocks
     assert (starts(tmp_path, "keeper"), aws_hosts.journal) == ([keeper], [])
+
+
+def test_a_busy_disk_stays_attached_until_it_can_be_unmounted(aws, aws_hosts, cloud_project, tmp_path):
+    project = cloud_project(
+        aws,
+        fleets={"cpu": {"nodes": "0..1", "resources": {"cpu": 2, "memory": "8GB"}}},
+        volumes={"data": volume(aws, retain=False)},
+        jobs={"keeper": using(tmp_path, "keeper", ["data"])},
+    )
+    project.up()
+    (keeper,) = starts(tmp_path, "keeper")
 
     # Somebody's shell is in it, so it can't be unmounted, and must not be pulled out.
     project.config["jobs"], project.config["volumes"] = {}, {}

@@ -1,53 +1,19 @@
-import gc
-import time
+from itertools import count
 
 import pytest
-from pulumi.runtime.proto.source_pb2 import StackTrace
 
 from tests.clouds.conftest import backend, rig, started_rig  # noqa: F401
 from tests.faults.world import World
 from tests.rigs.cloud import write_catalog
+from tests.rigs.in_process_project import LEFT_BY_FAILED_PROGRAMS
 
 
-def share_boto_clients(monkeypatch):
-    from gpufleet.clouds.aws.api import Api
-
-    clients, make = {}, Api._client
-
-    def shared(api, *where):
-        if where not in clients:
-            clients[where] = make(api, *where)
-        return clients[where]
-
-    monkeypatch.setattr(Api, "_client", shared)
-
-
-class InstantClock:
-    """Real time, but a sleep only moves it on."""
-
-    def __init__(self, rig):  # noqa: F811
-        self._rig, self._slept = rig, []
-
-    def now(self):
-        return time.time() + sum(self._slept)
-
-    def sleep(self, seconds):
-        self._slept.append(seconds)
-        self._rig.polls += 1  # the emulator counts its delays in listings
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", LEFT_BY_FAILED_PROGRAMS)
 
 
 @pytest.fixture
-def new_world(rig, tmp_path, monkeypatch):  # noqa: F811
-    """Makes a World from a seed, in place of the last one. Waiting takes no time in it."""
-    catalog = write_catalog(tmp_path, rig)
-    # Costly, and beside the point: source positions, the search for proxies, and making boto3's clients.
-    monkeypatch.setattr("pulumi.runtime.resource._get_stack_trace", StackTrace, raising=False)
-    monkeypatch.setattr("requests.sessions.get_environ_proxies", lambda *_, **__: {})
-    if rig.backend == "aws":
-        share_boto_clients(monkeypatch)
-
-    def make(seed):
-        return World(rig, catalog, seed, InstantClock(rig))
-
-    yield make
-    gc.collect()  # or the remains of killed programs would warn in some later test
+def new_world(rig, tmp_path):  # noqa: F811
+    """Makes a World from a seed, in place of the last one."""
+    catalog, numbers = write_catalog(tmp_path, rig), count()
+    return lambda seed: World(rig, tmp_path / str(next(numbers)), catalog, seed)

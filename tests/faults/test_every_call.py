@@ -16,31 +16,31 @@ SEED = int(os.environ.get("FAULT_SEED", 0))
 FEWEST_CALLS = 7  # of any cloud; a sweep that ends sooner has stopped reaching them
 MOST_CALLS = 40
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")]
+pytestmark = pytest.mark.slow
 
 
 def recover_by_up(world, kind, number):
     """Like its twin, it returns whether either command got as far as the fault."""
     with world.disturbed(kind, number) as struck:
-        world.engine.up()
+        world.up()
         reached = struck()
-    assert world.engine.up() is None
+    assert world.up() is None
     world.assert_converged()
     assert sorted(world.hosts.started) == JOBS
 
     with world.disturbed(kind, number) as struck:
-        error = world.engine.destroy()
+        error = world.destroy()
         reached |= struck()
     if error:
         up_after_half_a_destroy(world)
-        assert world.engine.destroy() is None
+        assert world.destroy() is None
     world.assert_empty()
     return reached
 
 
 def up_after_half_a_destroy(world):
     disks = world.rig.disks()
-    error = world.engine.up()
+    error = world.up()
     if error and not disks:
         # Jobs never get an empty disk in place of one that the stack remembers.
         assert "volumes.data: its disk" in error and "no longer exists" in error
@@ -53,17 +53,17 @@ def up_after_half_a_destroy(world):
 
 def recover_by_destroy(world, kind, number):
     with world.disturbed(kind, number) as struck:
-        world.engine.up()
+        world.up()
         reached = struck()
-    assert world.engine.destroy() is None
+    assert world.destroy() is None
     world.assert_empty()
 
-    assert world.engine.up() is None
+    assert world.up() is None
     with world.disturbed(kind, number) as struck:
-        error = world.engine.destroy()
+        error = world.destroy()
         reached |= struck()
     if error:
-        assert world.engine.destroy() is None
+        assert world.destroy() is None
     world.assert_empty()
     return reached
 
@@ -100,12 +100,12 @@ def test_a_passing_fault_in_every_call_is_ridden_out(new_world, kind):
     world = new_world(f"{SEED} {kind}")
     struck = world.disturb_every_first_try(kind)
 
-    assert world.engine.up() is None
+    assert world.up() is None
     world.assert_converged()
     assert len(world.rig.machine_by_id) == NODES, "none was bought twice"
     assert sorted(world.hosts.started) == JOBS
 
-    assert world.engine.destroy() is None
+    assert world.destroy() is None
     world.assert_empty()
     assert len(struck) >= 2 * FEWEST_CALLS
 
@@ -113,25 +113,25 @@ def test_a_passing_fault_in_every_call_is_ridden_out(new_world, kind):
 def test_a_fleet_that_is_removed_after_a_crash_takes_its_machines_along(new_world):
     world = new_world(SEED)
     with world.disturbed("unrecorded", 3):
-        world.engine.up()
-    assert world.engine.steps[-1].startswith("create Launch") and len(world.rig.machines()) == NODES
+        world.up()
+    assert world.project.applied[-1].startswith("create Launch") and len(world.rig.machines()) == NODES
 
     world.rig.polls += world.rig.hidden_polls  # editing takes longer than listings lag
-    world.engine.config.update(fleets={}, jobs={}, volumes={})
-    assert world.engine.up() is None
+    world.project.config.update(fleets={}, jobs={}, volumes={})
+    assert world.up() is None
     assert (world.rig.machines(), world.rig.groups()) == ([], [])
 
 
 def test_machines_that_vanish_before_the_next_up_sees_them_are_replaced_by_others(new_world):
     """The same order would make the same names, and so pass the new machines off as the old ones."""
     world = new_world(SEED)
-    assert world.engine.up() is None
+    assert world.up() is None
     old = {machine.id for machine in world.rig.machines()}
     for machine_id in old:
         world.rig.vanish(machine_id)
     getattr(world.rig, "operations", {}).clear()  # GCP forgets its request ids after a while
 
-    assert world.engine.up() is None
+    assert world.up() is None
     world.assert_converged()
     assert old.isdisjoint(machine.id for machine in world.rig.machines())
 
@@ -140,7 +140,7 @@ def test_up_ends_only_when_the_next_command_can_find_its_machines(new_world):
     """A machine can answer SSH before the cloud lists it."""
     world = new_world(SEED)
     world.rig.hidden_polls, world.rig.boot_polls = 8, 0
-    assert world.engine.up() is None
+    assert world.up() is None
     assert all(map(world.rig.visible, world.rig.machines()))
-    assert world.engine.destroy() is None
+    assert world.destroy() is None
     world.assert_empty()

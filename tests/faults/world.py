@@ -3,9 +3,8 @@
 from contextlib import contextmanager
 from random import Random
 
-from gpufleet.resources.support.session import Session
+from tests.rigs.in_process_project import InProcessProject, SkippingClock
 from tests.rigs.paper_hosts import PaperHosts
-from tests.rigs.small_engine import SmallEngine
 
 JOBS = ["keeper", "other"]
 NODES = 2
@@ -14,7 +13,7 @@ NODES = 2
 class World:
     """The seed chooses how far the cloud's listings lag, and the order of independent deletes."""
 
-    def __init__(self, rig, catalog, seed, clock):
+    def __init__(self, rig, folder, catalog, seed):
         random = Random(seed)
         rig.reset()
         rig.hidden_polls, rig.boot_polls, rig.terminate_polls = (random.choice([0, 0, 2]) for _ in range(3))
@@ -29,8 +28,26 @@ class World:
                 "other": {"commands": ["train"], "resources": {"gpu": 8}},
             },
         }
-        self.rig, self.hosts = rig, PaperHosts(rig)
-        self.engine = SmallEngine(config, random, lambda: Session(clock, open_transport=self.hosts.connect))
+        self.rig, self.hosts, clock = rig, PaperHosts(rig), SkippingClock(self._count_as_listing)
+        self.project = InProcessProject(
+            folder, config, clock=clock, open_transport=self.hosts.connect, random=random
+        )
+        self.text = ""  # of the last operation
+
+    def _count_as_listing(self):
+        """The emulator counts its delays in listings."""
+        self.rig.polls += 1
+
+    def up(self):
+        """Returns the error that ended it, or None, as `destroy` does."""
+        return self._error_of(self.project.up(fails=None))
+
+    def destroy(self):
+        return self._error_of(self.project.destroy(fails=None))
+
+    def _error_of(self, outcome):
+        self.text = outcome.text
+        return outcome.text[outcome.text.index("error: ") :] if outcome.status else None
 
     @contextmanager
     def disturbed(self, kind, number):
@@ -40,18 +57,18 @@ class World:
         step of the engine did. The other kinds are the emulator's.
         """
         if kind == "unrecorded":
-            self.engine.steps = []
-            struck = lambda: len(self.engine.steps) >= number  # noqa: E731
+            self.project.applied = []
+            struck = lambda: len(self.project.applied) >= number  # noqa: E731
         else:
             fault = self.rig.inject("lose" if kind == "crash" else kind, nth_change=number)
             struck = lambda: fault.hits > 0  # noqa: E731
         if kind in ("crash", "unrecorded"):
             # A thread cannot be killed, so whatever the run still tries is refused.
             self.rig.inject("deny", times=None).strikes = lambda call: struck()
-            self.engine.is_killed = self.hosts.is_cut_off = struck
+            self.project.is_killed = self.hosts.is_cut_off = struck
         yield struck
         self.rig.clear_faults()
-        self.engine.is_killed = self.hosts.is_cut_off = lambda: False
+        self.project.is_killed = self.hosts.is_cut_off = lambda: False
 
     def disturb_every_first_try(self, kind):
         """Returns the changing calls that were struck, as they come."""
@@ -76,9 +93,9 @@ class World:
         running = self.hosts.running()
         assert sorted(job for _, job in running) == JOBS
         assert list(disk.attachments) == [machine for machine, job in running if job == "keeper"]
-        owned = " ".join(r.outputs["args"] for r in self.engine.state if r.name.startswith("Instance"))
+        owned = " ".join(r.outputs["args"] for r in self.project.records if r.name.startswith("Instance"))
         assert all(machine.id in owned for machine in rig.machines())
 
     def assert_empty(self):
         assert self.rig.everything() == []
-        assert self.engine.state == []
+        assert self.project.state == []

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ import yaml
 from tests.rigs.processes import end, families
 
 PROGRAM = "import pulumi_gpufleet\n\npulumi_gpufleet.from_config()\n"
-STACK = "dev"
+NAME, STACK = "mine", "dev"
 PASSPHRASE = "testing"
 
 
@@ -42,34 +43,25 @@ class Outcome:
         return {op: names for op, names in chosen.items() if names}
 
 
-class Project:
-    """`config` holds the stack file's keys without `gpufleet:`; edit it, and the next command writes it.
+class BaseProject:
+    """A project on either engine. `config` holds the stack file's keys without `gpufleet:`; edit it, and the
+    next command writes it.
 
     The project has an empty home folder and no SSH agent. On exit it ends what still runs from that home.
+    An operation must fail exactly if `fails` is true; with None, either will do.
     """
 
-    def __init__(self, folder, config=None, *, env=None, program=PROGRAM, backend=None):
+    def __init__(self, folder, config, env, program):
         self.folder = Path(folder)
         self.home = self.folder / "home"
         self.root = self.folder / "project"
         self.config = config or {}
-        for path in (self.home, self.root, self.folder / "state"):
+        for path in (self.home, self.root):
             path.mkdir(parents=True, exist_ok=True)
-        self.env = {
-            **os.environ,
-            "HOME": str(self.home),
-            "PULUMI_BACKEND_URL": backend or (self.folder / "state").as_uri(),
-            "PULUMI_CONFIG_PASSPHRASE": PASSPHRASE,
-            "PULUMI_DEBUG_COMMANDS": "true",  # for --event-log
-            "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
-            "PULUMI_PYTHON_CMD": str(_python_without_plugin_search(self.folder)),
-            "PULUMI_SKIP_UPDATE_CHECK": "true",
-            **(env or {}),
-        }
+        self.env = {**os.environ, "HOME": str(self.home), **(env or {})}
         self.stack_file = self.root / f"Pulumi.{STACK}.yaml"
-        (self.root / "Pulumi.yaml").write_text("name: mine\nruntime: python\n")
+        (self.root / "Pulumi.yaml").write_text(f"name: {NAME}\nruntime: python\n")
         (self.root / "__main__.py").write_text(program)
-        self.pulumi("stack", "select", "--create", STACK)
 
     def __enter__(self):
         return self
@@ -79,16 +71,59 @@ class Project:
             end(processes)
 
     def up(self, *flags, fails=False):
-        return self._operate("up", "--yes", "--skip-preview", *flags, fails=fails)
+        return _as_expected(self._operate("up", *flags), fails)
 
     def preview(self, *flags, fails=False):
-        return self._operate("preview", *flags, fails=fails)
+        return _as_expected(self._operate("preview", *flags), fails)
 
     def refresh(self, *flags, fails=False):
-        return self._operate("refresh", "--yes", "--skip-preview", *flags, fails=fails)
+        return _as_expected(self._operate("refresh", *flags), fails)
 
     def destroy(self, *flags, fails=False):
-        return self._operate("destroy", "--yes", "--skip-preview", *flags, fails=fails)
+        return _as_expected(self._operate("destroy", *flags), fails)
+
+    @property
+    def kinds(self):
+        return Counter(item["type"].rpartition(":")[2] for item in self.state if "dynamic" in item["type"])
+
+    @property
+    def outputs(self):
+        return next(item for item in self.state if item["type"] == "pulumi:pulumi:Stack")["outputs"]
+
+    @property
+    def nodes(self):
+        return {node["name"]: node for fleet in self.outputs["fleets"].values() for node in fleet["nodes"]}
+
+    @property
+    def jobs(self):
+        return self.outputs["jobs"]
+
+    def _stack_config(self):
+        return json.loads(json.dumps({f"gpufleet:{k}": v for k, v in self.config.items()}, default=str))
+
+
+def _as_expected(outcome, fails):
+    assert "Traceback" not in outcome.text, outcome.text
+    assert fails in (None, bool(outcome.status)), outcome.text
+    return outcome
+
+
+class Project(BaseProject):
+    """A project on the real engine."""
+
+    def __init__(self, folder, config=None, *, env=None, program=PROGRAM, backend=None):
+        state = Path(folder, "state")
+        state.mkdir(parents=True, exist_ok=True)
+        settings = {
+            "PULUMI_BACKEND_URL": backend or state.as_uri(),
+            "PULUMI_CONFIG_PASSPHRASE": PASSPHRASE,
+            "PULUMI_DEBUG_COMMANDS": "true",  # for --event-log
+            "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
+            "PULUMI_PYTHON_CMD": str(_python_without_plugin_search(Path(folder))),
+            "PULUMI_SKIP_UPDATE_CHECK": "true",
+        }
+        super().__init__(folder, config, {**settings, **(env or {})}, program)
+        self.pulumi("stack", "select", "--create", STACK)
 
     def start_up(self):
         """For `kill`."""
@@ -112,26 +147,13 @@ class Project:
     @property
     def state(self):
         """The resources of the last checkpoint, with secrets as they are stored."""
-        file = self.folder / "state/.pulumi/stacks/mine" / f"{STACK}.json"
+        file = self.folder / "state/.pulumi/stacks" / NAME / f"{STACK}.json"
         checkpoint = json.loads(file.read_text())["checkpoint"]
         latest = checkpoint.get("latest") or checkpoint.get("Latest") or {}  # as `stack import` spells it
         return latest.get("resources") or []
 
-    @property
-    def kinds(self):
-        return Counter(item["type"].rpartition(":")[2] for item in self.state if "dynamic" in item["type"])
-
-    @property
-    def outputs(self):
-        return next(item for item in self.state if item["type"] == "pulumi:pulumi:Stack")["outputs"]
-
-    @property
-    def nodes(self):
-        return {node["name"]: node for fleet in self.outputs["fleets"].values() for node in fleet["nodes"]}
-
-    @property
-    def jobs(self):
-        return self.outputs["jobs"]
+    def pass_time(self, seconds):
+        time.sleep(seconds)
 
     def set_secret(self, path, value):
         """Like `secrets.TOKEN`. It is encrypted in the stack file, and kept in `config`."""
@@ -142,9 +164,7 @@ class Project:
 
     def write_config(self):
         content = (self.stack_file.exists() and yaml.safe_load(self.stack_file.read_text())) or {}
-        content["config"] = json.loads(
-            json.dumps({f"gpufleet:{k}": v for k, v in self.config.items()}, default=str)
-        )
+        content["config"] = self._stack_config()
         self.stack_file.write_text(yaml.safe_dump(content))
 
     def pulumi(self, *args, stdin=""):
@@ -156,16 +176,14 @@ class Project:
         """The `gpufleet` command, in the project's folder."""
         return self._run([str(Path(sys.executable).with_name("gpufleet")), *map(str, args)], stdin)
 
-    def _operate(self, *args, fails):
+    def _operate(self, command, *flags):
         self.write_config()
         log = self.folder / "events.jsonl"
         log.write_text("")
-        done = self._run(["pulumi", "--non-interactive", *args, "--event-log", str(log)])
+        unasked = () if command == "preview" else ("--yes", "--skip-preview")
+        done = self._run(["pulumi", "--non-interactive", command, *unasked, *flags, "--event-log", str(log)])
         events = [json.loads(line) for line in log.read_text().splitlines()]
-        outcome = Outcome(done.returncode, done.stdout + done.stderr, events)
-        assert "Traceback" not in outcome.text, outcome.text
-        assert bool(outcome.status) == fails, outcome.text
-        return outcome
+        return Outcome(done.returncode, done.stdout + done.stderr, events)
 
     def _run(self, command, stdin=""):
         return subprocess.run(

@@ -1,4 +1,4 @@
-"""Runs that fail or are killed, and changes made behind our back. The real program runs in this process."""
+"""Runs that fail or are killed, and changes made behind our back."""
 
 from itertools import count
 
@@ -7,9 +7,8 @@ import pytest
 from gpufleet.clouds.registry import connect
 from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.model.cloud import RETAIN_TAG, Ref
-from tests.faults.conftest import backend, new_world, rig, started_rig  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+pytestmark = pytest.mark.slow
 aws_only = pytest.mark.parametrize("backend", ["aws"])
 
 
@@ -22,9 +21,9 @@ class Stack:
     """Two nodes, and a job on one with the volume `data`. No disk may leave a host that has it mounted."""
 
     def __init__(self, world, **volume_keys):
-        self.world, self.rig, self.engine = world, world.rig, world.engine
+        self.world, self.rig, self.project = world, world.rig, world.project
         self.rig.hidden_polls = self.rig.boot_polls = self.rig.terminate_polls = 0
-        self.config = world.engine.config
+        self.config = world.project.config
         self.config["fleets"] = {"gpu": {"nodes": 2, "placement": "cluster", "resources": {"gpu": "H100:8"}}}
         self.config["jobs"] = {"first": job("data")}
         self.volume = self.config["volumes"]["data"]
@@ -42,13 +41,13 @@ class Stack:
 
     def up(self, **config):
         self.config.update(config)
-        assert self.engine.up() is None
+        assert self.world.up() is None
         assert self.pulled == []
         return self
 
     def refused(self, **config):
         self.config.update(config)
-        return self.engine.up() or "it succeeded"
+        return self.world.up() or "it succeeded"
 
     def register(self, disk):
         return {"backend": self.rig.backend, "region": disk.region, "volume_id": disk.id}
@@ -87,7 +86,7 @@ class Stack:
 
 
 @pytest.fixture
-def new_stack(new_world):  # noqa: F811
+def new_stack(new_world):
     return lambda seed=0, **volume_keys: Stack(new_world(seed), **volume_keys)
 
 
@@ -97,7 +96,7 @@ def interrupted(new_stack, prepare, **volume_keys):
         stack = new_stack(number, **volume_keys)
         prepare(stack)
         with stack.world.disturbed("crash", number) as struck:
-            stack.engine.up()
+            stack.world.up()
             if not struck():
                 assert number > 2
                 return
@@ -126,7 +125,7 @@ def test_a_killed_move_can_be_undone(new_stack):
 @aws_only
 def test_a_retained_disk_outlives_a_killed_up_and_destroy_alone(new_stack):
     for stack in interrupted(new_stack, with_nodes, retain=True):
-        assert stack.engine.destroy() is None
+        assert stack.world.destroy() is None
         assert (stack.rig.everything(), stack.disk.attachments, stack.pulled) == ([stack.disk], {}, [])
 
 
@@ -151,12 +150,12 @@ def test_an_old_record_does_not_take_a_disk_from_its_new_name(new_stack):
     stack = new_stack(retain=True).up()
     machine, node = stack.holder, stack.node_of(stack.holder)
     stack.config.update(volumes={}, jobs={})
-    stack.engine.is_killed = lambda: any(step.startswith("delete Job") for step in stack.engine.steps)
-    assert stack.engine.up()
-    stack.engine.is_killed = lambda: False
+    stack.project.is_killed = lambda: any(step.startswith("delete Job") for step in stack.project.applied)
+    assert stack.world.up()
+    stack.project.is_killed = lambda: False
 
     stack.up(volumes={"new": stack.register(stack.disk)}, jobs={"second": job("new", on=node)})
-    assert f"delete VolumeAttachment gpufleet-data@{node}" in stack.engine.steps
+    assert f"delete VolumeAttachment gpufleet-data@{node}" in stack.project.applied
     assert (stack.holder, stack.running) == (machine, {"second": machine.id})
 
 
@@ -173,8 +172,8 @@ def test_retain_holds_even_if_its_up_fails(new_stack):
     stack = new_stack().up()
     stack.volume["retain"], stack.config["fleets"]["gpu"]["nodes"] = True, 3
     stack.rig.inject("no-capacity", "launch", times=None)
-    assert stack.engine.up()
-    assert stack.engine.destroy() is None
+    assert stack.world.up()
+    assert stack.world.destroy() is None
     assert stack.rig.everything() == [stack.disk]
 
 
@@ -204,7 +203,7 @@ def test_a_copy_with_our_tags_is_not_taken_for_the_disk(new_stack):
     stack.rig.disk_by_id = {copy.id: copy, disk.id: disk}
     stack.up(jobs={"second": job("data", revision="2")})
     assert (list(disk.attachments), copy.attachments) == ([stack.running["second"]], {})
-    assert stack.engine.destroy() is None
+    assert stack.world.destroy() is None
     assert stack.rig.disks() == [copy]
 
 
@@ -212,7 +211,7 @@ def test_a_copy_with_our_tags_is_not_taken_for_the_disk(new_stack):
 def test_credentials_for_another_account_change_nothing(new_stack):
     stack = new_stack().up()
     ours, stack.rig.caller, changes = stack.rig.caller, "210987654321", len(stack.rig.changes())
-    for error in (stack.refused(), stack.engine.destroy()):
+    for error in (stack.refused(), stack.world.destroy()):
         assert f"are in {ours}, but" in error and "210987654321" in error
     stack.rig.caller = ours
     assert stack.up().world.hosts.started == ["first"] and len(stack.rig.changes()) == changes
@@ -223,7 +222,7 @@ def test_reordering_mounts_swaps_no_disk(new_stack):
     stack = new_stack()
     stack.config["volumes"]["scratch"] = dict(stack.volume)
     stack.up(jobs={"first": job("data:ro", "scratch")})
-    assert stack.up(jobs={"first": job("scratch", "data:ro")}).engine.steps == []
+    assert stack.up(jobs={"first": job("scratch", "data:ro")}).project.applied == []
 
 
 @aws_only
@@ -232,7 +231,7 @@ def test_destroy_forgets_no_machine_whose_tags_were_edited(new_stack):
     tags = {machine: machine.tags for machine in stack.rig.machines()}
     for machine in tags:
         machine.tags = {}
-    assert "is running, but aws does not list it" in stack.engine.destroy()
+    assert "is running, but aws does not list it" in stack.world.destroy()
     for machine in tags:
         machine.tags = tags[machine]
     assert stack.up().world.hosts.started == ["first"]
@@ -291,7 +290,7 @@ def test_a_volume_stays_on_a_silent_node_and_leaves_a_stopped_one(new_stack):
 def test_a_silent_node_is_terminated_with_its_disk_in_place(new_stack):
     stack = new_stack(retain=True).up()
     stack.silence(stack.holder)
-    assert stack.engine.destroy() is None
+    assert stack.world.destroy() is None
     assert (stack.rig.machines(), stack.disk.attachments, stack.rig.calls_to("detach")) == ([], {}, [])
 
 
@@ -302,7 +301,7 @@ def test_readers_take_over_from_a_writer_on_the_other_clouds(new_stack):
     stack.up().up(jobs={f"reader{n}": job("data:ro", on=f"gpu-{n}") for n in (0, 1)})
     assert stack.disk.attachments.keys() == set(stack.running.values())
     assert sorted(stack.running) == ["reader0", "reader1"]
-    assert stack.up().engine.steps == []
+    assert stack.up().project.applied == []
     stack.up(jobs={"first": job("data")})
     assert stack.running == {"first": stack.holder.id}
 
@@ -339,7 +338,7 @@ def test_a_writer_waits_for_readers_and_they_for_it(new_stack):
 
 
 @aws_only
-def test_a_filesystem_that_cannot_grow_now_holds_up_nothing_else(new_stack, capsys):
+def test_a_filesystem_that_cannot_grow_now_holds_up_nothing_else(new_stack):
     stack = new_stack().up()
     shim = stack.world.hosts.shims[stack.holder]
 
@@ -348,17 +347,17 @@ def test_a_filesystem_that_cannot_grow_now_holds_up_nothing_else(new_stack, caps
 
     shim.mount, stack.volume["size"] = refuse, "40GB"
     stack.up(jobs={"first": job("data"), "second": job()})
-    assert "data keeps its old size" in capsys.readouterr().err
+    assert "data keeps its old size" in stack.world.text
     assert (sorted(stack.running), stack.disk.size_gb) == (["first", "second"], 40)
     del shim.mount
-    assert [step.split()[1] for step in stack.up().engine.steps] == ["VolumeAttachment"]
-    assert stack.up().engine.steps == []
+    assert [step.split()[1] for step in stack.up().project.applied] == ["VolumeAttachment"]
+    assert stack.up().project.applied == []
 
 
 @aws_only
 def test_volumes_choose_where_nodes_are_bought(new_stack):
     stack = new_stack()
-    rig, far = stack.rig, stack.rig.regions[1]  # noqa: F811
+    rig, far = stack.rig, stack.rig.regions[1]
     zone = rig.zones_by_region[far][1]
     stack.config["backends"]["aws"]["regions"] = list(rig.regions)
     stack.config["fleets"] = {"gpu": {"nodes": "0..2"}}
