@@ -13,7 +13,7 @@ from gpufleet.model.nodes import ProbeFailed
 from gpufleet.model.requirements import Retry
 from gpufleet.model.tasks import HealthCheck
 from gpufleet.planning.nodes.status import MAX_EVENTS, gpu_shortfall
-from tests.planning.day_two import HOUR, SHAPE, World, job
+from tests.planning.simulated_stack import HOUR, SHAPE, World, job
 
 
 def deployed(*jobs, **fleet):
