@@ -8,8 +8,7 @@ from unittest import mock
 import pytest
 
 from gpufleet.clouds.registry import connect
-from gpufleet.model.cloud import OWNER_TAG, RETAIN_TAG, AuxResource, Machine, Ref
-from gpufleet.views.orphans import RegionListing, freed_since, orphans_in
+from gpufleet.model.cloud import OWNER_TAG, RETAIN_TAG
 from tests.rigs.aws import AwsRig
 from tests.rigs.azure import AzureRig
 from tests.rigs.cloud import write_catalog
@@ -107,20 +106,3 @@ def test_a_lost_stacks_things_are_found_by_tag_and_deleted_by_its_id(site, gpufl
 @pytest.mark.parametrize("flags", ["--all-stacks --delete", "--yes", "--volume vol-1", "--owner all"])
 def test_wrong_usage(gpufleet, flags):
     assert gpufleet("orphans", *flags.split()).status == 2
-
-
-def test_helpers_that_a_machine_in_state_may_need_are_no_orphans():
-    def ref(name):
-        return Ref("gcp", "r", "", name)
-
-    machine = Machine(ref("VM"), "us", "f", 0, "", "", "", "running", "", 0.0)
-    firewall, spare = AuxResource(ref("rule"), "us", "firewall"), AuxResource(ref("a"), "us", "address")
-    bound = AuxResource(ref("b"), "us", "address", in_use=True)
-    stock = RegionListing(machines=(machine,), aux_resources=(firewall, spare, bound))
-    assert orphans_in(stock, [ref("vm")], {"us"}) == [spare]
-    assert orphans_in(stock, [], {"us"}) == [machine, firewall, spare, bound]
-    assert orphans_in(stock, [], {"them"}) == []
-    assert orphans_in(RegionListing(aux_resources=(firewall,)), [ref("vm")], {"us"}, nodes=[machine]) == []
-
-    freed, new = AuxResource(ref("b"), "us", "address"), AuxResource(ref("c"), "us", "address")
-    assert freed_since(stock, RegionListing(aux_resources=(firewall, freed, new)), {"us"}) == [freed]

@@ -1,4 +1,4 @@
-"""A fleet of three machines for the lifecycle tests, with no cloud and no hosts: a test says what is seen."""
+"""A stack with one fleet and no cloud or hosts, in which a test says what the planners observe."""
 
 from dataclasses import replace
 
@@ -29,8 +29,8 @@ def job(name, **keys):
     return Job(name, Requirements(gpu_count=Span(1, 1)), **{"fingerprint": "one", **keys})
 
 
-class World:
-    """`up` carries out both decisions as the resources would."""
+class SimulatedStack:
+    """Machines and their tasks. `up` makes both plans, and carries them out as the resources would."""
 
     def __init__(self, *jobs, **fleet):
         self.fleet = CloudFleet(
@@ -38,15 +38,15 @@ class World:
         )
         self.jobs, self.now, self.bought = list(jobs), 1e6, 0
         self.machines, self.tasks, self.reports = {}, {}, {}  # by id
-        self.silent, self.impaired, self.started = set(), set(), []
-        self.silence = ProbeFailed("no answer")
-        self.decision, self.job_plan = CapacityPlan(), JobPlan()
+        self.unreachable, self.impaired, self.started = set(), set(), []
+        self.probe_failure = ProbeFailed("no answer")
+        self.plan, self.job_plan = CapacityPlan(), JobPlan()
 
     def id_of(self, name):
         return next(id for id, machine in self.machines.items() if machine.name == name)
 
     def node(self, name):
-        return next(node for node in self.decision.nodes if node.name == name)
+        return next(node for node in self.plan.nodes if node.name == name)
 
     def host_of(self, job, rank=0):
         return self.id_of(self.job_plan.runs[job].ranks[rank].node)
@@ -58,53 +58,51 @@ class World:
     def running(self):
         return sorted(task.job for tasks in self.tasks.values() for task in tasks.values() if task.active)
 
-    def decide(self):
-        wants = DesiredState((ACCOUNT,), (self.fleet,), jobs=tuple(self.jobs))
-        nodes = self._nodes(wants)
+    def plan_capacity(self):
+        desired = DesiredState((ACCOUNT,), (self.fleet,), jobs=tuple(self.jobs))
+        nodes = self._nodes(desired)
         impaired = frozenset(self.machines[id].ref for id in self.impaired & self.machines.keys())
-        observation = Observation(tuple(nodes), self._sightings(nodes), impaired, shim_version="1")
-        situation = CapacityInputs(wants, self.decision, observation, OWNER, {}, self.now)
-        decision = plan_capacity(situation, lambda *_: OfferSearch((OFFER,), "1 offer"))
-        return replace(decision, territories=(AccountRegions(ACCOUNT, ("here",)),))
+        observation = Observation(tuple(nodes), self._probes(nodes), impaired, shim_version="1")
+        inputs = CapacityInputs(desired, self.plan, observation, OWNER, {}, self.now)
+        plan = plan_capacity(inputs, lambda *_: OfferSearch((OFFER,), "1 offer"))
+        return replace(plan, territories=(AccountRegions(ACCOUNT, ("here",)),))
 
     def up(self, later=0):
         self.now += later
-        self.decision = decision = self.decide()
-        new = [
-            self._buy(slot) for order in decision.orders.values() for b in order.batches for slot in b.slots
-        ]
-        wants = DesiredState(cloud_fleets=(self.fleet,))
-        fresh = cloud_nodes(wants, {"aws": ACCOUNT}, new, CapacityPlan(), lambda _: OFFER)
-        nodes = (*decision.nodes, *(replace(node, status="idle", reachable=True) for node in fresh))
-        finished = {name: run for name, run in decision.runs.items() if run.finished}
-        agenda = JobInputs(OWNER, tuple(self.jobs), nodes, finished=finished, unplaced=decision.unplaced)
-        probes = self._sightings(
+        self.plan = plan = self.plan_capacity()
+        new = [self._buy(slot) for order in plan.orders.values() for b in order.batches for slot in b.slots]
+        desired = DesiredState(cloud_fleets=(self.fleet,))
+        fresh = cloud_nodes(desired, {"aws": ACCOUNT}, new, CapacityPlan(), lambda _: OFFER)
+        nodes = (*plan.nodes, *(replace(node, status="idle", reachable=True) for node in fresh))
+        finished = {name: run for name, run in plan.runs.items() if run.finished}
+        inputs = JobInputs(OWNER, tuple(self.jobs), nodes, finished=finished, unplaced=plan.unplaced)
+        probes = self._probes(
             [node for node in (*self.job_plan.nodes, *nodes) if node.ref.id in self.machines]
         )
-        self.job_plan = plan_jobs(agenda, self.job_plan, probes, self.now)
+        self.job_plan = plan_jobs(inputs, self.job_plan, probes, self.now)
         self._carry_out()
-        for node in decision.leaving:
+        for node in plan.leaving:
             self.lose(node.ref.id)
-        return decision
+        return plan
 
     def lose(self, id):
         self.machines.pop(id, None)
         self.tasks.pop(id, None)
 
     def _carry_out(self):
-        for place, ids in self.job_plan.stops.items():
-            tasks = self.tasks[place.partition(":")[2]]
+        for uid, ids in self.job_plan.stops.items():
+            tasks = self.tasks[uid.partition(":")[2]]
             tasks.update({id: replace(tasks[id], state="stopped") for id in ids})
         for run in self.job_plan.runs.values():
-            for number, rank in enumerate(run.ranks):
-                host, id = rank.place.partition(":")[2], run.task_id(number)
+            for rank, allocation in enumerate(run.ranks):
+                host, id = allocation.place.partition(":")[2], run.task_id(rank)
                 if (
-                    rank.state == "assigned"
-                    and host not in self.silent
+                    allocation.state == "assigned"
+                    and host not in self.unreachable
                     and id not in self.tasks.get(host, [id])
                 ):
                     self.tasks[host][id] = TaskReport(
-                        id, OWNER, run.job, rank.share, "running", task_labels(run, number)
+                        id, OWNER, run.job, allocation.share, "running", task_labels(run, rank)
                     )
                     self.started.append(run.job)
 
@@ -131,17 +129,25 @@ class World:
         )
         return self.machines[id]
 
-    def _nodes(self, wants):
-        return cloud_nodes(wants, {"aws": ACCOUNT}, self.machines.values(), self.decision, lambda _: OFFER)
+    def _nodes(self, desired):
+        return cloud_nodes(desired, {"aws": ACCOUNT}, self.machines.values(), self.plan, lambda _: OFFER)
 
-    def _sightings(self, nodes):
+    def _probes(self, nodes):
         probes = {}
         for node in filter(should_probe, nodes):
             id = node.ref.id
-            if id in self.silent or id not in self.machines:
-                probes[node.uid] = self.silence
+            if id in self.unreachable or id not in self.machines:
+                probes[node.uid] = self.probe_failure
                 continue
             tasks = tuple(self.tasks[id].values())
             report = HostReport(HostFacts(SHAPE), self.now, "1", True, (holder(OWNER, node.name),), id, tasks)
             probes[node.uid] = ProbeOk(replace(report, **self.reports.get(id, {})), node.route)
         return probes
+
+
+def deployed(*jobs, **fleet):
+    """Returns a stack after two `up`s, so that its nodes and jobs have all been observed."""
+    stack = SimulatedStack(*jobs, **fleet)
+    stack.up()
+    stack.up(60)
+    return stack

@@ -1,4 +1,4 @@
-"""What Schedule decides about mounts, from what it remembers and what hosts and the cloud show."""
+"""What the job plan decides about mounts, from what it remembers and what hosts and the cloud show."""
 
 from dataclasses import replace
 
@@ -40,24 +40,26 @@ def attached(disk, *slots, state="attached"):
     return replace(disk, attachments=tuple(Attachment(NODES[n].ref, "", state, Device()) for n in slots))
 
 
-def decide(jobs, done=JobPlan(), disk=DISK, *, remembers=True, silent=(), ended=(), **agenda):  # noqa: B008
-    """The hosts show that `done` was carried out."""
+def plan(jobs, done=JobPlan(), disk=DISK, *, remembers=True, unreachable=(), ended=(), **inputs):  # noqa: B008
+    """Returns the next job plan, with hosts that show `done` to have been carried out."""
     probes = {}
     for host in NODES:
         tasks = tuple(
-            TaskReport(run.task_id(n), OWNER, name, rank.share, state, task_labels(run, n))
+            TaskReport(run.task_id(rank), OWNER, name, allocation.share, state, task_labels(run, rank))
             for name, run in done.runs.items()
             for state in ["done" if name in ended else "running"]
-            for n, rank in enumerate(run.ranks)
-            if rank.place == host.uid
+            for rank, allocation in enumerate(run.ranks)
+            if allocation.place == host.uid
         )
         mounts = tuple(
             MountReport(OWNER, m.volume, True, m.read_only) for m in done.mounts if m.node == host.name
         )
         report = HostReport(HostFacts(host.shape), 0, tasks=tasks, mounts=mounts)
-        probes[host.uid] = ProbeFailed("no route") if host.name in silent else ProbeOk(report, host.route)
-    agenda = {"nodes": NODES, "volumes": (DATA,), "disks": {"data": disk} if disk else {}, **agenda}
-    return plan_jobs(JobInputs(OWNER, tuple(jobs), **agenda), done if remembers else JobPlan(), probes, 0)
+        probes[host.uid] = (
+            ProbeFailed("no route") if host.name in unreachable else ProbeOk(report, host.route)
+        )
+    inputs = {"nodes": NODES, "volumes": (DATA,), "disks": {"data": disk} if disk else {}, **inputs}
+    return plan_jobs(JobInputs(OWNER, tuple(jobs), **inputs), done if remembers else JobPlan(), probes, 0)
 
 
 def where(mounts):
@@ -66,46 +68,46 @@ def where(mounts):
 
 def test_a_mount_lasts_until_the_last_of_its_jobs_has_ended():
     jobs, disk = [user("a", "gpu-0"), user("b")], attached(DISK, 0)
-    first = decide(jobs)
+    first = plan(jobs)
     assert where(first.mounts) == ["gpu-0"]
-    for later in decide(jobs[:1], first, disk), decide(jobs, first, disk, ended=["a"]):
+    for later in plan(jobs[:1], first, disk), plan(jobs, first, disk, ended=["a"]):
         assert ([mount.ready for mount in later.mounts], later.releases) == ([True], ())
-    last = decide(jobs, first, disk, ended=["a", "b"])
+    last = plan(jobs, first, disk, ended=["a", "b"])
     assert (last.mounts, where(last.releases)) == ((), ["gpu-0"])
 
 
 def test_the_next_job_on_a_host_takes_over_its_mount():
-    later = decide([user("b", "gpu-0")], decide([user("a", "gpu-0")]), attached(DISK, 0))
+    later = plan([user("b", "gpu-0")], plan([user("a", "gpu-0")]), attached(DISK, 0))
     assert ([mount.ready for mount in later.mounts], later.releases) == ([True], ())
 
 
 def test_a_mount_that_only_the_host_remembers_is_released():
-    later = decide([], decide([user("a", "gpu-0")]), attached(DISK, 0), remembers=False)
+    later = plan([], plan([user("a", "gpu-0")]), attached(DISK, 0), remembers=False)
     assert where(later.releases) == ["gpu-0"]
 
 
 def test_a_disk_attached_by_hand_is_left_until_a_job_needs_it_elsewhere():
-    assert decide([], disk=attached(DISK, 0)).releases == ()
-    assert where(decide([user("a", "gpu-1")], disk=attached(DISK, 0)).releases) == ["gpu-0"]
+    assert plan([], disk=attached(DISK, 0)).releases == ()
+    assert where(plan([user("a", "gpu-1")], disk=attached(DISK, 0)).releases) == ["gpu-0"]
 
 
 def test_a_detach_that_has_begun_is_finished_before_the_disk_is_attached_again():
-    later = decide([user("b", "gpu-0")], decide([user("a", "gpu-0")]), attached(DISK, 0, state="detaching"))
+    later = plan([user("b", "gpu-0")], plan([user("a", "gpu-0")]), attached(DISK, 0, state="detaching"))
     assert (where(later.releases), [mount.ready for mount in later.mounts]) == (["gpu-0"], [False])
 
 
 def test_a_disk_detached_under_a_job_is_explained_and_stops_nothing():
-    later = decide([user("a", "gpu-0")], decide([user("a", "gpu-0")]))
+    later = plan([user("a", "gpu-0")], plan([user("a", "gpu-0")]))
     assert (later.stops, later.releases, later.mounts[0].ready) == ({}, (), False)
     assert "detached from gpu-0 outside gpufleet" in later.notes[0]
 
 
-def test_a_silent_host_keeps_a_volume_even_if_nothing_remembers_it():
-    later = decide([user("b", "gpu-1")], disk=attached(DISK, 0), silent=["gpu-0"])
+def test_an_unreachable_host_keeps_a_volume_even_if_nothing_remembers_it():
+    later = plan([user("b", "gpu-1")], disk=attached(DISK, 0), unreachable=["gpu-0"])
     assert (where(later.mounts), later.releases, later.unplaced["b"].status) == (["gpu-0"], (), "pending")
 
 
-def test_buying_counts_a_silent_hosts_disk_as_taken():
+def test_buying_counts_an_unreachable_hosts_disk_as_taken():
     def writer(*nodes):
         return volume_states([DATA], {"data": attached(DISK, 0)}, [], nodes)[0].writer
 
@@ -113,33 +115,33 @@ def test_buying_counts_a_silent_hosts_disk_as_taken():
 
 
 def test_a_dropped_volume_is_remembered_until_it_is_released():
-    later = decide([], decide([user("a")]), None, volumes=())
+    later = plan([], plan([user("a")]), None, volumes=())
     assert (later.volumes, len(later.releases)) == ((DATA,), 1)
-    assert decide([], later, None, volumes=()).volumes == ()
+    assert plan([], later, None, volumes=()).volumes == ()
 
 
-def test_a_run_that_waits_for_a_silent_host_has_no_mount_on_one_that_is_gone():
+def test_a_run_that_waits_for_an_unreachable_host_has_no_mount_on_one_that_is_gone():
     volumes = DATA, replace(DATA, name="more")
     pair = job("pair", 2, nodes=2, volumes=(VolumeUse("/data", (("data",), ("more",))),))
-    first = decide([pair], disk=None, volumes=volumes)
-    later = decide([pair], first, None, volumes=volumes, nodes=NODES[:1], silent=["gpu-0"])
+    first = plan([pair], disk=None, volumes=volumes)
+    later = plan([pair], first, None, volumes=volumes, nodes=NODES[:1], unreachable=["gpu-0"])
     assert (where(later.mounts), where(later.releases)) == (["gpu-0"], ["gpu-1"])
 
 
 def test_a_change_of_mode_attaches_anew():
-    first = decide([user("a", "gpu-0")], disk=SHARED)
-    later = decide([user("b", "gpu-0", True), user("c", "gpu-1", True)], first, attached(SHARED, 0))
+    first = plan([user("a", "gpu-0")], disk=SHARED)
+    later = plan([user("b", "gpu-0", True), user("c", "gpu-1", True)], first, attached(SHARED, 0))
     assert (where(later.releases), [mount.read_only for mount in later.mounts]) == (["gpu-0"], [True, True])
 
 
-def test_a_shared_disk_on_a_strangers_machine_is_only_read():
-    later = decide([user("writer"), user("reader", read_only=True)], disk=replace(SHARED, strangers=("i-9",)))
+def test_a_shared_disk_on_a_foreign_machine_is_only_read():
+    later = plan([user("writer"), user("reader", read_only=True)], disk=replace(SHARED, strangers=("i-9",)))
     assert (list(later.runs), "`i-9`" in later.unplaced["writer"].reason) == (["reader"], True)
 
 
 def test_a_volume_with_no_zone_waits_for_its_jobs_node_and_is_not_forgotten():
-    assert decide([user("a")], disk=None, silent=["gpu-0", "gpu-1"]).disks == {}
-    first = decide([user("a")], disk=None)
+    assert plan([user("a")], disk=None, unreachable=["gpu-0", "gpu-1"]).disks == {}
+    first = plan([user("a")], disk=None)
     assert first.disks["data"].zone == "east-a"
-    assert decide([], first, None).disks == first.disks
-    assert decide([], first, None, volumes=(replace(DATA, region="west"),)).disks == {}
+    assert plan([], first, None).disks == first.disks
+    assert plan([], first, None, volumes=(replace(DATA, region="west"),)).disks == {}

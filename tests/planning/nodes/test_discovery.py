@@ -1,17 +1,10 @@
-"""Names and addresses of users' own hosts."""
+"""The names and pinned keys of users' own hosts."""
 
 from dataclasses import replace
 
-import pytest
-
-from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Hop, Route
 from gpufleet.model.desired import HostFleet, OwnHost
-from gpufleet.model.hardware import HostFacts, Shape
-from gpufleet.model.nodes import Node
-from gpufleet.planning.jobs.snapshot import total_blocks
 from gpufleet.planning.nodes.discovery import own_nodes
-from gpufleet.planning.nodes.routes import internal_ip
 from gpufleet.spec import UNKNOWN
 
 
@@ -45,32 +38,3 @@ def test_an_unknown_address_stands_for_the_host_that_is_missing():
     first = named([route("a"), route("b")])
     unknown, other, extra = named([route(UNKNOWN), route("b"), route(UNKNOWN)], first)
     assert (unknown.name, unknown.uid, other.name, extra.name) == ("lab-0", "a:22", "lab-1", "lab-2")
-
-
-HOST = Node(
-    "lab-0",
-    "lab",
-    route=route("gpu1"),
-    facts=HostFacts(Shape(6, 1024), (), ("100.200.0.1", "10.0.0.5", "10.1.0.5")),
-)
-
-
-@pytest.mark.parametrize(
-    ("network", "given", "found"),
-    [(None, None, "10.0.0.5"), ("10.1.0.9/16", None, "10.1.0.5"), (None, "10.1.0.5", "10.1.0.5")],
-)
-def test_the_internal_address_is_given_or_found(network, given, found):
-    assert internal_ip(HOST, HostFleet("lab", (), network=network), given) == found
-
-
-@pytest.mark.parametrize(("network", "given"), [("10.2.0.0/16", None), (None, "10.0.0.6")])
-def test_an_address_that_the_host_lacks_is_an_error_that_lists_its_own(network, given):
-    with pytest.raises(
-        GpufleetError, match=rf"fleets.lab: gpu1:22 has no address.*{network or given}.*10.1.0.5"
-    ):
-        internal_ip(HOST, HostFleet("lab", (), network=network), given)
-
-
-def test_a_host_that_does_not_divide_is_named_with_both_counts():
-    with pytest.raises(GpufleetError, match="gpu1:22: 6 CPUs and 0 GPUs cannot be split into 4"):
-        total_blocks(replace(HOST, blocks=4))

@@ -1,3 +1,5 @@
+"""The edits and drops of volumes that are refused, and those that pass."""
+
 from dataclasses import replace
 
 import pytest
@@ -15,10 +17,10 @@ THEIRS = Disk(Ref("aws", "east", "east-a", "vol-2"), 20, "gp3")
 REGISTERED = Volume("data", "aws", "east", volume_id="vol-2")
 
 
-def faults(wanted, before=DATA, disk=DISK, known=None):
-    """The keys that are named."""
+def errors(wanted, before=DATA, disk=DISK, known=None):
+    """Returns the key that each error names."""
     disks, seen = ({"data": item} if item else {} for item in (disk, known))
-    return [fault.split(":")[0] for fault in volume_errors(wanted, [before], disks, seen)]
+    return [error.split(":")[0] for error in volume_errors(wanted, [before], disks, seen)]
 
 
 @pytest.mark.parametrize(
@@ -36,8 +38,8 @@ def faults(wanted, before=DATA, disk=DISK, known=None):
     ],
 )
 def test_an_edit_that_would_cost_the_disk_is_refused_once_there_is_one(key, edit):
-    assert faults([replace(DATA, **edit)]) == [f"volumes.data.{key}"]
-    assert faults([replace(DATA, **edit)], disk=THEIRS if key == "volume_id" else None) == []
+    assert errors([replace(DATA, **edit)]) == [f"volumes.data.{key}"]
+    assert errors([replace(DATA, **edit)], disk=THEIRS if key == "volume_id" else None) == []
 
 
 @pytest.mark.parametrize(
@@ -51,33 +53,33 @@ def test_an_edit_that_would_cost_the_disk_is_refused_once_there_is_one(key, edit
     ],
 )
 def test_other_edits_pass(edit):
-    assert faults([replace(DATA, **edit)], known=DISK) == []
+    assert errors([replace(DATA, **edit)], known=DISK) == []
 
 
 def test_dropping_takes_a_retain_that_is_in_force():
-    assert faults([]) == faults([replace(DATA, name="new")]) == ["volumes.data"]
-    assert faults([], replace(DATA, retain=True)) == ["volumes.data"]
-    assert faults([], replace(DATA, retain=True), replace(DISK, retained=True)) == []
-    assert faults([], replace(DATA, retain=False)) == []
-    assert faults([], disk=None) == faults([], REGISTERED, THEIRS) == []
+    assert errors([]) == errors([replace(DATA, name="new")]) == ["volumes.data"]
+    assert errors([], replace(DATA, retain=True)) == ["volumes.data"]
+    assert errors([], replace(DATA, retain=True), replace(DISK, retained=True)) == []
+    assert errors([], replace(DATA, retain=False)) == []
+    assert errors([], disk=None) == errors([], REGISTERED, THEIRS) == []
 
 
 def test_a_registered_disk_must_exist_and_stay_the_same():
-    assert faults([REGISTERED], REGISTERED, None) == ["volumes.data.volume_id"]
+    assert errors([REGISTERED], REGISTERED, None) == ["volumes.data.volume_id"]
     other = replace(REGISTERED, volume_id="vol-3")
-    assert faults([other], REGISTERED, THEIRS, THEIRS) == ["volumes.data.volume_id"]
-    assert faults([replace(REGISTERED, region=UNKNOWN)], REGISTERED, None) == []
+    assert errors([other], REGISTERED, THEIRS, THEIRS) == ["volumes.data.volume_id"]
+    assert errors([replace(REGISTERED, region=UNKNOWN)], REGISTERED, None) == []
 
 
 def test_a_lost_disk_can_give_way_only_to_a_registered_one():
-    assert faults([DATA], disk=None, known=DISK) == ["volumes.data"]
-    assert faults([REGISTERED], disk=THEIRS, known=DISK) == []
+    assert errors([DATA], disk=None, known=DISK) == ["volumes.data"]
+    assert errors([REGISTERED], disk=THEIRS, known=DISK) == []
 
 
 def test_one_disk_cannot_have_two_names():
     twin = replace(REGISTERED, name="twin", volume_id="vol-1")
-    (fault,) = volume_errors([twin], [replace(DATA, retain=False)], {"data": DISK, "twin": DISK}, {})
-    assert "volumes.twin and volumes.data are both vol-1" in fault
+    (error,) = volume_errors([twin], [replace(DATA, retain=False)], {"data": DISK, "twin": DISK}, {})
+    assert "volumes.twin and volumes.data are both vol-1" in error
 
 
 def test_two_disks_with_one_volumes_tags_are_not_chosen_between():

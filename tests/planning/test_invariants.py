@@ -1,0 +1,47 @@
+"""What holds of the capacity plan and the job plan together, whatever happens between operations."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.planning.simulated_stack import HOUR, SimulatedStack, deployed, job
+
+
+def test_time_passing_alone_changes_nothing():
+    stack = deployed(job("a"))
+    before = stack.plan, stack.job_plan
+    stack.up(400 * 24 * HOUR)
+    assert (stack.plan, stack.job_plan) == before
+
+
+STEPS = st.lists(
+    st.tuples(
+        st.sampled_from(["cut off", "answer", "finish", "add", "wait", "half an up"]), st.integers(0, 5)
+    ),
+    max_size=14,
+)
+
+
+@settings(max_examples=120)
+@given(STEPS)
+def test_no_story_without_a_lost_machine_starts_a_job_twice_or_ends_one(steps):
+    stack = SimulatedStack(job("j0"), min=1, target=1, max=4, idle_duration=0)
+    finished = set()
+    stack.up()
+    for step, number in steps:
+        ids = sorted(stack.machines)
+        if step == "cut off":
+            stack.unreachable.add(ids[number % len(ids)])
+        elif step == "answer":
+            stack.unreachable.clear()
+        elif step == "finish" and (running := stack.running()):
+            finished.add(running[number % len(running)])
+            stack.end(running[number % len(running)], "done")
+        elif step == "add":
+            stack.jobs.append(job(f"j{len(stack.jobs)}"))
+        if step == "half an up":
+            stack.plan = stack.plan_capacity()
+        else:
+            stack.up(HOUR if step == "wait" else 1)
+        assert len(stack.started) == len(set(stack.started))
+        assert stack.running() == sorted(set(stack.started) - finished)
+        assert 1 <= len(stack.machines) <= 4
