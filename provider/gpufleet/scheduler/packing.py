@@ -78,7 +78,7 @@ def fragmentation_weights(node_group: NodeGroup, free: int) -> dict[Goal, int]:
 
 def jobs_placed(packing: Packing) -> Counter[JobGroup]:
     """Returns how many jobs of each group the packing places."""
-    ranks = Counter(a.job_group for node in packing for a in node.assignments)
+    ranks = Counter(a.rank_group.job_group for node in packing for a in node.assignments)
     return Counter({group: count // group.nodes for group, count in ranks.items()})
 
 

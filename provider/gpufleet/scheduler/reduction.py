@@ -73,14 +73,11 @@ class RankGroup:
     """The interchangeable ranks of a job group's jobs: all of them, or for tied jobs one."""
 
     job_group: JobGroup
+    job_class: JobClass  # that of `job_group`
     width: int  # ranks for each job
     fits: dict[NodeGroup, Fit]
     # Offers that may not be bought for it, but whose spare blocks it may have.
     spare_fits: dict[NodeGroup, Fit] = field(default_factory=dict)
-
-    @property
-    def job_class(self) -> JobClass:
-        return self.job_group.job_class
 
 
 def requested_gpus(job: Job) -> int:
@@ -214,7 +211,7 @@ class ReducedProblem:
                         group: fits.pop(group) for group in list(fits) if group.pool and job.reuse_only
                     }
                     job_group.rank_groups.append(
-                        RankGroup(job_group, job.nodes // len(ranks), fits, spare_fits)
+                        RankGroup(job_group, job_class, job.nodes // len(ranks), fits, spare_fits)
                     )
             job_groups[key].jobs += job_class.jobs
         for job_group in job_groups.values():
