@@ -73,7 +73,7 @@ def test_the_agent_is_used_without_a_key(tmp_path, host, agent, other_key):
 
 
 def test_an_agent_that_never_answers_is_named(host, monkeypatch):
-    monkeypatch.setattr("gpufleet.hosts.ssh.connection.AGENT_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet.hosts.ssh.signers.AGENT_SECONDS", 0.1)
     with TemporaryDirectory() as folder, socket.create_server(f"{folder}/agent", family=socket.AF_UNIX):
         monkeypatch.setenv("SSH_AUTH_SOCK", f"{folder}/agent")
         with pytest.raises(HostError, match=r"SSH_AUTH_SOCK .* timed out"):
@@ -230,21 +230,23 @@ def test_a_jump_connection_closes_only_once_nobody_uses_it():
 
 
 @pytest.mark.slow
-def test_paramiko_is_imported_only_for_ssh_and_prints_nothing(host):
+def test_paramiko_is_imported_only_for_ssh_and_prints_nothing_of_our_connections(host):
     script = """if True:
         import logging, sys
-        from gpufleet.hosts import errors, logins, openssh, transport
-        from gpufleet.planning.model.access import Hop, Route
+        from gpufleet.hosts import connect, errors
+        from gpufleet.hosts.ssh import logins, write_config
+        from gpufleet.model.access import Hop, Route
         logging.basicConfig()
-        transport.open_transport(Route(), {}).run(["true"])
+        connect.open_transport(Route(), {}).run(["true"])
         print("paramiko" in sys.modules)
         try:
-            transport.open_transport(Route(Hop("127.0.0.1", "u", int(sys.argv[1]))), {})
+            connect.open_transport(Route(Hop("127.0.0.1", "u", int(sys.argv[1]))), {})
         except errors.Unreachable as error:
             print(error)
+        logging.getLogger("paramiko.transport").error("from a user's own connection")
     """
     host.stop()
     with Relay(host.port) as relay:
         done = subprocess.run([sys.executable, "-c", script, str(relay.port)], capture_output=True, text=True)
     assert done.stdout == f"False\nCannot reach 127.0.0.1:{relay.port}: it dropped the SSH handshake.\n"
-    assert done.stderr == ""
+    assert done.stderr == "ERROR:paramiko.transport:from a user's own connection\n"

@@ -112,7 +112,7 @@ class Logins:
     def _agent_keys(self) -> list[str]:
         if not os.environ.get("SSH_AUTH_SOCK"):
             return []
-        from gpufleet.hosts.ssh.connection import agent_keys
+        from gpufleet.hosts.ssh.signers import agent_keys
 
         return agent_keys()
 

@@ -11,7 +11,8 @@ from typing import BinaryIO
 from paramiko import Channel
 
 from gpufleet.hosts.errors import HostError, KeyRefused, Unreachable
-from gpufleet.hosts.ssh.connection import LINK_ERRORS, SILENCE_SECONDS, Connection, dial
+from gpufleet.hosts.ssh.channels import LINK_ERRORS
+from gpufleet.hosts.ssh.connection import SILENCE_SECONDS, Connection, dial
 from gpufleet.hosts.ssh.jumps import JumpPool
 from gpufleet.hosts.ssh.known_hosts import trust_in
 from gpufleet.hosts.ssh.timing import alarm
@@ -40,7 +41,7 @@ class SshTransport(Transport):
             self._connection = self._connect(route.target, self.name, link)
             held.callback(self._connection.close)
             self._held = held.pop_all()
-        self.route = Route(replace(route.target, pinned_key=self._connection.shown_key), jump)
+        self.route = Route(replace(route.target, pinned_key=self._connection.host_key), jump)
 
     def _connect(self, hop: Hop, label: str, link: Channel | None = None) -> Connection:
         trust, key = trust_in(hop), self._key_of(hop)
@@ -74,7 +75,7 @@ class SshTransport(Transport):
                 return self._pass_through(jump, target, held, retry=False)
             raise
         held.callback(link.close)
-        return link, connection.shown_key
+        return link, connection.host_key
 
     def _execute(self, argv: Sequence[str], stdin: BinaryIO, timeout: float | None) -> Execution:
         command = os.fsencode("exec " + shlex.join(argv))
@@ -87,26 +88,20 @@ class SshTransport(Transport):
         stderr: list[bytes] = []
         drain = Thread(target=_drain, args=(channel, stderr), daemon=True)
         try:
-            with alarm(timeout, channel.close) as late:
+            with alarm(timeout, channel.close) as expired:
                 drain.start()
                 Thread(target=_feed, args=(stdin, channel), daemon=True).start()
                 while chunk := channel.recv(CHUNK_BYTES):
                     yield chunk
-                channel.recv_exit_status()
+                status = channel.recv_exit_status()
                 drain.join()
         finally:
             channel.close()
-        if late.is_set():
+        if expired.is_set():
             raise TimeoutError
-        return self._status_of(channel, argv[0]), b"".join(stderr)
-
-    def _status_of(self, channel: Channel, program: str) -> int:
-        if channel.exit_status != _NO_STATUS:
-            return channel.exit_status
-        self._connection.join(0.5)  # a dying connection closes its channels before it reads as inactive
-        if not self._connection.is_active():
-            raise Unreachable(f"Lost the connection to {self.name} while `{program}` ran.")
-        return _KILLED
+        if status == _NO_STATUS and self._connection.was_lost():
+            raise Unreachable(f"Lost the connection to {self.name} while `{argv[0]}` ran.")
+        return _KILLED if status == _NO_STATUS else status, b"".join(stderr)
 
     def open_tunnel(self, host: str, port: int) -> Tunnel:
         return self._connection.forward(host, port, self._timeout)
