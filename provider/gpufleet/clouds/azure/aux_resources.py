@@ -8,7 +8,7 @@ from gpufleet.clouds.azure.errors import Missing
 from gpufleet.clouds.azure.instances import list_vms
 from gpufleet.clouds.azure.names import canonical, group_and_name, linked, tags_of
 from gpufleet.clouds.azure.placement import delete_scale_set, scale_sets_in_use
-from gpufleet.clouds.azure.scopes import own_group_name
+from gpufleet.clouds.azure.resource_groups import own_group_name
 from gpufleet.clouds.azure.storage import delete_disk, list_disks
 from gpufleet.clouds.errors import InUse
 from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, VOLUME_TAG, AuxResource

@@ -10,7 +10,7 @@ from gpufleet.clouds.azure import names
 from gpufleet.clouds.azure.api import COMPUTE_API, NETWORK_API, Arm, Json, Part, each
 from gpufleet.clouds.azure.errors import Missing, translated
 from gpufleet.clouds.azure.names import canonical, group_and_name, linked, ref_of, tags_of
-from gpufleet.clouds.azure.scopes import change_tags
+from gpufleet.clouds.azure.resource_groups import change_tags
 from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG, Machine, Ref
 
 State = Literal["pending", "running", "stopped", "terminating"]

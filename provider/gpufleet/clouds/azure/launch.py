@@ -6,14 +6,14 @@ from functools import partial
 
 from azure.core import MatchConditions
 
-from gpufleet.clouds.azure import blueprint, names, reservations
+from gpufleet.clouds.azure import names, reservations, vm_spec
 from gpufleet.clouds.azure.api import NETWORK_API, Arm, Json, each
 from gpufleet.clouds.azure.errors import Exists, SubnetFull, classify, translated
 from gpufleet.clouds.azure.instances import Machines, failure, get_vm, list_vms, start_deleting, status_codes
 from gpufleet.clouds.azure.market import Market, Size
 from gpufleet.clouds.azure.names import canonical, group_and_name
 from gpufleet.clouds.azure.placement import Placement, delete_scale_set, make_scale_set
-from gpufleet.clouds.azure.scopes import helper_tags, resource_group
+from gpufleet.clouds.azure.resource_groups import helper_tags, resource_group
 from gpufleet.clouds.errors import (
     CloudError,
     InUse,
@@ -29,13 +29,13 @@ from gpufleet.model.cloud import LaunchRequest, Machine, Network
 class Launches(Market, Machines, Placement):
     def launch(self, request: LaunchRequest) -> list[Machine]:
         account, offer = self.arm.account, request.offer
-        network = blueprint.network_for(account, offer.region)
+        network = vm_spec.network_for(account, offer.region)
         size = self.size(offer.region, offer.instance_type)
         if size is None:
             raise NoCapacity(f"Azure doesn't sell {offer.instance_type} in {offer.region}.")
         # These raise on bad settings, before anything is made.
-        blueprint.image_for(account, request, size)
-        blueprint.vm_tags(account, request, 0)
+        vm_spec.image_for(account, request, size)
+        vm_spec.vm_tags(account, request, 0)
         return self.describe(_Purchase(self.arm, request, size, network).run())
 
 
@@ -46,7 +46,7 @@ class _Purchase:
         self.arm, self.request, self.size, self.network = arm, request, size, network
         self.home = resource_group(arm, request.owner, request.offer.region, "machines")
         self.ids = {
-            slot: f"{self.home}/{names.VMS}/{blueprint.vm_name(request, slot)}" for slot in request.slots
+            slot: f"{self.home}/{names.VMS}/{vm_spec.vm_name(request, slot)}" for slot in request.slots
         }
         self.scale_set: str | None = None
         self.faults: dict[int, CloudError] = {}  # why each slot has no machine
@@ -92,15 +92,15 @@ class _Purchase:
         waiting = slots
         # Subnets span zones, so a later one is needed only when those before it are full.
         for subnet in self.network.subnets:
-            site = blueprint.Site(subnet, guard, self.scale_set, reservation_group)
+            site = vm_spec.Site(subnet, guard, self.scale_set, reservation_group)
             each(partial(self._create, site), waiting)
             waiting = [slot for slot in waiting if isinstance(self.faults.get(slot), SubnetFull)]
         return [slot for slot in slots if slot not in self.faults]
 
-    def _create(self, site: blueprint.Site, slot: int) -> None:
+    def _create(self, site: vm_spec.Site, slot: int) -> None:
         self.faults.pop(slot, None)
         group, name = group_and_name(self.ids[slot])
-        body = blueprint.vm_body(self.arm.account, self.request, slot, self.size, site)
+        body = vm_spec.vm_body(self.arm.account, self.request, slot, self.size, site)
         try:
             with suppress(Exists), translated(self._doing):
                 self.arm.compute.virtual_machines.begin_create_or_update(
@@ -119,7 +119,7 @@ class _Purchase:
         doing = "make a network security group"
         found = self.arm.get(group_id, NETWORK_API, doing)
         if found is None or _provisioning(found) != "Succeeded":
-            rules = {"securityRules": [{"name": "ssh", "properties": blueprint.SSH_RULE}]}
+            rules = {"securityRules": [{"name": "ssh", "properties": vm_spec.SSH_RULE}]}
             body = {"location": region, "tags": helper_tags(self.arm, owner), "properties": rules}
             create = self.arm.generic.resources.begin_create_or_update_by_id
             self.arm.finish(doing, create, group_id.lstrip("/"), body, api_version=NETWORK_API)
@@ -166,7 +166,7 @@ class _Purchase:
         offer = self.request.offer
         if offer.reservation is None:
             return None
-        wanted = offer.instance_type.lower(), blueprint.zone_for(self.request), "active"
+        wanted = offer.instance_type.lower(), vm_spec.zone_for(self.request), "active"
         for held in reservations.find(self.arm, offer.reservation.id, [offer.region]):
             found = held.reservation
             if (found.instance_type.lower(), found.zone or "", found.state) == wanted:

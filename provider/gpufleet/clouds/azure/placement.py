@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from gpufleet.clouds.azure import names
 from gpufleet.clouds.azure.api import COMPUTE_API, Arm, Json, Part
-from gpufleet.clouds.azure.blueprint import zone_for
 from gpufleet.clouds.azure.errors import Missing, translated
 from gpufleet.clouds.azure.instances import list_vms
 from gpufleet.clouds.azure.names import canonical, group_and_name, linked
-from gpufleet.clouds.azure.scopes import helper_tags, resource_group
+from gpufleet.clouds.azure.resource_groups import helper_tags, resource_group
+from gpufleet.clouds.azure.vm_spec import zone_for
 from gpufleet.clouds.errors import InUse
 from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, Group, LaunchRequest, Ref
 from gpufleet.model.offers import Offer

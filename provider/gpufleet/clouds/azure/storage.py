@@ -13,7 +13,7 @@ from gpufleet.clouds.azure.errors import Missing, translated
 from gpufleet.clouds.azure.instances import get_vm, status_codes
 from gpufleet.clouds.azure.market import PREMIUM_DISKS, STANDARD_DISKS
 from gpufleet.clouds.azure.names import canonical, group_and_name, linked, tags_of
-from gpufleet.clouds.azure.scopes import change_tags, resource_group
+from gpufleet.clouds.azure.resource_groups import change_tags, resource_group
 from gpufleet.clouds.errors import CloudError, InUse
 from gpufleet.model.cloud import OWNER_TAG, RETAIN_TAG, VOLUME_TAG, Attachment, Device, Disk, DiskRequest, Ref
 

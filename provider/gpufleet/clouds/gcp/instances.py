@@ -8,7 +8,7 @@ from gpufleet.clouds.errors import InUse
 from gpufleet.clouds.gcp import names
 from gpufleet.clouds.gcp.api import Api, is_done, together
 from gpufleet.clouds.gcp.errors import NotFound, check_operation
-from gpufleet.clouds.gcp.marks import marked
+from gpufleet.clouds.gcp.tags import marked
 from gpufleet.model.cloud import LaunchRequest, Machine, Ref
 
 # REPAIRING is a running machine that `impaired` reports. TERMINATED is GCP's word for stopped.

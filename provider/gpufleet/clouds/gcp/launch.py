@@ -4,11 +4,11 @@ import uuid
 from typing import Any
 
 from gpufleet.clouds.errors import NoCapacity
-from gpufleet.clouds.gcp import boot, families, network, reservations
+from gpufleet.clouds.gcp import families, metadata, network, reservations
 from gpufleet.clouds.gcp.api import Api, is_done, together
 from gpufleet.clouds.gcp.errors import AlreadyExists, NotFound
-from gpufleet.clouds.gcp.marks import marks
 from gpufleet.clouds.gcp.names import digest, last, machine_name, zonal_ref
+from gpufleet.clouds.gcp.tags import marks
 from gpufleet.model.cloud import Account, AuxResource, LaunchRequest, Ref
 from gpufleet.model.offers import Offer
 
@@ -84,7 +84,9 @@ def _properties(api: Api, account: Account, request: LaunchRequest) -> dict[str,
         "machine_type": offer.instance_type,
         "disks": [_boot_disk(api, account, offer, properties["labels"])],
         "metadata": {
-            "items": [{"key": k, "value": v} for k, v in boot.metadata(account, request.public_key).items()]
+            "items": [
+                {"key": k, "value": v} for k, v in metadata.metadata(account, request.public_key).items()
+            ]
         },
         "network_interfaces": [
             _interface(account, offer, link),
@@ -105,7 +107,7 @@ def _properties(api: Api, account: Account, request: LaunchRequest) -> dict[str,
 
 
 def _boot_disk(api: Api, account: Account, offer: Offer, labels: dict[str, str]) -> dict[str, Any]:
-    image = boot.image(api, account, offer)
+    image = metadata.image(api, account, offer)
     parameters = {
         "source_image": image.self_link,
         "disk_size_gb": max(offer.shape.disk_gb or 0, image.disk_size_gb),

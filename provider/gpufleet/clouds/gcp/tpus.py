@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from gpufleet.clouds.errors import AccessDenied, CloudError, InUse, NoCapacity
-from gpufleet.clouds.gcp import boot, families, names, network
+from gpufleet.clouds.gcp import families, metadata, names, network
 from gpufleet.clouds.gcp.api import Api, require_reached, together
 from gpufleet.clouds.gcp.errors import AlreadyExists, ApiDisabled, NotFound
-from gpufleet.clouds.gcp.marks import marked, marks
+from gpufleet.clouds.gcp.tags import marked, marks
 from gpufleet.model.cloud import OWNER_TAG, Account, LaunchRequest, Machine, Ref
 from gpufleet.model.offers import Offer
 
@@ -124,7 +124,7 @@ def create(api: Api, account: Account, request: LaunchRequest) -> None:
         "runtime_version": families.tpu_runtime(offer.instance_type),
         "scheduling_config": {"spot": offer.spot},
         "network_config": {**link.fields(), "enable_external_ips": account.public_ips},
-        "metadata": boot.metadata(account, request.public_key, tpu=True),
+        "metadata": metadata.metadata(account, request.public_key, tpu=True),
         "tags": network.firewall_tags(api, account, request.owner, offer.region, link),
     }
     refs = _refs(request)

@@ -10,9 +10,10 @@ import yaml
 
 from gpufleet.clouds import teardown
 from gpufleet.clouds.errors import CloudError, InUse, NoCapacity, OutcomeUnknown, Throttled, TokenSpent
-from gpufleet.clouds.gcp import GcpCloud, boot
+from gpufleet.clouds.gcp import GcpCloud
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.errors import check_operation
+from gpufleet.clouds.gcp.metadata import metadata
 from gpufleet.clouds.registry import connect
 from gpufleet.model.cloud import STACK_TAG, Network
 from gpufleet.model.desired import Timeouts
@@ -265,7 +266,7 @@ def test_a_cluster_moves_on_from_a_zone_that_its_roce_vpc_is_not_in(rig, user):
 @pytest.mark.parametrize("has_docker", [False, True])
 def test_logins_wait_for_docker_only_where_it_must_be_installed(rig, tmp_path, has_docker):
     metadata, nologin, log = (
-        boot.metadata(rig.account(), "ssh-rsa AAAA"),
+        metadata(rig.account(), "ssh-rsa AAAA"),
         tmp_path / "nologin",
         tmp_path / "log",
     )

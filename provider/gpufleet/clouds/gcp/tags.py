@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpufleet.clouds.gcp import boot, names
+from gpufleet.clouds.gcp import metadata, names
 from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG, Account, LaunchRequest
 
 
@@ -20,7 +20,7 @@ def marks(account: Account, request: LaunchRequest, group: str | None = None) ->
         "description": names.describe(
             fleet=request.fleet,
             stack=request.tags.get(STACK_TAG),
-            user=boot.user_of(account),
+            user=metadata.user_of(account),
             reservation=reservation and reservation.id,
             group=group,
         ),
@@ -36,7 +36,7 @@ def marked(item: Any) -> dict[str, Any]:
         "slot": names.slot_of(names.last(item.name)),
         "token": labels.get(names.TOKEN_LABEL, ""),
         "offer_key": labels.get(names.OFFER_LABEL, ""),
-        "user": facts.get("user", boot.DEFAULT_USER),
+        "user": facts.get("user", metadata.DEFAULT_USER),
         "reservation": facts.get("reservation"),
         "stack": names.stack_of(labels, facts),
     }
