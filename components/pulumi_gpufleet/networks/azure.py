@@ -12,7 +12,9 @@ from pulumi_gpufleet.networks import check_regions
 
 
 class AzureNetwork(pulumi.ComponentResource):
-    """`networks` maps each region to its `subnets`, `security_groups` and `cluster_subnets`.
+    """A virtual network in each of the regions.
+
+    `networks` maps each region to its `subnets`, `security_groups` and `cluster_subnets`.
 
     Each region's parts have a resource group to themselves, so removing them never takes a VM or a volume.
     """
@@ -44,22 +46,23 @@ class AzureNetwork(pulumi.ComponentResource):
         )
         self.register_outputs({"networks": self.networks})
 
-    def _child(self, ignore: Sequence[str] = ()) -> pulumi.ResourceOptions:
+    def _options(self, ignore: Sequence[str] = ()) -> pulumi.ResourceOptions:
         return pulumi.ResourceOptions(parent=self, provider=self._provider, ignore_changes=list(ignore))
 
     def _region(self, name: str, region: str, public_ips: bool) -> dict:
-        group = resources.ResourceGroup(name, location=region, tags=self._tags, opts=self._child())
-        place = {"resource_group_name": group.name, "location": region, "tags": self._tags}
+        """Declares the region's resources, and returns its entry of `networks`."""
+        group = resources.ResourceGroup(name, location=region, tags=self._tags, opts=self._options())
+        common = {"resource_group_name": group.name, "location": region, "tags": self._tags}
         addresses = address_range(region)
         virtual_network = network.VirtualNetwork(
             name,
             address_space={"address_prefixes": [addresses]},
-            opts=self._child(ignore=["subnets"]),  # or an update would drop the subnet below
-            **place,
+            opts=self._options(ignore=["subnets"]),  # or an update would drop the subnet below
+            **common,
         )
         # Azure's default rules admit the virtual network itself, and refuse the rest.
         security_group = network.NetworkSecurityGroup(
-            name, security_rules=[_ssh_rule(public_ips)], opts=self._child(), **place
+            name, security_rules=[_ssh_rule(public_ips)], opts=self._options(), **common
         )
         subnet = network.Subnet(
             name,
@@ -68,23 +71,26 @@ class AzureNetwork(pulumi.ComponentResource):
             address_prefix=addresses,
             network_security_group={"id": security_group.id},
             default_outbound_access=False,
-            nat_gateway=None if public_ips else {"id": self._nat_gateway(name, place).id},
-            opts=self._child(),
+            nat_gateway=None if public_ips else {"id": self._nat_gateway(name, common).id},
+            opts=self._options(),
         )
         return {"subnets": [subnet.id], "security_groups": [security_group.id], "cluster_subnets": []}
 
-    def _nat_gateway(self, name: str, place: dict) -> network.NatGateway:
-        standard = {"sku": {"name": "Standard"}, **place}
+    def _nat_gateway(self, name: str, common: dict) -> network.NatGateway:
+        standard = {"sku": {"name": "Standard"}, **common}
         address = network.PublicIPAddress(
-            name, public_ip_allocation_method="Static", opts=self._child(), **standard
+            name, public_ip_allocation_method="Static", opts=self._options(), **standard
         )
         return network.NatGateway(
-            name, public_ip_addresses=[{"id": address.id}], opts=self._child(), **standard
+            name, public_ip_addresses=[{"id": address.id}], opts=self._options(), **standard
         )
 
 
 def address_range(region: str) -> str:
-    """From the name alone, so that adding a region moves no other. InfiniBand takes 172.16.0.0/16."""
+    """Returns the region's address range, from its name alone, so that adding a region moves no other.
+
+    It is clear of 172.16.0.0/16, which InfiniBand takes.
+    """
     return f"10.{zlib.crc32(region.encode()) % 256}.0.0/16"
 
 
@@ -103,7 +109,7 @@ def _ssh_rule(public: bool) -> dict:
 
 
 def managed(name: str, account: Account, opts: pulumi.ResourceOptions | None = None) -> AzureNetwork:
-    """The network of `backends.azure.network: managed`."""
+    """Returns the network of `backends.azure.network: managed`."""
     return AzureNetwork(
         name,
         subscription_id=checked_subscription_id(account),

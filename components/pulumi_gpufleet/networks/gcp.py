@@ -23,7 +23,9 @@ _ROCE_MTU = 8896
 
 
 class GcpNetwork(pulumi.ComponentResource):
-    """`networks` maps each region to its `subnets`, `security_groups` and `cluster_subnets`.
+    """A VPC with a subnet in each of the regions.
+
+    `networks` maps each region to its `subnets`, `security_groups` and `cluster_subnets`.
 
     `clusters` maps an A3 or A4 machine type to the zones where its nodes are to get all their interfaces.
     `address_ranges` replaces the range that a region's name gives it.
@@ -42,8 +44,8 @@ class GcpNetwork(pulumi.ComponentResource):
         address_ranges: Mapping[str, str] | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        ranges = _address_plan(regions, address_ranges or {})
-        interfaces = _cluster_plan(clusters or {}, regions)
+        ranges = _ranges_by_region(regions, address_ranges or {})
+        interfaces = _interfaces_by_zone(clusters or {}, regions)
         super().__init__("gpufleet:index:GcpNetwork", name, None, opts)
         self._common: dict[str, Any] = {"project": project, "opts": pulumi.ResourceOptions(parent=self)}
         # Children are named after this, and GCP takes only 63 lower-case characters.
@@ -57,11 +59,11 @@ class GcpNetwork(pulumi.ComponentResource):
         ]
         networks = {}
         for region, addresses in ranges.items():
-            here = f"{prefix}-{region}"
-            subnet = self._subnet(here, vpc, region, addresses)
-            needs = rules if public_ips else [*rules, self._nat(here, vpc, region)]
+            regional_name = f"{prefix}-{region}"
+            subnet = self._subnet(regional_name, vpc, region, addresses)
+            dependencies = rules if public_ips else [*rules, self._nat(regional_name, vpc, region)]
             networks[region] = {
-                "subnets": [_once_ready(subnet, needs)],
+                "subnets": [_id_after(subnet, dependencies)],
                 "security_groups": [_TAG],
                 "cluster_subnets": self._cluster_subnets(prefix, region, interfaces),
             }
@@ -97,6 +99,7 @@ class GcpNetwork(pulumi.ComponentResource):
     def _cluster_subnets(
         self, prefix: str, region: str, interfaces: Mapping[str, tuple[int, int]]
     ) -> list[pulumi.Output[str]]:
+        """Declares the VPCs of the region's extra interfaces, and returns their subnets' ids."""
         zones = {zone: counts for zone, counts in interfaces.items() if region_of(zone) == region}
         subnets = []
         for index in range(max((plain for plain, _ in zones.values()), default=0)):
@@ -104,7 +107,7 @@ class GcpNetwork(pulumi.ComponentResource):
             vpc = self._vpc(name, mtu=_GVNIC_MTU)
             # Source tags match only a first interface.
             rule = self._allow(name, vpc, {"protocol": "all"}, source_ranges=[_CLUSTER_ADDRESSES])
-            subnets.append(_once_ready(self._subnet(name, vpc, region, _cluster_range(index)), [rule]))
+            subnets.append(_id_after(self._subnet(name, vpc, region, _cluster_range(index)), [rule]))
         for zone, (_, rdma) in sorted(zones.items()):
             if rdma:  # a RoCE VPC takes no firewall rules, and passes everything
                 name = f"{prefix}-{zone}-rdma"
@@ -118,8 +121,8 @@ class GcpNetwork(pulumi.ComponentResource):
         return subnets
 
 
-def _once_ready(subnet: compute.Subnetwork, others: Sequence[pulumi.CustomResource]) -> pulumi.Output[str]:
-    """The subnet's id, such that machines are made after the others, and deleted before them."""
+def _id_after(subnet: compute.Subnetwork, others: Sequence[pulumi.CustomResource]) -> pulumi.Output[str]:
+    """Returns the subnet's id, such that machines are made after the others, and deleted before them."""
     return pulumi.Output.all(subnet.id, *(other.urn for other in others)).apply(lambda values: values[0])
 
 
@@ -128,12 +131,13 @@ def _cluster_range(index: int) -> str:
 
 
 def address_range(region: str) -> str:
-    """One of 4,096 ranges, from the name alone, so that adding a region moves no other."""
+    """Returns one of 4,096 ranges, from the region's name alone, so that adding a region moves no other."""
     high, low = divmod(int(digest("addresses", region), 16) % 4096, 16)
     return f"10.{high}.{16 * low}.0/20"
 
 
-def _address_plan(regions: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
+def _ranges_by_region(regions: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
+    """Returns each region's address range. Raises if one is malformed or two overlap."""
     check_regions("gcp", regions, "us-east1")
     if unknown := sorted(set(chosen) - set(regions)):
         raise GpufleetError(f"address_ranges.{unknown[0]} is not in regions. Add it there, or remove it.")
@@ -153,10 +157,10 @@ def _address_plan(regions: Sequence[str], chosen: Mapping[str, str]) -> dict[str
     return {region: str(addresses) for region, addresses in ranges.items()}
 
 
-def _cluster_plan(
+def _interfaces_by_zone(
     clusters: Mapping[str, Sequence[str]], regions: Sequence[str]
 ) -> dict[str, tuple[int, int]]:
-    """For each zone, how many gVNIC and RDMA interfaces its largest type has."""
+    """Returns, for each zone, how many gVNIC and RDMA interfaces its largest type has."""
     plan: dict[str, tuple[int, int]] = {}
     for machine_type, zones in clusters.items():
         if machine_type not in CLUSTER_INTERFACES:
@@ -175,8 +179,8 @@ def _cluster_plan(
 
 
 def managed(name: str, account: Account, opts: pulumi.ResourceOptions | None = None) -> GcpNetwork:
-    """The network of `backends.gcp.network: managed`, in the project where the machines will be."""
-    project = Api(account.options.get("project")).project
+    """Returns the network of `backends.gcp.network: managed`, in the project where the machines will be."""
+    project = Api(account).project
     return GcpNetwork(
         name, project=project, regions=account.regions or (), public_ips=account.public_ips, opts=opts
     )

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from gpufleet.clouds.aws import AwsCloud
@@ -13,7 +15,8 @@ def sleeps():
 @pytest.fixture
 def cloud(rig, sleeps):
     """Each sleep takes a third of the time that the adapter will wait."""
-    return AwsCloud(Api(rig.account(), lambda: len(sleeps) * WAIT_SECONDS / 3, sleeps.append))
+    clock = SimpleNamespace(now=lambda: len(sleeps) * WAIT_SECONDS / 3, sleep=sleeps.append)
+    return AwsCloud(Api(rig.account(), clock))
 
 
 def test_waiting_for_a_new_volume_is_bounded_and_can_be_resumed(rig, user, sleeps):

@@ -42,7 +42,7 @@ def test_reading_needs_only_the_environment_and_the_small_sdk_parts(scene, rig):
     program = f"""
 import sys
 from gpufleet.clouds.registry import connect
-from gpufleet.planning.model.cloud import Account
+from gpufleet.model.cloud import Account
 cloud = connect(Account("azure", options={rig.options()}))
 print(len(cloud.machines("eastus", None)), {{"azure.mgmt.compute", "azure.mgmt.network"}} & set(sys.modules))
 """

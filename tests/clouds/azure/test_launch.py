@@ -1,11 +1,12 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from gpufleet.clouds.azure import Azure
-from gpufleet.clouds.azure.api import Arm
+from gpufleet.clouds.azure import AzureCloud
+from gpufleet.clouds.azure.api import Api
 from gpufleet.clouds.errors import (
     CloudError,
     InUse,
@@ -146,7 +147,8 @@ def test_64_vms_are_all_ordered_before_any_is_made_and_listed_in_few_calls(scene
     )
     rig.operation_seconds = 600
     ticks = itertools.count(step=100)
-    impatient = Azure(Arm(scene.cloud.arm.account, lambda: next(ticks), lambda _: None, patience=150))
+    clock = SimpleNamespace(now=lambda: next(ticks), sleep=lambda _: None)
+    impatient = AzureCloud(Api(scene.cloud.api.account, clock, timeout=150))
     with pytest.raises(OutcomeUnknown, match="took over 150 s"):
         impatient.launch(scene.request(64))
     assert len(rig.machines()) == 64

@@ -85,7 +85,7 @@ def test_another_process_needs_only_the_environment_and_imports_only_what_it_cal
     program = f"""
 import sys
 from gpufleet.clouds.registry import connect
-from gpufleet.planning.model.cloud import Account
+from gpufleet.model.cloud import Account
 
 cloud = connect(Account("gcp"))
 assert "google.cloud.compute_v1" not in sys.modules

@@ -13,7 +13,7 @@ from gpufleet.clouds.errors import CloudError, InUse, NoCapacity, OutcomeUnknown
 from gpufleet.clouds.gcp import GcpCloud
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.errors import check_operation
-from gpufleet.clouds.gcp.metadata import metadata
+from gpufleet.clouds.gcp.metadata import launch_metadata
 from gpufleet.clouds.registry import connect
 from gpufleet.model.cloud import STACK_TAG, Network
 from gpufleet.model.desired import Timeouts
@@ -108,7 +108,9 @@ def test_an_operation_that_never_ends_is_an_unknown_outcome(rig, user, monkeypat
     user.launch()
     monkeypatch.setattr("tests.rigs.gcp.rig._LONGEST_WAIT", 0)
     rig.operation_seconds, naps = 3600, []
-    user.cloud = GcpCloud(rig.account(), Api(PROJECT, clock=lambda: 400.0 * len(naps), sleep=naps.append))
+    user.cloud = GcpCloud(
+        Api(rig.account(), SimpleNamespace(now=lambda: 400.0 * len(naps), sleep=naps.append))
+    )
     with pytest.raises(OutcomeUnknown, match="15 minutes"):
         user.launch()
     assert len(naps) == 3
@@ -265,11 +267,8 @@ def test_a_cluster_moves_on_from_a_zone_that_its_roce_vpc_is_not_in(rig, user):
 
 @pytest.mark.parametrize("has_docker", [False, True])
 def test_logins_wait_for_docker_only_where_it_must_be_installed(rig, tmp_path, has_docker):
-    metadata, nologin, log = (
-        metadata(rig.account(), "ssh-rsa AAAA"),
-        tmp_path / "nologin",
-        tmp_path / "log",
-    )
+    metadata = launch_metadata(rig.account(), "ssh-rsa AAAA")
+    nologin, log = tmp_path / "nologin", tmp_path / "log"
     tools = ["apt-get", "nvidia-ctk", "systemctl", "google_metadata_script_runner", *["docker"] * has_docker]
     for name in tools:
         (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@" >> {log}\n')

@@ -1,4 +1,4 @@
-"""AWS, over boto3."""
+"""The adapter for AWS, over boto3."""
 
 from gpufleet.clouds.aws.api import Api
 from gpufleet.clouds.aws.compute import AwsCompute
@@ -9,8 +9,12 @@ from gpufleet.model.cloud import Account
 
 
 class AwsCloud(AwsMarket, AwsCompute, AwsStorage):
-    pass
+    """The `Cloud` protocol for one account. Its three parts share one `Api`."""
+
+    def __init__(self, api: Api) -> None:
+        self.api = api
 
 
 def connect(account: Account) -> Cloud:
+    """Returns the account's adapter, without making a call."""
     return AwsCloud(Api(account))

@@ -1,4 +1,4 @@
-"""Elastic IPs, for machines with several interfaces, to which AWS gives no public address."""
+"""Elastic IPs, for instances with several interfaces, to which AWS gives no public address."""
 
 from collections.abc import Sequence
 
@@ -11,28 +11,34 @@ from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG
 
 
 def our_addresses(api: Api, region: str, owner: str | None) -> list[Json]:
+    """Returns the owner's Elastic IPs, or any owner's."""
     return api.items(region, "DescribeAddresses", "Addresses", Filters=[owned_by(owner)])
 
 
-def give_addresses(api: Api, region: str, ids: Sequence[str]) -> dict[str, str]:
-    """The public address of each of these instances that has one or needs one of ours."""
-    given = {}
+def assign_addresses(api: Api, region: str, ids: Sequence[str]) -> dict[str, str]:
+    """Returns the instances' public addresses by id, first giving an Elastic IP to each that needs one."""
+    public_ips = {}
     with api.lock(("addresses", region)):
         found = instances.describe_ids(api, region, ids)
-        held = {tags_of(address).get(MACHINE_TAG): address for address in our_addresses(api, region, None)}
+        by_instance = {
+            tags_of(address).get(MACHINE_TAG): address for address in our_addresses(api, region, None)
+        }
         for instance in found:
-            name, interfaces = instance["InstanceId"], instance.get("NetworkInterfaces", [])
+            instance_id, interfaces = instance["InstanceId"], instance.get("NetworkInterfaces", [])
             if instance.get("PublicIpAddress"):
-                given[name] = instance["PublicIpAddress"]
+                public_ips[instance_id] = instance["PublicIpAddress"]
             elif len(interfaces) > 1 and instance["State"]["Name"] == "running":
-                address = held.get(name) or _allocate(api, region, instance)
+                address = by_instance.get(instance_id) or _allocate(api, region, instance)
                 _associate(api, region, address, interfaces)
-                given[name] = address["PublicIp"]
-    return given
+                public_ips[instance_id] = address["PublicIp"]
+    return public_ips
 
 
 def release_addresses_of(api: Api, region: str, ids: Sequence[str]) -> None:
-    """An address bills, and counts against a small quota, until it is released."""
+    """Releases the Elastic IPs that were allocated for these instances.
+
+    An address bills, and counts against a small quota, until it is released.
+    """
     for address in our_addresses(api, region, None):
         if tags_of(address).get(MACHINE_TAG) not in ids:
             continue
@@ -45,6 +51,7 @@ def release_addresses_of(api: Api, region: str, ids: Sequence[str]) -> None:
 
 
 def release_if_free(api: Api, region: str, owner: str, allocation_id: str) -> None:
+    """Releases an Elastic IP, or raises InUse while a machine has it."""
     # In a default VPC, AWS would take the address from its machine without a word.
     for address in our_addresses(api, region, owner):
         if address["AllocationId"] == allocation_id and address.get("AssociationId"):
@@ -67,9 +74,13 @@ def _allocate(api: Api, region: str, instance: Json) -> Json:
 
 
 def _associate(api: Api, region: str, address: Json, interfaces: list[Json]) -> None:
+    """Associates the address with the instance's primary interface."""
     primary = min(
         interfaces,
-        key=lambda each: (each["Attachment"].get("NetworkCardIndex", 0), each["Attachment"]["DeviceIndex"]),
+        key=lambda interface: (
+            interface["Attachment"].get("NetworkCardIndex", 0),
+            interface["Attachment"]["DeviceIndex"],
+        ),
     )
     try:
         api.call(

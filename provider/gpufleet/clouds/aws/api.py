@@ -1,9 +1,8 @@
-"""The one way out to AWS: clients, paging, error translation and what an adapter remembers."""
+"""Every call to AWS, with clients, paging, caching and error translation handled once."""
 
 import contextlib
 import functools
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -16,6 +15,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 
+from gpufleet.clock import MONOTONIC_CLOCK, Clock, backoff, polls
 from gpufleet.clouds.aws.errors import code_of, translate
 from gpufleet.clouds.errors import CloudError, OutcomeUnknown
 from gpufleet.model.cloud import Account, Ref
@@ -25,6 +25,7 @@ Json = dict[str, Any]
 
 MAX_FILTER_VALUES = 200
 WAIT_SECONDS = 300
+_PAUSES = backoff(first=0.2, factor=2, longest=5)
 
 # botocore would retry a sold-out zone, and hold up failover. Quotas are only advice, so they get little time.
 _NO_RETRIES = {"total_max_attempts": 1, "mode": "standard"}
@@ -36,31 +37,29 @@ _CONFIGS = {
 
 # Reading EC2's model is most of the cost of a client, so all accounts share one reader.
 _shared_loader = functools.cache(create_loader)
-_making_client = threading.Lock()
+_client_lock = threading.Lock()
 
 
 class Api:
-    def __init__(
-        self,
-        account: Account,
-        clock: Callable[[], float] = time.monotonic,
-        sleep: Callable[[float], None] = time.sleep,
-    ) -> None:
-        self.account, self.clock, self._sleep = account, clock, sleep
-        self._memory: dict[Hashable, Any] = {}
+    """The connection to one AWS account. It is thread-safe."""
+
+    def __init__(self, account: Account, clock: Clock = MONOTONIC_CLOCK) -> None:
+        self.account, self.clock = account, clock
+        self._cache: dict[Hashable, Any] = {}
         self._locks: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
-        self._guard = threading.Lock()
+        self._locks_lock = threading.Lock()
 
     def call(self, region: str, action: str, service: str = "ec2", /, **params: Any) -> Json:
+        """Makes one call by the name that IAM gives it, and raises its failure as a CloudError."""
         try:
-            client = self.once(("client", service, region), lambda: self._client(service, region))
+            client = self.cached(("client", service, region), lambda: self._client(service, region))
             reply: Json = getattr(client, xform_name(action))(**params)
         except (BotoCoreError, ClientError, ResponseParserError) as error:
             raise translate(error, f"{service.replace('-', '')}:{action}", region) from error
         return reply
 
     def items(self, region: str, action: str, key: str, /, **params: Any) -> list[Json]:
-        """The list under `key`, from every page."""
+        """Returns the list under `key`, from every page."""
         found: list[Json] = []
         while True:
             page = self.call(region, action, **params)
@@ -71,32 +70,32 @@ class Api:
 
     @property
     def home_region(self) -> str:
-        """For calls that are about no region."""
+        """Returns the region for calls that are about no region."""
         return (self.account.regions or ("us-east-1",))[0]
 
     def lock(self, key: Hashable) -> threading.Lock:
-        with self._guard:
+        """Returns this connection's lock for `key`."""
+        with self._locks_lock:
             return self._locks[key]
 
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Returns the value kept under `key`, making it on first use."""
         with self.lock(key):
-            if key not in self._memory:
-                self._memory[key] = make()
-            value: T = self._memory[key]
+            if key not in self._cache:
+                self._cache[key] = make()
+            value: T = self._cache[key]
             return value
 
-    def forget(self, key: Hashable) -> None:
+    def evict(self, key: Hashable) -> None:
         with self.lock(key):
-            self._memory.pop(key, None)
+            self._cache.pop(key, None)
 
-    def wait(self, what: str, probe: Callable[[], T | None]) -> T:
-        deadline, pause = self.clock() + WAIT_SECONDS, 0.2
-        while not (result := probe()):
-            if self.clock() >= deadline:
-                raise OutcomeUnknown(f"AWS: waited {WAIT_SECONDS} s for {what}")
-            self._sleep(pause)
-            pause = min(pause * 2, 5)
-        return result
+    def wait_for(self, event: str, poll: Callable[[], T | None]) -> T:
+        """Returns the first true result of `poll`, or raises OutcomeUnknown after WAIT_SECONDS."""
+        for _ in polls(self.clock, WAIT_SECONDS, _PAUSES):
+            if result := poll():
+                return result
+        raise OutcomeUnknown(f"AWS: waited {WAIT_SECONDS} s for {event}")
 
     @functools.cached_property
     def _session(self) -> Any:
@@ -105,12 +104,13 @@ class Api:
         return boto3.Session(botocore_session=core)
 
     def _client(self, service: str, region: str) -> Any:
-        with _making_client:  # clients are thread-safe, but sessions and loaders are not
+        with _client_lock:  # clients are thread-safe, but sessions and loaders are not
             return self._session.client(service, region_name=region, config=_CONFIGS[service])
 
 
 @contextlib.contextmanager
 def ignoring(*codes: str) -> Iterator[None]:
+    """Suppresses the errors that have one of these AWS codes."""
     try:
         yield
     except CloudError as error:
@@ -119,7 +119,7 @@ def ignoring(*codes: str) -> Iterator[None]:
 
 
 def where(name: str, *values: str) -> Json:
-    """A filter. Unlike a list of ids, it doesn't fail the whole call for one that is gone."""
+    """Returns an EC2 filter. Unlike a list of ids, it doesn't fail the whole call for one that is gone."""
     return {"Name": name, "Values": list(values)}
 
 

@@ -1,4 +1,4 @@
-"""Machines, placement groups and what launches leave on the side."""
+"""The `Compute` protocol on AWS: instances, placement groups and auxiliary resources."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,12 +26,17 @@ class AwsCompute:
         return [instances.to_machine(region, instance) for instance in found]
 
     def finish_boot(self, machines: Sequence[Machine]) -> list[Machine]:
-        given: dict[str, str] = {}
+        public_ips: dict[str, str] = {}
         if self.api.account.public_ips:
-            bare = [each.ref for each in machines if each.state == "running" and not each.public_ip]
-            for region, ids in ids_by_region(bare).items():
-                given |= addresses.give_addresses(self.api, region, ids)
-        return [replace(each, public_ip=given.get(each.ref.id, each.public_ip)) for each in machines]
+            unaddressed = [
+                machine.ref for machine in machines if machine.state == "running" and not machine.public_ip
+            ]
+            for region, ids in ids_by_region(unaddressed).items():
+                public_ips |= addresses.assign_addresses(self.api, region, ids)
+        return [
+            replace(machine, public_ip=public_ips.get(machine.ref.id, machine.public_ip))
+            for machine in machines
+        ]
 
     def impaired(self, refs: Sequence[Ref]) -> list[Ref]:
         broken = {
@@ -48,14 +53,19 @@ class AwsCompute:
     def retag(self, refs: Sequence[Ref], tags: Mapping[str, str], remove: Sequence[str]) -> None:
         for region, ids in ids_by_region(refs).items():
             found = instances.describe_ids(self.api, region, ids)
-            self._require_seen(region, ids)
-            parts = [part for each in found if not instances.has_ended(each) for part in _parts(each)]
-            change_tags(self.api, region, parts, tags, remove)
+            self._require_listed(region, ids)
+            resource_ids = [
+                resource_id
+                for instance in found
+                if not instances.has_ended(instance)
+                for resource_id in _tagged_resource_ids(instance)
+            ]
+            change_tags(self.api, region, resource_ids, tags, remove)
 
     def terminate(self, refs: Sequence[Ref]) -> None:
         for region, ids in ids_by_region(refs).items():
-            for some in chunks(ids, 1000):
-                self._terminate(region, some)
+            for chunk in chunks(ids, 1000):
+                self._terminate(region, chunk)
             addresses.release_addresses_of(self.api, region, ids)
 
     def create_group(self, owner: str, fleet: str, offer: Offer, zone: str) -> Group:
@@ -80,15 +90,15 @@ class AwsCompute:
         found = self.api.items(
             region, "DescribePlacementGroups", "PlacementGroups", Filters=[owned_by(owner)]
         )
-        return [_group(region, each) for each in found if each["State"] not in ("deleting", "deleted")]
+        return [_to_group(region, group) for group in found if group["State"] not in ("deleting", "deleted")]
 
     def delete_group(self, ref: Ref) -> None:
         with ignoring("InvalidPlacementGroup.Unknown"):
             self.api.call(ref.region, "DeletePlacementGroup", GroupName=ref.id)
 
     def aux_resources(self, region: str, owner: str | None) -> list[AuxResource]:
-        def aux_resource(thing: Json, name: str, kind: str, in_use: bool) -> AuxResource:
-            return AuxResource(Ref("aws", region, "", name), tags_of(thing)[OWNER_TAG], kind, in_use)
+        def aux_resource(resource: Json, name: str, kind: str, in_use: bool) -> AuxResource:
+            return AuxResource(Ref("aws", region, "", name), tags_of(resource)[OWNER_TAG], kind, in_use)
 
         groups = network.our_security_groups(self.api, region, owner)
         used = {
@@ -110,7 +120,7 @@ class AwsCompute:
         if aux_resource.kind == ADDRESS:
             addresses.release_if_free(self.api, ref.region, aux_resource.owner, ref.id)
             return
-        network.forget_security_groups(self.api, ref.region)
+        network.evict_security_groups(self.api, ref.region)
         with ignoring("InvalidGroup.NotFound"):
             self.api.call(ref.region, "DeleteSecurityGroup", GroupId=ref.id)
 
@@ -120,29 +130,35 @@ class AwsCompute:
             return
         # One unknown id fails the call for all.
         found = instances.describe_ids(self.api, region, ids)
-        if live := [each["InstanceId"] for each in found if not instances.has_ended(each)]:
+        if live := [instance["InstanceId"] for instance in found if not instances.has_ended(instance)]:
             with ignoring("InvalidInstanceID.NotFound"):
                 self.api.call(region, "TerminateInstances", InstanceIds=live)
                 live = []
         if live:
             raise OutcomeUnknown(f"AWS {region} lists {', '.join(live)}, but can't terminate them yet")
-        self._require_seen(region, ids)
+        self._require_listed(region, ids)
 
-    def _require_seen(self, region: str, ids: Sequence[str]) -> None:
-        """Just after a launch, "not found" doesn't mean gone."""
-        since, unseen = self.api.clock() - VISIBLE_WITHIN_SECONDS, instances.unseen(self.api)
-        if new := [name for name in ids if unseen.get(name, since) > since]:
+    def _require_listed(self, region: str, ids: Sequence[str]) -> None:
+        """Raises OutcomeUnknown if we launched one of these lately and no listing has shown it yet.
+
+        Just after a launch, "not found" doesn't mean gone.
+        """
+        since, launch_times = (
+            self.api.clock.now() - VISIBLE_WITHIN_SECONDS,
+            instances.unlisted_launch_times(self.api),
+        )
+        if new := [name for name in ids if launch_times.get(name, since) > since]:
             raise OutcomeUnknown(f"AWS {region} doesn't show the new {', '.join(new)} yet")
 
 
-def _group(region: str, group: Json) -> Group:
+def _to_group(region: str, group: Json) -> Group:
     tags = tags_of(group)
     ref = Ref("aws", region, tags.get(ZONE_TAG, ""), group["GroupName"])
     return Group(ref, tags[OWNER_TAG], tags.get(FLEET_TAG, ""))
 
 
-def _parts(instance: Json) -> list[str]:
-    """The instance, and what got its tags at launch."""
+def _tagged_resource_ids(instance: Json) -> list[str]:
+    """Returns the ids of the instance and of the resources that got its tags at launch."""
     disks = instance.get("BlockDeviceMappings", ())
     return [
         instance["InstanceId"],

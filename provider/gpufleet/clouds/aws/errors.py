@@ -1,4 +1,4 @@
-"""Turns botocore's errors into ours."""
+"""Translates botocore's errors into ours."""
 
 from botocore import exceptions as sdk
 
@@ -74,30 +74,30 @@ _HOW_TO_LOG_IN = "Log in with `aws configure` or `aws sso login`, or set AWS_PRO
 
 
 def code_of(error: BaseException | None) -> str:
-    """AWS's code for an error of ours or of botocore's."""
+    """Returns AWS's code for an error of ours or of botocore's, or "" if it has none."""
     if isinstance(error, CloudError):
         error = error.__cause__
     return str(error.response.get("Error", {}).get("Code", "")) if isinstance(error, sdk.ClientError) else ""
 
 
 def translate(error: Exception, action: str, region: str) -> CloudError:
-    """`action` is as IAM spells it: ec2:RunInstances."""
-    where = f"AWS {region}, {action}"
+    """Returns our error for one of botocore's. `action` is as IAM spells it: ec2:RunInstances."""
+    prefix = f"AWS {region}, {action}"
     if isinstance(error, _NO_CREDENTIALS):
         return AccessDenied(f"AWS has no usable credentials: {error}. {_HOW_TO_LOG_IN}")
     if not isinstance(error, sdk.ClientError):
         lost = isinstance(error, (sdk.ConnectionError, sdk.HTTPClientError, sdk.IncompleteReadError))
         kind = OutcomeUnknown if lost or not isinstance(error, sdk.BotoCoreError) else CloudError
-        return kind(f"{where}: {error}")
+        return kind(f"{prefix}: {error}")
     code = code_of(error)
-    said = f"{where}: {code}: {error.response.get('Error', {}).get('Message', '')}".rstrip(". ")
+    message = f"{prefix}: {code}: {error.response.get('Error', {}).get('Message', '')}".rstrip(". ")
     if code in _NO_PERMISSION:
-        return AccessDenied(f"{said}. Check that your IAM policy has the permission {action}.")
+        return AccessDenied(f"{message}. Check that your IAM policy has the permission {action}.")
     if code in _NO_LOGIN:
-        return AccessDenied(f"{said}. {_HOW_TO_LOG_IN} The account must also have {region} enabled.")
+        return AccessDenied(f"{message}. {_HOW_TO_LOG_IN} The account must also have {region} enabled.")
     # The code comes first: a sold-out zone answers with status 500.
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     kind = _KINDS.get(code, OutcomeUnknown if status >= 500 else CloudError)
-    # A list of attempts names each place already.
-    listed = issubclass(kind, NoCapacity) and action == "ec2:RunInstances"
-    return kind(said.removeprefix(f"{where}: ") if listed else said)
+    # A list of attempts already names each zone.
+    omit_prefix = issubclass(kind, NoCapacity) and action == "ec2:RunInstances"
+    return kind(message.removeprefix(f"{prefix}: ") if omit_prefix else message)

@@ -1,4 +1,4 @@
-"""Which AMI a machine boots, and its root disk."""
+"""Chooses the AMI that a machine boots, and its root disk."""
 
 from gpufleet.clouds.aws.api import Api, Json, ignoring, where
 from gpufleet.clouds.errors import CloudError, NoCapacity
@@ -20,9 +20,10 @@ _SET_IMAGE = "Set backends.aws.image to an AMI id, or to a map of region to id."
 
 
 def image_for(api: Api, offer: Offer) -> Json:
+    """Returns the configured AMI, or else the newest default one that suits the offer."""
     images = api.account.images
     if chosen := images.get(offer.region) or images.get("*"):
-        image = api.once(("image", offer.region, chosen), lambda: _by_id(api, offer.region, chosen))
+        image = api.cached(("image", offer.region, chosen), lambda: _by_id(api, offer.region, chosen))
         wanted = _ARCHITECTURES[offer.shape.arch]
         if image.get("Architecture", wanted) != wanted:
             raise NoCapacity(
@@ -35,7 +36,7 @@ def image_for(api: Api, offer: Offer) -> Json:
         raise NoCapacity(f"No default AWS image has drivers for the {gpu.name}. {_SET_IMAGE}")
     old = gpu is not None and gpu.name.upper() in _BEFORE_OPEN_DRIVER
     name = _CLOSED_DRIVER if old else _OPEN_DRIVER[offer.shape.arch]
-    newest = api.once(("image", offer.region, name), lambda: _newest(api, offer.region, name))
+    newest = api.cached(("image", offer.region, name), lambda: _newest(api, offer.region, name))
     if not newest:
         # The image for old GPUs gets no more releases. Where it is gone, other offers can still serve.
         raise (NoCapacity if old else CloudError)(f"AWS {offer.region} has no image '{name}'. {_SET_IMAGE}")
@@ -43,7 +44,7 @@ def image_for(api: Api, offer: Offer) -> Json:
 
 
 def root_disk(image: Json, size_gb: int | None) -> Json:
-    """It can't be smaller than the image."""
+    """Returns the root disk's block device mapping, no smaller than the image needs."""
     device = image.get("RootDeviceName", "/dev/sda1")
     own = [
         disk.get("Ebs", {}) for disk in image.get("BlockDeviceMappings", ()) if disk["DeviceName"] == device

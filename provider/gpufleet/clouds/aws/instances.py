@@ -1,4 +1,4 @@
-"""Reads instances, as AWS describes them and as Machines."""
+"""Lists instances, and converts them to Machines."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -16,24 +16,26 @@ _STATES: dict[str, Literal["pending", "running", "stopped", "terminating", "term
     "shutting-down": "terminating",
     "terminated": "terminated",
 }
-_TAKEN_BACK = ("Server.SpotInstanceTermination", "Server.SpotInstanceShutdown")
+_PREEMPTION_CODES = ("Server.SpotInstanceTermination", "Server.SpotInstanceShutdown")
 
 
 def describe(api: Api, region: str, *filters: Json) -> list[Json]:
+    """Returns the instances that pass the filters, and notes that a listing has shown them."""
     batches = api.items(region, "DescribeInstances", "Reservations", Filters=filters, MaxResults=1000)
     instances = [instance for batch in batches for instance in batch["Instances"]]
     for instance in instances:
-        unseen(api).pop(instance["InstanceId"], None)
+        unlisted_launch_times(api).pop(instance["InstanceId"], None)
     return instances
 
 
 def describe_ids(api: Api, region: str, ids: Sequence[str]) -> list[Json]:
-    return [found for some in chunks(ids) for found in describe(api, region, where("instance-id", *some))]
+    """Returns those of the instances that AWS lists. Unknown ids are left out."""
+    return [found for chunk in chunks(ids) for found in describe(api, region, where("instance-id", *chunk))]
 
 
-def unseen(api: Api) -> dict[str, float]:
-    """When we launched each instance that no listing has shown yet."""
-    return api.once("unseen instances", dict)
+def unlisted_launch_times(api: Api) -> dict[str, float]:
+    """Returns the connection's record of when it launched each instance that no listing has shown yet."""
+    return api.cached("unseen instances", dict)
 
 
 def has_ended(instance: Json) -> bool:
@@ -41,6 +43,7 @@ def has_ended(instance: Json) -> bool:
 
 
 def group_prefix(owner: str) -> str:
+    """Returns how the names of the owner's placement groups start."""
     return f"gpufleet-{owner}-"
 
 
@@ -72,6 +75,6 @@ def to_machine(region: str, instance: Json) -> Machine:
         reservation=tags.get(tag.RESERVATION_TAG),
         group=Ref("aws", region, zone, group) if group.startswith(group_prefix(owner)) else None,
         reason=reason.get("Message", ""),
-        preempted=reason.get("Code") in _TAKEN_BACK,
+        preempted=reason.get("Code") in _PREEMPTION_CODES,
         stack=tags.get(STACK_TAG, ""),
     )

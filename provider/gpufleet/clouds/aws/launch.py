@@ -1,13 +1,12 @@
-"""One RunInstances for a batch, made safe to repeat."""
+"""Launches a batch with one RunInstances, in a way that is safe to repeat."""
 
 import json
 
-from gpufleet.clouds.aws import instances, network
+from gpufleet.clouds.aws import instances, network, reservations
 from gpufleet.clouds.aws import tags as tag
 from gpufleet.clouds.aws.api import Api, Json, where
 from gpufleet.clouds.aws.errors import code_of
 from gpufleet.clouds.aws.images import DEFAULT_USER, image_for, root_disk
-from gpufleet.clouds.aws.market import capacity_reservations, has_own_placement, is_capacity_block
 from gpufleet.clouds.errors import CloudError, NoCapacity, OutcomeUnknown, TokenSpent
 from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, LaunchRequest, Machine
 
@@ -20,13 +19,14 @@ _SPOT = {
 
 
 def launch(api: Api, request: LaunchRequest) -> list[Machine]:
+    """Returns the request's machines, provisioning them unless its token has done so before."""
     region = request.offer.region
     with api.lock(("launch", request.token)):
         found = instances.describe(
             api, region, tag.owned_by(request.owner), where(f"tag:{tag.TOKEN_TAG}", request.token)
         )
         if not found:
-            found = _buy(api, request)
+            found = _provision(api, request)
         elif len(found) < len(request.slots) and not all(map(instances.has_ended, found)):
             found = _whole_batch(api, request, found)
     if all(map(instances.has_ended, found)):
@@ -35,61 +35,69 @@ def launch(api: Api, request: LaunchRequest) -> list[Machine]:
     return [instances.to_machine(region, instance) for instance in found]
 
 
-def _buy(api: Api, request: LaunchRequest) -> list[Json]:
+def _provision(api: Api, request: LaunchRequest) -> list[Json]:
+    """Launches the whole batch, or else as many as the zone has if the request allows that."""
     params = _parameters(api, request)
     # Once a partial launch may have worked, the full one is never tried again: both could succeed.
-    partial: set[str] = api.once("partial launches", set)
+    partial: set[str] = api.cached("partial launches", set)
     if request.token not in partial:
         try:
-            return _run(api, request, params, _ALL)
+            return _run_instances(api, request, params, _ALL)
         except NoCapacity as error:
             if request.cluster or len(request.slots) == 1 or code_of(error) == "Unsupported":
                 raise
     partial.add(request.token)
     try:
-        return _run(api, request, params, _SOME)
+        return _run_instances(api, request, params, _SOME)
     except NoCapacity:
         partial.discard(request.token)
         raise
 
 
 def _whole_batch(api: Api, request: LaunchRequest, found: list[Json]) -> list[Json]:
-    """A listing can show a part of a new batch. The same call again answers with all of it."""
+    """Returns all of a batch of which `found` is a part.
+
+    A listing can show a part of a new batch. The same call again answers with all of it.
+    """
     first = found[0]
-    mode = first.get("ClientToken", "").removeprefix(request.token)
+    token_suffix = first.get("ClientToken", "").removeprefix(request.token)
     # A client token holds in one zone only: elsewhere it would buy again.
-    if mode not in (_ALL, _SOME) or first["Placement"]["AvailabilityZone"] != request.zone:
+    if token_suffix not in (_ALL, _SOME) or first["Placement"]["AvailabilityZone"] != request.zone:
         return found
     try:
-        return _run(api, request, _parameters(api, request), mode)
+        return _run_instances(api, request, _parameters(api, request), token_suffix)
     except (TokenSpent, NoCapacity):
         return found
 
 
-def _run(api: Api, request: LaunchRequest, params: Json, mode: str) -> list[Json]:
+def _run_instances(api: Api, request: LaunchRequest, params: Json, token_suffix: str) -> list[Json]:
+    """Calls RunInstances for all of the batch or for some, as `token_suffix` says."""
     region, count = request.offer.region, len(request.slots)
     try:
         reply = api.call(
             region,
             "RunInstances",
-            ClientToken=request.token + mode,
-            MinCount=count if mode == _ALL else 1,
+            ClientToken=request.token + token_suffix,
+            MinCount=count if token_suffix == _ALL else 1,
             MaxCount=count,
             **params,
         )
     except CloudError as error:
-        made_group = api.account.managed_network or not network.given_security_groups(api, region)
+        group_is_ours = api.account.managed_network or not network.configured_security_groups(api, region)
         code = code_of(error)
-        if code == "InvalidPlacementGroup.Unknown" or (code == "InvalidGroup.NotFound" and made_group):
-            network.forget_security_groups(api, region)
+        if code == "InvalidPlacementGroup.Unknown" or (code == "InvalidGroup.NotFound" and group_is_ours):
+            network.evict_security_groups(api, region)
             raise OutcomeUnknown(f"{error}. A new group can take a moment to show.") from error
         raise
-    instances.unseen(api).update({made["InstanceId"]: api.clock() for made in reply["Instances"]})
+    instances.unlisted_launch_times(api).update(
+        {instance["InstanceId"]: api.clock.now() for instance in reply["Instances"]}
+    )
     # The reply can come before the tags are on.
-    return [{**made, "Tags": params["TagSpecifications"][0]["Tags"]} for made in reply["Instances"]]
+    return [{**instance, "Tags": params["TagSpecifications"][0]["Tags"]} for instance in reply["Instances"]]
 
 
 def _parameters(api: Api, request: LaunchRequest) -> Json:
+    """Returns the parameters of RunInstances, apart from the counts and the client token."""
     image = image_for(api, request.offer)
     disk = root_disk(image, request.offer.shape.disk_gb)
     tags = _tags(api, request, disk["Ebs"]["VolumeSize"])
@@ -101,7 +109,7 @@ def _parameters(api: Api, request: LaunchRequest) -> Json:
         # JSON is YAML, so the key stays text. Unlike a key pair, this leaves nothing to clean up.
         "UserData": "#cloud-config\n" + json.dumps({"ssh_authorized_keys": [request.public_key.strip()]}),
         "TagSpecifications": tag.tag_specifications(tags, "instance", "volume", "network-interface"),
-        **_capacity(api, request),
+        **_placement_parameters(api, request),
         # Last, as it can make a security group.
         "NetworkInterfaces": network.interfaces(api, request, _efa_count(api, request)),
     }
@@ -124,48 +132,46 @@ def _tags(api: Api, request: LaunchRequest, disk_gb: int) -> dict[str, str]:
     }
 
 
-def _capacity(api: Api, request: LaunchRequest) -> Json:
-    """The parameters that say where the machines go, and how they are paid for."""
+def _placement_parameters(api: Api, request: LaunchRequest) -> Json:
+    """Returns the parameters that say where the machines go, and how they are paid for."""
     offer = request.offer
     placement = {"AvailabilityZone": request.zone}
     params: Json = {"Placement": placement}
-    held = _active_reservation(api, offer.region, offer.reservation.id) if offer.reservation else {}
-    if held:
-        target = {"CapacityReservationId": held["CapacityReservationId"]}
+    reservation = (
+        reservations.for_launch(api, offer.region, offer.reservation.id) if offer.reservation else {}
+    )
+    if reservation:
+        target = {"CapacityReservationId": reservation["CapacityReservationId"]}
         params["CapacityReservationSpecification"] = {"CapacityReservationTarget": target}
-        if held.get("Tenancy", "default") != "default":
-            placement["Tenancy"] = held["Tenancy"]
-        if is_capacity_block(held):
+        if reservation.get("Tenancy", "default") != "default":
+            placement["Tenancy"] = reservation["Tenancy"]
+        if reservations.is_capacity_block(reservation):
             params["InstanceMarketOptions"] = {"MarketType": "capacity-block"}
     elif offer.spot:
         params["InstanceMarketOptions"] = _SPOT
-    if request.group and not has_own_placement(held):
-        strategies = _type(api, request).get("PlacementGroupInfo", {}).get("SupportedStrategies", ["cluster"])
+    if request.group and not reservations.has_own_placement(reservation):
+        strategies = (
+            _describe_type(api, request).get("PlacementGroupInfo", {}).get("SupportedStrategies", ["cluster"])
+        )
         if "cluster" not in strategies:
             raise NoCapacity(f"AWS doesn't put {offer.instance_type} in cluster placement groups")
         placement["GroupName"] = request.group.id
     return params
 
 
-def _active_reservation(api: Api, region: str, name: str) -> Json:
-    for held in capacity_reservations(api, region):
-        if held["CapacityReservationId"] == name.lower():
-            if held["State"] != "active":
-                raise NoCapacity(f"AWS reservation {name} is {held['State']}")
-            return held
-    raise NoCapacity(f"AWS {region} no longer has the reservation {name}")
-
-
 def _efa_count(api: Api, request: LaunchRequest) -> int:
+    """Returns how many EFA interfaces each machine gets. Only a cluster's get any."""
     if not request.cluster:
         return 0
-    return int(_type(api, request).get("NetworkInfo", {}).get("EfaInfo", {}).get("MaximumEfaInterfaces", 0))
+    return int(
+        _describe_type(api, request).get("NetworkInfo", {}).get("EfaInfo", {}).get("MaximumEfaInterfaces", 0)
+    )
 
 
-def _type(api: Api, request: LaunchRequest) -> Json:
+def _describe_type(api: Api, request: LaunchRequest) -> Json:
     region, name = request.offer.region, request.offer.instance_type
     filters = [where("instance-type", name)]
-    found = api.once(
+    found = api.cached(
         ("type", region, name),
         lambda: api.items(region, "DescribeInstanceTypes", "InstanceTypes", Filters=filters),
     )

@@ -1,69 +1,53 @@
-"""Where a type is sold, what quota allows, and what is reserved."""
+"""The `Market` protocol on AWS: where a type is sold, what quota allows, and what is reserved."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
 
-from gpufleet.clouds.aws import families
-from gpufleet.clouds.aws.api import MAX_FILTER_VALUES, Api, Json, where
+from gpufleet.clouds.aws import families, reservations
+from gpufleet.clouds.aws.api import MAX_FILTER_VALUES, Api, where
 from gpufleet.clouds.aws.network import subnets_by_zone
 from gpufleet.clouds.errors import CloudError
 from gpufleet.model.offers import Offer, Reservation
 
 QUOTA_SECONDS = 60  # how long an answer about quota is reused
-BLOCK_NOTICE_SECONDS = 1800  # AWS starts to terminate a Capacity Block's instances this long before its end
-
-_STATES: dict[str, Literal["active", "not-started", "expired"]] = {
-    "active": "active",
-    "expired": "expired",
-    "pending": "not-started",
-    "scheduled": "not-started",
-    "payment-pending": "not-started",
-    "assessing": "not-started",
-    "delayed": "not-started",
-}
 
 
 class AwsMarket:
-    def __init__(self, api: Api) -> None:
-        self.api = api
+    api: Api
 
     def identity(self) -> str:
-        def ask() -> str:
+        def fetch() -> str:
             try:
                 return str(self.api.call(self.api.home_region, "GetCallerIdentity", "sts")["Account"])
             except CloudError:  # a private network may have no way to STS; bad credentials show in EC2 too
                 return ""
 
-        return self.api.once("identity", ask)
+        return self.api.cached("identity", fetch)
 
     def regions(self) -> list[str]:
         home = self.api.home_region
-        found = self.api.once("regions", lambda: self.api.items(home, "DescribeRegions", "Regions"))
+        found = self.api.cached("regions", lambda: self.api.items(home, "DescribeRegions", "Regions"))
         return sorted(region["RegionName"] for region in found)
 
     def availability(self, region: str, offers: Sequence[Offer]) -> list[Offer]:
         if not offers:
             return []
-        sold = self._zones_selling(region, {offer.instance_type for offer in offers})
+        zones_by_type = self._zones_selling(region, {offer.instance_type for offer in offers})
         if self.api.account.managed_network and self.api.account.networks is None:
-            ours = set().union(*sold.values())  # in preview: it will have a subnet in each zone
+            usable_zones = set().union(
+                *zones_by_type.values()
+            )  # in preview: it will have a subnet in each zone
         else:
-            ours = set(subnets_by_zone(self.api, region))
-        return [self._checked(offer, sold[offer.instance_type] & ours) for offer in offers]
+            usable_zones = set(subnets_by_zone(self.api, region))
+        return [
+            self._with_availability(offer, zones_by_type[offer.instance_type] & usable_zones)
+            for offer in offers
+        ]
 
     def reservations(self, ids: Sequence[str], regions: Sequence[str]) -> list[Reservation]:
-        missing = {name.lower(): name for name in ids if name.lower().startswith("cr-")}
-        found = []
-        for region in regions:
-            if not missing:
-                break
-            for held in capacity_reservations(self.api, region):
-                if name := missing.pop(held["CapacityReservationId"], None):
-                    found.append(self._reservation(name, region, held))
-        return found
+        return reservations.find_all(self.api, ids, regions)
 
-    def _checked(self, offer: Offer, zones: set[str]) -> Offer:
+    def _with_availability(self, offer: Offer, zones: set[str]) -> Offer:
         if offer.zones is not None:
             zones = zones & set(offer.zones)
         # Reserved capacity was counted against the quota when it was reserved.
@@ -77,7 +61,8 @@ class AwsMarket:
         )
 
     def _zones_selling(self, region: str, types: set[str]) -> dict[str, set[str]]:
-        known: dict[str, set[str]] = self.api.once(("offerings", region), dict)
+        """Returns the zones that sell each type, for at least these types."""
+        known: dict[str, set[str]] = self.api.cached(("offerings", region), dict)
         if new := sorted(types - known.keys()):
             offerings = self.api.items(
                 region,
@@ -94,13 +79,15 @@ class AwsMarket:
         return known
 
     def _quota(self, offer: Offer) -> float | None:
-        """In vCPUs, or None where unknown."""
-        code, now = families.quota_code(offer.instance_type, offer.spot), self.api.clock()
+        """Returns the offer's quota in vCPUs, or None where it is unknown."""
+        code, now = families.quota_code(offer.instance_type, offer.spot), self.api.clock.now()
         # Under the key None is the last failure, after which the region's other quotas aren't tried.
-        read: dict[str | None, tuple[float, float | None]] = self.api.once(("quotas", offer.region), dict)
+        readings: dict[str | None, tuple[float, float | None]] = self.api.cached(
+            ("quotas", offer.region), dict
+        )
         for key in (code, None):
-            if key in read and now < read[key][0] + QUOTA_SECONDS:
-                return read[key][1]
+            if key in readings and now < readings[key][0] + QUOTA_SECONDS:
+                return readings[key][1]
         if not code:
             return None
         try:
@@ -108,41 +95,7 @@ class AwsMarket:
                 offer.region, "GetServiceQuota", "service-quotas", ServiceCode="ec2", QuotaCode=code
             )
         except CloudError:
-            read[None] = (now, None)
+            readings[None] = (now, None)
             return None
-        read[code] = (now, reply.get("Quota", {}).get("Value"))
-        return read[code][1]
-
-    def _reservation(self, name: str, region: str, held: Json) -> Reservation:
-        state, platform = held["State"], held.get("InstancePlatform", "Linux/UNIX")
-        detail = "" if state in _STATES else f"its state is {state}"
-        if platform.startswith("Windows") or (platform != "Linux/UNIX" and not self.api.account.images):
-            detail = f"it is for {platform}, and the image is Linux/UNIX"
-        notice = BLOCK_NOTICE_SECONDS if is_capacity_block(held) else 0
-        return Reservation(
-            id=name,
-            backend="aws",
-            region=region,
-            zone=held["AvailabilityZone"],
-            instance_type=held["InstanceType"],
-            state="unusable" if detail else _STATES[state],
-            total=held.get("TotalInstanceCount", 0),
-            free=held.get("AvailableInstanceCount", 0),
-            starts_at=held["StartDate"].timestamp() if "StartDate" in held else None,
-            ends_at=held["EndDate"].timestamp() - notice if "EndDate" in held else None,
-            own_placement=has_own_placement(held),
-            detail=detail,
-        )
-
-
-def capacity_reservations(api: Api, region: str) -> list[Json]:
-    """All of them: there is no filter by id, and naming one that is elsewhere fails the call."""
-    return api.items(region, "DescribeCapacityReservations", "CapacityReservations", MaxResults=1000)
-
-
-def is_capacity_block(held: Json) -> bool:
-    return held.get("ReservationType") == "capacity-block"
-
-
-def has_own_placement(held: Json) -> bool:
-    return is_capacity_block(held) or bool(held.get("PlacementGroupArn"))
+        readings[code] = (now, reply.get("Quota", {}).get("Value"))
+        return readings[code][1]

@@ -1,4 +1,4 @@
-"""Subnets, our security group and a new machine's interfaces."""
+"""Finds subnets, makes our security group, and lays out a new machine's interfaces."""
 
 from collections.abc import Sequence
 
@@ -13,23 +13,27 @@ _SSH = {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22, "IpRanges": [{"CidrIp
 
 
 def subnets_by_zone(api: Api, region: str) -> dict[str, Json]:
+    """Returns a subnet for each zone: the first configured one, or else the default VPC's."""
     if api.account.networks is None:
         default = [where("default-for-az", "true")]
-        subnets = api.once(
+        subnets = api.cached(
             ("default subnets", region),
             lambda: api.items(region, "DescribeSubnets", "Subnets", Filters=default),
         )
         return {subnet["AvailabilityZone"]: subnet for subnet in subnets}
-    return _first_in_each_zone(api, region, _network(api, region).subnets)
+    return _first_in_each_zone(api, region, _configured_network(api, region).subnets)
 
 
 def interfaces(api: Api, request: LaunchRequest, efa_count: int) -> list[Json]:
+    """Returns a launch's `NetworkInterfaces`, making our security group if none is configured."""
     region, name = request.offer.region, request.offer.instance_type
     subnet = subnets_by_zone(api, region).get(request.zone)
     if not subnet:
         raise NoCapacity(f"AWS {request.zone} has no subnet in backends.aws.network")
-    network = _network(api, region)
-    groups = given_security_groups(api, region) or [_our_group(api, request, subnet["VpcId"], efa_count > 0)]
+    network = _configured_network(api, region)
+    groups = configured_security_groups(api, region) or [
+        _ensure_security_group(api, request, subnet["VpcId"], efa_count > 0)
+    ]
     common = {"Groups": groups, "DeleteOnTermination": True}
     primary = {**common, "DeviceIndex": 0, "SubnetId": subnet["SubnetId"]}
     cards = range(families.first_efa_card(name), families.first_efa_card(name) + efa_count)
@@ -52,19 +56,19 @@ def interfaces(api: Api, request: LaunchRequest, efa_count: int) -> list[Json]:
     ]
 
 
-def given_security_groups(api: Api, region: str) -> list[str]:
-    return list(_network(api, region).security_groups)
+def configured_security_groups(api: Api, region: str) -> list[str]:
+    return list(_configured_network(api, region).security_groups)
 
 
 def our_security_groups(api: Api, region: str, owner: str | None) -> list[Json]:
     return api.items(region, "DescribeSecurityGroups", "SecurityGroups", Filters=[owned_by(owner)])
 
 
-def forget_security_groups(api: Api, region: str) -> None:
-    api.forget(("security groups", region))
+def evict_security_groups(api: Api, region: str) -> None:
+    api.evict(("security groups", region))
 
 
-def _network(api: Api, region: str) -> Network:
+def _configured_network(api: Api, region: str) -> Network:
     return (api.account.networks or {}).get(region, Network())
 
 
@@ -72,23 +76,26 @@ def _first_in_each_zone(api: Api, region: str, ids: Sequence[str]) -> dict[str, 
     if not ids:
         return {}
     filters = [where("subnet-id", *ids)]
-    found = api.once(
+    found = api.cached(
         ("subnets", region, *ids), lambda: api.items(region, "DescribeSubnets", "Subnets", Filters=filters)
     )
     by_id = {subnet["SubnetId"]: subnet for subnet in found}
     if missing := [name for name in ids if name not in by_id]:
-        api.forget(("subnets", region, *ids))
+        api.evict(("subnets", region, *ids))
         raise CloudError(
             f"backends.aws.network: {region} has no subnet {', '.join(missing)}. Check the id and its region."
         )
     return {by_id[name]["AvailabilityZone"]: by_id[name] for name in reversed(ids)}
 
 
-def _our_group(api: Api, request: LaunchRequest, vpc: str, efa: bool) -> str:
-    """Each rule is checked apart, since a run may have died between making the group and opening it."""
+def _ensure_security_group(api: Api, request: LaunchRequest, vpc: str, efa: bool) -> str:
+    """Returns the id of the owner's security group in the VPC, making it and its rules where missing.
+
+    Each rule is checked apart, since an interrupted `up` may have made the group and not opened it.
+    """
     region = request.offer.region
     with api.lock(("changing security groups", region)):
-        known: dict[tuple[str, str], Json] = api.once(("security groups", region), dict)
+        known: dict[tuple[str, str], Json] = api.cached(("security groups", region), dict)
         if (request.owner, vpc) not in known:
             known[request.owner, vpc] = _find_or_create_group(api, request, vpc)
         group = known[request.owner, vpc]
@@ -120,6 +127,7 @@ def _our_group(api: Api, request: LaunchRequest, vpc: str, efa: bool) -> str:
 
 
 def _admits(rules: list[Json], group_id: str) -> bool:
+    """Returns whether one of the rules names this security group."""
     return any(pair.get("GroupId") == group_id for rule in rules for pair in rule.get("UserIdGroupPairs", ()))
 
 
@@ -132,7 +140,7 @@ def _find_or_create_group(api: Api, request: LaunchRequest, vpc: str) -> Json:
     stack = {key: value for key, value in request.tags.items() if key == STACK_TAG}
     tags = {**api.account.tags, **stack, OWNER_TAG: request.owner}
     with ignoring("InvalidGroup.Duplicate"):
-        made = api.call(
+        created = api.call(
             region,
             "CreateSecurityGroup",
             GroupName=name,
@@ -140,5 +148,5 @@ def _find_or_create_group(api: Api, request: LaunchRequest, vpc: str) -> Json:
             VpcId=vpc,
             TagSpecifications=tag_specifications(tags, "security-group"),
         )
-        return {**no_rules, "GroupId": made["GroupId"]}
+        return {**no_rules, "GroupId": created["GroupId"]}
     raise OutcomeUnknown(f"AWS {region} has the security group {name}, but doesn't show it yet")

@@ -1,4 +1,4 @@
-"""EBS volumes and their attachments."""
+"""The `Storage` protocol on AWS: EBS volumes and their attachments."""
 
 import hashlib
 import string
@@ -31,46 +31,48 @@ class AwsStorage:
 
     def create_disk(self, request: DiskRequest) -> Disk:
         region = request.region
-        named = self._volumes(region, owned_by(request.owner), where(f"tag:{VOLUME_TAG}", request.name))
+        named = self._describe_volumes(
+            region, owned_by(request.owner), where(f"tag:{VOLUME_TAG}", request.name)
+        )
         volume_id = named[0]["VolumeId"] if named else self._create_volume(request)
 
         def ready() -> Disk | None:
-            for volume in self._volumes(region, where("volume-id", volume_id), gone_too=True):
+            for volume in self._describe_volumes(region, where("volume-id", volume_id), include_deleted=True):
                 if volume["State"] in ("error", *_GONE):
                     raise CloudError(
                         f"AWS {region}: volume {request.name} ({volume_id}) is in state {volume['State']}. "
                         "Check that you may use the account's default KMS key for EBS."
                     )
                 if volume["State"] != "creating":
-                    return _disk(region, volume)
+                    return _to_disk(region, volume)
             return None
 
-        return self.api.wait(f"volume {request.name} ({volume_id}) to be made", ready)
+        return self.api.wait_for(f"volume {request.name} ({volume_id}) to be made", ready)
 
     def disks(self, region: str, owner: str | None) -> list[Disk]:
         named = where("tag-key", VOLUME_TAG)
-        found = self._volumes(region, named, *([owned_by(owner)] if owner else []))
-        return [disk for volume in found if (disk := _disk(region, volume)).owner]
+        found = self._describe_volumes(region, named, *([owned_by(owner)] if owner else []))
+        return [disk for volume in found if (disk := _to_disk(region, volume)).owner]
 
     def find_disk(self, region: str, disk_id: str) -> Disk | None:
-        found = self._volumes(region, where("volume-id", disk_id))
+        found = self._describe_volumes(region, where("volume-id", disk_id))
         # A filter takes wildcards, and an id must not.
-        return next((_disk(region, volume) for volume in found if volume["VolumeId"] == disk_id), None)
+        return next((_to_disk(region, volume) for volume in found if volume["VolumeId"] == disk_id), None)
 
     def grow_disk(self, ref: Ref, size_gb: int) -> None:
-        change = self._modification(ref)
-        if max(self._existing(ref).size_gb, change.get("TargetSize", 0)) < size_gb:
+        change = self._last_modification(ref)
+        if max(self._require_disk(ref).size_gb, change.get("TargetSize", 0)) < size_gb:
             self.api.call(ref.region, "ModifyVolume", VolumeId=ref.id, Size=size_gb)
         elif change.get("ModificationState") != "modifying":
             return
 
         def grown() -> bool:
-            change = self._modification(ref)
+            change = self._last_modification(ref)
             if change.get("ModificationState") == "failed":
                 raise CloudError(f"AWS could not grow {ref.id}: {change.get('StatusMessage', 'it failed')}")
             return change.get("TargetSize", 0) >= size_gb and change["ModificationState"] != "modifying"
 
-        self.api.wait(f"{ref.id} to grow to {size_gb} GB", grown)
+        self.api.wait_for(f"{ref.id} to grow to {size_gb} GB", grown)
 
     def retag_disk(self, ref: Ref, tags: Mapping[str, str], remove: Sequence[str]) -> None:
         change_tags(self.api, ref.region, [ref.id], tags, remove)
@@ -85,8 +87,11 @@ class AwsStorage:
                 raise
 
     def attach(self, disk: Ref, machine: Ref, read_only: bool) -> Attachment:
-        """EBS has no read-only attachment: the host mounts it so."""
-        found = self._existing(disk)
+        """Starts attaching the disk for writing.
+
+        EBS has no read-only attachment, so only the host's mount can be read-only.
+        """
+        found = self._require_disk(disk)
         if existing := _attachment_to(found, machine):
             if existing.state == "detaching":
                 raise InUse(f"AWS: {disk.id} is still detaching from {machine.id}")
@@ -99,7 +104,7 @@ class AwsStorage:
                     disk.region, "AttachVolume", VolumeId=disk.id, InstanceId=machine.id, Device=name
                 )
             except CloudError as error:
-                # Another attachment has taken the name since we looked.
+                # Another attachment has taken the name since we listed them.
                 if code_of(error) == "InvalidParameterValue" and "unixDevice" in str(error):
                     continue
                 raise
@@ -111,8 +116,12 @@ class AwsStorage:
         attachment = _attachment_to(found, machine) if found else None
         if not attachment or (attachment.state == "detaching" and not force):
             return
-        apart = ["InvalidVolume.NotFound", "InvalidInstanceID.NotFound", "InvalidAttachment.NotFound"]
-        with ignoring(*apart, *([] if attachment.state == "attaching" else ["IncorrectState"])):
+        already_detached = [
+            "InvalidVolume.NotFound",
+            "InvalidInstanceID.NotFound",
+            "InvalidAttachment.NotFound",
+        ]
+        with ignoring(*already_detached, *([] if attachment.state == "attaching" else ["IncorrectState"])):
             self.api.call(
                 disk.region,
                 "DetachVolume",
@@ -122,16 +131,17 @@ class AwsStorage:
                 Force=force,
             )
 
-    def _volumes(self, region: str, *filters: Json, gone_too: bool = False) -> list[Json]:
+    def _describe_volumes(self, region: str, *filters: Json, include_deleted: bool = False) -> list[Json]:
         found = self.api.items(region, "DescribeVolumes", "Volumes", Filters=filters, MaxResults=500)
-        return [volume for volume in found if gone_too or volume["State"] not in _GONE]
+        return [volume for volume in found if include_deleted or volume["State"] not in _GONE]
 
-    def _existing(self, ref: Ref) -> Disk:
+    def _require_disk(self, ref: Ref) -> Disk:
         if not (disk := self.find_disk(ref.region, ref.id)):
             raise CloudError(f"AWS {ref.region} has no volume {ref.id}")
         return disk
 
     def _create_volume(self, request: DiskRequest) -> str:
+        """Creates the EBS volume, and returns its id."""
         kind = request.type or ("io2" if request.multi_attach else "gp3")
         tags = {
             "Name": request.name,
@@ -163,33 +173,34 @@ class AwsStorage:
             f"Volume {request.name} was made {MAX_RECREATIONS} times of late. Give it a new name."
         )
 
-    def _modification(self, ref: Ref) -> Json:
-        """The latest change of size that hasn't been given up, or the failure that came last."""
+    def _last_modification(self, ref: Ref) -> Json:
+        """Returns the disk's latest modification, or {} if it has none. A failed one has `TargetSize` 0."""
         with ignoring("InvalidVolumeModification.NotFound", "InvalidVolume.NotFound"):
             changes = self.api.items(
                 ref.region, "DescribeVolumesModifications", "VolumesModifications", VolumeIds=[ref.id]
             )
-            for change in sorted(changes, key=lambda each: each["StartTime"])[-1:]:
+            for change in sorted(changes, key=lambda entry: entry["StartTime"])[-1:]:
                 return {**change, "TargetSize": 0} if change["ModificationState"] == "failed" else change
         return {}
 
     def _free_device_names(self, machine: Ref) -> list[str]:
+        """Returns the device names that the machine doesn't use. Raises if it is pending or has ended."""
         found = instances.describe_ids(self.api, machine.region, [machine.id])
         if found and instances.has_ended(found[0]):
             raise CloudError(f"AWS: {machine.id} has ended, so nothing can be attached to it")
         if not found or found[0]["State"]["Name"] == "pending":
             raise InUse(f"AWS: {machine.id} is not running yet")
-        taken = {_letters(disk["DeviceName"]) for disk in found[0].get("BlockDeviceMappings", ())}
-        return [name for name in _DEVICE_NAMES if _letters(name) not in taken]
+        taken = {_device_letters(disk["DeviceName"]) for disk in found[0].get("BlockDeviceMappings", ())}
+        return [name for name in _DEVICE_NAMES if _device_letters(name) not in taken]
 
 
-def _letters(device_name: str) -> str:
-    """/dev/sdf and /dev/xvdf are one place."""
+def _device_letters(device_name: str) -> str:
+    """Returns the letters that end a device name, since /dev/sdf and /dev/xvdf are one device."""
     return device_name.removeprefix("/dev/").removeprefix("sd").removeprefix("xvd")
 
 
 def _attachment_to(disk: Disk, machine: Ref) -> Attachment | None:
-    return next((each for each in disk.attachments if each.machine.id == machine.id), None)
+    return next((entry for entry in disk.attachments if entry.machine.id == machine.id), None)
 
 
 def _device(volume_id: str) -> Device:
@@ -197,7 +208,7 @@ def _device(volume_id: str) -> Device:
     return Device(serial, (f"/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{serial}",))
 
 
-def _disk(region: str, volume: Json) -> Disk:
+def _to_disk(region: str, volume: Json) -> Disk:
     tags, zone = tags_of(volume), volume["AvailabilityZone"]
     # Ours start blank. A restored snapshot or a clone can carry our tags, and is the user's.
     copied = volume.get("SnapshotId") or volume.get("SourceVolumeId")
@@ -213,12 +224,12 @@ def _disk(region: str, volume: Json) -> Disk:
         retained=tags.get(RETAIN_TAG) == "true",
         attachments=tuple(
             Attachment(
-                Ref("aws", region, zone, each.get("InstanceId", "")),
-                each.get("Device", ""),
-                _ATTACHMENT_STATES[each["State"]],
+                Ref("aws", region, zone, entry.get("InstanceId", "")),
+                entry.get("Device", ""),
+                _ATTACHMENT_STATES[entry["State"]],
                 _device(volume["VolumeId"]),
             )
-            for each in volume.get("Attachments", ())
-            if each["State"] in _ATTACHMENT_STATES
+            for entry in volume.get("Attachments", ())
+            if entry["State"] in _ATTACHMENT_STATES
         ),
     )

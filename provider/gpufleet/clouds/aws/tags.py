@@ -1,4 +1,4 @@
-"""The tags by which we know our things again. They are a stored format."""
+"""The tags by which we find our resources again. They are a stored format."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -20,15 +20,17 @@ MAX_TAGS = 50
 MAX_VALUE_LENGTH = 256
 
 
-def tags_of(thing: Json) -> dict[str, str]:
-    return {tag["Key"]: tag.get("Value", "") for tag in thing.get("Tags", ())}
+def tags_of(resource: Json) -> dict[str, str]:
+    return {tag["Key"]: tag.get("Value", "") for tag in resource.get("Tags", ())}
 
 
 def owned_by(owner: str | None) -> Json:
+    """Returns the filter for the owner's resources, or for any owner's."""
     return where(f"tag:{OWNER_TAG}", owner) if owner else where("tag-key", OWNER_TAG)
 
 
 def tag_specifications(tags: Mapping[str, str], *resource_types: str) -> list[Json]:
+    """Returns a creating call's `TagSpecifications`. Raises if there are more tags than AWS allows."""
     if len(tags) > MAX_TAGS:
         ours = sum(key.startswith("gpufleet-") for key in tags)
         raise CloudError(
@@ -41,31 +43,38 @@ def tag_specifications(tags: Mapping[str, str], *resource_types: str) -> list[Js
 def change_tags(
     api: Api, region: str, ids: Sequence[str], tags: Mapping[str, str], remove: Sequence[str]
 ) -> None:
+    """Sets `tags` and deletes the keys in `remove`, leaving the resources' other tags alone."""
     dropped = [{"Key": key} for key in remove if key not in tags]
-    for some in chunks(ids, 1000):
+    for chunk in chunks(ids, 1000):
         # With no tags named, DeleteTags would delete them all.
         if dropped:
-            api.call(region, "DeleteTags", Resources=some, Tags=dropped)
+            api.call(region, "DeleteTags", Resources=chunk, Tags=dropped)
         if tags:
-            api.call(region, "CreateTags", Resources=some, Tags=_pairs(tags))
+            api.call(region, "CreateTags", Resources=chunk, Tags=_pairs(tags))
 
 
 def slot_tags(slots: Sequence[int]) -> dict[str, str]:
-    """A batch shares its tags, so they list its slots in launch order: `0-3+7`."""
-    runs = []
+    """Returns the tags that list a batch's slots in launch order, as in `0-3+7`.
+
+    The machines of a batch share their tags, so none can have a tag for its own slot.
+    """
+    ranges = []
     for _, pairs in itertools.groupby(enumerate(slots), lambda pair: pair[1] - pair[0]):
         first, *rest = (slot for _, slot in pairs)
-        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
-    text = "+".join(runs)
+        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
+    text = "+".join(ranges)
     starts = range(0, len(text), MAX_VALUE_LENGTH)
     return {_slots_key(n): text[start : start + MAX_VALUE_LENGTH] for n, start in enumerate(starts)}
 
 
 def slot_at(tags: Mapping[str, str], launch_index: int) -> int:
-    """-1 where someone has edited the tags: the machine must still be listed, so that it can be ended."""
+    """Returns the slot of the batch's machine at this index, or -1 if someone has edited the tags.
+
+    Such a machine must still be listed, so that it can be terminated.
+    """
     keys = itertools.takewhile(tags.__contains__, map(_slots_key, itertools.count()))
-    for run in "".join(tags[key] for key in keys).split("+"):
-        first, _, last = run.partition("-")
+    for slot_range in "".join(tags[key] for key in keys).split("+"):
+        first, _, last = slot_range.partition("-")
         if not (first.isdecimal() and (last or first).isdecimal()):
             break
         length = int(last or first) - int(first) + 1

@@ -1,16 +1,20 @@
-"""Azure, through Azure Resource Manager."""
+"""The adapter for Azure, over Azure Resource Manager."""
 
-from gpufleet.clouds.azure.api import Arm
-from gpufleet.clouds.azure.aux_resources import AuxResources
-from gpufleet.clouds.azure.launch import Launches
-from gpufleet.clouds.azure.storage import Disks
+from gpufleet.clouds.azure.api import Api
+from gpufleet.clouds.azure.compute import AzureCompute
+from gpufleet.clouds.azure.market import AzureMarket
+from gpufleet.clouds.azure.storage import AzureStorage
 from gpufleet.clouds.protocol import Cloud
 from gpufleet.model.cloud import Account
 
 
-class Azure(Launches, AuxResources, Disks):
-    """The parts of the protocol, around one connection."""
+class AzureCloud(AzureMarket, AzureCompute, AzureStorage):
+    """The `Cloud` protocol for one account. Its three parts share one `Api`."""
+
+    def __init__(self, api: Api) -> None:
+        self.api = api
 
 
 def connect(account: Account) -> Cloud:
-    return Azure(Arm(account))
+    """Returns the account's adapter, without making a call."""
+    return AzureCloud(Api(account))

@@ -1,4 +1,4 @@
-"""The connection to Azure Resource Manager.
+"""Every call to Azure Resource Manager, with clients, paging, operations and errors handled once.
 
 Resources are plain dicts in their wire form. Compute has its own SDK client. The few network calls go through
 the generic resource client, since importing azure-mgmt-network costs more than all the rest together.
@@ -8,51 +8,53 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
-from gpufleet.clouds.azure.errors import LOG_IN, Missing, translated
+from gpufleet.clock import MONOTONIC_CLOCK, Clock, poll_pause, polls
+from gpufleet.clouds.azure.errors import LOG_IN, NotFound, translate_errors
 from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown
 from gpufleet.model.cloud import Account
 
 Json = dict[str, Any]
-T = TypeVar("T")
-R = TypeVar("R")
 
 COMPUTE_API = "2026-04-01"
 NETWORK_API = "2026-05-01"
 ENDPOINT_VARIABLE = "AZURE_RESOURCE_MANAGER_URL"
-PARALLEL_CALLS = 32
+MAX_THREADS = 32
 OPERATION_SECONDS = 20 * 60  # the largest sizes take over ten minutes to be made
 POLL_SECONDS = 1  # where Azure sends no Retry-After
 
 
-class Arm:
+class Api:
+    """The connection to one Azure subscription. It is thread-safe, and logs in on first use.
+
+    Each call takes an `action` such as "list VMs", which its error message names.
+    """
+
     def __init__(
-        self,
-        account: Account,
-        clock: Callable[[], float] = time.monotonic,
-        sleep: Callable[[float], None] = time.sleep,
-        patience: float = OPERATION_SECONDS,
+        self, account: Account, clock: Clock = MONOTONIC_CLOCK, timeout: float = OPERATION_SECONDS
     ) -> None:
-        self.account = account
+        self.account, self.clock = account, clock
         self.subscription_id = subscription_id(account)
         self.scope = f"/subscriptions/{self.subscription_id}"
-        self._clock, self._sleep, self._patience = clock, sleep, patience
+        self.sizes_by_region: dict[str, dict[str, Any]] = {}  # the market's last listing, for launches
+        self._timeout = timeout
         self._lock = threading.Lock()
         self._settings: Json = {}
         self._clients: dict[type, Any] = {}
 
     @property
     def compute(self) -> Any:
+        """Returns the SDK's client for Compute."""
         from azure.mgmt.compute import ComputeManagementClient
 
         return self._client(ComputeManagementClient)
 
     @property
     def generic(self) -> Any:
+        """Returns the SDK's client for resources of any kind."""
         from azure.mgmt.resource.resources import ResourceManagementClient
 
         return self._client(ResourceManagementClient)
@@ -64,68 +66,54 @@ class Arm:
                 self._clients[kind] = kind(subscription_id=self.subscription_id, **self._settings)
             return self._clients[kind]
 
-    def get(self, path: str, api: str, doing: str, **query: str) -> Json | None:
-        with suppress(Missing):
-            return self._read(path, {"api-version": api, **query}, doing)
+    def get(self, path: str, api_version: str, action: str, **query: str) -> Json | None:
+        """Returns the resource at `path`, or None if it doesn't exist."""
+        with suppress(NotFound):
+            return self._read(path, {"api-version": api_version, **query}, action)
         return None
 
-    def listing(self, path: str, api: str, doing: str, **query: str) -> list[Json]:
-        """Every page. The SDK's own pagers spend far longer building models than reading the reply."""
-        page = self.get(path, api, doing, **query) or {}
+    def items(self, path: str, api_version: str, action: str, **query: str) -> list[Json]:
+        """Returns the items of every page.
+
+        The SDK's own pagers spend far longer building models than reading the reply.
+        """
+        page = self.get(path, api_version, action, **query) or {}
         found = list(page.get("value", []))
         while page.get("nextLink"):
-            page = self._read(page["nextLink"], {}, doing)
+            page = self._read(page["nextLink"], {}, action)
             found += page.get("value", [])
         return found
 
-    def _read(self, url: str, query: dict[str, str], doing: str) -> Json:
+    def _read(self, url: str, query: dict[str, str], action: str) -> Json:
         from azure.core.exceptions import HttpResponseError
         from azure.core.rest import HttpRequest
         from azure.mgmt.core.exceptions import ARMErrorFormat
 
-        with translated(doing):
+        with translate_errors(action):
             response = self.generic.send_request(HttpRequest("GET", url, params=query))
             if response.status_code != 200:
                 raise HttpResponseError(response=response, error_format=ARMErrorFormat)
             return dict(response.json())
 
-    def finish(self, doing: str, begin: Callable[..., Any], *args: Any, **options: Any) -> None:
-        """Start a long-running operation and wait for its end."""
-        with translated(doing):
+    def run_operation(self, action: str, begin: Callable[..., Any], *args: Any, **options: Any) -> None:
+        """Starts a long-running operation, and waits for its end."""
+        with translate_errors(action):
             poller = begin(*args, **options)
-            poller.wait(self._patience)  # which returns in silence when the time is up
+            poller.wait(self._timeout)  # which returns in silence when the time is up
         if not poller.done():
-            raise self._too_slow(doing)
+            raise self._timed_out(action)
 
-    def rounds(self, doing: str) -> Iterator[None]:
-        """Paces a polling loop, and ends it with OutcomeUnknown. Long waits poll less often."""
-        start = self._clock()
-        while True:
-            yield
-            waited = self._clock() - start
-            if waited > self._patience:
-                raise self._too_slow(doing)
-            self._sleep(min(max(waited / 5, 0.2), 10))
+    def polls(self, action: str) -> Iterator[None]:
+        """Yields once for each poll, and raises OutcomeUnknown once the time for an operation is spent."""
+        yield from polls(self.clock, self._timeout, lambda waited, _: poll_pause(waited, shortest=0.2))
+        raise self._timed_out(action)
 
-    def _too_slow(self, doing: str) -> OutcomeUnknown:
-        return OutcomeUnknown(f"Azure took over {self._patience:g} s to {doing}, and may still do it.")
-
-
-class Part:
-    """One part of the adapter."""
-
-    def __init__(self, arm: Arm) -> None:
-        self.arm = arm
-
-
-def each(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Calls side by side. All of them are made before the first error is raised."""
-    with ThreadPoolExecutor(PARALLEL_CALLS) as pool:
-        futures = [pool.submit(call, item) for item in items]
-    return [future.result() for future in futures]
+    def _timed_out(self, action: str) -> OutcomeUnknown:
+        return OutcomeUnknown(f"Azure took over {self._timeout:g} s to {action}, and may still do it.")
 
 
 def subscription_id(account: Account) -> str:
+    """Returns the subscription's id, from the config or the environment. Raises if it isn't one."""
     given = account.options.get("subscription_id") or os.environ.get("AZURE_SUBSCRIPTION_ID", "")
     try:
         return str(uuid.UUID(given.strip()))
@@ -137,6 +125,7 @@ def subscription_id(account: Account) -> str:
 
 
 def _client_settings() -> Json:
+    """Returns the settings that all clients share: the credential, the transport and the endpoint."""
     import requests
     from azure.core.pipeline.transport import RequestsTransport
     from azure.identity import DefaultAzureCredential
@@ -146,9 +135,9 @@ def _client_settings() -> Json:
     except ValueError as error:
         raise AccessDenied(f"Azure's credentials are not valid: {error} {LOG_IN}") from error
     session = requests.Session()
-    session.mount("https://", requests.adapters.HTTPAdapter(pool_maxsize=2 * PARALLEL_CALLS))
+    session.mount("https://", requests.adapters.HTTPAdapter(pool_maxsize=2 * MAX_THREADS))
     settings = {
-        "credential": _SharedLogin(credential),
+        "credential": _SharedCredential(credential),
         "transport": RequestsTransport(
             session=session, session_owner=False, connection_timeout=20, read_timeout=120
         ),
@@ -162,8 +151,11 @@ def _client_settings() -> Json:
     return settings
 
 
-class _SharedLogin:
-    """One token for all clients and threads. Otherwise each of them would start an `az` process."""
+class _SharedCredential:
+    """A credential with one token for all clients and threads.
+
+    Otherwise each of them would start an `az` process.
+    """
 
     def __init__(self, credential: Any) -> None:
         self._credential = credential

@@ -1,12 +1,12 @@
-"""What launches make on the side, found by tag across the subscription."""
+"""Finds the auxiliary resources of launches, by tag across the subscription, and deletes them."""
 
 from contextlib import suppress
 
 from gpufleet.clouds.azure import names
-from gpufleet.clouds.azure.api import COMPUTE_API, NETWORK_API, Json, Part
-from gpufleet.clouds.azure.errors import Missing
+from gpufleet.clouds.azure.api import COMPUTE_API, NETWORK_API, Api, Json
+from gpufleet.clouds.azure.errors import NotFound
 from gpufleet.clouds.azure.instances import list_vms
-from gpufleet.clouds.azure.names import canonical, group_and_name, linked, tags_of
+from gpufleet.clouds.azure.names import canonical, group_and_name, linked_id, tags_of
 from gpufleet.clouds.azure.placement import delete_scale_set, scale_sets_in_use
 from gpufleet.clouds.azure.resource_groups import own_group_name
 from gpufleet.clouds.azure.storage import delete_disk, list_disks
@@ -16,97 +16,122 @@ from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, VOLUME_TAG, AuxResource
 RESOURCES_API = "2025-04-01"
 
 
-class AuxResources(Part):
-    def aux_resources(self, region: str, owner: str | None) -> list[AuxResource]:
-        def ours(kind: str, api: str = NETWORK_API) -> list[Json]:
-            listed = self.arm.listing(f"{self.arm.scope}/{kind}", api, f"list {kind.rsplit('/', 1)[-1]}")
-            return names.owned(listed, region, owner)
+def find_all(api: Api, region: str, owner: str | None) -> list[AuxResource]:
+    """Returns the owner's auxiliary resources, or any owner's, in an order in which they can be deleted."""
 
-        vms = list_vms(self.arm, self.arm.scope)
-        # A VM that is being made has not yet taken up all its parts, which carry its token and slot.
-        launching = {_launch_of(vm) for vm in vms if names.TOKEN_TAG in tags_of(vm)}
-        homes = {names.group_id(vm["id"]) for vm in names.owned(vms, region, None)}
-        nics = ours(names.INTERFACES)
-        disks = names.owned(list_disks(self.arm, self.arm.scope), region, owner)
-        fabrics = scale_sets_in_use(vms)
-        found = [
-            *(_leftover(n, "interface", _attached(n) or _launch_of(n) in launching) for n in nics),
-            *(_leftover(a, "address", _launch_of(a) in launching) for a in ours(names.ADDRESSES)),
-            *(
-                _leftover(d, "os-disk", bool(d.get("managedBy")) or _launch_of(d) in launching)
-                for d in disks
-                if _is_os_disk(d)
-            ),
-            *(
-                _leftover(s, "scale-set", canonical(s["id"]) in fabrics)
-                for s in ours(names.SCALE_SETS, COMPUTE_API)
-            ),
-            *(_leftover(g, "security-group", _guards(g, vms)) for g in ours(names.SECURITY_GROUPS)),
+    def list_ours(kind: str, api_version: str = NETWORK_API) -> list[Json]:
+        listed = api.items(f"{api.scope}/{kind}", api_version, f"list {kind.rsplit('/', 1)[-1]}")
+        return names.owned_by(listed, region, owner)
+
+    vms = list_vms(api, api.scope)
+    # A VM that is being made may not own its interface, address and disk yet. They have its token and slot.
+    launching = {_launch_key(vm) for vm in vms if names.TOKEN_TAG in tags_of(vm)}
+    groups_with_vms = {names.group_id(vm["id"]) for vm in names.owned_by(vms, region, None)}
+    nics = list_ours(names.INTERFACES)
+    disks = names.owned_by(list_disks(api, api.scope), region, owner)
+    used_scale_sets = scale_sets_in_use(vms)
+    found = [
+        *(_to_aux_resource(n, "interface", _is_attached(n) or _launch_key(n) in launching) for n in nics),
+        *(_to_aux_resource(a, "address", _launch_key(a) in launching) for a in list_ours(names.ADDRESSES)),
+        *(
+            _to_aux_resource(d, "os-disk", bool(d.get("managedBy")) or _launch_key(d) in launching)
+            for d in disks
+            if _is_os_disk(d)
+        ),
+        *(
+            _to_aux_resource(s, "scale-set", canonical(s["id"]) in used_scale_sets)
+            for s in list_ours(names.SCALE_SETS, COMPUTE_API)
+        ),
+        *(
+            _to_aux_resource(g, "security-group", _protects_any(g, vms))
+            for g in list_ours(names.SECURITY_GROUPS)
+        ),
+    ]
+    return found + _resource_groups(api, region, owner, groups_with_vms)
+
+
+def _resource_groups(
+    api: Api, region: str, owner: str | None, groups_with_vms: set[str]
+) -> list[AuxResource]:
+    """Returns our resource groups, but for those that hold a volume or something of the user's."""
+    listed = api.items(f"{api.scope}/resourcegroups", RESOURCES_API, "list resource groups")
+    found = []
+    for group in filter(_is_own_group, names.owned_by(listed, region, owner)):
+        # The index can still show a volume that was deleted a moment ago.
+        contents = [
+            resource
+            for resource in _list_contents(api, group["id"])
+            if not names.is_id(resource["id"], names.DISKS)
         ]
-        return found + self._resource_groups(region, owner, homes)
-
-    def _resource_groups(self, region: str, owner: str | None, homes: set[str]) -> list[AuxResource]:
-        """Not those that hold a volume or something of the user's: they must stay."""
-        listed = self.arm.listing(f"{self.arm.scope}/resourcegroups", RESOURCES_API, "list resource groups")
-        found = []
-        for group in filter(_is_own_group, names.owned(listed, region, owner)):
-            # The index can still show a volume that was deleted a moment ago.
-            contents = [t for t in self._index(group["id"]) if not names.is_id(t["id"], names.DISKS)]
-            contents += list_disks(self.arm, group["id"])
-            if all(_is_disposable(thing, group["tags"][OWNER_TAG]) for thing in contents):
-                placed = any(names.is_id(thing["id"], names.PLACEMENT_GROUPS) for thing in contents)
-                found.append(_leftover(group, "resource-group", placed or canonical(group["id"]) in homes))
-        return found
-
-    def _index(self, group_id: str) -> list[Json]:
-        """All that a group holds, by a listing that lags behind those of each kind."""
-        return self.arm.listing(f"{group_id}/resources", RESOURCES_API, f"list {group_id}")
-
-    def delete_aux_resource(self, aux_resource: AuxResource) -> None:
-        resource_id = aux_resource.ref.id
-        if aux_resource.kind == "resource-group":
-            self._delete_resource_group(resource_id)
-        elif aux_resource.kind == "scale-set":
-            delete_scale_set(self.arm, resource_id)
-        elif aux_resource.kind == "os-disk":
-            delete_disk(self.arm, resource_id)
-        else:
-            with suppress(Missing):
-                delete = self.arm.generic.resources.begin_delete_by_id
-                self.arm.finish(
-                    f"delete {resource_id}", delete, resource_id.lstrip("/"), api_version=NETWORK_API
+        contents += list_disks(api, group["id"])
+        if all(_is_disposable(resource, group["tags"][OWNER_TAG]) for resource in contents):
+            has_placement_group = any(
+                names.is_id(resource["id"], names.PLACEMENT_GROUPS) for resource in contents
+            )
+            found.append(
+                _to_aux_resource(
+                    group, "resource-group", has_placement_group or canonical(group["id"]) in groups_with_vms
                 )
+            )
+    return found
 
-    def _delete_resource_group(self, group_id: str) -> None:
-        name = group_and_name(group_id)[0]
-        contents = [*self._index(group_id), *list_disks(self.arm, group_id), *list_vms(self.arm, group_id)]
-        if contents:
-            raise InUse(f"Azure's resource group {name} still holds {contents[0]['name']}.")
-        # Waited for, so that a later launch doesn't find it half gone.
-        with suppress(Missing):
-            self.arm.finish(
-                f"delete the resource group {name}", self.arm.generic.resource_groups.begin_delete, name
+
+def _list_contents(api: Api, group_id: str) -> list[Json]:
+    """Returns all that a resource group holds, by a listing that lags behind those of each kind."""
+    return api.items(f"{group_id}/resources", RESOURCES_API, f"list {group_id}")
+
+
+def delete(api: Api, aux_resource: AuxResource) -> None:
+    """Deletes the resource, and waits until it is gone."""
+    resource_id = aux_resource.ref.id
+    if aux_resource.kind == "resource-group":
+        _delete_resource_group(api, resource_id)
+    elif aux_resource.kind == "scale-set":
+        delete_scale_set(api, resource_id)
+    elif aux_resource.kind == "os-disk":
+        delete_disk(api, resource_id)
+    else:
+        with suppress(NotFound):
+            begin = api.generic.resources.begin_delete_by_id
+            api.run_operation(
+                f"delete {resource_id}", begin, resource_id.lstrip("/"), api_version=NETWORK_API
             )
 
 
-def _leftover(resource: Json, kind: str, in_use: bool) -> AuxResource:
+def _delete_resource_group(api: Api, group_id: str) -> None:
+    """Deletes an empty resource group. Raises InUse if it holds anything."""
+    name = group_and_name(group_id)[0]
+    contents = [*_list_contents(api, group_id), *list_disks(api, group_id), *list_vms(api, group_id)]
+    if contents:
+        raise InUse(f"Azure's resource group {name} still holds {contents[0]['name']}.")
+    # Waited for, so that a later launch doesn't find it half gone.
+    with suppress(NotFound):
+        api.run_operation(f"delete the resource group {name}", api.generic.resource_groups.begin_delete, name)
+
+
+def _to_aux_resource(resource: Json, kind: str, in_use: bool) -> AuxResource:
     return AuxResource(names.ref_of(resource), resource["tags"][OWNER_TAG], kind, in_use)
 
 
-def _launch_of(resource: Json) -> tuple[str | None, ...]:
+def _launch_key(resource: Json) -> tuple[str | None, ...]:
+    """Returns the owner, token and slot, which a VM shares with its interface, address and OS disk."""
     return tuple(tags_of(resource).get(key) for key in (OWNER_TAG, names.TOKEN_TAG, names.SLOT_TAG))
 
 
-def _attached(nic: Json) -> bool:
-    return bool(linked(nic["properties"], "virtualMachine"))
+def _is_attached(nic: Json) -> bool:
+    return bool(linked_id(nic["properties"], "virtualMachine"))
 
 
-def _guards(security_group: Json, vms: list[Json]) -> bool:
-    return bool(names.owned(vms, security_group["location"].lower(), security_group["tags"][OWNER_TAG]))
+def _protects_any(security_group: Json, vms: list[Json]) -> bool:
+    """Returns whether the security group's owner has any of these VMs in its region."""
+    return bool(names.owned_by(vms, security_group["location"].lower(), security_group["tags"][OWNER_TAG]))
 
 
 def _is_os_disk(disk: Json) -> bool:
-    """By name as well as by the tags that it has from its VM, which a user's copy of it would also have."""
+    """Returns whether the disk is the OS disk of a VM of ours.
+
+    The name is checked as well as the tags that it has from its VM, which a user's copy would also have.
+    """
     tags = tags_of(disk)
     if VOLUME_TAG in tags or names.SLOT_TAG not in tags:
         return False
@@ -123,7 +148,8 @@ def _is_own_group(group: Json) -> bool:
     )
 
 
-def _is_disposable(thing: Json, owner: str) -> bool:
-    if tags_of(thing).get(OWNER_TAG) != owner:
+def _is_disposable(resource: Json, owner: str) -> bool:
+    """Returns whether a sweep of this owner deletes the resource."""
+    if tags_of(resource).get(OWNER_TAG) != owner:
         return False
-    return _is_os_disk(thing) if names.is_id(thing["id"], names.DISKS) else True
+    return _is_os_disk(resource) if names.is_id(resource["id"], names.DISKS) else True

@@ -1,4 +1,4 @@
-"""Azure's errors, translated to the caller's next move."""
+"""Translates Azure's errors into ours."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,15 +19,15 @@ from gpufleet.clouds.errors import (
 LOG_IN = "Run `az login`, or set AZURE_TENANT_ID, AZURE_CLIENT_ID and AZURE_CLIENT_SECRET."
 
 
-class Missing(CloudError):
-    """What the call named doesn't exist."""
+class NotFound(CloudError):
+    """Something that the call names doesn't exist."""
 
 
 class SubnetFull(NoCapacity):
-    """Another subnet may have room."""
+    """The subnet has no free address. Another subnet may have room."""
 
 
-class Exists(CloudError):
+class AlreadyExists(CloudError):
     """A create-only call found its resource there already."""
 
 
@@ -67,9 +67,14 @@ _CODES: dict[type[CloudError], set[str]] = {
     },
     OutcomeUnknown: {"InternalExecutionError", "InternalOperationError", "InternalServerError"},
     # Not every 404: a missing image is one too, and must not pass for a machine that is gone.
-    Missing: {"NotFound", "ParentResourceNotFound", "ResourceGroupNotFound", "ResourceNotFound"},
+    NotFound: {"NotFound", "ParentResourceNotFound", "ResourceGroupNotFound", "ResourceNotFound"},
 }
-_STATUSES: dict[int, type[CloudError]] = {401: AccessDenied, 408: OutcomeUnknown, 412: Exists, 429: Throttled}
+_STATUSES: dict[int, type[CloudError]] = {
+    401: AccessDenied,
+    408: OutcomeUnknown,
+    412: AlreadyExists,
+    429: Throttled,
+}
 # OperationNotAllowed has many meanings, which only its message tells apart.
 _NOT_ALLOWED: dict[str, type[CloudError]] = {
     "quota": NoQuota,
@@ -82,14 +87,14 @@ _NOT_ALLOWED: dict[str, type[CloudError]] = {
 }
 
 
-def classify(causes: list[tuple[str, str]], doing: str, status: int = 0) -> CloudError:
-    """The error for Azure's codes and messages, outermost first."""
+def classify(causes: list[tuple[str, str]], action: str, status: int = 0) -> CloudError:
+    """Returns our error for Azure's codes and messages, which are given outermost first."""
     kind = _kind(causes, status)
-    said = " ".join(f"{code}: {message}" for code, message in causes) or f"HTTP status {status}."
+    details = " ".join(f"{code}: {message}" for code, message in causes) or f"HTTP status {status}."
     advice = ""
     if kind is AccessDenied:
         advice = f" Check backends.azure.subscription_id and the role in docs/azure.md. To log in: {LOG_IN}"
-    return kind(f"Azure could not {doing}. {said}{advice}")
+    return kind(f"Azure could not {action}. {details}{advice}")
 
 
 def _kind(causes: list[tuple[str, str]], status: int) -> type[CloudError]:
@@ -110,7 +115,8 @@ def _causes(error: Any) -> list[tuple[str, str]]:
 
 
 @contextmanager
-def translated(doing: str) -> Iterator[None]:
+def translate_errors(action: str) -> Iterator[None]:
+    """Raises the SDK's errors as CloudErrors that name `action`."""
     try:
         yield
     except ClientAuthenticationError as error:
@@ -118,7 +124,7 @@ def translated(doing: str) -> Iterator[None]:
         raise AccessDenied(f"Azure did not accept your credentials. {LOG_IN} It said: {cause}") from error
     except HttpResponseError as error:
         if error.status_code is None or (error.status_code < 400 and error.error is None):
-            raise OutcomeUnknown(f"Azure's reply was cut short, when asked to {doing}: {error}") from error
-        raise classify(_causes(error.error), doing, error.status_code) from error
+            raise OutcomeUnknown(f"Azure's reply was cut short, when asked to {action}: {error}") from error
+        raise classify(_causes(error.error), action, error.status_code) from error
     except AzureError as error:
-        raise OutcomeUnknown(f"Azure did not answer, when asked to {doing}: {error}") from error
+        raise OutcomeUnknown(f"Azure did not answer, when asked to {action}: {error}") from error

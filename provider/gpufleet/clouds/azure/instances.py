@@ -1,118 +1,131 @@
-"""VMs that exist: listing, tagging and deleting them."""
+"""Lists and terminates VMs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import Literal
 
 from gpufleet.clouds.azure import names
-from gpufleet.clouds.azure.api import COMPUTE_API, NETWORK_API, Arm, Json, Part, each
-from gpufleet.clouds.azure.errors import Missing, translated
-from gpufleet.clouds.azure.names import canonical, group_and_name, linked, ref_of, tags_of
-from gpufleet.clouds.azure.resource_groups import change_tags
+from gpufleet.clouds.azure.api import COMPUTE_API, NETWORK_API, Api, Json
+from gpufleet.clouds.azure.errors import NotFound, translate_errors
+from gpufleet.clouds.azure.names import (
+    canonical,
+    group_and_name,
+    linked_id,
+    provisioning_state,
+    ref_of,
+    tags_of,
+)
 from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG, Machine, Ref
 
 State = Literal["pending", "running", "stopped", "terminating"]
 Addresses = tuple[str | None, str | None]  # public and private
 
 
-class Machines(Part):
-    def machines(self, region: str, owner: str | None) -> list[Machine]:
-        vms = names.owned(list_vms(self.arm, self.arm.scope), region, owner)
-        return self.describe([vm for vm in vms if tags_of(vm).get(names.SLOT_TAG, "").isdecimal()])
-
-    def describe(self, vms: list[Json]) -> list[Machine]:
-        if not vms:
-            return []
-        # No listing has both tags and power states, so it takes two.
-        states = list_vms(self.arm, self.arm.scope, statusOnly="true")
-        views = {canonical(vm["id"]): vm["properties"].get("instanceView", {}) for vm in states}
-        addresses = self._addresses([vm["id"] for vm in vms])
-        ids = [canonical(vm["id"]) for vm in vms]
-        found = [
-            _machine(vm, views.get(vm_id) or self._view(vm_id), addresses.get(vm_id, (None, None)))
-            for vm, vm_id in zip(vms, ids, strict=True)
-        ]
-        return sorted(found, key=lambda machine: (machine.fleet, machine.slot))
-
-    def _view(self, vm_id: str) -> Json:
-        """For a VM that came or went between the two listings."""
-        vm = get_vm(self.arm, vm_id)
-        gone = {"statuses": [{"code": "ProvisioningState/deleting"}]}
-        return vm["properties"].get("instanceView", {}) if vm else gone
-
-    def _addresses(self, vm_ids: list[str]) -> dict[str, Addresses]:
-        found = {}
-        for group in {names.group_id(vm_id) for vm_id in vm_ids}:
-            listed = self.arm.listing(f"{group}/{names.ADDRESSES}", NETWORK_API, "list public addresses")
-            public = {canonical(address["id"]): address["properties"].get("ipAddress") for address in listed}
-            for nic in self.arm.listing(f"{group}/{names.INTERFACES}", NETWORK_API, "list interfaces"):
-                ip = nic["properties"]["ipConfigurations"][0]["properties"]
-                if nic["properties"].get("primary", True):
-                    pair = public.get(linked(ip, "publicIPAddress")), ip.get("privateIPAddress")
-                    found[linked(nic["properties"], "virtualMachine")] = pair
-        return found
-
-    def finish_boot(self, machines: Sequence[Machine]) -> list[Machine]:
-        """A VM has its addresses from the start, but a listing can show them late."""
-        wants_public = self.arm.account.public_ips
-        late = [m.ref.id for m in machines if not (m.public_ip if wants_public else m.private_ip)]
-        found = self._addresses(late)
-        return [
-            replace(m, public_ip=found[m.ref.id][0], private_ip=found[m.ref.id][1])
-            if m.ref.id in found
-            else m
-            for m in machines
-        ]
-
-    def impaired(self, refs: Sequence[Ref]) -> list[Ref]:
-        return [ref for ref, broken in zip(refs, each(self._unavailable, refs), strict=True) if broken]
-
-    def _unavailable(self, ref: Ref) -> bool:
-        path = f"{ref.id}/providers/Microsoft.ResourceHealth/availabilityStatuses/current"
-        health = self.arm.get(path, "2022-10-01", f"read the health of {ref.id}")
-        return health is not None and health["properties"].get("availabilityState") == "Unavailable"
-
-    def retag(self, refs: Sequence[Ref], tags: Mapping[str, str], remove: Sequence[str]) -> None:
-        each(lambda ref: change_tags(self.arm, ref.id, tags, remove), refs)
-
-    def terminate(self, refs: Sequence[Ref]) -> None:
-        each(self._terminate, refs)
-
-    def _terminate(self, ref: Ref) -> None:
-        vm = get_vm(self.arm, ref.id)
-        if vm is None or vm["properties"]["provisioningState"] == "Deleting":
-            return
-        disks = vm["properties"]["storageProfile"].get("dataDisks", [])
-        # Ours never say Delete, but a disk attached in the portal can.
-        if any(disk.get("deleteOption") == "Delete" for disk in disks):
-            spared = [{**disk, "deleteOption": "Detach"} for disk in disks]
-            change = {"properties": {"storageProfile": {"dataDisks": spared}}}
-            update = self.arm.compute.virtual_machines.begin_update
-            self.arm.finish(f"spare the disks of {ref.id}", update, *group_and_name(ref.id), change)
-        start_deleting(self.arm, ref.id, force=False)
+def machines(api: Api, region: str, owner: str | None) -> list[Machine]:
+    vms = names.owned_by(list_vms(api, api.scope), region, owner)
+    return to_machines(api, [vm for vm in vms if tags_of(vm).get(names.SLOT_TAG, "").isdecimal()])
 
 
-def list_vms(arm: Arm, scope: str, **query: str) -> list[Json]:
-    return arm.listing(f"{scope}/{names.VMS}", COMPUTE_API, "list VMs", **query)
+def to_machines(api: Api, vms: list[Json]) -> list[Machine]:
+    """Returns the VMs as Machines, reading their power states and addresses."""
+    if not vms:
+        return []
+    # No listing has both tags and power states, so it takes two.
+    states = list_vms(api, api.scope, statusOnly="true")
+    views = {canonical(vm["id"]): vm["properties"].get("instanceView", {}) for vm in states}
+    addresses = _addresses(api, [vm["id"] for vm in vms])
+    ids = [canonical(vm["id"]) for vm in vms]
+    found = [
+        _to_machine(vm, views.get(vm_id) or _instance_view(api, vm_id), addresses.get(vm_id, (None, None)))
+        for vm, vm_id in zip(vms, ids, strict=True)
+    ]
+    return sorted(found, key=lambda machine: (machine.fleet, machine.slot))
 
 
-def get_vm(arm: Arm, vm_id: str) -> Json | None:
-    return arm.get(vm_id, COMPUTE_API, f"read {vm_id}", **{"$expand": "instanceView"})
+def _instance_view(api: Api, vm_id: str) -> Json:
+    """Returns the instance view of a VM that came or went between the two listings."""
+    vm = get_vm(api, vm_id)
+    gone = {"statuses": [{"code": "ProvisioningState/deleting"}]}
+    return vm["properties"].get("instanceView", {}) if vm else gone
 
 
-def start_deleting(arm: Arm, vm_id: str, force: bool) -> None:
-    with suppress(Missing), translated(f"delete {vm_id}"):
-        arm.compute.virtual_machines.begin_delete(*group_and_name(vm_id), force_deletion=force, polling=False)
+def _addresses(api: Api, vm_ids: list[str]) -> dict[str, Addresses]:
+    """Returns the addresses of all VMs in the resource groups of these, by VM id."""
+    found = {}
+    for group in {names.group_id(vm_id) for vm_id in vm_ids}:
+        listed = api.items(f"{group}/{names.ADDRESSES}", NETWORK_API, "list public addresses")
+        public = {canonical(address["id"]): address["properties"].get("ipAddress") for address in listed}
+        for nic in api.items(f"{group}/{names.INTERFACES}", NETWORK_API, "list interfaces"):
+            ip = nic["properties"]["ipConfigurations"][0]["properties"]
+            if nic["properties"].get("primary", True):
+                pair = public.get(linked_id(ip, "publicIPAddress")), ip.get("privateIPAddress")
+                found[linked_id(nic["properties"], "virtualMachine")] = pair
+    return found
+
+
+def with_addresses(api: Api, machines: Sequence[Machine]) -> list[Machine]:
+    """Returns the machines with their missing addresses read again.
+
+    A VM has its addresses from the start, but a listing can show them late.
+    """
+    wants_public = api.account.public_ips
+    late = [
+        machine.ref.id
+        for machine in machines
+        if not (machine.public_ip if wants_public else machine.private_ip)
+    ]
+    found = _addresses(api, late)
+    return [
+        replace(machine, public_ip=found[machine.ref.id][0], private_ip=found[machine.ref.id][1])
+        if machine.ref.id in found
+        else machine
+        for machine in machines
+    ]
+
+
+def is_impaired(api: Api, ref: Ref) -> bool:
+    path = f"{ref.id}/providers/Microsoft.ResourceHealth/availabilityStatuses/current"
+    health = api.get(path, "2022-10-01", f"read the health of {ref.id}")
+    return health is not None and health["properties"].get("availabilityState") == "Unavailable"
+
+
+def terminate(api: Api, ref: Ref) -> None:
+    """Starts deleting the VM, and keeps its data disks."""
+    vm = get_vm(api, ref.id)
+    if vm is None or provisioning_state(vm) == "Deleting":
+        return
+    disks = vm["properties"]["storageProfile"].get("dataDisks", [])
+    # Ours never say Delete, but a disk attached in the portal can.
+    if any(disk.get("deleteOption") == "Delete" for disk in disks):
+        spared = [{**disk, "deleteOption": "Detach"} for disk in disks]
+        change = {"properties": {"storageProfile": {"dataDisks": spared}}}
+        update = api.compute.virtual_machines.begin_update
+        api.run_operation(f"spare the disks of {ref.id}", update, *group_and_name(ref.id), change)
+    start_deleting(api, ref.id, force=False)
+
+
+def list_vms(api: Api, scope: str, **query: str) -> list[Json]:
+    return api.items(f"{scope}/{names.VMS}", COMPUTE_API, "list VMs", **query)
+
+
+def get_vm(api: Api, vm_id: str) -> Json | None:
+    return api.get(vm_id, COMPUTE_API, f"read {vm_id}", **{"$expand": "instanceView"})
+
+
+def start_deleting(api: Api, vm_id: str, force: bool) -> None:
+    """Starts deleting the VM without waiting. It succeeds on one that is gone."""
+    with suppress(NotFound), translate_errors(f"delete {vm_id}"):
+        api.compute.virtual_machines.begin_delete(*group_and_name(vm_id), force_deletion=force, polling=False)
 
 
 def status_codes(view: Json) -> set[str]:
     return {status["code"] for status in view.get("statuses", [])}
 
 
-def failure(view: Json) -> tuple[str, str] | None:
-    """The code and message of the last operation, if it failed."""
+def last_failure(view: Json) -> tuple[str, str] | None:
+    """Returns the code and message of the VM's last operation, if it failed."""
     for status in view.get("statuses", []):
         if status["code"].startswith("ProvisioningState/failed"):
             return status["code"].split("/")[-1], status.get("message", "")
@@ -130,16 +143,16 @@ def _state(provisioning: str, codes: set[str]) -> State:
     return "stopped" if provisioning == "Failed" else "pending"
 
 
-def _machine(vm: Json, view: Json, addresses: Addresses) -> Machine:
+def _to_machine(vm: Json, view: Json, addresses: Addresses) -> Machine:
     properties, tags, ref = vm["properties"], vm["tags"], ref_of(vm)
     codes = status_codes(view)
     state = _state(properties["provisioningState"], codes)
     spot = properties.get("priority") == "Spot"
-    failed = failure(view)
+    failed = last_failure(view)
     deallocated = bool(codes & {"PowerState/deallocating", "PowerState/deallocated"})
     evicted = spot and deallocated and not failed and state == "stopped"
     reason = "evicted" if evicted else ": ".join(failed) if failed else "deallocated" if deallocated else ""
-    group = linked(properties, "proximityPlacementGroup")
+    group = linked_id(properties, "proximityPlacementGroup")
     return Machine(
         ref=ref,
         owner=tags[OWNER_TAG],

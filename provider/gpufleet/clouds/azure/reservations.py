@@ -1,4 +1,4 @@
-"""Capacity reservation groups. Each holds one reservation for a size and a zone."""
+"""Reads capacity reservation groups. Each holds one reservation for a size and a zone."""
 
 import re
 import time
@@ -7,59 +7,63 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Literal
 
-from gpufleet.clouds.azure.api import COMPUTE_API, Arm, Json
+from gpufleet.clouds.azure.api import COMPUTE_API, Api, Json
 from gpufleet.clouds.azure.names import RESERVATION_GROUPS, canonical, is_id, zone_of
 from gpufleet.clouds.errors import CloudError
 from gpufleet.model.offers import Reservation
 
 
 @dataclass(frozen=True)
-class Held:
+class ReservationUsage:
+    """A reservation, with its group and the VMs that use it."""
+
     reservation: Reservation
     group_id: str
     allocated: frozenset[str]  # the VMs that run against it, which Azure lets outnumber its slots
 
 
-def find(arm: Arm, written: str, regions: Sequence[str]) -> list[Held]:
-    """By a group's resource id, or by its name in this subscription."""
+def find(api: Api, reservation_id: str, regions: Sequence[str]) -> list[ReservationUsage]:
+    """Returns the reservations of a group, given its resource id or its name in this subscription."""
     found = []
-    doing = f"read the capacity reservation group {written}"
-    for group_id in _group_ids(arm, written, regions):
-        group = arm.get(group_id, COMPUTE_API, doing, **{"$expand": "instanceView"})
+    action = f"read the capacity reservation group {reservation_id}"
+    for group_id in _group_ids(api, reservation_id, regions):
+        group = api.get(group_id, COMPUTE_API, action, **{"$expand": "instanceView"})
         if group and group["location"].lower() in regions:
-            members = arm.listing(f"{group_id}/capacityReservations", COMPUTE_API, doing)
-            found += [_held(written, group, member) for member in members]
+            members = api.items(f"{group_id}/capacityReservations", COMPUTE_API, action)
+            found += [_to_usage(reservation_id, group, member) for member in members]
     return found
 
 
-def _group_ids(arm: Arm, written: str, regions: Sequence[str]) -> list[str]:
-    if is_id(written, RESERVATION_GROUPS):
-        return [written]
-    if not re.fullmatch(r"[\w.-]+", written) or re.fullmatch(r"cr-[0-9a-f]{17}", written):
+def _group_ids(api: Api, reservation_id: str, regions: Sequence[str]) -> list[str]:
+    if is_id(reservation_id, RESERVATION_GROUPS):
+        return [reservation_id]
+    if not re.fullmatch(r"[\w.-]+", reservation_id) or re.fullmatch(r"cr-[0-9a-f]{17}", reservation_id):
         return []
-    listed = arm.listing(f"{arm.scope}/{RESERVATION_GROUPS}", COMPUTE_API, "list capacity reservation groups")
-    named = [g for g in listed if g["name"].lower() == written.lower() and g["location"].lower() in regions]
+    listed = api.items(f"{api.scope}/{RESERVATION_GROUPS}", COMPUTE_API, "list capacity reservation groups")
+    named = [
+        g for g in listed if g["name"].lower() == reservation_id.lower() and g["location"].lower() in regions
+    ]
     ids = [group["id"] for group in named]
     if len({group["location"].lower() for group in named}) < len(named):
         raise CloudError(
-            f"reservation: {written!r} names several Azure groups. Write one of {', '.join(ids)}"
+            f"reservation: {reservation_id!r} names several Azure groups. Write one of {', '.join(ids)}"
         )
     return ids
 
 
-def _held(written: str, group: Json, member: Json) -> Held:
+def _to_usage(reservation_id: str, group: Json, member: Json) -> ReservationUsage:
     views = group["properties"].get("instanceView", {}).get("capacityReservations", [])
     view: Json = next((v for v in views if v["name"].lower() == member["name"].lower()), {})
-    use = view.get("utilizationInfo", {})
-    allocated = frozenset(canonical(vm["id"]) for vm in use.get("virtualMachinesAllocated", []))
+    utilization = view.get("utilizationInfo", {})
+    allocated = frozenset(canonical(vm["id"]) for vm in utilization.get("virtualMachinesAllocated", []))
     # While a reservation is being enlarged, the SKU's capacity is only what was asked for.
-    total = min(member["sku"]["capacity"], use.get("currentCapacity", member["sku"]["capacity"]))
+    total = min(member["sku"]["capacity"], utilization.get("currentCapacity", member["sku"]["capacity"]))
     schedule = member["properties"].get("scheduleProfile", {})
-    starts_at, ends_at = _moment(schedule.get("start")), _moment(schedule.get("end"))
+    starts_at, ends_at = _unix_time(schedule.get("start")), _unix_time(schedule.get("end"))
     provisioning = member["properties"].get("provisioningState", "")
     state = _state(provisioning, starts_at, ends_at)
     reservation = Reservation(
-        id=written,
+        id=reservation_id,
         backend="azure",
         region=group["location"].lower(),
         zone=zone_of(member) or None,
@@ -72,7 +76,7 @@ def _held(written: str, group: Json, member: Json) -> Held:
         own_placement=True,  # Azure refuses a proximity placement group in any reservation
         detail=f"its provisioning state is {provisioning}" if state == "unusable" else "",
     )
-    return Held(reservation, group["id"], allocated)
+    return ReservationUsage(reservation, group["id"], allocated)
 
 
 def _state(
@@ -86,6 +90,6 @@ def _state(
     return "active" if provisioning in ("Succeeded", "Updating") else "unusable"
 
 
-def _moment(text: str | None) -> float | None:
-    """A date, or a date and a time, in UTC."""
+def _unix_time(text: str | None) -> float | None:
+    """Returns the Unix time of a date, or of a date and a time, in UTC."""
     return datetime.fromisoformat(text[:19]).replace(tzinfo=timezone.utc).timestamp() if text else None

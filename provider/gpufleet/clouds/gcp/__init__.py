@@ -1,4 +1,4 @@
-"""Google Cloud: Compute Engine VMs and disks, and single-host Cloud TPUs."""
+"""The adapter for Google Cloud: Compute Engine VMs and disks, and single-host Cloud TPUs."""
 
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.compute import GcpCompute
@@ -9,11 +9,12 @@ from gpufleet.model.cloud import Account
 
 
 class GcpCloud(GcpMarket, GcpCompute, GcpStorage):
-    def __init__(self, account: Account, api: Api) -> None:
-        GcpMarket.__init__(self, account, api)
-        GcpCompute.__init__(self, account, api)
-        GcpStorage.__init__(self, api)
+    """The `Cloud` protocol for one account. Its three parts share one `Api`."""
+
+    def __init__(self, api: Api) -> None:
+        self.api = api
 
 
 def connect(account: Account) -> Cloud:
-    return GcpCloud(account, Api(account.options.get("project")))
+    """Returns the account's adapter, without making a call."""
+    return GcpCloud(Api(account))

@@ -1,45 +1,40 @@
-"""Calls to the SDK by name, such as `instances.get`, with paging, operations and errors handled once."""
+"""Every call to GCP, by a name such as `instances.get`, with paging, operations and errors handled once."""
 
 import os
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any
 from urllib.parse import urlsplit
 
 import google.auth
 
+from gpufleet.clock import MONOTONIC_CLOCK, Clock, backoff, polls
 from gpufleet.clouds.errors import CloudError, OutcomeUnknown
 from gpufleet.clouds.gcp import sdk
-from gpufleet.clouds.gcp.errors import NotFound, check_operation, check_tpu_operation, translated
-from gpufleet.clouds.gcp.names import last, region_of
-
-T = TypeVar("T")
-R = TypeVar("R")
+from gpufleet.clouds.gcp.errors import NotFound, check_operation, check_tpu_operation, translate_errors
+from gpufleet.clouds.gcp.names import basename, region_of
+from gpufleet.model.cloud import Account
 
 _CALL_SECONDS = 60
 _WAIT_CALL_SECONDS = 150  # the server holds a `wait` for up to two minutes
 _OPERATION_SECONDS = 900
-_WORKERS = 8  # below the 10 connections that a client keeps
+_PAUSES = backoff(first=0.1, factor=1.5, longest=5)
+MAX_THREADS = 8  # below the 10 connections that a client keeps
 
 
 class Api:
-    def __init__(
-        self,
-        project: str | None,
-        clock: Callable[[], float] = time.monotonic,
-        sleep: Callable[[float], None] = time.sleep,
-    ) -> None:
-        self._project = project
-        self._clock = clock
-        self._sleep = sleep
+    """The connection to one GCP project. It is thread-safe, and logs in on first use."""
+
+    def __init__(self, account: Account, clock: Clock = MONOTONIC_CLOCK) -> None:
+        self.account, self.clock = account, clock
+        self._project = account.options.get("project")
         self._lock = threading.RLock()
         self._credentials: Any = None
         self._clients: dict[str, Any] = {}
 
     @property
     def project(self) -> str:
+        """Returns the configured project, or else the one that the credentials name."""
         if not self._project:
             self._log_in()
         if not self._project:
@@ -47,13 +42,15 @@ class Api:
         return self._project
 
     def call(self, call: str, timeout: float = _CALL_SECONDS, **request: Any) -> Any:
+        """Makes one call, and raises its failure as a CloudError."""
         service, method = call.split(".")
         if service != "tpu":
             request.setdefault("project", self.project)
-        with translated(call):
+        with translate_errors(call):
             return getattr(self._client(service), method)(request=request, retry=None, timeout=timeout)
 
     def find(self, call: str, **request: Any) -> Any | None:
+        """Returns the call's reply, or None if what it names doesn't exist."""
         try:
             return self.call(call, **request)
         except NotFound:
@@ -69,67 +66,69 @@ class Api:
             request["page_token"] = page.next_page_token
 
     def items(self, call: str, **request: Any) -> list[Any]:
+        """Returns the items of every page."""
         return [item for page in self.pages(call, **request) for item in page.items]
 
-    def in_regions(self, call: str, regions: Iterable[str], **request: Any) -> list[Any]:
-        """An aggregated list's items in these regions. An outage elsewhere doesn't matter."""
+    def aggregated_items(self, call: str, regions: Iterable[str], **request: Any) -> list[Any]:
+        """Returns an aggregated list's items in these regions. An outage elsewhere doesn't matter."""
         wanted, found = set(regions), []
         for page in self.pages(call, **request):
-            silent = [name for name, scope in page.items.items() if scope.warning.code == "UNREACHABLE"]
-            require_reached(call, [*page.unreachables, *silent], wanted)
+            unreachable = [name for name, scope in page.items.items() if scope.warning.code == "UNREACHABLE"]
+            require_reached(call, [*page.unreachables, *unreachable], wanted)
             for name, scope in page.items.items():
-                if name.startswith("zones/") and region_of(last(name)) in wanted:
+                if name.startswith("zones/") and region_of(basename(name)) in wanted:
                     found += getattr(scope, call.split(".")[0])
         return found
 
-    def start(self, call: str, **request: Any) -> Any:
-        """Start a Compute Engine operation. The `_unary` methods return it as it is, with no poller."""
+    def start_operation(self, call: str, **request: Any) -> Any:
+        """Starts a Compute Engine operation. The `_unary` methods return it as it is, with no poller."""
         return self.call(f"{call}_unary", **request)
 
-    def change(self, call: str, **request: Any) -> None:
-        self.finish(call, self.start(call, **request))
+    def run_operation(self, call: str, **request: Any) -> None:
+        """Starts a Compute Engine operation, and waits for its end."""
+        self.wait_for_operation(call, self.start_operation(call, **request))
 
-    def finish(self, call: str, operation: Any) -> None:
-        for _ in self.patiently(call):
+    def wait_for_operation(self, call: str, operation: Any) -> None:
+        """Waits for a Compute Engine operation to end, and raises its failure."""
+        for _ in self.polls(call):
             if not is_done(operation):
                 operation = self._wait(operation)
             if is_done(operation):
                 break
         check_operation(call, operation)
 
-    def finish_tpu(self, call: str, operation: Any) -> None:
-        for _ in self.patiently(call):
+    def wait_for_tpu_operation(self, call: str, operation: Any) -> None:
+        """Waits for an operation of the TPU API to end, and raises its failure."""
+        for _ in self.polls(call):
             if not operation.done:
-                operation = self._follow("tpu.get_operation", name=operation.name)
+                operation = self._read_operation("tpu.get_operation", name=operation.name)
             if operation.done:
                 break
         check_tpu_operation(call, operation)
 
-    def patiently(self, what: str) -> Iterator[None]:
-        """Turns of a polling loop, ever further apart, until the time for an operation is spent."""
-        deadline, pause = self._clock() + _OPERATION_SECONDS, 0.1
-        while self._clock() < deadline:
-            yield
-            self._sleep(pause)
-            pause = min(pause * 1.5, 5)
-        raise OutcomeUnknown(f"GCP {what} has not finished after {_OPERATION_SECONDS // 60} minutes.")
+    def polls(self, call: str) -> Iterator[None]:
+        """Yields once for each poll, and raises OutcomeUnknown once the time for an operation is spent."""
+        yield from polls(self.clock, _OPERATION_SECONDS, _PAUSES, last_poll=False)
+        raise OutcomeUnknown(f"GCP {call} has not finished after {_OPERATION_SECONDS // 60} minutes.")
 
     def _wait(self, operation: Any) -> Any:
         request = {"operation": operation.name, "timeout": _WAIT_CALL_SECONDS}
         if operation.zone:
-            return self._follow("zone_operations.wait", zone=last(operation.zone), **request)
+            return self._read_operation("zone_operations.wait", zone=basename(operation.zone), **request)
         if operation.region:
-            return self._follow("region_operations.wait", region=last(operation.region), **request)
-        return self._follow("global_operations.wait", **request)
+            return self._read_operation(
+                "region_operations.wait", region=basename(operation.region), **request
+            )
+        return self._read_operation("global_operations.wait", **request)
 
-    def _follow(self, call: str, **request: Any) -> Any:
+    def _read_operation(self, call: str, **request: Any) -> Any:
         try:
             return self.call(call, **request)
         except NotFound as error:  # the operation is missing, which says nothing of its target
             raise OutcomeUnknown(str(error)) from error
 
     def _log_in(self) -> Any:
-        with self._lock, translated("login"):
+        with self._lock, translate_errors("login"):
             if self._credentials is None:
                 scopes = ["https://www.googleapis.com/auth/cloud-platform"]
                 self._credentials, project = google.auth.default(scopes=scopes)
@@ -149,7 +148,10 @@ class Api:
 
 
 def _endpoint(api: str) -> str | None:
-    """gcloud's setting for private endpoints. It ends in the API's path, which the SDK adds itself."""
+    """Returns the private endpoint that gcloud's variable sets, if any.
+
+    The variable ends in the API's path, which the SDK adds itself.
+    """
     url = os.environ.get(f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{api}")
     return urlsplit(url)._replace(path="").geturl() if url else None
 
@@ -159,13 +161,9 @@ def is_done(operation: Any) -> bool:
 
 
 def require_reached(call: str, unreachable: Iterable[str], regions: set[str]) -> None:
-    """A list that lacks a zone must not pass for a zone with nothing in it."""
-    if zones := sorted({last(name) for name in unreachable if region_of(last(name)) in regions}):
+    """Raises OutcomeUnknown if a list could not reach a zone of these regions.
+
+    A list that lacks a zone must not pass for a zone with nothing in it.
+    """
+    if zones := sorted({basename(name) for name in unreachable if region_of(basename(name)) in regions}):
         raise OutcomeUnknown(f"GCP {call} could not reach {', '.join(zones)}.")
-
-
-def together(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Every item is tried, even if one fails. The first failure is then raised."""
-    with ThreadPoolExecutor(_WORKERS) as pool:
-        futures = [pool.submit(work, item) for item in items]
-    return [future.result() for future in futures]

@@ -1,4 +1,7 @@
-"""GCP's errors as ours. The SDK's classes reflect only the HTTP status, so reasons and messages decide."""
+"""Translates GCP's errors into ours.
+
+The SDK's classes reflect only the HTTP status, so reasons and messages decide.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -100,7 +103,8 @@ def _error(call: str, status: int, reasons: Sequence[str], message: str) -> Clou
 
 
 @contextmanager
-def translated(call: str) -> Iterator[None]:
+def translate_errors(call: str) -> Iterator[None]:
+    """Raises the SDK's errors, and those of its login and transport, as CloudErrors."""
     try:
         yield
     except GoogleAPICallError as error:
@@ -123,14 +127,17 @@ def _from_reply(call: str, error: Any) -> CloudError:
 
 
 def check_operation(call: str, operation: Any) -> None:
-    """Raise the failure of a finished Compute Engine operation, whose cause may come after a summary."""
+    """Raises the failure of a finished Compute Engine operation, whose cause may come after a summary."""
     if errors := operation.error.errors:
         message = " ".join(dict.fromkeys(error.message for error in errors))
         raise _error(call, operation.http_error_status_code, [error.code for error in errors], message)
 
 
 def check_tpu_operation(call: str, operation: Any) -> None:
-    """Likewise for the TPU API, which gives gRPC codes. Its 8 and 14 both mean that the zone has none."""
+    """Raises the failure of a finished TPU operation.
+
+    The TPU API gives gRPC codes, whose 8 and 14 both mean that the zone has no capacity.
+    """
     code, message = operation.error.code, operation.error.message
     if code in (8, 14):
         raise NoCapacity(f"GCP {call}: {message}")

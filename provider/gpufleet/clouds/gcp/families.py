@@ -1,4 +1,4 @@
-"""What differs between machine families, and that no API tells."""
+"""Facts about machine families that no API tells."""
 
 import re
 
@@ -73,7 +73,7 @@ def tpu_runtime(instance_type: str) -> str:
 
 
 def attached_gpu(offer: Offer) -> str | None:
-    """The accelerator type that a launch must name."""
+    """Returns the accelerator type that a launch must name, or None if it needs none."""
     if not offer.shape.gpus or family(offer.instance_type) != "n1":
         return None
     name = offer.shape.gpus[0].name
@@ -85,7 +85,7 @@ def takes_compact_placement(instance_type: str) -> bool:
 
 
 def disk_types(instance_type: str) -> tuple[str, ...]:
-    """Best first. The first is also the boot disk's."""
+    """Returns the disk types that the machine takes, best first. The first is also the boot disk's."""
     for start, types in _DISK_TYPES.items():
         if instance_type.startswith(start):
             return types
@@ -94,13 +94,14 @@ def disk_types(instance_type: str) -> tuple[str, ...]:
 
 
 def gpu_quota(offer: Offer) -> str:
+    """Returns the metric of the offer's GPU quota."""
     gpu = offer.shape.gpus[0]
     large = "_80GB" if offer.instance_type.startswith("a2-ultragpu-") else ""
     return f"NVIDIA_{gpu.name.upper()}{large}_GPUS"
 
 
 def cpu_quota(instance_type: str) -> str | None:
-    """None for accelerator families, which are limited by their GPUs alone."""
+    """Returns the metric of the type's CPU quota, or None for a family that only its GPUs limit."""
     name = family(instance_type)
     if name in ("n1", "e2"):
         return "CPUS"

@@ -1,34 +1,39 @@
-"""Buys VMs with one bulk insert."""
+"""Launches a batch of VMs with one bulk insert."""
 
 import uuid
 from typing import Any
 
 from gpufleet.clouds.errors import NoCapacity
-from gpufleet.clouds.gcp import families, metadata, network, reservations
-from gpufleet.clouds.gcp.api import Api, is_done, together
+from gpufleet.clouds.gcp import families, network, reservations
+from gpufleet.clouds.gcp.api import MAX_THREADS, Api, is_done
 from gpufleet.clouds.gcp.errors import AlreadyExists, NotFound
-from gpufleet.clouds.gcp.names import digest, last, machine_name, zonal_ref
-from gpufleet.clouds.gcp.tags import marks
+from gpufleet.clouds.gcp.images import image_for
+from gpufleet.clouds.gcp.metadata import launch_metadata
+from gpufleet.clouds.gcp.names import basename, digest, machine_name, zonal_ref
+from gpufleet.clouds.gcp.tags import launch_tags
 from gpufleet.model.cloud import Account, AuxResource, LaunchRequest, Ref
 from gpufleet.model.offers import Offer
+from gpufleet.parallel import in_parallel
 
 _CALL = "instances.bulk_insert"
-UNDER_WAY = "launch"  # a kind of AuxResource
+PENDING_INSERT = "launch"  # a kind of AuxResource
 
 
-def insert(api: Api, account: Account, request: LaunchRequest) -> None:
-    """Returns when GCP has placed the VMs, or had done so for this token before."""
+def bulk_insert(api: Api, request: LaunchRequest) -> None:
+    """Launches the request's VMs, and returns when GCP has made them or had done so for this token before."""
     names = [machine_name(request, slot) for slot in request.slots]
     body = {
         "count": len(names),
         "min_count": len(names) if request.cluster else 1,
         "per_instance_properties": {name: {} for name in names},
-        "instance_properties": _properties(api, account, request),
+        "instance_properties": _properties(api, request),
     }
 
     def start(request_id: uuid.UUID) -> Any:
-        signed = str(request_id)[: -len(digest(request.owner))] + digest(request.owner)  # for `under_way`
-        return api.start(
+        signed = str(request_id)[: -len(digest(request.owner))] + digest(
+            request.owner
+        )  # for `pending_inserts`
+        return api.start_operation(
             _CALL, zone=request.zone, request_id=signed, bulk_insert_instance_resource_resource=body
         )
 
@@ -36,8 +41,8 @@ def insert(api: Api, account: Account, request: LaunchRequest) -> None:
         # A repeat gets the first call's operation, and so waits for VMs that cannot be listed yet.
         operation = start(uuid.uuid5(uuid.NAMESPACE_URL, digest(request.zone, *names)))
         if is_done(operation) and operation.error.errors:
-            operation = start(uuid.uuid4())  # that failure is old news; the names still prevent doubles
-        api.finish(_CALL, operation)
+            operation = start(uuid.uuid4())  # an earlier failure; the names still prevent duplicates
+        api.wait_for_operation(_CALL, operation)
     except AlreadyExists:
         pass
     except NotFound as error:
@@ -46,68 +51,82 @@ def insert(api: Api, account: Account, request: LaunchRequest) -> None:
         raise
 
 
-def under_way(api: Api, region: str, owner: str) -> list[AuxResource]:
-    """The owner's unfinished bulk inserts. One that a killed run began may have no VM to show yet."""
+def pending_inserts(api: Api, region: str, owner: str) -> list[AuxResource]:
+    """Returns the owner's unfinished bulk inserts.
+
+    One that an interrupted `up` began may have no VM to show yet.
+    """
     found = api.find("regions.get", region=region)
-    zones = [last(zone) for zone in found.zones] if found else []
-    listed = together(
+    zones = [basename(zone) for zone in found.zones] if found else []
+    listed = in_parallel(
         lambda zone: api.items("zone_operations.list", zone=zone, filter='operationType eq "bulkInsert"'),
         zones,
+        MAX_THREADS,
     )
     return [
-        AuxResource(zonal_ref(zone, operation.name), owner, UNDER_WAY, in_use=True)
+        AuxResource(zonal_ref(zone, operation.name), owner, PENDING_INSERT, in_use=True)
         for zone, operations in zip(zones, listed, strict=True)
         for operation in operations
         if not is_done(operation) and operation.client_operation_id.endswith(digest(owner))
     ]
 
 
-def wait_out(api: Api, ref: Ref) -> None:
-    """GCP cannot cancel a bulk insert. However it ends, its VMs can then be listed."""
-    for _ in api.patiently(_CALL):
+def wait_for_insert(api: Api, ref: Ref) -> None:
+    """Waits for a bulk insert to end, since GCP cannot cancel one.
+
+    However it ends, its VMs can then be listed.
+    """
+    for _ in api.polls(_CALL):
         operation = api.find("zone_operations.get", zone=ref.zone, operation=ref.id)
         if operation is None or is_done(operation):
             return
 
 
-def _properties(api: Api, account: Account, request: LaunchRequest) -> dict[str, Any]:
-    """Unlike a single insert, this takes machine, disk and accelerator types and policies by bare name."""
+def _properties(api: Api, request: LaunchRequest) -> dict[str, Any]:
+    """Returns the bulk insert's `instance_properties`, making our firewall rules where they are needed.
+
+    Unlike a single insert, it takes machine, disk and accelerator types and policies by bare name.
+    """
     offer = request.offer
     group = request.group.id if request.group and not offer.reservation else None
-    properties = marks(account, request, group)
-    reserved = offer.reservation and reservations.for_launch(api, offer.reservation.id, request.zone)
+    properties = launch_tags(api.account, request, group)
+    reservation = offer.reservation and reservations.for_launch(api, offer.reservation.id, request.zone)
     policies = (
-        [last(link) for link in reserved.resource_policies.values()] if reserved else [group] if group else []
+        [basename(link) for link in reservation.resource_policies.values()]
+        if reservation
+        else [group]
+        if group
+        else []
     )
-    link = network.primary(api, account, offer.region)
+    subnet = network.primary_subnet(api, offer.region)
     properties |= {
         "machine_type": offer.instance_type,
-        "disks": [_boot_disk(api, account, offer, properties["labels"])],
+        "disks": [_boot_disk(api, offer, properties["labels"])],
         "metadata": {
             "items": [
-                {"key": k, "value": v} for k, v in metadata.metadata(account, request.public_key).items()
+                {"key": k, "value": v} for k, v in launch_metadata(api.account, request.public_key).items()
             ]
         },
         "network_interfaces": [
-            _interface(account, offer, link),
-            *network.cluster_interfaces(api, account, request),
+            _interface(api.account, offer, subnet),
+            *network.cluster_interfaces(api, request),
         ],
         "resource_policies": policies,
-        "scheduling": _scheduling(offer, reserved, compact=bool(policies)),
+        "scheduling": _scheduling(offer, reservation, compact=bool(policies)),
     }
     if gpu := families.attached_gpu(offer):
         properties["guest_accelerators"] = [
             {"accelerator_type": gpu, "accelerator_count": len(offer.shape.gpus)}
         ]
     if offer.reservation:
-        _target(properties, offer.reservation.id, reserved)
+        _target_reservation(properties, offer.reservation.id, reservation)
     # Last, as the only step that makes something.
-    properties["tags"] = {"items": network.firewall_tags(api, account, request.owner, offer.region, link)}
+    properties["tags"] = {"items": network.firewall_tags(api, request.owner, offer.region, subnet)}
     return properties
 
 
-def _boot_disk(api: Api, account: Account, offer: Offer, labels: dict[str, str]) -> dict[str, Any]:
-    image = metadata.image(api, account, offer)
+def _boot_disk(api: Api, offer: Offer, labels: dict[str, str]) -> dict[str, Any]:
+    image = image_for(api, offer)
     parameters = {
         "source_image": image.self_link,
         "disk_size_gb": max(offer.shape.disk_gb or 0, image.disk_size_gb),
@@ -117,8 +136,8 @@ def _boot_disk(api: Api, account: Account, offer: Offer, labels: dict[str, str])
     return {"boot": True, "auto_delete": True, "initialize_params": parameters}
 
 
-def _interface(account: Account, offer: Offer, link: network.Link) -> dict[str, Any]:
-    interface = link.fields()
+def _interface(account: Account, offer: Offer, subnet: network.Subnet) -> dict[str, Any]:
+    interface = subnet.fields()
     if account.public_ips:
         interface["access_configs"] = [{"type_": "ONE_TO_ONE_NAT", "name": "External NAT"}]
     if offer.instance_type in families.CLUSTER_INTERFACES:
@@ -126,7 +145,7 @@ def _interface(account: Account, offer: Offer, link: network.Link) -> dict[str, 
     return interface
 
 
-def _scheduling(offer: Offer, reserved: Any, compact: bool) -> dict[str, Any]:
+def _scheduling(offer: Offer, reservation: Any, compact: bool) -> dict[str, Any]:
     scheduling: dict[str, Any] = {"automatic_restart": not (offer.spot or compact)}
     # These cannot migrate. Others must be left to: on-demand E2 refuses TERMINATE.
     if offer.shape.gpus or offer.spot or compact or families.family(offer.instance_type) == "h3":
@@ -134,19 +153,22 @@ def _scheduling(offer: Offer, reserved: Any, compact: bool) -> dict[str, Any]:
     if offer.spot:
         # A stopped VM can be told from one that someone deleted, and is then replaced with a reason.
         scheduling |= {"provisioning_model": "SPOT", "instance_termination_action": "STOP"}
-    elif reserved and (offer.reservation_only or reserved.deployment_type == "DENSE"):
+    elif reservation and (offer.reservation_only or reservation.deployment_type == "DENSE"):
         scheduling |= {"provisioning_model": "RESERVATION_BOUND", "instance_termination_action": "DELETE"}
     return scheduling
 
 
-def _target(properties: dict[str, Any], written: str, reserved: Any) -> None:
-    """A VM gets into a reservation only by naming it and matching it in full."""
+def _target_reservation(properties: dict[str, Any], reservation_id: str, reservation: Any) -> None:
+    """Changes `properties` so that the VMs use the reservation.
+
+    A VM gets into a reservation only by naming it and matching it in full.
+    """
     properties["reservation_affinity"] = {
         "consume_reservation_type": "SPECIFIC_RESERVATION",
         "key": "compute.googleapis.com/reservation-name",
-        "values": [written],
+        "values": [reservation_id],
     }
-    machine = reserved.specific_reservation.instance_properties
+    machine = reservation.specific_reservation.instance_properties
     if machine.min_cpu_platform:
         properties["min_cpu_platform"] = machine.min_cpu_platform
     if not families.comes_with_local_ssds(machine.machine_type):

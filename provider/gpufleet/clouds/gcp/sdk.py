@@ -1,6 +1,6 @@
 """Imports the SDK's clients one service at a time.
 
-`google.cloud.compute_v1` imports over a hundred services, which takes seconds, and a run uses a few.
+`google.cloud.compute_v1` imports over a hundred services, which takes seconds, and an operation uses a few.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""Volumes, as zonal Persistent Disks and Hyperdisks."""
+"""The `Storage` protocol on GCP: zonal Persistent Disks and Hyperdisks."""
 
 import re
 import threading
@@ -7,38 +7,45 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from gpufleet.clouds.errors import CloudError
-from gpufleet.clouds.gcp import attachments, names
-from gpufleet.clouds.gcp.api import Api, together
+from gpufleet.clouds.gcp import attachments
+from gpufleet.clouds.gcp.api import MAX_THREADS, Api
 from gpufleet.clouds.gcp.errors import AlreadyExists, NotFound
+from gpufleet.clouds.gcp.names import NAME, basename, digest, is_tpu, relative_path, slug, zonal_ref
+from gpufleet.clouds.gcp.tags import (
+    owner_filter,
+    parse_description,
+    to_description,
+    to_labels,
+    updated_labels,
+)
 from gpufleet.model.cloud import OWNER_TAG, RETAIN_TAG, VOLUME_TAG, Attachment, Disk, DiskRequest, Ref
+from gpufleet.parallel import in_parallel
 
 _DEFAULT_TYPE = "pd-balanced"  # the one that most GPU families take
 _MANY_WRITERS = ("hyperdisk-balanced", "hyperdisk-extreme")
-_DISK_ID = re.compile(
-    rf"(?:(?:projects/(?P<project>[^/]+)/)?zones/(?P<zone>[^/]+)/disks/)?(?P<name>{names.NAME})"
-)
+_DISK_ID = re.compile(rf"(?:(?:projects/(?P<project>[^/]+)/)?zones/(?P<zone>[^/]+)/disks/)?(?P<name>{NAME})")
 
 # A TPU's disks are replaced as a whole list, with no fingerprint, so two changes at once would lose one.
 _tpu_locks: dict[Ref, threading.Lock] = {}
 
 
-def _alone(machine: Ref) -> AbstractContextManager[Any]:
-    return _tpu_locks.setdefault(machine, threading.Lock()) if names.is_tpu(machine) else nullcontext()
+def _lock_for(machine: Ref) -> AbstractContextManager[Any]:
+    """Returns the lock to hold while changing the machine's disks. A VM needs none."""
+    return _tpu_locks.setdefault(machine, threading.Lock()) if is_tpu(machine) else nullcontext()
 
 
 class GcpStorage:
-    def __init__(self, api: Api) -> None:
-        self._api = api
+    api: Api
 
     def create_disk(self, request: DiskRequest) -> Disk:
-        name = f"gf-{request.owner}-{names.slug(request.name)}-{names.digest(request.name)}"
+        name = f"gf-{request.owner}-{slug(request.name)}-{digest(request.name)}"
         body = _disk_body(name, request)
-        present = self._named(request.region, name)
-        ref = names.zonal_ref(names.last(present[0].zone) if present else request.zone, name)
+        present = self._find_by_name(request.region, name)
+        ref = zonal_ref(basename(present[0].zone) if present else request.zone, name)
         if not present:
             with suppress(AlreadyExists):
-                self._api.change("disks.insert", zone=request.zone, disk_resource=body)
-        for _ in self._api.patiently("disks.insert"):
+                self.api.run_operation("disks.insert", zone=request.zone, disk_resource=body)
+        for _ in self.api.polls("disks.insert"):
             disk = self._get(ref)
             if disk.status != "CREATING":
                 break
@@ -46,94 +53,103 @@ class GcpStorage:
             raise CloudError(
                 f"GCP disk {name} of volume {request.name} is {disk.status}, and cannot be used."
             )
-        return self._read(disk)
+        return self._to_disk(disk)
 
     def disks(self, region: str, owner: str | None) -> list[Disk]:
-        listed = self._api.in_regions("disks.aggregated_list", [region], filter=names.owner_filter(owner))
-        return together(self._read, [disk for disk in listed if _volume_name(disk)])
+        listed = self.api.aggregated_items("disks.aggregated_list", [region], filter=owner_filter(owner))
+        return in_parallel(self._to_disk, [disk for disk in listed if _volume_name(disk)], MAX_THREADS)
 
     def find_disk(self, region: str, disk_id: str) -> Disk | None:
-        match = _DISK_ID.fullmatch(names.relative(disk_id))
+        match = _DISK_ID.fullmatch(relative_path(disk_id))
         if match is None:
             return None
-        if match["project"] not in (None, self._api.project):
-            raise CloudError(f"volume_id: {disk_id} is not in backends.gcp.project, {self._api.project}.")
-        found = self._named(region, match["name"])
-        chosen = [disk for disk in found if match["zone"] in (None, names.last(disk.zone))]
+        if match["project"] not in (None, self.api.project):
+            raise CloudError(f"volume_id: {disk_id} is not in backends.gcp.project, {self.api.project}.")
+        found = self._find_by_name(region, match["name"])
+        chosen = [disk for disk in found if match["zone"] in (None, basename(disk.zone))]
         if len(chosen) > 1:
-            choices = " or ".join(sorted(names.relative(disk.self_link) for disk in chosen))
+            choices = " or ".join(sorted(relative_path(disk.self_link) for disk in chosen))
             raise CloudError(f"volume_id: {disk_id} names disks in several zones. Write {choices}.")
         # The Ref's id must find this disk again.
-        return self._read(chosen[0], by_path=len(found) > 1) if chosen else None
+        return self._to_disk(chosen[0], by_path=len(found) > 1) if chosen else None
 
     def grow_disk(self, ref: Ref, size_gb: int) -> None:
         if self._get(ref).size_gb < size_gb:
-            self._api.change("disks.resize", **_at(ref), disks_resize_request_resource={"size_gb": size_gb})
+            self.api.run_operation(
+                "disks.resize", **_locator(ref), disks_resize_request_resource={"size_gb": size_gb}
+            )
 
     def retag_disk(self, ref: Ref, tags: Mapping[str, str], remove: Sequence[str]) -> None:
         disk = self._get(ref)
-        labels = names.relabelled(disk.labels, tags, remove)
+        labels = updated_labels(disk.labels, tags, remove)
         if labels != dict(disk.labels):
             body = {"labels": labels, "label_fingerprint": disk.label_fingerprint}
-            self._api.change(
+            self.api.run_operation(
                 "disks.set_labels", zone=ref.zone, resource=disk.name, zone_set_labels_request_resource=body
             )
 
     def delete_disk(self, ref: Ref) -> None:
         with suppress(NotFound):
-            self._api.change("disks.delete", **_at(ref))
+            self.api.run_operation("disks.delete", **_locator(ref))
 
     def attach(self, disk: Ref, machine: Ref, read_only: bool) -> Attachment:
-        with _alone(machine):
+        with _lock_for(machine):
             found = self._get(disk)
-            return attachments.attach(self._api, found, machine, _mode(found, read_only))
+            return attachments.attach(self.api, found, machine, _mode(found, read_only))
 
     def detach(self, disk: Ref, machine: Ref, force: bool) -> None:
-        """GCP never waits for the guest, so there is nothing to force."""
-        with _alone(machine):
-            attachments.detach(self._api, disk, machine)
+        """Detaches the disk. GCP never waits for the guest, so there is nothing to force."""
+        with _lock_for(machine):
+            attachments.detach(self.api, disk, machine)
 
     def _get(self, ref: Ref) -> Any:
-        return self._api.call("disks.get", **_at(ref))
+        return self.api.call("disks.get", **_locator(ref))
 
-    def _named(self, region: str, name: str) -> list[Any]:
-        return self._api.in_regions("disks.aggregated_list", [region], filter=f'name = "{name}"')
+    def _find_by_name(self, region: str, name: str) -> list[Any]:
+        return self.api.aggregated_items("disks.aggregated_list", [region], filter=f'name = "{name}"')
 
-    def _read(self, disk: Any, by_path: bool = False) -> Disk:
+    def _to_disk(self, disk: Any, by_path: bool = False) -> Disk:
         name = _volume_name(disk)
         return Disk(
-            ref=names.zonal_ref(
-                names.last(disk.zone), names.relative(disk.self_link) if by_path else disk.name
-            ),
+            ref=zonal_ref(basename(disk.zone), relative_path(disk.self_link) if by_path else disk.name),
             size_gb=disk.size_gb,
-            type=names.last(disk.type_),
+            type=basename(disk.type_),
             owner=disk.labels[OWNER_TAG] if name else None,
             name=name,
-            multi_attach=_shared(disk),
+            multi_attach=_is_shared(disk),
             retained=disk.labels.get(RETAIN_TAG) == "true",
-            attachments=attachments.of_disk(self._api, disk),
+            attachments=attachments.of_disk(self.api, disk),
         )
 
 
-def _at(ref: Ref) -> dict[str, Any]:
-    return {"zone": ref.zone, "disk": names.last(ref.id)}
+def _locator(ref: Ref) -> dict[str, Any]:
+    """Returns the request fields that name the disk."""
+    return {"zone": ref.zone, "disk": basename(ref.id)}
 
 
 def _volume_name(disk: Any) -> str | None:
-    """None for a boot disk, and for a user's clone that only inherited our labels."""
+    """Returns the name of the disk's volume.
+
+    It is None for a boot disk, and for a user's clone that only inherited our labels.
+    """
     owner = disk.labels.get(OWNER_TAG)
     if VOLUME_TAG not in disk.labels or not disk.name.startswith(f"gf-{owner}-"):
         return None
-    return str(names.described(disk.description).get("volume", disk.labels[VOLUME_TAG]))
+    return str(parse_description(disk.description).get("volume", disk.labels[VOLUME_TAG]))
 
 
-def _shared(disk: Any) -> bool:
-    return disk.access_mode.endswith("_MANY") or "shared" in names.described(disk.description)
+def _is_shared(disk: Any) -> bool:
+    return disk.access_mode.endswith("_MANY") or "shared" in parse_description(disk.description)
 
 
 def _mode(disk: Any, read_only: bool) -> str:
-    """Read-only just where sharing needs it. Otherwise the mount decides, and can change with no detach."""
-    shared_by_readers = names.last(disk.type_).startswith("pd-") and (_shared(disk) or not _volume_name(disk))
+    """Returns the mode to attach in, which is read-only just where sharing needs it.
+
+    Otherwise the mount decides, and can change with no detach.
+    """
+    shared_by_readers = basename(disk.type_).startswith("pd-") and (
+        _is_shared(disk) or not _volume_name(disk)
+    )
     return (
         "READ_ONLY"
         if read_only and (shared_by_readers or disk.access_mode == "READ_ONLY_MANY")
@@ -147,8 +163,8 @@ def _disk_body(name: str, request: DiskRequest) -> dict[str, Any]:
         "name": name,
         "size_gb": request.size_gb,
         "type_": f"zones/{request.zone}/diskTypes/{kind}",
-        "labels": names.to_labels({**request.tags, OWNER_TAG: request.owner, VOLUME_TAG: request.name}),
-        "description": names.describe(volume=request.name, shared=request.multi_attach),
+        "labels": to_labels({**request.tags, OWNER_TAG: request.owner, VOLUME_TAG: request.name}),
+        "description": to_description(volume=request.name, shared=request.multi_attach),
     }
     if request.iops:
         body["provisioned_iops"] = request.iops

@@ -1,42 +1,117 @@
-"""What launches of VMs and of TPUs share: the marks by which a machine is known again."""
+"""The labels and descriptions by which we find our resources again. They are a stored format.
 
+Labels are for filters and bills, and hold only lower-case text. So the exact names of the fleet, the stack
+and the volume go in the description, as JSON. Policies and firewall rules have no labels at all.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpufleet.clouds.gcp import metadata, names
+from gpufleet.clouds.errors import CloudError
+from gpufleet.clouds.gcp import metadata
+from gpufleet.clouds.gcp.names import basename, log, slot_of
 from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG, Account, LaunchRequest
 
+TOKEN_LABEL = "gpufleet-token"
+OFFER_LABEL = "gpufleet-offer"
+_MAX_LABELS = 64
+_MAX_LABEL_LENGTH = 63
 
-def marks(account: Account, request: LaunchRequest, group: str | None = None) -> dict[str, Any]:
-    """A new machine's `labels` and `description`."""
+
+def launch_tags(account: Account, request: LaunchRequest, group: str | None = None) -> dict[str, Any]:
+    """Returns the `labels` and `description` of a new VM or TPU."""
     ours = {
         OWNER_TAG: request.owner,
         FLEET_TAG: request.fleet,
-        names.TOKEN_LABEL: request.token,
-        names.OFFER_LABEL: request.offer.key,
+        TOKEN_LABEL: request.token,
+        OFFER_LABEL: request.offer.key,
     }
     reservation = request.offer.reservation
     return {
-        "labels": names.to_labels({**request.tags, **account.tags, **ours}),
-        "description": names.describe(
+        "labels": to_labels({**request.tags, **account.tags, **ours}),
+        "description": to_description(
             fleet=request.fleet,
             stack=request.tags.get(STACK_TAG),
-            user=metadata.user_of(account),
+            user=metadata.login_user(account),
             reservation=reservation and reservation.id,
             group=group,
         ),
     }
 
 
-def marked(item: Any) -> dict[str, Any]:
-    """The fields of a Machine that `marks` and its name gave."""
-    labels, facts = dict(item.labels), names.described(item.description)
+def machine_fields(item: Any) -> dict[str, Any]:
+    """Returns the fields of a Machine that its name and `launch_tags` recorded."""
+    labels, fields = dict(item.labels), parse_description(item.description)
     return {
         "owner": labels.get(OWNER_TAG, ""),
-        "fleet": facts.get("fleet", labels.get(FLEET_TAG, "")),
-        "slot": names.slot_of(names.last(item.name)),
-        "token": labels.get(names.TOKEN_LABEL, ""),
-        "offer_key": labels.get(names.OFFER_LABEL, ""),
-        "user": facts.get("user", metadata.DEFAULT_USER),
-        "reservation": facts.get("reservation"),
-        "stack": names.stack_of(labels, facts),
+        "fleet": fields.get("fleet", labels.get(FLEET_TAG, "")),
+        "slot": slot_of(basename(item.name)),
+        "token": labels.get(TOKEN_LABEL, ""),
+        "offer_key": labels.get(OFFER_LABEL, ""),
+        "user": fields.get("user", metadata.DEFAULT_USER),
+        "reservation": fields.get("reservation"),
+        "stack": stack_of(labels, fields),
     }
+
+
+def owner_filter(owner: str | None) -> str:
+    """Returns the filter for the owner's labelled resources, or for any owner's."""
+    return f'labels.{OWNER_TAG} = "{owner}"' if owner else f"labels.{OWNER_TAG}:*"
+
+
+def to_description(**fields: Any) -> str:
+    """Returns a description that holds those of the fields that are set."""
+    return json.dumps({"gpufleet": 1, **{key: value for key, value in fields.items() if value}})
+
+
+def parse_description(description: str) -> dict[str, Any]:
+    """Returns the fields that `to_description` wrote, or {} for anyone else's text."""
+    try:
+        fields = json.loads(description)
+    except ValueError:
+        return {}
+    return fields if isinstance(fields, dict) and "gpufleet" in fields else {}
+
+
+def stack_of(labels: Mapping[str, str], fields: Mapping[str, Any]) -> str:
+    """Returns the stack's exact name, or its label if that was changed since."""
+    exact, label = fields.get("stack", ""), labels.get(STACK_TAG, "")
+    return exact if _label_text(exact)[:_MAX_LABEL_LENGTH] == label else label
+
+
+def _label_text(text: str) -> str:
+    return re.sub(r"[^\w-]", "_", text.lower())
+
+
+def to_labels(tags: Mapping[str, str]) -> dict[str, str]:
+    """Returns the tags as labels, with a warning for each that GCP's rules alter. Raises if one can't fit."""
+    labels: dict[str, str] = {}
+    for key, value in tags.items():
+        name, text = _label_text(key), _label_text(value)
+        if key.startswith("gpufleet-"):
+            text = text[:_MAX_LABEL_LENGTH]
+        elif not name[:1].isalpha() or max(len(name), len(text)) > _MAX_LABEL_LENGTH:
+            raise CloudError(
+                f"tags.{key}: {value!r} cannot be a GCP label. Start the key with a letter, "
+                f"and keep the key and the value to {_MAX_LABEL_LENGTH} characters each."
+            )
+        elif (name, text) != (key, value):
+            log.warning("GCP labels are limited: the tag %r is stored as %s=%s", f"{key}={value}", name, text)
+        if name in labels:
+            raise CloudError(f"tags.{key} and another tag would both be the GCP label {name!r}. Rename one.")
+        labels[name] = text
+    if len(labels) > _MAX_LABELS:
+        raise CloudError(
+            f"tags: with gpufleet's own there are {len(labels)}, and GCP takes {_MAX_LABELS}. Remove some."
+        )
+    return labels
+
+
+def updated_labels(
+    labels: Mapping[str, str], tags: Mapping[str, str], remove: Sequence[str]
+) -> dict[str, str]:
+    """Returns `labels` with `tags` set and the keys in `remove` deleted."""
+    dropped = {_label_text(key) for key in remove}
+    return {key: value for key, value in labels.items() if key not in dropped} | to_labels(tags)

@@ -1,16 +1,21 @@
-"""Single-host TPUs, which have an API of their own with no batch calls and no request ids."""
+"""Launches, lists and changes single-host TPUs.
+
+They have an API of their own, with no batch calls and no request ids. It calls a TPU a node.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from gpufleet.clouds.errors import AccessDenied, CloudError, InUse, NoCapacity
-from gpufleet.clouds.gcp import families, metadata, names, network
-from gpufleet.clouds.gcp.api import Api, require_reached, together
+from gpufleet.clouds.gcp import families, metadata, network
+from gpufleet.clouds.gcp.api import MAX_THREADS, Api, require_reached
 from gpufleet.clouds.gcp.errors import AlreadyExists, ApiDisabled, NotFound
-from gpufleet.clouds.gcp.tags import marked, marks
-from gpufleet.model.cloud import OWNER_TAG, Account, LaunchRequest, Machine, Ref
+from gpufleet.clouds.gcp.names import basename, log, machine_name, slot_of, zonal_ref
+from gpufleet.clouds.gcp.tags import launch_tags, machine_fields, updated_labels
+from gpufleet.model.cloud import OWNER_TAG, LaunchRequest, Machine, Ref
 from gpufleet.model.offers import Offer
+from gpufleet.parallel import in_parallel
 
 _STATES = {
     **dict.fromkeys(("CREATING", "STARTING", "RESTARTING", "REIMAGING"), "pending"),
@@ -27,15 +32,16 @@ def _path(api: Api, ref: Ref) -> str:
     return f"{_parent(api, ref.zone)}/nodes/{ref.id}"
 
 
-def ref_of(node: Any) -> Ref:
-    return names.zonal_ref(node.name.split("/")[3], names.last(node.name))
+def ref_of(tpu: Any) -> Ref:
+    return zonal_ref(tpu.name.split("/")[3], basename(tpu.name))
 
 
-def state_of(node: Any) -> str:
-    return getattr(node.state, "name", "UNKNOWN")  # a state newer than the SDK is a bare number
+def state_of(tpu: Any) -> str:
+    return getattr(tpu.state, "name", "UNKNOWN")  # a state newer than the SDK is a bare number
 
 
-def refusal(offer: Offer) -> str | None:
+def mismatch(offer: Offer) -> str | None:
+    """Returns why we cannot launch this TPU offer, or None."""
     if not families.is_single_host_tpu(offer.instance_type):
         return f"{offer.instance_type} spans several hosts, and only single-host TPUs are supported."
     if (offer.shape.disk_gb or 0) > families.TPU_BOOT_DISK_GB:
@@ -43,7 +49,9 @@ def refusal(offer: Offer) -> str | None:
     return "TPU reservations are not supported." if offer.reservation else None
 
 
-def sold(api: Api, zones: Sequence[str]) -> set[tuple[str, str]]:
+def types_by_zone(api: Api, zones: Sequence[str]) -> set[tuple[str, str]]:
+    """Returns the pairs of a zone and a TPU type that it sells."""
+
     def in_zone(zone: str) -> list[tuple[str, str]]:
         try:
             pages = api.pages("tpu.list_accelerator_types", parent=_parent(api, zone))
@@ -51,19 +59,20 @@ def sold(api: Api, zones: Sequence[str]) -> set[tuple[str, str]]:
         except NotFound:
             return []
         except AccessDenied as error:  # also the answer for a zone without TPUs; VMs can still be bought
-            names.log.warning("TPUs in %s are left out. %s", zone, error)
+            log.warning("TPUs in %s are left out. %s", zone, error)
             return []
 
-    return {pair for pairs in together(in_zone, zones) for pair in pairs}
+    return {pair for pairs in in_parallel(in_zone, zones, MAX_THREADS) for pair in pairs}
 
 
-def nodes(api: Api, region: str) -> list[Any]:
+def list_tpus(api: Api, region: str) -> list[Any]:
+    """Returns all the project's TPUs in the region, or none if the TPU API is disabled."""
     try:
         pages = list(api.pages("tpu.list_nodes", parent=_parent(api, "-")))
     except ApiDisabled:
         return []
     require_reached("tpu.list_nodes", [name for page in pages for name in page.unreachable], {region})
-    return [node for page in pages for node in page.nodes if ref_of(node).region == region]
+    return [tpu for page in pages for tpu in page.nodes if ref_of(tpu).region == region]
 
 
 def find(api: Api, ref: Ref) -> Any | None:
@@ -72,135 +81,148 @@ def find(api: Api, ref: Ref) -> Any | None:
 
 def machines(api: Api, region: str, owner: str | None) -> list[Machine]:
     return [
-        _read(node)
-        for node in nodes(api, region)
-        if names.slot_of(names.last(node.name)) is not None
-        and OWNER_TAG in node.labels
-        and owner in (None, node.labels[OWNER_TAG])
+        _to_machine(tpu)
+        for tpu in list_tpus(api, region)
+        if slot_of(basename(tpu.name)) is not None
+        and OWNER_TAG in tpu.labels
+        and owner in (None, tpu.labels[OWNER_TAG])
     ]
 
 
 def _refs(request: LaunchRequest) -> list[Ref]:
-    return [
-        names.zonal_ref(request.zone, names.machine_name(request, slot, tpu=True)) for slot in request.slots
-    ]
+    return [zonal_ref(request.zone, machine_name(request, slot, tpu=True)) for slot in request.slots]
 
 
-def launched(api: Api, request: LaunchRequest) -> list[Machine]:
+def machines_of_launch(api: Api, request: LaunchRequest) -> list[Machine]:
+    """Returns those of the request's TPUs that exist."""
     try:
-        return [_read(node) for node in together(lambda ref: find(api, ref), _refs(request)) if node]
+        return [
+            _to_machine(tpu)
+            for tpu in in_parallel(lambda ref: find(api, ref), _refs(request), MAX_THREADS)
+            if tpu
+        ]
     except ApiDisabled:
         return []
 
 
-def _read(node: Any) -> Machine:
-    state: Any = _STATES.get(state_of(node), "stopped")
-    endpoint = next(iter(node.network_endpoints), None)
+def _to_machine(tpu: Any) -> Machine:
+    state: Any = _STATES.get(state_of(tpu), "stopped")
+    endpoint = next(iter(tpu.network_endpoints), None)
     return Machine(
-        ref=ref_of(node),
-        instance_type=node.accelerator_type,
+        ref=ref_of(tpu),
+        instance_type=tpu.accelerator_type,
         state=state,
-        launched_at=node.create_time.timestamp(),
-        spot=node.scheduling_config.spot,
+        launched_at=tpu.create_time.timestamp(),
+        spot=tpu.scheduling_config.spot,
         public_ip=(endpoint and endpoint.access_config.external_ip) or None,
         private_ip=(endpoint and endpoint.ip_address) or None,
         disk_gb=families.TPU_BOOT_DISK_GB,
-        reason=state_of(node).lower() if state == "stopped" else "",
+        reason=state_of(tpu).lower() if state == "stopped" else "",
         # TERMINATED is a TPU that maintenance has ended for good.
-        preempted=state_of(node) in ("PREEMPTED", "TERMINATED"),
-        **marked(node),
+        preempted=state_of(tpu) in ("PREEMPTED", "TERMINATED"),
+        **machine_fields(tpu),
     )
 
 
-def create(api: Api, account: Account, request: LaunchRequest) -> None:
-    """Start every node, then wait for each: a lack of capacity shows only at the end."""
+def create(api: Api, request: LaunchRequest) -> None:
+    """Starts creating every TPU of the request, then waits for each.
+
+    A lack of capacity shows only at the end.
+    """
     offer = request.offer
-    if reason := refusal(offer):
+    if reason := mismatch(offer):
         raise NoCapacity(reason)
-    node = marks(account, request)
-    link = network.primary(api, account, offer.region)
-    node |= {
+    tpu = launch_tags(api.account, request)
+    subnet = network.primary_subnet(api, offer.region)
+    tpu |= {
         "accelerator_type": offer.instance_type,
         "runtime_version": families.tpu_runtime(offer.instance_type),
         "scheduling_config": {"spot": offer.spot},
-        "network_config": {**link.fields(), "enable_external_ips": account.public_ips},
-        "metadata": metadata.metadata(account, request.public_key, tpu=True),
-        "tags": network.firewall_tags(api, account, request.owner, offer.region, link),
+        "network_config": {**subnet.fields(), "enable_external_ips": api.account.public_ips},
+        "metadata": metadata.launch_metadata(api.account, request.public_key, tpu=True),
+        "tags": network.firewall_tags(api, request.owner, offer.region, subnet),
     }
     refs = _refs(request)
-    started = together(lambda ref: _start(api, ref, node), refs)
+    started = in_parallel(lambda ref: _start_creation(api, ref, tpu), refs, MAX_THREADS)
     failures = [
         error
-        for error in together(lambda pair: _settle(api, *pair), zip(refs, started, strict=True))
+        for error in in_parallel(
+            lambda pair: _wait_for_creation(api, *pair), zip(refs, started, strict=True), MAX_THREADS
+        )
         if error
     ]
     if failures:
-        # Any other failure leaves a node's fate open, so it must not be hidden behind a stockout.
+        # Any other failure leaves a TPU's fate open, so it must not be hidden behind a stockout.
         raise min(failures, key=lambda error: isinstance(error, NoCapacity))
 
 
-def _start(api: Api, ref: Ref, node: dict[str, Any]) -> Any:
+def _start_creation(api: Api, ref: Ref, tpu: dict[str, Any]) -> Any:
+    """Returns the operation that creates the TPU, or the error that refused it."""
     try:
-        return api.call("tpu.create_node", parent=_parent(api, ref.zone), node_id=ref.id, node=node).operation
+        return api.call("tpu.create_node", parent=_parent(api, ref.zone), node_id=ref.id, node=tpu).operation
     except (NotFound, ApiDisabled) as error:
         return NoCapacity(str(error))
     except CloudError as error:
         return error
 
 
-def _settle(api: Api, ref: Ref, started: Any) -> CloudError | None:
+def _wait_for_creation(api: Api, ref: Ref, started: Any) -> CloudError | None:
+    """Waits for what `_start_creation` returned, and returns its error if it failed."""
     try:
         if isinstance(started, AlreadyExists):
-            for _ in api.patiently("tpu.create_node"):
-                if (node := find(api, ref)) is None or state_of(node) != "CREATING":
+            for _ in api.polls("tpu.create_node"):
+                if (tpu := find(api, ref)) is None or state_of(tpu) != "CREATING":
                     break
         elif isinstance(started, CloudError):
             return started
         else:
-            api.finish_tpu("tpu.create_node", started)
+            api.wait_for_tpu_operation("tpu.create_node", started)
     except CloudError as error:
         return error
     return None
 
 
 def update(api: Api, ref: Ref, field: str, value: Any) -> None:
-    node = {"name": _path(api, ref), field: value}
-    api.finish_tpu(
-        "tpu.update_node", api.call("tpu.update_node", node=node, update_mask={"paths": [field]}).operation
+    """Replaces one field of the TPU, and waits for the change."""
+    tpu = {"name": _path(api, ref), field: value}
+    api.wait_for_tpu_operation(
+        "tpu.update_node", api.call("tpu.update_node", node=tpu, update_mask={"paths": [field]}).operation
     )
 
 
-def impaired(api: Api, ref: Ref) -> bool:
-    node = find(api, ref)
-    return node is not None and (
-        state_of(node) == "REPAIRING"
-        or getattr(node.health, "name", "") in ("TIMEOUT", "UNHEALTHY_MAINTENANCE")
+def is_impaired(api: Api, ref: Ref) -> bool:
+    tpu = find(api, ref)
+    return tpu is not None and (
+        state_of(tpu) == "REPAIRING"
+        or getattr(tpu.health, "name", "") in ("TIMEOUT", "UNHEALTHY_MAINTENANCE")
     )
 
 
 def retag(api: Api, ref: Ref, tags: Mapping[str, str], remove: Sequence[str]) -> None:
-    node = find(api, ref)
-    if node is not None and (labels := names.relabelled(node.labels, tags, remove)) != dict(node.labels):
+    tpu = find(api, ref)
+    if tpu is not None and (labels := updated_labels(tpu.labels, tags, remove)) != dict(tpu.labels):
         with suppress(NotFound):
             update(api, ref, "labels", labels)
 
 
 def terminate(api: Api, ref: Ref) -> None:
-    def under_way() -> bool:
-        node = find(api, ref)
-        return node is None or state_of(node) == "DELETING"
+    """Deletes the TPU, and returns once it is being deleted or is gone."""
+
+    def is_gone_or_deleting() -> bool:
+        tpu = find(api, ref)
+        return tpu is None or state_of(tpu) == "DELETING"
 
     try:
         operation = api.call("tpu.delete_node", name=_path(api, ref)).operation
     except NotFound:
         return
     except InUse:
-        if under_way():
+        if is_gone_or_deleting():
             return
         raise
-    for _ in api.patiently("tpu.delete_node"):
-        if under_way():
+    for _ in api.polls("tpu.delete_node"):
+        if is_gone_or_deleting():
             return
         if api.call("tpu.get_operation", name=operation.name).done:
             break
-    api.finish_tpu("tpu.delete_node", operation)
+    api.wait_for_tpu_operation("tpu.delete_node", operation)
