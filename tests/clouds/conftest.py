@@ -5,6 +5,7 @@ A cloud's own tests narrow `backend` to that cloud in their conftest.
 
 import contextlib
 import importlib
+import os
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,27 @@ def rig(backend, started_rig, monkeypatch):
     rig.reset()
     for name, value in rig.env().items():
         monkeypatch.setenv(name, value)
+    if backend == "aws":
+        _share_boto_clients(monkeypatch)
     return rig
+
+
+_boto_clients = {}
+
+
+def _share_boto_clients(monkeypatch):
+    """Lets connections with the same settings share boto3's clients, which are slow to make."""
+    from gpufleet.clouds.aws.api import Api
+
+    make = Api._client
+
+    def shared(api, service, region):
+        key = service, region, frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        if key not in _boto_clients:
+            _boto_clients[key] = make(api, service, region)
+        return _boto_clients[key]
+
+    monkeypatch.setattr(Api, "_client", shared)
 
 
 @pytest.fixture

@@ -233,7 +233,7 @@ def test_a_refused_terminate_is_not_success(rig, cloud, user, fault):
     assert len(rig.machines()) == 1
 
 
-def test_leftovers_stay_while_a_machine_has_them_and_belong_to_one_owner(rig, cloud, user):
+def test_auxiliary_resources_stay_while_a_machine_has_them_and_belong_to_one_owner(rig, cloud, user):
     user.boot(owner=STRANGER)
     theirs = rig.everything()
     user.boot(**user.cluster())

@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from email.message import Message
+from http.client import responses
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
@@ -45,6 +46,7 @@ REFUSING_FAULTS = {
     **{kind: kind for kind in ("unauthenticated", "no-capacity", "no-quota", "in-use", "invalid")},
 }
 SPOT_SHARE = 0.4
+NO_PROXY = {"no_proxy": "127.0.0.1"}  # without it, requests searches the environment for proxies on each call
 
 
 @dataclass
@@ -370,11 +372,11 @@ class _Handler(BaseHTTPRequestHandler):
             with contextlib.suppress(OSError):
                 self.connection.shutdown(socket.SHUT_RDWR)
             return
-        self.send_response(reply.status)
-        for name, value in {"Content-Length": str(len(reply.body)), **reply.headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(reply.body)
+        headers = {"Content-Length": len(reply.body), **reply.headers}
+        head = [f"HTTP/1.1 {reply.status} {responses.get(reply.status, '')}"]
+        head += [f"{name}: {value}" for name, value in headers.items()]
+        # One write, so that the client wakes once.
+        self.wfile.write("\r\n".join([*head, "", ""]).encode("latin-1") + reply.body)
 
     do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = answer
 

@@ -184,7 +184,7 @@ def test_a_cluster_node_gets_its_types_efa_layout_and_one_address(rig, cloud, us
     assert rig.helpers() == [group]
 
 
-def test_an_address_whose_node_was_taken_back_is_a_free_leftover(rig, cloud, user):
+def test_an_address_whose_node_was_taken_back_is_a_free_auxiliary_resource(rig, cloud, user):
     rig.preempt(user.boot(**user.cluster())[0].ref.id)
     assert [(each.kind, each.in_use) for each in cloud.aux_resources(rig.region, OWNER)] == [
         ("address", False),

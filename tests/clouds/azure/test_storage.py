@@ -100,7 +100,7 @@ def test_a_sweep_spares_a_retained_volume_and_its_group(scene, rig, index_lags):
     assert rig.everything() == []
 
 
-def test_parts_that_outlive_their_vm_are_leftovers(scene, rig):
+def test_what_outlives_its_vm_is_an_auxiliary_resource(scene, rig):
     rig.strand_parts_seconds = 180
     scene.cloud.terminate([scene.launch()[0].ref])
     assert rig.machines() == []

@@ -12,7 +12,7 @@ from tests.rigs.azure.resources import Resources
 from tests.rigs.azure.routes import ROUTES
 from tests.rigs.azure.vms import VirtualMachines
 from tests.rigs.azure.wire import SCOPE, SUBSCRIPTION, USERS_GROUP, error_reply, require
-from tests.rigs.cloud import Call, CloudRig, Reply
+from tests.rigs.cloud import NO_PROXY, Call, CloudRig, Reply
 from tests.rigs.cloud_state import MachineType, Refusal
 
 SECRET, TOKEN = "rig-client-secret", "rig-access-token"
@@ -76,6 +76,7 @@ class AzureRig(VirtualMachines, Disks, Resources, Market, CloudRig):
             "AZURE_CLIENT_SECRET": SECRET,
             "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
             "REQUESTS_CA_BUNDLE": self._certificate.path,
+            **NO_PROXY,
         }
 
     def options(self):

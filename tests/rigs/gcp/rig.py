@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.offers import Offer
-from tests.rigs.cloud import Call, CloudRig, Reply
+from tests.rigs.cloud import NO_PROXY, Call, CloudRig, Reply
 from tests.rigs.cloud_state import MachineType, Refusal
 from tests.rigs.gcp import wire
 from tests.rigs.gcp.disks import Disks
@@ -33,7 +33,7 @@ _SHARED_BY_OTHERS = ("images.", "reservations.", "future_reservations.", "subnet
 
 @functools.cache
 def _private_key():
-    key = rsa.generate_private_key(65537, 2048)
+    key = rsa.generate_private_key(65537, 1024)  # small, since each login checks the key's primes
     form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     return key.private_bytes(*form).decode()
 
@@ -90,6 +90,7 @@ class GcpRig(Operations, Market, Networks, Instances, Disks, Tpus, CloudRig):
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"{self.url}/compute/v1/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"{self.url}/",
             "NO_GCE_CHECK": "true",
+            **NO_PROXY,
         }
 
     def options(self):
