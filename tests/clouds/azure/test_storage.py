@@ -7,6 +7,7 @@ import pytest
 
 from gpufleet.clouds.azure import connect
 from gpufleet.clouds.errors import CloudError, InUse
+from gpufleet.clouds.retry import with_retries
 from gpufleet.clouds.teardown import sweep
 from gpufleet.model.cloud import RETAIN_TAG, AuxResource, Ref
 from gpufleet.model.desired import Timeouts
@@ -128,5 +129,5 @@ def test_destroy_with_no_network_leaves_only_the_retained_volume(scene, rig):
         scene.cloud.attach(disk.ref, machine.ref, False)
     rig.terminate_polls = 2
     clock = SimpleNamespace(now=time.time, sleep=lambda _: None)
-    sweep(scene.reconnect(networks=None), rig.region, scene.owner, Timeouts(), clock)
+    sweep(with_retries(scene.reconnect(networks=None), clock), rig.region, scene.owner, Timeouts())
     assert [thing.id for thing in rig.everything()] == [kept.ref.id, kept.ref.id.split("/providers/")[0]]

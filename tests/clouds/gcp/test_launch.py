@@ -15,6 +15,7 @@ from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.errors import check_operation
 from gpufleet.clouds.gcp.metadata import launch_metadata
 from gpufleet.clouds.registry import connect
+from gpufleet.clouds.retry import with_retries
 from gpufleet.model.cloud import STACK_TAG, Network
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.hardware import Gpu
@@ -340,5 +341,6 @@ def test_a_sweep_waits_for_a_bulk_insert_whose_vms_do_not_show_yet(rig, cloud, u
         for machine in rig.machines() if operation.done else ():
             machine.visible_at_poll = 0
 
-    teardown.sweep(cloud, rig.region, OWNER, Timeouts(), SimpleNamespace(now=time.time, sleep=sleep))
+    clock = SimpleNamespace(now=time.time, sleep=sleep)
+    teardown.sweep(with_retries(cloud, clock), rig.region, OWNER, Timeouts())
     assert rig.everything() == []
