@@ -13,7 +13,7 @@ from gpufleet.model.capacity import AccountRegions
 from gpufleet.model.cloud import Account, AuxResource, Disk, Group, Machine
 from gpufleet.model.desired import Timeouts
 from gpufleet.parallel import in_parallel
-from gpufleet.planning.nodes.discovery import bought_as
+from gpufleet.planning.nodes.discovery import offer_of_machine
 from gpufleet.resources.support.session import Session, login_only
 from gpufleet.views.orphans import CloudResource, RegionListing, freed_since, kind_of, orphans_in
 from pulumi_gpufleet.cli.support.pulumi_cli import PulumiCli
@@ -109,7 +109,7 @@ class Sweep:
         ordered = (offer for order in orders for batch in order.batches for offer in batch.offers)
         try:
             shop = OfferSource((), self._catalog, None, self._session.clock)
-            return (bought_as(machine, ordered) or shop.offer_of(machine)).price
+            return (offer_of_machine(machine, ordered) or shop.offer_of(machine)).price
         except GpufleetError:
             warn(f"the price of {machine.instance_type} in {machine.ref.region} is not in a catalog at hand.")
             return None

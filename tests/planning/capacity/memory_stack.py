@@ -10,7 +10,7 @@ from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.plan import plan_capacity
 from gpufleet.planning.capacity.regions import accounts_in_use, with_regions
 from gpufleet.planning.capacity.termination import terminated_by_offers
-from gpufleet.planning.nodes.discovery import bought_as, cloud_nodes
+from gpufleet.planning.nodes.discovery import cloud_nodes, offer_of_machine
 from tests.rigs.memory_cloud import OWNER, MemoryCloud, offer, shape
 
 SMALL = offer("small", 1.0, shape=shape(count=1, cpus=8))
@@ -29,7 +29,7 @@ class MemoryStack:
         machines = list(map(cloud.now_state, cloud.vms.values()))
         accounts = accounts_in_use(desired, previous)
         nodes = cloud_nodes(
-            desired, accounts, machines, previous, lambda m: bought_as(m, self.catalog.offers)
+            desired, accounts, machines, previous, lambda m: offer_of_machine(m, self.catalog.offers)
         )
 
         def search(fleet, freed):

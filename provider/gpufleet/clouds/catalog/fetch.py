@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpufleet.clock import SYSTEM_CLOCK, Clock
-from gpufleet.clouds.catalog.parse import MOST_BYTES, read_offers
+from gpufleet.clouds.catalog.parse import MAX_BYTES, read_offers
 from gpufleet.errors import GpufleetError
 from gpufleet.model.offers import Offer
 from gpufleet.parallel import in_parallel
@@ -101,14 +101,14 @@ def _download(mirror: str, backend: str, path: Path, now: float) -> None:
     def fetch(name: str) -> bytes:
         url = f"{mirror or CATALOG_URL}/{backend}/{name}"
         with urllib.request.urlopen(url, timeout=DOWNLOAD_TIMEOUT) as response:
-            return bytes(response.read(MOST_BYTES))
+            return bytes(response.read(MAX_BYTES))
 
     try:
         archive = zipfile.ZipFile(io.BytesIO(fetch(f"{fetch('version').decode().strip()}/catalog.zip")))
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch, archive.open(path.name) as member:
             fresh = Path(scratch, path.name)
-            fresh.write_bytes(member.read(MOST_BYTES + 1))
+            fresh.write_bytes(member.read(MAX_BYTES + 1))
             read_offers(fresh, backend)  # a broken download must not replace a good cache
             os.utime(fresh, (now, now))
             fresh.replace(path)

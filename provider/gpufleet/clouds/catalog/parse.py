@@ -16,8 +16,8 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.hardware import Arch, Gpu, Shape, Vendor
 from gpufleet.model.offers import Offer
 
-MOST_BYTES = 256 * 2**20
-MOST_GPUS = 1024
+MAX_BYTES = 256 * 2**20
+MAX_GPUS = 1024
 
 _REQUIRED = (
     "instance_name", "location", "price", "spot", "cpu", "memory", "gpu_count", "gpu_name", "gpu_memory",
@@ -29,15 +29,15 @@ _CALENDAR_MODE = "gcp-dws-calendar-mode"
 _KNOWN_FLAGS = {"gcp-a4", "gcp-g4", _CALENDAR_MODE}
 
 _LISTS_ZONES = {"gcp"}
-_MOST_TPU_CORES = 8  # a larger slice is several hosts
+_MAX_TPU_CORES = 8  # a larger slice is several hosts
 
 _Kind = tuple[str, Shape, bool]  # instance type, shape, and whether it is sold only in a reservation
 
 
 def read_offers(path: Path, backend: str, regions: Collection[str] | None = None) -> list[Offer]:
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise GpufleetError(f"{path} is larger than {MOST_BYTES // 2**20} MiB, the limit for a catalog.")
+        if path.stat().st_size > MAX_BYTES:
+            raise GpufleetError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, the limit for a catalog.")
         with path.open(encoding="utf-8-sig", newline="") as file:
             rows = csv.reader(file, skipinitialspace=True, strict=True)
             try:
@@ -129,7 +129,7 @@ def _kind(row: dict[str, str]) -> _Kind | None:
     )
     if shape.gpus and shape.gpus[0].vendor == "google":
         cores = shape.gpus[0].name.rpartition("-")[2]
-        if cores.isdecimal() and int(cores) > _MOST_TPU_CORES:
+        if cores.isdecimal() and int(cores) > _MAX_TPU_CORES:
             return None
     return _name("instance_name", row["instance_name"]), shape, _CALENDAR_MODE in flags
 
@@ -138,8 +138,8 @@ def _gpus(row: dict[str, str]) -> tuple[Gpu, ...]:
     count = _whole("gpu_count", row["gpu_count"])
     if not count:
         return ()
-    if count > MOST_GPUS:
-        raise ValueError(f"gpu_count is {count}, and the limit is {MOST_GPUS}")
+    if count > MAX_GPUS:
+        raise ValueError(f"gpu_count is {count}, and the limit is {MAX_GPUS}")
     name = _name("gpu_name", row["gpu_name"])
     implied = "google" if name.startswith("tpu-") else "nvidia"
     vendor = cast(Vendor, _choice("gpu_vendor", row.get("gpu_vendor") or implied, get_args(Vendor)))

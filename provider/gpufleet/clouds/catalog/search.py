@@ -14,10 +14,10 @@ from gpufleet.planning.offers import reservations as rules
 from gpufleet.planning.offers.filter import (
     OfferSearch,
     Shortlist,
+    catalog_steps,
     in_accounts,
     in_buying_order,
-    in_zones,
-    suitable,
+    zone_step,
 )
 from gpufleet.scheduler.matching import Mismatch
 
@@ -50,19 +50,19 @@ def find_offers(
         unusable = rules.unusable_reasons(ids, found, shortlist.offers, queries.describe_scope())
         notes = unusable + [rules.describe_slots(item) for item in found if item.state == "active"]
         warnings += unusable + rules.expiry_warnings(found, now)
-        shortlist = rules.reserved(shortlist, found)
+        shortlist = rules.reserved_offers(shortlist, found)
     elif ids:
         warnings.append(
             f"Fleet {fleet.name}: reservation {', '.join(ids)} was not looked up. "
             "It is assumed to have room for the cheapest matching offer."
         )
-        shortlist = rules.assumed(shortlist, ids)
+        shortlist = rules.assume_reserved(shortlist, ids)
 
-    shortlist = shortlist.through(*suitable(fleet, accounts))
+    shortlist = shortlist.through(*catalog_steps(fleet, accounts))
     if queries:
         shortlist = queries.availability(shortlist).through(lambda offer: _with_availability(offer, freed))
         warnings += queries.warnings
-    shortlist = shortlist.through(in_zones(fleet.filters))
+    shortlist = shortlist.through(zone_step(fleet.filters))
     return OfferSearch(
         offers=in_buying_order(shortlist.offers, fleet.filters),
         explanation=" ".join([*notes, _tally(shortlist, accounts)]),

@@ -13,7 +13,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.offers import Offer
-from gpufleet.planning.nodes.discovery import bought_as
+from gpufleet.planning.nodes.discovery import offer_of_machine
 from gpufleet.planning.offers.filter import OfferSearch
 
 
@@ -51,7 +51,7 @@ class OfferSource:
         """Returns the offer of a machine of ours that no stored order accounts for."""
         ref = machine.ref
         catalog = load_catalog([ref.backend], self._folder, self._clock, {ref.backend: [ref.region]})
-        if offer := bought_as(machine, catalog.offers):
+        if offer := offer_of_machine(machine, catalog.offers):
             # The catalog doesn't know which types take a group, and a guess could get the node replaced.
             return replace(offer, clusterable=machine.group is not None)
         raise GpufleetError(

@@ -22,7 +22,7 @@ from gpufleet.planning.capacity.failover import (
 )
 
 THROTTLE_SECONDS = 300
-MOST_SPENT_TOKENS = 200
+MAX_SPENT_TOKENS = 200
 
 
 class Launcher:
@@ -138,7 +138,7 @@ class Launcher:
     def _launch(self, attempt: Attempt, group: Ref | None) -> list[Machine]:
         """Makes the attempt with the first token that is not spent."""
         state, order, offer = self._state, self._state.order, attempt.candidate.offer
-        for _ in range(MOST_SPENT_TOKENS):
+        for _ in range(MAX_SPENT_TOKENS):
             request = LaunchRequest(
                 owner=state.owner,
                 fleet=order.fleet,
@@ -160,7 +160,7 @@ class Launcher:
                     return machines
             except TokenSpent:
                 continue
-        raise CloudError(f"{offer.backend} refused {MOST_SPENT_TOKENS} launch tokens in a row as used")
+        raise CloudError(f"{offer.backend} refused {MAX_SPENT_TOKENS} launch tokens in a row as used")
 
     def _request(self, request: LaunchRequest) -> list[Machine]:
         """Sends the request. After a lost reply, it looks for the machines that the request may have made."""

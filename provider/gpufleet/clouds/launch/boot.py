@@ -13,7 +13,7 @@ from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.failover import LaunchCandidate, format_node_names
 
 NEVER_SEEN_SECONDS = 120
-MOST_UNREACHABLE_ROUNDS = 3  # of machines that boot while none accepts SSH
+MAX_UNREACHABLE_ROUNDS = 3  # of machines that boot while none accepts SSH
 
 Loss = tuple[str, RetryEvent]  # what follows the nodes' names, and the `retry` event that covers it
 
@@ -147,11 +147,11 @@ def _limit_unreachable(state: LaunchState, unreachable: list[PendingNode]) -> No
         return
     state.unanswered.update(node.machine.slot for node in unreachable)
     rounds = max(state.unanswered.values())
-    if rounds >= MOST_UNREACHABLE_ROUNDS:
+    if rounds >= MAX_UNREACHABLE_ROUNDS:
         raise CloudError(
             f"machines booted {rounds} times and none accepted SSH, so more would only cost money. "
             "Check that this computer's network and the nodes' firewall allow port 22, and the backend's "
             f"`user`, `image`, `public_ips` and `proxy_jump`. The last try: {unreachable[-1].probe_error}"
         )
-    if rounds == MOST_UNREACHABLE_ROUNDS - 1:  # the last round is for another type or region
+    if rounds == MAX_UNREACHABLE_ROUNDS - 1:  # the last round is for another type or region
         state.skip_offers(node.candidate for node in unreachable)

@@ -11,7 +11,7 @@ from gpufleet.model.offers import Offer
 from gpufleet.model.orders import LaunchedNode, Order
 from gpufleet.model.placement import NodePool, Purchase
 from gpufleet.planning.capacity.batching import batches_of
-from gpufleet.planning.nodes.discovery import bought_as, sort_nodes, with_fleet_settings
+from gpufleet.planning.nodes.discovery import offer_of_machine, sort_nodes, with_fleet_settings
 from gpufleet.planning.nodes.routes import cloud_route
 from gpufleet.planning.offers.filter import OfferSearch
 from gpufleet.text import format_names
@@ -183,7 +183,7 @@ def nodes_after_launch(
             reason="no job" if fleet.shim else "running, with no shim",
             route=launched.route or cloud_route(machine, Account(machine.ref.backend)),
             machine=machine,
-            offer=bought_as(machine, [launched.offer]) or launched.offer,
+            offer=offer_of_machine(machine, [launched.offer]) or launched.offer,
             facts=launched.facts,
             internal_ip=machine.private_ip,
             reachable=True if fleet.shim else None,

@@ -72,10 +72,10 @@ def cloud_nodes(
     for machine in machines:
         was_kept = missing.pop(machine.ref, None)
         old = before.get(machine.ref)
-        just_ordered = not old and machine.name in planned and bought_as(machine, ordered)
+        just_ordered = not old and machine.name in planned and offer_of_machine(machine, ordered)
         if has_ended(machine) and not was_kept and not just_ordered:
             continue  # ended machines linger in listings
-        offer = old.offer if old else bought_as(machine, ordered) or find_offer(machine)
+        offer = old.offer if old else offer_of_machine(machine, ordered) or find_offer(machine)
         route = cloud_route(machine, accounts[machine.ref.backend])
         if route and route.target:
             # The key is the machine's, not its address's: addresses change, and are handed on.
@@ -123,7 +123,7 @@ def with_fleet_settings(node: Node, fleet: CloudFleet | None) -> Node:
     return replace(node, blocks=fleet.blocks, cluster=fleet.cluster, bare=not fleet.shim) if fleet else node
 
 
-def bought_as(machine: Machine, offers: Iterable[Offer]) -> Offer | None:
+def offer_of_machine(machine: Machine, offers: Iterable[Offer]) -> Offer | None:
     """Returns the offer that the machine was bought from, with the machine's own zone and disk size."""
     for offer in offers:
         if (

@@ -96,7 +96,7 @@ def in_accounts(offers: Iterable[Offer], accounts: Mapping[str, Account]) -> Sho
     )
 
 
-def suitable(fleet: CloudFleet, accounts: Mapping[str, Account]) -> tuple[Step, ...]:
+def catalog_steps(fleet: CloudFleet, accounts: Mapping[str, Account]) -> tuple[Step, ...]:
     """Returns the steps that check an offer against its fleet with no cloud. Reservations come first."""
     return (
         _reject_reservation_only,
@@ -108,7 +108,7 @@ def suitable(fleet: CloudFleet, accounts: Mapping[str, Account]) -> tuple[Step, 
     )
 
 
-def in_zones(filters: Filters) -> Step:
+def zone_step(filters: Filters) -> Step:
     """Returns the step that narrows an offer's zones to the fleet's. Any cloud's answer comes first."""
 
     def step(offer: Offer) -> Offer | Mismatch:

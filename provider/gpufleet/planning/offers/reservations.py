@@ -33,7 +33,7 @@ def with_freed(reservation: Reservation, freed: Iterable[Machine]) -> Reservatio
     return replace(reservation, free=free + returning, returning=returning)
 
 
-def reserved(shortlist: Shortlist, reservations: Sequence[Reservation]) -> Shortlist:
+def reserved_offers(shortlist: Shortlist, reservations: Sequence[Reservation]) -> Shortlist:
     """Returns one offer for each active reservation that the catalog prices, and no other."""
     pairs = [(item, _row_for(item, shortlist.offers)) for item in reservations if item.state == "active"]
     offers = tuple(_reserved_offer(row, reservation) for reservation, row in pairs if row)
@@ -41,7 +41,7 @@ def reserved(shortlist: Shortlist, reservations: Sequence[Reservation]) -> Short
     return Shortlist(offers, {**shortlist.rejected, _OUTSIDE: outside})
 
 
-def assumed(shortlist: Shortlist, ids: Sequence[str]) -> Shortlist:
+def assume_reserved(shortlist: Shortlist, ids: Sequence[str]) -> Shortlist:
     """Returns the on-demand offers, each in a reservation that is assumed to have room.
 
     With no cloud to ask, any on-demand offer might be what a reservation holds.
