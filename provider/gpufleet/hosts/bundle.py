@@ -49,11 +49,13 @@ RUN_FROM_STDIN = ("/bin/sh", "-c", _FIND_PYTHON, "gpufleet", _BOOT)
 
 
 def modules() -> dict[str, str]:
+    """Returns the source of each of the shim's modules, by its name."""
     sources = (file for file in files("gpufleet.shim").iterdir() if file.name.endswith(".py"))
     return {file.name.removesuffix(".py"): file.read_text(encoding="utf-8") for file in sources}
 
 
 def pack(sources: Mapping[str, str]) -> bytes:
+    """Returns one Python program that holds these modules. It depends on their content alone."""
     entries = "".join(f"    {name!a}: {text!a},\n" for name, text in sorted(sources.items()))
     return (
         f'"""The gpufleet shim. Generated: do not edit."""\n\nMODULES = {{\n{entries}}}\n{_LOADER}'.encode()
@@ -71,6 +73,6 @@ def shim_version() -> str:
 
 @cache
 def preamble(source: bytes) -> bytes:
-    """What RUN_FROM_STDIN expects first."""
+    """Returns what RUN_FROM_STDIN expects first on stdin: a length, and the compressed shim."""
     packed = zlib.compress(source)
     return b"%d\n%s" % (len(packed), packed)

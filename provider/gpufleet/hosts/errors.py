@@ -1,14 +1,18 @@
-"""Why a host could not be used, by what the caller should do next."""
+"""The errors for a host that could not be used, one for each thing that the caller may do next."""
 
 from gpufleet.errors import GpufleetError
 
 
 class HostError(GpufleetError):
-    """Its message names the host and the hop."""
+    """A failure to use a host. Its message names the host and the hop."""
 
 
 class Unreachable(HostError):
-    """No answer: refused, timed out, not in DNS, dropped, or out of the jump host's reach. It may pass."""
+    """The host gave no answer, which may pass.
+
+    The connection was refused, timed out or dropped, the name is not in DNS, or the jump host cannot reach
+    it.
+    """
 
 
 class KeyRefused(HostError):

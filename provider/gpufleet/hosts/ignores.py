@@ -27,11 +27,12 @@ Rules = tuple[_Rule, ...]  # the strongest first
 
 
 def read_rules(folder: Path, name: str) -> Rules:
-    """The rules of a folder that the walk calls `name`."""
-    return tuple(reversed([rule for file in _FILES for rule in _rules_in(folder / file, f"{name}/")]))
+    """Returns the rules in a folder's ignore files. `name` is the folder's path within the walk."""
+    return tuple(reversed([rule for file in _FILES for rule in _parse_rules(folder / file, f"{name}/")]))
 
 
 def is_ignored(rules: Rules, name: str, is_folder: bool) -> bool:
+    """Returns whether the strongest rule that matches this path ignores it."""
     name += _END
     for rule in rules:
         if (is_folder or not rule.folders_only) and rule.pattern.match_file(name.removeprefix(rule.base)):
@@ -39,7 +40,7 @@ def is_ignored(rules: Rules, name: str, is_folder: bool) -> bool:
     return False
 
 
-def _rules_in(file: Path, base: str) -> Iterator[_Rule]:
+def _parse_rules(file: Path, base: str) -> Iterator[_Rule]:
     if not file.is_file():
         return
     for line in file.read_text("utf-8-sig", errors="surrogateescape").splitlines():

@@ -25,26 +25,35 @@ _STOP_SECONDS = 7 * 24 * 3600  # a job's stop_duration bounds it on the host
 
 
 class ShimClient:
-    """Every call is safe to repeat. Refusals are HostErrors that name the host."""
+    """The client of one host's shim. Every call is safe to repeat, and a refusal is a HostError."""
 
     def __init__(self, transport: Transport, source: bytes | None = None) -> None:
         self._transport = transport
         self._source = source or bundle.shim_source()
 
     def observe(self) -> HostReport:
-        """Changes nothing, and needs no shim."""
+        """Returns the host's report. It changes nothing, and needs no installed shim."""
         return decode(json.dumps(self._call("observe", _OBSERVE_SECONDS)), HostReport)
 
     def install(self, holder: str) -> HostReport:
-        """Adds the holder, "OWNER/NODE". Upgrades the shim if its version differs, and starts it if down."""
+        """Adds the holder, "OWNER/NODE".
+
+        It upgrades a shim of another version, and starts one that is down.
+        """
         return decode(json.dumps(self._call("install", _CHANGE_SECONDS, holder=holder)), HostReport)
 
     def uninstall(self, holder: str, public_key: str | None = None) -> None:
-        """An owner's tasks and mounts go with its last holder, and the shim with the last of all."""
+        """Removes the holder, and takes `public_key` out of authorized_keys.
+
+        An owner's tasks and mounts go with its last holder, and the shim with the last of all.
+        """
         self._call("uninstall", _STOP_SECONDS, holder=holder, public_key=public_key)
 
     def start(self, task: Task, files: BinaryIO | None = None) -> TaskReport:
-        """A known id never restarts: its program and files are kept for a retry, and its limits apply now."""
+        """Starts a task, and returns its report.
+
+        A known id never restarts: its program and files are kept for a retry, and its limits apply now.
+        """
         record = json.loads(encode(task, defaults=True))
         if files is None:
             result = self._call("start", _CHANGE_SECONDS, task=record, size=None)
@@ -61,24 +70,25 @@ class ShimClient:
         return decode(json.dumps(result), TaskReport)
 
     def stop(self, owner: str, task_ids: Iterable[str]) -> None:
-        """Returns when nothing of them runs. Their records and logs stay."""
+        """Stops the tasks, and returns when nothing of them runs. Their records and logs stay."""
         self._call("stop", _STOP_SECONDS, owner=owner, ids=list(task_ids))
 
     def remove(self, owner: str, task_ids: Iterable[str]) -> None:
-        """Stops them, and deletes their records, logs and work folders."""
+        """Stops the tasks, and deletes their records, logs and work folders."""
         self._call("remove", _STOP_SECONDS, owner=owner, ids=list(task_ids))
 
     def mount(self, mount: VolumeMount) -> None:
+        """Mounts a volume, or brings its mount in line. The shim mounts it again after a reboot."""
         self._call("mount", _CHANGE_SECONDS, mount=json.loads(encode(mount, defaults=True)))
 
     def unmount(self, owner: str, volume: str) -> None:
-        """Refuses while an active task uses the volume."""
+        """Unmounts a volume. It refuses while an active task uses it."""
         self._call("unmount", _CHANGE_SECONDS, owner=owner, volume=volume)
 
     def logs(
         self, owner: str, task_id: str, follow: bool = False, tail: int | None = None
     ) -> Iterator[bytes]:
-        """`tail` counts lines. Following ends with the task."""
+        """Yields a task's log, or its last `tail` lines. Following ends with the task."""
         request = self._request("logs", owner=owner, id=task_id, follow=follow, tail=tail)
         chunks = self._transport.stream(list(bundle.RUN_FROM_STDIN), stdin=request)
         received = b""
@@ -86,7 +96,7 @@ class ShimClient:
             received += chunk
             reply, complete, log = received.partition(REPLY)[2].partition(b"\n")
             if complete:
-                self._result(reply)
+                self._parse_reply(reply)
                 if log:
                     yield log
                 yield from chunks
@@ -94,7 +104,7 @@ class ShimClient:
         raise HostError(f"{self._transport.name}: the shim sent no log")
 
     def exec_argv(self, owner: str, task_id: str, command: Sequence[str] = ()) -> list[str]:
-        """What to run on the host to get the command, or else a shell, inside a running task."""
+        """Returns what to run on the host to get the command, or else a shell, inside a running task."""
         return [*self._call("exec", _OBSERVE_SECONDS, owner=owner, id=task_id), *command]
 
     def _request(self, call: str, **arguments: Any) -> bytes:
@@ -107,14 +117,16 @@ class ShimClient:
         done = self._transport.run(list(bundle.RUN_FROM_STDIN), stdin=stdin, timeout=timeout)
         reply, complete, _ = done.stdout.partition(REPLY)[2].partition(b"\n")
         if complete:
-            return self._result(reply)
+            return self._parse_reply(reply)
         name = self._transport.name
         if done.status == bundle.NO_PYTHON:
             raise HostError(f"{name} has no Python 3.8 or later on its PATH: install python3 there")
-        said = (done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2]
-        raise HostError(f"{name}: the shim ended with status {done.status} and no answer: {one_line(said)}")
+        last_line = (done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2]
+        raise HostError(
+            f"{name}: the shim ended with status {done.status} and no answer: {one_line(last_line)}"
+        )
 
-    def _result(self, line: bytes) -> Any:
+    def _parse_reply(self, line: bytes) -> Any:
         reply = json.loads(line)
         if "error" in reply:
             raise HostError(f"{self._transport.name}: {reply['error']}")

@@ -24,6 +24,8 @@ _Self = TypeVar("_Self", bound="Transport")
 
 @dataclass(frozen=True)
 class Completed:
+    """The outcome of a command that ran to its end."""
+
     status: int
     stdout: bytes
     stderr: bytes
@@ -44,7 +46,7 @@ Execution = Generator[bytes, None, tuple[int, bytes]]
 
 
 class Transport(ABC):
-    """An open way to one host. Several threads may use it at once."""
+    """An open connection to one host. Several threads may use it at once."""
 
     name: str
     route: Route  # each hop's pinned_key is the key that it showed
@@ -68,12 +70,12 @@ class Transport(ABC):
         """Yields standard output as it comes. A command that fails ends in a HostError."""
         status, stderr = yield from self._execute(argv, _as_file(stdin), None)
         if status != 0:
-            said = stderr.decode(errors="replace").strip()
-            raise HostError(f"{self.name}: `{argv[0]}` exited with status {status}. {said}".strip())
+            message = stderr.decode(errors="replace").strip()
+            raise HostError(f"{self.name}: `{argv[0]}` exited with status {status}. {message}".strip())
 
     @abstractmethod
     def _execute(self, argv: Sequence[str], stdin: BinaryIO, timeout: float | None) -> Execution:
-        """Raises TimeoutError once the time is up."""
+        """Runs a command, and raises TimeoutError once its time is up."""
 
     @abstractmethod
     def open_tunnel(self, host: str, port: int) -> Tunnel:
@@ -90,7 +92,7 @@ class Transport(ABC):
 
 
 class LocalTransport(Transport):
-    """This machine. `env` is laid over this process's environment."""
+    """The transport to this machine. `env` is laid over this process's environment."""
 
     def __init__(self, env: Mapping[str, str] | None = None) -> None:
         self.route = Route()
@@ -106,7 +108,7 @@ class LocalTransport(Transport):
             return status, f"{argv[0]}: {error.strerror}\n".encode()
         assert process.stdin and process.stdout and process.stderr
         Thread(target=_feed, args=(stdin, process.stdin), daemon=True).start()
-        deadline, stderr = Deadline(timeout), BytesIO()
+        deadline, stderr = _Deadline(timeout), BytesIO()
         try:
             with process.stdout, process.stderr, DefaultSelector() as selector:
                 selector.register(process.stdout, EVENT_READ)
@@ -137,15 +139,15 @@ class LocalTransport(Transport):
         return tunnel
 
     def close(self) -> None:
-        """Nothing is held between commands."""
+        """Does nothing, since nothing is held between commands."""
 
 
-class Deadline:
+class _Deadline:
     def __init__(self, seconds: float | None) -> None:
         self._end = None if seconds is None else time.monotonic() + seconds
 
     def left(self) -> float | None:
-        """The seconds left, or None for no limit. Raises TimeoutError when none are."""
+        """Returns the seconds left, or None for no limit. Raises TimeoutError when none are."""
         if self._end is None:
             return None
         if (seconds := self._end - time.monotonic()) <= 0:

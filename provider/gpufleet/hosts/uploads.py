@@ -19,8 +19,8 @@ MAX_BYTES = 1 << 30
 MAX_ENTRIES = 100_000
 MAX_DEPTH = 100
 
-_LEFT_OUT = {".git", ".pulumi"}
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_ALWAYS_EXCLUDED = {".git", ".pulumi"}
+_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,21 @@ class _Entry:
 
 
 def digest(uploads: Sequence[Upload]) -> str:
-    """Covers names, contents, link targets and executable bits, so every checkout gives the same."""
+    """Returns a hash of the uploads that is the same in every checkout.
+
+    It covers names, contents, link targets and executable bits.
+    """
     total = hashlib.sha256()
-    with _reading():
-        for entry in _entries(uploads):
-            total.update(os.fsencode(f"{entry.name}\0{_essence(entry)}\0"))
+    with _reporting_read_errors():
+        for entry in _list_entries(uploads):
+            total.update(os.fsencode(f"{entry.name}\0{_describe(entry)}\0"))
     return total.hexdigest()
 
 
 def pack(uploads: Sequence[Upload]) -> BinaryIO:
-    """A gzipped tar in a temporary file. Its top-level entry `N` is the file or folder of uploads[N]."""
-    with _reading(), ExitStack() as on_failure:
-        entries = _entries(uploads)
+    """Returns a gzipped tar in a temporary file, whose top-level entry `N` is uploads[N]."""
+    with _reporting_read_errors(), ExitStack() as on_failure:
+        entries = _list_entries(uploads)
         file = on_failure.enter_context(tempfile.TemporaryFile())
         with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1) as archive:
             for entry in entries:
@@ -57,7 +60,8 @@ def pack(uploads: Sequence[Upload]) -> BinaryIO:
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def _reporting_read_errors() -> Iterator[None]:
+    """Turns an OSError into an error for the user."""
     try:
         yield
     except OSError as error:
@@ -66,7 +70,8 @@ def _reading() -> Iterator[None]:
         ) from error
 
 
-def _essence(entry: _Entry) -> str:
+def _describe(entry: _Entry) -> str:
+    """Returns what the digest covers of an entry, apart from its name."""
     mode = entry.status.st_mode
     if stat.S_ISDIR(mode):
         return "folder"
@@ -98,13 +103,13 @@ def _add(archive: tarfile.TarFile, entry: _Entry) -> None:
     archive.addfile(member)
 
 
-def _entries(uploads: Sequence[Upload]) -> list[_Entry]:
-    """Checks the limits before any content is read."""
+def _list_entries(uploads: Sequence[Upload]) -> list[_Entry]:
+    """Returns all that is to be uploaded. It checks the limits before any content is read."""
     entries, size = [], 0
     fix = "Leave some out in a .dstackignore file, or keep data on a volume."
     for number, upload in enumerate(uploads):
         top = _Entry(upload.local_path, str(number), os.stat(upload.local_path))
-        if not _travels(top.status):
+        if not _is_uploadable(top.status):
             raise GpufleetError(f"Cannot upload {top.path}: it is neither a file nor a folder.")
         for entry in _walk(top, ()):
             entries.append(entry)
@@ -127,19 +132,19 @@ def _walk(entry: _Entry, rules: Rules) -> Iterator[_Entry]:
     if entry.name.count("/") >= MAX_DEPTH:
         raise GpufleetError(f"Cannot upload {entry.path}: folders may nest {MAX_DEPTH} deep.")
     rules = read_rules(Path(entry.path), entry.name) + rules
-    for name in sorted(set(os.listdir(entry.path)) - _LEFT_OUT):
+    for name in sorted(set(os.listdir(entry.path)) - _ALWAYS_EXCLUDED):
         path = os.path.join(entry.path, name)
         child = _Entry(path, f"{entry.name}/{name}", os.lstat(path))
-        if _travels(child.status) and not _ignored(child, rules):
+        if _is_uploadable(child.status) and not _is_excluded(child, rules):
             yield from _walk(child, rules)
 
 
-def _travels(status: os.stat_result) -> bool:
+def _is_uploadable(status: os.stat_result) -> bool:
     return stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
-def _ignored(entry: _Entry, rules: Rules) -> bool:
+def _is_excluded(entry: _Entry, rules: Rules) -> bool:
     folder = stat.S_ISDIR(entry.status.st_mode)
-    if folder and any(os.path.exists(os.path.join(entry.path, mark)) for mark in _ENVIRONMENT_MARKS):
+    if folder and any(os.path.exists(os.path.join(entry.path, mark)) for mark in _ENVIRONMENT_MARKERS):
         return True
     return is_ignored(rules, entry.name, folder)

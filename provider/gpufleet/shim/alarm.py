@@ -8,6 +8,8 @@ import signal
 
 
 class Alarm:
+    """A sleep that these signals end. `received` collects those that have come."""
+
     def __init__(self, *numbers: int) -> None:
         self.received: set[int] = set()
         self._wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -16,7 +18,7 @@ class Alarm:
             signal.signal(number, lambda received, _: self.received.add(received))
 
     def sleep(self, seconds: float, *files: int) -> list[int]:
-        """Also ends when one of the files can be read, and returns those."""
+        """Sleeps until the time is up, a signal comes or a file can be read. Returns the readable files."""
         ready = select.select([self._wakeups, *files], [], [], max(0, seconds))[0]
         if self._wakeups in ready:
             os.read(self._wakeups, 4096)

@@ -60,6 +60,7 @@ def _dispatch(folder: Folder, request: Json, source: bytes) -> Any:
 
 
 def _locate(folder: Folder, request: Json) -> list[str]:
+    """Checks that a task exists, and runs if the call is `exec`. Returns the command that enters it."""
     task = Task.named(folder, request["owner"], request["id"])
     report = task.report()
     if report is None:

@@ -30,15 +30,15 @@ def _name(gpu: Json) -> str | None:
 
 
 def claimed(gpus: list[Json], owners: Iterable[str]) -> set[int]:
-    """The GPUs that a claim keeps from these stacks, or from any one of them."""
+    """Returns the GPUs that a claim keeps from these stacks, or from any one of them."""
     claims = re.findall(r"@(gpufleet-gpu-\w+)-?(\w*)", kernel.read("/proc/net/unix")) if gpus else []
-    askers = set(map(digest, owners))
-    names = {name for name, owner in claims if askers != {owner}}
+    digests = set(map(digest, owners))
+    names = {name for name, owner in claims if digests != {owner}}
     return {gpu["index"] for gpu in gpus if _name(gpu) in names}
 
 
 def take(gpus: list[Json], owner: str) -> list[socket.socket]:
-    """The claims last until the sockets are closed."""
+    """Claims the GPUs, or raises Refusal. The claims last until the returned sockets are closed."""
     held = []
     for name, gpu in {_name(gpu): gpu for gpu in gpus}.items():
         if name:

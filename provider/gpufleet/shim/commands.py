@@ -38,16 +38,18 @@ class Result(NamedTuple):
         return self.output.decode(errors="replace")
 
     @property
-    def complaint(self) -> str:
+    def error_text(self) -> str:
+        """Returns why the program failed, in one line."""
         return one_line(self.errors.strip() or self.text) or f"exit status {self.status}"
 
 
 def one_line(text: str) -> str:
-    """The end of a program's message, fit for a table."""
+    """Returns the end of a program's message, fit for a table."""
     return "".join(filter(str.isprintable, " ".join(text[-2000:].split())))[-400:]
 
 
 def login_environment() -> dict[str, str]:
+    """Returns the variables that jobs and the daemon may inherit."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -61,11 +63,12 @@ def adopt_environment(environment: dict[str, str]) -> None:
 
 
 def find(program: str) -> str | None:
-    """Looks in the sbin folders too, which a plain user's PATH often lacks."""
+    """Returns a program's path. It searches the sbin folders too, which a plain user's PATH often lacks."""
     return shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
 
 
 def run(argv: Sequence[str], timeout: float = 60, stdin: bytes = b"", **options: Any) -> Result:
+    """Runs a program to its end. One that is missing or times out gives a status, and raises nothing."""
     pipe = subprocess.PIPE
     try:
         child = subprocess.Popen(
@@ -102,8 +105,9 @@ def as_root(argv: Sequence[str]) -> list[str]:
     return list(argv) if is_root() else [*SUDO, find(argv[0]) or argv[0], *argv[1:]]
 
 
-def must(argv: Sequence[str], purpose: str, timeout: float = 60, stdin: bytes = b"") -> Result:
+def run_or_refuse(argv: Sequence[str], purpose: str, timeout: float = 60, stdin: bytes = b"") -> Result:
+    """Runs a program, and raises a Refusal that starts "cannot PURPOSE" if it fails."""
     result = run(argv, timeout, stdin)
     if not result.ok:
-        raise Refusal(f"cannot {purpose}: {result.complaint}")
+        raise Refusal(f"cannot {purpose}: {result.error_text}")
     return result

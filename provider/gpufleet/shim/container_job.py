@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import commands, devices, processes, uploads
-from .errors import JobFault
+from .errors import JobError
 from .folder import Json, replace, save
 from .job import Job, resolve, script, spawn
 from .runtime import SECONDS, Runtime, registry_of
@@ -82,15 +82,15 @@ class ContainerJob(Job):
             name = f"docker.io/{name}"  # what Docker assumes; Podman would ask
         with tempfile.TemporaryDirectory(dir=self.task.path) as private:
             pull = spawn(runtime.pull_argv(name, self.program["registry_auth"], Path(private)))
-            said = wait_for_step(pull, f"pulling {name}")
+            output = wait_for_step(pull, f"pulling {name}")
         image = runtime.inspect("image", name)
         if image is None:
-            last_line = (said.strip().splitlines() or [""])[-1]
-            raise JobFault(f"cannot pull {name}: {commands.one_line(last_line)[-300:]}")
+            last_line = (output.strip().splitlines() or [""])[-1]
+            raise JobError(f"cannot pull {name}: {commands.one_line(last_line)[-300:]}")
         return image
 
     def _user(self, image: str, user: str) -> _User:
-        """Who owns the copied files, and where `~` is. Only the image knows."""
+        """Returns who owns the copied files, and where `~` is. Only the image knows."""
         name, _, group = user.partition(":")
         if name in ("", "0", "root"):
             return _User()
@@ -101,7 +101,7 @@ class ContainerJob(Job):
             if len(fields) == 7 and name in (fields[0], fields[2]):
                 return _User(int(fields[2]), int(group if group.isdigit() else fields[3]), fields[5])
         if not name.isdigit():
-            raise JobFault(f"user {name!r} does not exist in the image")
+            raise JobError(f"user {name!r} does not exist in the image")
         return _User(int(name), int(group) if group.isdigit() else 0, "/")
 
     def _limits(self) -> list[str]:
@@ -130,7 +130,7 @@ class ContainerJob(Job):
         return user + (["--privileged"] if self.program["privileged"] else [])
 
     def _shell(self) -> str | None:
-        """None where the image's or the job's entrypoint runs."""
+        """Returns the shell for the commands, or None where the image's or the job's entrypoint runs."""
         uses_shell = self.program["commands"] and not self.program["entrypoint"]
         return self.program["shell"] or "/bin/sh" if uses_shell else None
 
@@ -160,7 +160,7 @@ class ContainerJob(Job):
                 commands.as_root(enter) if self._runtime.sudo else enter, SECONDS, cwd=private
             )
         if not created.ok:
-            raise JobFault(f"cannot create its container: {created.complaint}")
+            raise JobError(f"cannot create its container: {created.error_text}")
 
     def _copy_files(self, user: _User, working_dir: str) -> None:
         destinations = {}
@@ -187,13 +187,16 @@ class ContainerJob(Job):
             keep_owners = ["--archive=false"] if self._runtime.name == "podman" else []
             copied = self._runtime.run("cp", *keep_owners, "-", f"{self._name}:/", source=packed)
         if not copied.ok:
-            raise JobFault(f"cannot copy its files into the container: {copied.complaint}")
+            raise JobError(f"cannot copy its files into the container: {copied.error_text}")
 
     def _state(self) -> Json:
         return (self._runtime.inspect("container", self._name) or {}).get("State") or {}
 
     def _is_up(self) -> bool:
-        """A daemon that is restarting shows no container, though they may all be running."""
+        """Returns whether the container runs.
+
+        It waits for a daemon that is restarting, which shows no container though they may all be running.
+        """
         state = self._state()
         if not state:
             processes.wait_until(
@@ -211,11 +214,14 @@ class ContainerJob(Job):
         processes.wait_until(lambda: child.poll() is not None or has_started(), SECONDS)
         if child.poll() and not has_started():
             assert child.stdout
-            raise JobFault(f"cannot start its container: {child.stdout.read().decode(errors='replace')}")
+            raise JobError(f"cannot start its container: {child.stdout.read().decode(errors='replace')}")
         return child
 
     def reattach(self) -> Child | None:
-        """The client ends when Docker's daemon restarts, while the container may live on."""
+        """Attaches again if the container still runs.
+
+        The client ends when Docker's daemon restarts, while the container may live on.
+        """
         if not self._is_up():
             return None
         time.sleep(1)

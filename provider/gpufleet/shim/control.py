@@ -21,6 +21,7 @@ _DAEMON_SECONDS = 10
 
 
 def start(folder: Folder, spec: Json, files: BinaryIO, size: int | None) -> Json:
+    """Records a task, makes sure that it has a supervisor, and returns its report."""
     settings = folder.require_settings()
     task = Task.named(folder, spec["owner"], spec["id"])
     spec = {**spec, "environment": commands.login_environment()}
@@ -52,7 +53,7 @@ def _receive(files: BinaryIO, size: int, path: Path) -> Path:
 
 
 def _record(task: Task, spec: Json, archive: Path | None) -> bool:
-    """Returns whether the task is new. One that is not keeps its share."""
+    """Saves a task's spec and files, and returns whether it is new. One that is not keeps its share."""
     earlier = task.spec()
     if earlier:
         spec.update(share=earlier["share"], gpus=earlier["gpus"], host_vendor=earlier["host_vendor"])
@@ -92,6 +93,7 @@ def _refuse_overlap(folder: Folder, spec: Json) -> None:
 
 
 def _devices(folder: Folder, spec: Json) -> Json:
+    """Returns the spec's entries for the GPUs of its share and the host's vendor."""
     wanted = spec["share"]["gpus"]
     remembered = (load(folder.gpus) or {}).get("gpus", [])
     gpus = {gpu["index"]: gpu for gpu in (inventory.take(folder).gpus if wanted else remembered)}
@@ -103,17 +105,17 @@ def _devices(folder: Folder, spec: Json) -> Json:
 
 
 def _launch(task: Task, settings: Json) -> None:
-    def taken_up() -> bool:
+    def is_supervised() -> bool:
         return not task.needs_supervisor()
 
     daemon = load(task.folder.daemon)
     if settings["service"] != "detached" and processes.is_alive(daemon):
         # As the daemon's child it is outside the login session, which systemd may empty at logout.
         processes.notify(daemon, signal.SIGUSR1)
-        if processes.wait_until(taken_up, _DAEMON_SECONDS):
+        if processes.wait_until(is_supervised, _DAEMON_SECONDS):
             return
     processes.detach(task.folder.command("supervise", task.path.name))
-    if not processes.wait_until(taken_up, LAUNCH_SECONDS):
+    if not processes.wait_until(is_supervised, LAUNCH_SECONDS):
         raise Refusal(f"the job's supervisor did not start: see {task.folder.log}")
 
 
@@ -123,13 +125,14 @@ def _has_launched(task: Task) -> bool:
 
 
 def stop(tasks: list[Task]) -> None:
+    """Stops the tasks, and returns when nothing of them runs."""
     pending = [task for task in tasks if task.is_active()]
     for task in pending:
         with suppress(OSError):  # on a full disk the signal alone does it
             task.stop_request.touch()
 
     def all_stopped() -> bool:
-        pending[:] = [task for task in pending if not _press_to_stop(task)]
+        pending[:] = [task for task in pending if not _try_to_stop(task)]
         return not pending
 
     graces = [spec["program"]["stop_duration"] for spec in filter(None, map(Task.spec, pending))]
@@ -142,7 +145,8 @@ def stop(tasks: list[Task]) -> None:
         )
 
 
-def _press_to_stop(task: Task) -> bool:
+def _try_to_stop(task: Task) -> bool:
+    """Signals a task's supervisor, or ends a task that has none. Returns whether it has ended."""
     with locked(task.path, wait=False) as unsupervised:
         status, spec = task.status(), task.spec()
         supervisor = status.get("supervisor")
@@ -151,15 +155,16 @@ def _press_to_stop(task: Task) -> bool:
         if not unsupervised:
             processes.notify(supervisor, signal.SIGUSR1)
             return False
-        from .supervisor import clear_remains
+        from .supervisor import kill_orphans
 
-        clear_remains(task, spec)
+        kill_orphans(task, spec)
         state, reason = ("lost", why_lost(supervisor)) if supervisor else ("stopped", "stopped on request")
         task.update(state=state, reason=reason, ended_at=time.time(), ports=[])
         return True
 
 
 def remove(tasks: list[Task]) -> None:
+    """Stops the tasks, and deletes their folders."""
     stop(tasks)
     for task in tasks:
         with locked(task.path) as held:

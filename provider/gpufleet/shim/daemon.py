@@ -1,4 +1,4 @@
-"""What happens between deploys: recovery after a reboot, and health checks."""
+"""The daemon, which works between operations: it recovers after a reboot, and checks health."""
 
 from __future__ import annotations
 
@@ -14,19 +14,20 @@ from .alarm import Alarm
 from .folder import Folder, save
 from .tasks import Task
 
-SWEEP_SECONDS = 5
+SCAN_SECONDS = 5
 CHECK_SECONDS = 60
 
 
 def serve(folder: Folder) -> None:
+    """Starts a supervisor for each task that needs one, until the shim is uninstalled."""
     settings = folder.require_settings()
     commands.adopt_environment(settings["environment"])
     alarm = Alarm(signal.SIGUSR1)
     save(folder.daemon, processes.own_identity())
     logs.note(folder.log, f"shim {folder.installed_version()} started")
     # Threads, since a vendor tool or a disk may hang, and new tasks must not wait for that.
-    for chore in (_check_health, _keep_volumes):
-        threading.Thread(target=chore, args=(folder,), daemon=True).start()
+    for loop in (_check_health, _keep_volumes):
+        threading.Thread(target=loop, args=(folder,), daemon=True).start()
     supervisors: dict[str, subprocess.Popen[bytes]] = {}
     while folder.settings.exists():
         for name in [name for name, child in supervisors.items() if child.poll() is not None]:
@@ -35,7 +36,7 @@ def serve(folder: Folder) -> None:
             wanted = task.path.name not in supervisors and _logging_errors(folder, task.needs_supervisor)
             if wanted and not processes.host_is_going_down():
                 supervisors[task.path.name] = processes.detach(folder.command("supervise", task.path.name))
-        alarm.sleep(SWEEP_SECONDS)
+        alarm.sleep(SCAN_SECONDS)
 
 
 def _logging_errors(folder: Folder, step: Callable[[], object]) -> object:

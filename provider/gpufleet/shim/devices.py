@@ -27,6 +27,7 @@ def _nvidia_ids(gpus: list[Json]) -> list[str]:
 
 
 def visibility(spec: Json) -> dict[str, str]:
+    """Returns the variables that show a job only its own GPUs."""
     gpus, program = spec["gpus"], spec["program"]
     if not gpus:
         # CUDA images set NVIDIA_VISIBLE_DEVICES=all, which a default NVIDIA runtime would obey.
@@ -56,7 +57,7 @@ def visibility(spec: Json) -> dict[str, str]:
 
 
 def _rocr_index(gpu: Json) -> int:
-    """ROCr counts in the kernel driver's order, which need not be amd-smi's."""
+    """Returns a GPU's index for ROCr, which counts in the kernel driver's order and not in amd-smi's."""
     addresses = []
     nodes = glob.glob("/sys/class/kfd/kfd/topology/nodes/*")
     for node in sorted(nodes, key=lambda path: int(os.path.basename(path))):
@@ -77,7 +78,10 @@ def container_options(gpus: list[Json], runtime: str) -> list[str]:
 
 
 def _nvidia_nodes(gpus: list[Json]) -> list[str]:
-    """NVIDIA's hook grants these behind systemd's back, so a `daemon-reload` revokes those not also named."""
+    """Returns the device nodes of these GPUs.
+
+    NVIDIA's hook grants them behind systemd's back, so a `daemon-reload` revokes those not also named.
+    """
     details = "\n".join(kernel.read(f"/proc/driver/nvidia/gpus/{gpu['bus']}/information") for gpu in gpus)
     suffixes = ["ctl", "-uvm", "-uvm-tools", *re.findall(r"Device Minor:\s*([0-9]+)", details)]
     return [f"/dev/nvidia{suffix}" for suffix in suffixes if os.path.exists(f"/dev/nvidia{suffix}")]

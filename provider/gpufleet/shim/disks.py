@@ -1,4 +1,4 @@
-"""Block devices: finding one, judging whether it is blank, formatting and growing it."""
+"""Block devices: finding one, checking whether it is blank, formatting and growing it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NOTHING_FOUND = 2  # blkid's status, also when it could not read
 
 
 def find(device: Json) -> str | None:
-    """By link or by serial. Kernel names change from one boot to the next."""
+    """Returns a disk's path, found by link or by serial. Kernel names change from one boot to the next."""
     for link in device["links"]:
         path = Path(os.path.normpath(os.path.join("/dev/disk", link)))
         if not kernel.is_within(path, "/dev/disk"):
@@ -30,6 +30,7 @@ def find(device: Json) -> str | None:
 
 
 def number(device: str) -> str:
+    """Returns a device's number, as MAJOR:MINOR."""
     identity = os.stat(device).st_rdev
     return f"{os.major(identity)}:{os.minor(identity)}"
 
@@ -43,7 +44,7 @@ def partitions(device: str) -> list[str]:
 
 
 def size(device: str) -> int:
-    """In sectors. A SCSI disk shows that it grew only when asked."""
+    """Returns a disk's size in sectors. It rescans first, since only then does a SCSI disk show growth."""
     rescan = _in_sys(device) / "device/rescan"
     if rescan.exists():
         commands.run(as_root(["tee", str(rescan)]), stdin=b"1")
@@ -51,30 +52,36 @@ def size(device: str) -> int:
 
 
 def signatures(device: str) -> dict[str, str]:
-    """What blkid finds, such as TYPE or PTTYPE."""
+    """Returns what blkid finds, such as TYPE or PTTYPE."""
     probe = commands.run(as_root(["blkid", "-p", "-o", "export", device]))
     if not probe.ok and (probe.status != _NOTHING_FOUND or probe.errors.strip()):
-        raise Refusal(f"cannot tell what {device} holds, so it was left alone: {probe.complaint}")
+        raise Refusal(f"cannot tell what {device} holds, so it was left alone: {probe.error_text}")
     return dict(line.split("=", 1) for line in probe.text.splitlines() if "=" in line)
 
 
 def _head(device: str, count: int) -> bytes:
-    return commands.must(as_root(["head", "-c", str(count), device]), f"read {device}").output
+    return commands.run_or_refuse(as_root(["head", "-c", str(count), device]), f"read {device}").output
 
 
 def _has_spare_superblock(device: str) -> bool:
-    """An ext4 whose start was overwritten shows no signature, yet e2fsck can bring it back from this copy."""
+    """Returns whether the disk has ext4's first backup superblock.
+
+    An ext4 whose start was overwritten shows no signature, yet e2fsck can bring it back from this copy.
+    """
     block_size, second_group = 4096, 32768
     read = ["dd", f"if={device}", f"bs={block_size}", f"skip={second_group}", "count=1"]
     if size(device) * 512 <= block_size * second_group:
         return False
-    block = commands.must(as_root(read), f"read {device}").output
+    block = commands.run_or_refuse(as_root(read), f"read {device}").output
     magic, group_number = block[0x38:0x3A], block[0x5A:0x5C]
     return (magic, group_number) == (b"\x53\xef", b"\x01\x00")
 
 
 def is_blank(device: str) -> bool:
-    """Every probe must succeed and find nothing. A new encrypted disk reads as noise, not as zeros."""
+    """Returns whether every check succeeds and finds nothing.
+
+    Zeros are not required, since a new encrypted disk reads as noise.
+    """
     if (
         signatures(device).keys() - {"DEVNAME"}
         or partitions(device)
@@ -82,18 +89,20 @@ def is_blank(device: str) -> bool:
         or _has_spare_superblock(device)
     ):
         return False
-    second_opinion = commands.must(as_root(["wipefs", "--no-act", device]), f"tell what {device} holds")
+    second_opinion = commands.run_or_refuse(
+        as_root(["wipefs", "--no-act", device]), f"tell what {device} holds"
+    )
     return not second_opinion.text.strip() and len(_head(device, 1 << 20)) == 1 << 20
 
 
 def make_filesystem(device: str) -> None:
-    commands.must(
+    commands.run_or_refuse(
         as_root(["mkfs.ext4", "-q", "-m", "0", "-E", "nodiscard", device]), f"format {device}", 1800
     )
 
 
 def has_open_journal(device: str) -> bool:
-    """Whether an ext filesystem is mounted for writing elsewhere, or was not unmounted."""
+    """Returns whether an ext filesystem is mounted for writing elsewhere, or was not unmounted."""
     incompatible_features, needs_recovery = 1024 + 0x60, 4
     return bool(_head(device, 2048)[incompatible_features] & needs_recovery)
 
@@ -101,4 +110,4 @@ def has_open_journal(device: str) -> bool:
 def grow(device: str, mount: kernel.Mount) -> None:
     tools = {"ext3": ["resize2fs", device], "ext4": ["resize2fs", device], "xfs": ["xfs_growfs", mount.path]}
     if mount.kind in tools:
-        commands.must(as_root(tools[mount.kind]), f"grow the filesystem on {device}", 1800)
+        commands.run_or_refuse(as_root(tools[mount.kind]), f"grow the filesystem on {device}", 1800)

@@ -11,7 +11,7 @@ import resource
 import signal
 import sys
 
-from .errors import JobFault
+from .errors import JobError
 
 READY = b"\0gpufleet: ready\0"
 
@@ -21,7 +21,7 @@ _LOCKED_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # a remount must repe
 
 
 def enter(plan_file: str, command: list[str]) -> None:
-    """With a command, runs that in place of the job's own."""
+    """Carries out the plan, and becomes the job's program, or else `command` if there is one."""
     with open(plan_file) as file:
         plan = json.load(file)
     argv, environment = command or plan["argv"], plan["env"]
@@ -37,14 +37,14 @@ def enter(plan_file: str, command: list[str]) -> None:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would pass that on
             signal.signal(number, signal.SIG_DFL)
         os.execvpe(argv[0], argv, environment if "user" in plan else {**os.environ, **environment})
-    except (JobFault, OSError) as fault:
-        sys.exit(str(fault))
+    except (JobError, OSError) as error:
+        sys.exit(str(error))
 
 
 def _check_program(program: str, environment: dict[str, str]) -> None:
     folders = [""] if "/" in program else os.get_exec_path(environment)
     if not any(os.access(os.path.join(folder, program), os.X_OK) for folder in folders):
-        raise JobFault(f"{program} is not a program on the host")
+        raise JobError(f"{program} is not a program on the host")
 
 
 def _prepare(plan: dict, is_job: bool) -> None:
@@ -69,14 +69,14 @@ def _prepare(plan: dict, is_job: bool) -> None:
             os.setuid(user["uid"])
         os.chdir(plan["working_dir"])
     except OSError as error:
-        raise JobFault(f"cannot work in {plan['working_dir']} as {user['name']}: {error.strerror}") from error
+        raise JobError(f"cannot work in {plan['working_dir']} as {user['name']}: {error.strerror}") from error
 
 
 def _pin(cpus: list[int]) -> None:
     try:
         os.sched_setaffinity(0, cpus)
     except OSError as error:
-        raise JobFault(f"the host does not let it use CPUs {cpus}") from error
+        raise JobError(f"the host does not let it use CPUs {cpus}") from error
 
 
 def _give(folder: str, user: dict) -> None:
@@ -97,7 +97,7 @@ def _bind_all(binds: list[list], user: dict) -> None:
     try:
         _private_mounts()
     except OSError as error:
-        raise JobFault(
+        raise JobError(
             f"cannot mount {binds[0][1]} for a process job: the host allows no private mounts "
             f"({error.strerror}). Give the user passwordless sudo, or give the job an image"
         ) from error
@@ -107,7 +107,7 @@ def _bind_all(binds: list[list], user: dict) -> None:
         try:
             _bind(f"/proc/self/fd/{handle}", target, read_only, user)
         except OSError as error:
-            raise JobFault(
+            raise JobError(
                 f"cannot mount {target} for a process job: {error.strerror}. Create it on the host, "
                 "choose a path that the user may write to, or give the job an image"
             ) from error

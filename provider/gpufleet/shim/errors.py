@@ -5,5 +5,5 @@ class Refusal(Exception):
     """A call cannot be carried out. The client adds the host's name."""
 
 
-class JobFault(Exception):
+class JobError(Exception):
     """A job cannot start. The message becomes the reason in its report."""

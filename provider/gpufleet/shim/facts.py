@@ -39,13 +39,14 @@ def gather(folder: Folder, gpus: list[Json]) -> Json:
 
 
 def shim_id(folder: Folder) -> str:
+    """Returns an id that is the same for all logins that reach this folder on this host."""
     # Clones of one image can share their machine id and their name, but not a network card.
     card = kernel.read(f"/sys/class/net/{_default_interface()}/address")
     return digest(kernel.read("/etc/machine-id"), os.uname().nodename, card, str(folder.path))
 
 
 def container_runtimes() -> list[str]:
-    """Those on PATH, the likelier to work first."""
+    """Returns the runtimes on PATH, the likelier to work first."""
     has_daemon = "DOCKER_HOST" in os.environ or os.path.exists("/var/run/docker.sock")
     return [
         name for name in (("docker", "podman") if has_daemon else ("podman", "docker")) if shutil.which(name)

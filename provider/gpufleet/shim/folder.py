@@ -36,7 +36,7 @@ def version_of(source: bytes) -> str:
 
 
 def entry_name(owner: str, name: str) -> str:
-    """A file name that is readable, unique, and safe whatever the two hold."""
+    """Returns a file name that is readable, unique, and safe whatever the two hold."""
     return re.sub(r"[^A-Za-z0-9-]", "_", name)[:100] + "." + digest(owner, name)
 
 
@@ -45,6 +45,8 @@ def folder_name_in_shared_home() -> str:
 
 
 class Folder:
+    """The paths in a shim's folder."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.program = self.path / "shim.py"
@@ -59,6 +61,7 @@ class Folder:
 
     @classmethod
     def of_user(cls) -> Folder:
+        """Returns the folder of this user's shim on this host."""
         home = Path.home().resolve()
         above = [mount for mount in kernel.mounts() if kernel.is_within(home, mount.path)]
         nearest = max(reversed(above), key=lambda mount: len(mount.path), default=None)
@@ -67,7 +70,7 @@ class Folder:
         return cls((home / (folder_name_in_shared_home() if shared else ".gpufleet")).resolve())
 
     def read_settings(self) -> Json | None:
-        """None where no shim is installed."""
+        """Returns the settings, or None where no shim is installed. It refuses a newer format."""
         settings = load(self.settings)
         if settings and settings["format"] > FORMAT:
             raise Refusal(
@@ -89,12 +92,13 @@ class Folder:
             return None
 
     def command(self, verb: str, *arguments: str, program: Path | None = None) -> list[str]:
+        """Returns the argv that runs the installed shim, or `program`, on this folder."""
         python = os.path.realpath(sys.executable)
         return [python, "-I", "-S", "-B", str(program or self.program), verb, str(self.path), *arguments]
 
 
 def load(path: Path) -> Any:
-    """None for a missing file."""
+    """Returns a JSON file's value, or None for a missing file."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -104,7 +108,7 @@ def load(path: Path) -> Any:
 
 
 def save(path: Path, value: Any) -> None:
-    """On a full disk, gives up the room that `reserve_room` kept beside the file."""
+    """Writes a JSON file atomically. On a full disk, it gives up the room that `reserve_room` kept."""
     content = json.dumps(value, indent=1, sort_keys=True).encode()
     try:
         replace(path, content)
@@ -117,6 +121,7 @@ def save(path: Path, value: Any) -> None:
 
 
 def reserve_room(folder: Path) -> None:
+    """Keeps some disk space in a folder, so that its records can be saved on a full disk."""
     reserve = folder / "reserve"
     if not reserve.exists() or reserve.stat().st_size < _RESERVE_BYTES:
         with suppress(OSError):
@@ -124,7 +129,7 @@ def reserve_room(folder: Path) -> None:
 
 
 def replace(path: Path, content: bytes, mode: int = 0o600) -> None:
-    """Readers see the old content or the new, also after a power cut."""
+    """Writes a file so that readers see the old content or the new, also after a power cut."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with open(draft, "wb") as file:
@@ -158,7 +163,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
 
 
 def delete_tree(path: Path) -> None:
-    """Deletes also what a job made read-only or left to another user, but never through a mount."""
+    """Deletes a folder, even what a job made read-only or left to another user, but never through a mount."""
     for mount in kernel.mounts():
         if kernel.is_within(mount.path, path):
             raise Refusal(f"cannot delete {path} while {mount.path} is mounted: unmount it and try again")
@@ -166,4 +171,6 @@ def delete_tree(path: Path) -> None:
     if not path.exists() or commands.run(remove, timeout=3600).ok:
         return
     commands.run(["chmod", "-R", "u+rwX", "--", str(path)], timeout=3600)
-    commands.must(commands.as_root(remove) if commands.can_be_root() else remove, f"delete {path}", 3600)
+    commands.run_or_refuse(
+        commands.as_root(remove) if commands.can_be_root() else remove, f"delete {path}", 3600
+    )

@@ -42,7 +42,7 @@ def _first_number(*values: object) -> int:
 
 
 def pci_address(value: object) -> str | None:
-    """In the form that /sys uses."""
+    """Returns a PCI address in the form that /sys uses, or None."""
     match = re.fullmatch(r"[0-9a-f]*([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", str(value).lower())
     return match[1] if match else None
 
@@ -53,7 +53,7 @@ def _rows(text: str, fields: tuple[str, ...], least: int) -> list[dict[str, str]
 
 
 def _document(text: str) -> Any:
-    """The JSON in the text, which may follow lines of warnings."""
+    """Returns the JSON in the text, which may follow lines of warnings."""
     start = re.search(r"^[ \t]*(\{|\[\s*[{\]])", text, re.MULTILINE)
     try:
         return json.JSONDecoder().raw_decode(text, start.start(1))[0] if start else None
@@ -81,6 +81,7 @@ def _distinct(gpus: list[Json]) -> list[Json]:
 
 
 def nvidia_name(product: str) -> str:
+    """Returns the catalog's name for a product that nvidia-smi names."""
     product = re.sub(r"\b(NVIDIA|Tesla|GeForce|Quadro|GRID|Generation)\b|\bBlackwell\b.*", "", product)
     model = re.search(r"\b(G?[A-Z][0-9]{1,4}[A-Z]?)(?![A-Za-z0-9])", product)
     if model:
@@ -116,7 +117,10 @@ def nvidia(text: str, system_memory_mib: int) -> list[Json]:
 
 
 def nvidia_topology(text: str) -> dict[int, Json]:
-    """From `nvidia-smi topo -m`: each GPU's NUMA node, and its island, named after its lowest index."""
+    """Returns each GPU's NUMA node and island from `nvidia-smi topo -m`.
+
+    An island is named after its lowest index.
+    """
     links: dict[int, set[int]] = {}
     numa_nodes = {}
     for line in re.sub(r"\x1b\[[0-9;]*m", "", text).splitlines():
@@ -167,7 +171,10 @@ def gaudi(text: str) -> list[Json]:
 
 
 def tenstorrent(text: str) -> list[Json]:
-    """The tool lists chips. One with no PCI link of its own is reached through its board's other chip."""
+    """Returns the accelerators in tt-smi's list of chips.
+
+    A chip with no PCI link of its own is reached through its board's other chip, and counts with it.
+    """
     gpus: list[Json] = []
     remote_chips = []
     for entry in _entries(_document(text), "device_info"):
@@ -191,7 +198,7 @@ def tenstorrent(text: str) -> list[Json]:
 
 
 def tpu(generations: list[str], bus: str | None = None) -> list[Json]:
-    """All of a host's chips are one accelerator, as in the catalog."""
+    """Returns all of a host's chips as one accelerator, as in the catalog."""
     if not generations or generations[0] not in _TPUS:
         return []
     name, per_chip, gib = _TPUS[generations[0]]

@@ -1,4 +1,4 @@
-"""Whether the GPUs are fit for new jobs."""
+"""Checks whether the GPUs are fit for new jobs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .inventory import CSV, TOOL_SECONDS, Inventory
 HISTORY = 50
 Finding = Tuple[str, str]  # level and reason
 
-# Other codes are mostly faults of an application, and say nothing about the host.
+# Other codes are mostly errors of an application, and say nothing about the host.
 _XIDS = {
     48: ("failure", "double-bit ECC error"),
     63: ("warning", "a row remap awaits a reset"),
@@ -29,7 +29,7 @@ _XIDS = {
 
 
 def history_with_check(folder: Folder, inventory: Inventory, may_sudo: bool) -> list[Json]:
-    """The changes so far. The last entry is the present state, and says since when."""
+    """Checks health, and returns its changes so far. The last is the present state, and says since when."""
     findings = sorted(set(_findings(inventory, may_sudo)))  # failures sort first
     level = findings[0][0] if findings else "healthy"
     reason = "; ".join(reason for _, reason in findings[:4])
@@ -40,6 +40,7 @@ def history_with_check(folder: Folder, inventory: Inventory, may_sudo: bool) -> 
 
 
 def record(folder: Folder, inventory: Inventory, may_sudo: bool) -> None:
+    """Checks health, and saves the history if it has changed."""
     history = history_with_check(folder, inventory, may_sudo)
     if history != load(folder.health):
         save(folder.health, history)
@@ -52,15 +53,15 @@ def enable_dcgm_watches() -> None:
 
 def _findings(inventory: Inventory, may_sudo: bool) -> Iterator[Finding]:
     gpus = [gpu for gpu in inventory.gpus if gpu["vendor"] == "nvidia"]
-    if inventory.fault:
-        yield "failure", inventory.fault
+    if inventory.error:
+        yield "failure", inventory.error
     if not gpus:
         return
     kernel_log = commands.run(["dmesg"], TOOL_SECONDS)
     if not kernel_log.ok and may_sudo:
         kernel_log = commands.run(commands.as_root(["dmesg"]), TOOL_SECONDS)
     yield from parse_xids(kernel_log.text, gpus)
-    if inventory.fault:
+    if inventory.error:
         return  # the other tools would hang on the same driver
     for gpu in gpus:
         if gpu.get("ecc_errors"):

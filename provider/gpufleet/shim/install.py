@@ -19,6 +19,7 @@ _OWN_FILES = (
 
 
 def install(folder: Folder, holder: str, source: bytes) -> Json:
+    """Adds a holder, brings the shim to this version and starts it. Returns the host's report."""
     while True:
         folder.path.mkdir(exist_ok=True)
         with locked(folder.path) as held:
@@ -65,11 +66,16 @@ def _start(folder: Folder, settings: Json) -> None:
 
 
 def _upgrade(folder: Folder, settings: Json, source: bytes) -> None:
-    """Supervisors hold their code in memory, so jobs notice nothing."""
+    """Swaps in the new shim, and goes back to the old one if it does not start.
+
+    Supervisors hold their code in memory, so jobs notice nothing.
+    """
     new, old = folder.path / "shim.py.new", folder.path / "shim.py.old"
     try:
         replace(new, source)
-        commands.must(folder.command("check", program=new), "run the new shim, so nothing was changed")
+        commands.run_or_refuse(
+            folder.command("check", program=new), "run the new shim, so nothing was changed"
+        )
         if folder.program.exists():
             replace(old, folder.program.read_bytes())
         new.replace(folder.program)
@@ -87,6 +93,10 @@ def _upgrade(folder: Folder, settings: Json, source: bytes) -> None:
 
 
 def uninstall(folder: Folder, holder: str, public_key: str | None) -> None:
+    """Removes a holder.
+
+    An owner's tasks and mounts go with its last holder, and the shim with the last of all.
+    """
     # Jobs may take minutes to stop, and other stacks need the lock meanwhile.
     control.stop(_tasks_to_drop(folder, holder))
     with locked(folder.path) as held:
@@ -100,7 +110,8 @@ def _others(folder: Folder, holder: str) -> list[str]:
     return [other for other in (folder.read_settings() or {}).get("holders", []) if other != holder]
 
 
-def _drops(folder: Folder, holder: str, owner: str) -> bool:
+def _goes_with_holder(folder: Folder, holder: str, owner: str) -> bool:
+    """Returns whether an owner's tasks and mounts go when this holder does."""
     others = {other.partition("/")[0] for other in _others(folder, holder)}
     return owner not in others and (owner == holder.partition("/")[0] or not others)
 
@@ -108,14 +119,16 @@ def _drops(folder: Folder, holder: str, owner: str) -> bool:
 def _tasks_to_drop(folder: Folder, holder: str) -> list[Task]:
     folder.read_settings()
     return [
-        task for task in Task.all(folder) if (spec := task.spec()) and _drops(folder, holder, spec["owner"])
+        task
+        for task in Task.all(folder)
+        if (spec := task.spec()) and _goes_with_holder(folder, holder, spec["owner"])
     ]
 
 
 def _uninstall(folder: Folder, holder: str) -> None:
     control.remove(_tasks_to_drop(folder, holder))
     for mount in volumes.reports(folder):
-        if _drops(folder, holder, mount["owner"]):
+        if _goes_with_holder(folder, holder, mount["owner"]):
             volumes.unmount(folder, mount["owner"], mount["volume"])
     settings, others = folder.read_settings(), _others(folder, holder)
     if settings and others:

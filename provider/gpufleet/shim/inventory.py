@@ -43,46 +43,48 @@ _VENDORS = (
 
 
 class Inventory(NamedTuple):
-    gpus: list[Json]  # what the host should have, so that its blocks keep their meaning through a fault
-    fault: str
+    gpus: list[Json]  # what the host should have, so that its blocks keep their meaning through a failure
+    error: str
 
 
 def take(folder: Folder) -> Inventory:
+    """Returns the host's GPUs, and any error in listing them. GPUs that have vanished stay listed."""
     remembered = load(folder.gpus) or {"gpus": [], "boot": None}
     known = remembered["gpus"]
-    found, fault = _probe()
+    found, error = _list_gpus()
     # Taking a card out needs a reboot, so after one a smaller number is accepted.
     rebooted = remembered["boot"] != kernel.boot_id()
-    if len(found) < len(known) and (fault or not found or not rebooted):
+    if len(found) < len(known) and (error or not found or not rebooted):
         count = f"{len(found)} of {len(known)} GPUs are visible"
-        return Inventory(known, f"{count}: {fault}" if fault else count)
+        return Inventory(known, f"{count}: {error}" if error else count)
     _add_topology(found, known)
-    return Inventory(found, fault)
+    return Inventory(found, error)
 
 
 def remember(folder: Folder, inventory: Inventory) -> None:
+    """Saves an inventory that has no error, for later ones to be compared with."""
     record = {"gpus": inventory.gpus, "boot": kernel.boot_id()}
-    if not inventory.fault and record != load(folder.gpus):
+    if not inventory.error and record != load(folder.gpus):
         save(folder.gpus, record)
 
 
-def _probe() -> tuple[list[Json], str]:
+def _list_gpus() -> tuple[list[Json], str]:
     chips = [chip for chip in kernel.pci_devices("0x1ae0") if kernel.read(chip / "device") in _TPU_CHIPS]
     if chips:
         is_v2 = kernel.read(chips[0] / "subsystem_device") == "0x004e"
         generation = "v2" if is_v2 else _TPU_CHIPS[kernel.read(chips[0] / "device")]
         return gpu_parsers.tpu([generation] * len(chips), chips[0].name), ""
-    first_fault = ""
+    first_error = ""
     for vendor in _VENDORS:
         if shutil.which(vendor.tool):
-            gpus, fault = _ask(vendor)
+            gpus, error = _query_tool(vendor)
             if gpus:
-                return gpus, fault
-            first_fault = first_fault or fault
-    return [], first_fault
+                return gpus, error
+            first_error = first_error or error
+    return [], first_error
 
 
-def _ask(vendor: _Vendor) -> tuple[list[Json], str]:
+def _query_tool(vendor: _Vendor) -> tuple[list[Json], str]:
     for query in vendor.queries:
         result = commands.run([vendor.tool, *query], LIST_SECONDS)
         gpus = vendor.parse(result.text)
@@ -93,10 +95,10 @@ def _ask(vendor: _Vendor) -> tuple[list[Json], str]:
     # Images for GPU machines also run on machines with none.
     classes = [kernel.read(device / "class") for device in kernel.pci_devices(vendor.pci_id)]
     has_card = any(kind.startswith(("0x03", "0x12")) for kind in classes)
-    silent = result.ok and result.text.strip() in ("", "[]")
-    if not gpus and not has_card and (silent or _NO_DRIVER.search(result.text + result.errors)):
+    is_empty = result.ok and result.text.strip() in ("", "[]")
+    if not gpus and not has_card and (is_empty or _NO_DRIVER.search(result.text + result.errors)):
         return [], ""
-    return gpus, f"{vendor.tool} {'lists no GPU' if result.ok else 'failed'}: {result.complaint}"
+    return gpus, f"{vendor.tool} {'lists no GPU' if result.ok else 'failed'}: {result.error_text}"
 
 
 def _add_topology(gpus: list[Json], known: list[Json]) -> None:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Sequence
 
 from . import volumes
-from .errors import JobFault
+from .errors import JobError
 from .folder import Json
 from .tasks import Task
 
@@ -24,7 +24,7 @@ class Bind(NamedTuple):
 
 
 def spawn(argv: Sequence[str], **options: Any) -> Child:
-    """Both of its streams come through one pipe, in the order written."""
+    """Starts a process whose two output streams come through one pipe, in the order written."""
     return subprocess.Popen(
         argv,
         stdin=subprocess.DEVNULL,
@@ -36,11 +36,12 @@ def spawn(argv: Sequence[str], **options: Any) -> Child:
 
 
 def script(commands: list[str]) -> str:
-    """Joins with `&&`. The braces let a command end in a comment, a here-document or `&`."""
+    """Joins commands with `&&`. The braces let a command end in a comment, a here-document or `&`."""
     return " && ".join(f"{{ :\n{command}\n}}" for command in commands)
 
 
 def resolve(path: str, home: str, working_dir: str) -> str:
+    """Returns the absolute path that a path in a job's spec means."""
     if path == "~" or path.startswith("~/"):
         path = home + path[1:]
     return "/" + os.path.normpath(os.path.join(working_dir, path)).lstrip("/")
@@ -60,7 +61,7 @@ class Job(ABC):
 
     @abstractmethod
     def launch(self, wait_for_step: WaitForStep) -> Child:
-        """Returns the process whose output is the job's, and which ends with it."""
+        """Starts the job, and returns the process whose output is the job's and which ends with it."""
 
     @abstractmethod
     def terminate(self, child: Child) -> None:
@@ -74,7 +75,7 @@ class Job(ABC):
 
     @abstractmethod
     def result(self, status: int) -> tuple[int, str]:
-        """The exit code, and any words to add to it."""
+        """Returns the exit code, and any words to add to it."""
 
     @abstractmethod
     def clear(self) -> None:
@@ -82,26 +83,28 @@ class Job(ABC):
 
     @abstractmethod
     def exec_argv(self, command: list[str]) -> list[str]:
-        """What runs a command, or else a shell, inside the running job."""
+        """Returns the argv that runs a command, or else a shell, inside the running job."""
 
     def reattach(self) -> Child | None:
-        """A new process to watch, if the job has outlived the last one."""
+        """Returns a new process to watch, if the job has outlived the last one."""
         return None
 
     def binds(self) -> Iterator[Bind]:
+        """Yields the job's binds with their paths on the host, and mounts the volumes among them."""
         for bind in self.program["binds"]:
             if bind["volume"]:
                 source = volumes.restore(self.task.folder, self.spec["owner"], bind["volume"])
                 if source is None:
-                    raise JobFault(f"volume {bind['volume']} is not mounted on this host")
+                    raise JobError(f"volume {bind['volume']} is not mounted on this host")
             else:
                 source = os.path.expanduser(bind["host_path"])
             if os.path.exists(source):
                 yield Bind(source, bind["path"], bind["read_only"])
             elif not bind["optional"]:
-                raise JobFault(f"{source} does not exist on the host: create it, or set `optional: true`")
+                raise JobError(f"{source} does not exist on the host: create it, or set `optional: true`")
 
     def variables(self, own: dict[str, str], working_dir: str, home: str, hostfile: str) -> dict[str, str]:
+        """Returns the job's environment: `own`, then the paths, then its `env`, the later winning."""
         repos = [
             resolve(upload["path"], home, working_dir) for upload in self.program["uploads"] if upload["repo"]
         ]
@@ -112,7 +115,7 @@ class Job(ABC):
         }
         for name, value in self.program["env"].items():
             if not name or "=" in name or "\0" in name + value:
-                raise JobFault(f"env {name!r} cannot be set: it has `=` in its name, or a NUL character")
+                raise JobError(f"env {name!r} cannot be set: it has `=` in its name, or a NUL character")
         return {**own, **paths, **self.program["env"]}
 
     def out_of_memory(self) -> str:

@@ -17,7 +17,7 @@ class Mount(NamedTuple):
 
 
 def read(path: str | Path) -> str:
-    """Empty for what is missing or has just gone."""
+    """Returns a file's text, which is empty for one that is missing or has just gone."""
     try:
         with open(path, "rb") as file:
             return os.fsdecode(file.read()).strip()

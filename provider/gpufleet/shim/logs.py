@@ -16,12 +16,15 @@ _CHUNK = 1 << 16
 
 
 def _parts(path: Path) -> list[Path]:
-    """Oldest first."""
+    """Returns the paths of a log's parts, oldest first."""
     return [*(path.with_name(f"{path.name}.{age}") for age in range(PARTS - 1, 0, -1)), path]
 
 
 def append(path: Path, data: bytes, limit: int = PART_BYTES) -> None:
-    """Drops what a full disk has no room for: a job must not block or die of its log."""
+    """Adds to a log, and rotates it at `limit` bytes.
+
+    It drops what a full disk has no room for, since a job must not block or die of its log.
+    """
     with suppress(OSError):
         if path.exists() and path.stat().st_size >= limit:
             parts = _parts(path)
@@ -39,11 +42,13 @@ def note(path: Path, message: str) -> None:
 
 
 def copy(path: Path, out: BinaryIO, tail: int | None, keep_following: Callable[[], bool]) -> None:
+    """Writes a log, or its last `tail` lines, to `out`, and then its new lines while `keep_following`."""
     files = _open_after(path, None)
     if tail is not None:
         _seek_to_tail(files, tail)
     reader = select.poll()
     reader.register(out, 0)  # wakes only when the reader has gone
+    began = time.monotonic()
     while True:
         following = keep_following()  # asked first, so that the last lines are not missed
         files += _open_after(path, files[-1] if files else None)
@@ -53,12 +58,13 @@ def copy(path: Path, out: BinaryIO, tail: int | None, keep_following: Callable[[
         for file in files[:-1]:
             file.close()
         del files[:-1]
-        if not following or reader.poll(200):
+        pause = min(0.01 + (time.monotonic() - began) / 10, 0.2)  # so that a short job's end is seen soon
+        if not following or reader.poll(pause * 1000):
             return
 
 
 def _open_after(path: Path, current: BinaryIO | None) -> list[BinaryIO]:
-    """The parts that are newer than `current`, oldest first."""
+    """Opens the parts that are newer than `current`, oldest first."""
     known = os.fstat(current.fileno()).st_ino if current else None
     newer: dict[int, BinaryIO] = {}  # by inode, since a rotation meanwhile shows one part under two names
     for part in reversed(_parts(path)):

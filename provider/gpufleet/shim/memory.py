@@ -11,7 +11,7 @@ from . import commands, kernel
 
 
 def scope_command(service: str, name: str, mib: int) -> list[str]:
-    """What to put before a command to run it in a scope. Empty where systemd gives us none."""
+    """Returns what to put before a command to run it in a scope. It is empty where systemd gives none."""
     if service == "detached":
         return []
     scope = ["systemd-run", *(["--user"] if service == "user" else []), "--scope", "--quiet", "--collect"]
@@ -22,7 +22,7 @@ def scope_command(service: str, name: str, mib: int) -> list[str]:
 
 
 def make_cgroup(name: str, mib: int) -> str | None:
-    """None where this user may not make one."""
+    """Makes a cgroup with this limit and returns its path, or None where this user may not."""
     for parent, limit, swap in _parents():
         group = parent / name
         with suppress(OSError):

@@ -10,6 +10,7 @@ from .tasks import ACTIVE, Task, idle_seconds
 
 
 def observe(folder: Folder, found: inventory.Inventory | None = None) -> Json:
+    """Returns the host's report. `found` saves listing the GPUs again."""
     settings = folder.read_settings() or {}
     found = found or inventory.take(folder)
     history = health.history_with_check(folder, found, settings.get("service") == "sudo")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from . import commands, devices, kernel, logs, memory, processes
 from .enter import READY
-from .errors import JobFault
+from .errors import JobError
 from .folder import Json, load, replace, save
 from .job import Bind, Job, resolve, script, spawn
 
@@ -23,13 +23,14 @@ GUEST_FOLDER = "/run/gpufleet-job"
 
 
 def account(user: str | None) -> Json:
+    """Returns the ids, name, home and groups of `USER[:GROUP]`, or of this user for None."""
     name, _, group = (user or str(os.getuid())).partition(":")
     try:
         entry = pwd.getpwuid(int(name)) if name.isdigit() else pwd.getpwnam(name)
         found: Json = {"uid": entry.pw_uid, "gid": entry.pw_gid, "name": entry.pw_name, "home": entry.pw_dir}
     except KeyError:
         if not name.isdigit():
-            raise JobFault(f"user {name!r} does not exist on the host") from None
+            raise JobError(f"user {name!r} does not exist on the host") from None
         found = {"uid": int(name), "gid": int(name), "name": name, "home": "/"}
     if found["uid"] == os.getuid():
         found.update(gid=os.getgid(), home=os.path.expanduser("~"))
@@ -37,7 +38,7 @@ def account(user: str | None) -> Json:
         if group:
             found["gid"] = int(group) if group.isdigit() else grp.getgrnam(group).gr_gid
     except KeyError:
-        raise JobFault(f"group {group!r} does not exist on the host") from None
+        raise JobError(f"group {group!r} does not exist on the host") from None
     return {**found, "groups": os.getgrouplist(found["name"], found["gid"])}
 
 
@@ -65,10 +66,11 @@ class ProcessJob(Job):
         return self.task.folder.command("enter", str(self.task.launch_file), *command)
 
     def _plan(self) -> Json:
+        """Prepares the job's folder, and returns the plan that `enter` carries out."""
         user = account(self.program["user"])
         is_guest = (user["uid"], user["gid"]) != (os.getuid(), os.getgid())
         if is_guest and not commands.can_be_root():
-            raise JobFault(f"running as user {self.program['user']!r} needs root or passwordless sudo")
+            raise JobError(f"running as user {self.program['user']!r} needs root or passwordless sudo")
         real = self.task.job_folder
         seen = GUEST_FOLDER if is_guest else str(real)
         if real.exists() and is_guest:
@@ -80,7 +82,7 @@ class ProcessJob(Job):
         binds += [
             bind._replace(target=resolve(bind.target, user["home"], working_dir)) for bind in self.binds()
         ]
-        binds += self._place_uploads(seen, user["home"], working_dir)
+        binds += self._unpack_uploads(seen, user["home"], working_dir)
         binds = [bind for bind in binds if bind.read_only or bind.source != bind.target]
         own = {**self.spec["environment"], **devices.visibility(self.spec), "PYTHONUNBUFFERED": "1"}
         own.update(HOME=user["home"], USER=user["name"], LOGNAME=user["name"], PWD=working_dir)
@@ -103,11 +105,14 @@ class ProcessJob(Job):
         if self.program["entrypoint"]:
             return [*self.program["entrypoint"], *self.program["commands"]]
         if not self.program["commands"]:
-            raise JobFault("it has neither commands nor an image")
+            raise JobError("it has neither commands nor an image")
         return [self._shell(), "-c", script(self.program["commands"])]
 
-    def _place_uploads(self, seen: str, home: str, working_dir: str) -> list[Bind]:
-        """Files bound for a place outside the job's folder are mounted there, so the host's own are kept."""
+    def _unpack_uploads(self, seen: str, home: str, working_dir: str) -> list[Bind]:
+        """Unpacks the uploads, and returns binds for those that belong outside the job's folder.
+
+        They are mounted there, so that the host's own files are kept.
+        """
         if not self.program["uploads"]:
             return []
         from .uploads import unpack
@@ -117,10 +122,10 @@ class ProcessJob(Job):
         for number, upload in enumerate(self.program["uploads"]):
             target = resolve(upload["path"], home, working_dir)
             inside = kernel.is_within(target, seen)
-            place = str(real) + target[len(seen) :] if inside else target
-            if upload["skip_if_exists"] and _has_content(place):
+            path = str(real) + target[len(seen) :] if inside else target
+            if upload["skip_if_exists"] and _has_content(path):
                 continue
-            destinations[number] = place if inside else f"{real}/files/{number}"
+            destinations[number] = path if inside else f"{real}/files/{number}"
             if not inside:
                 binds.append(Bind(destinations[number], target, False))
         unpack(self.task.archive, destinations, real)
@@ -128,20 +133,20 @@ class ProcessJob(Job):
 
     def _await_ready(self, child: Child) -> None:
         assert child.stdout
-        said = b""
-        while not said.endswith(READY):
+        output = b""
+        while not output.endswith(READY):
             byte = os.read(child.stdout.fileno(), 1)  # what follows the sign is the job's own output
             if not byte:
-                raise JobFault(said.decode(errors="replace") or f"it did not start (status {child.wait()})")
-            said += byte
-        if said != READY:
-            logs.note(self.task.folder.log, commands.one_line(said[: -len(READY)].decode(errors="replace")))
+                raise JobError(output.decode(errors="replace") or f"it did not start (status {child.wait()})")
+            output += byte
+        if output != READY:
+            logs.note(self.task.folder.log, commands.one_line(output[: -len(READY)].decode(errors="replace")))
 
     def _family(self) -> set[int]:
         return processes.family(self.task.unique_name, self._supervisor())
 
     def _supervisor(self) -> int | None:
-        """This process, if the job descends from it. A call that clears up has other children."""
+        """Returns this process's id if the job descends from it. A call that clears up has other children."""
         return os.getpid() if (self.task.status().get("supervisor") or {}).get("pid") == os.getpid() else None
 
     def terminate(self, child: Child) -> None:
@@ -177,7 +182,7 @@ class ProcessJob(Job):
 
 
 def _has_content(path: str) -> bool:
-    """An empty file or folder may be only the mount point of an earlier job."""
+    """Returns whether a path holds anything. An empty one may be only an earlier job's mount point."""
     return (
         bool(os.listdir(path)) if os.path.isdir(path) else os.path.exists(path) and os.path.getsize(path) > 0
     )

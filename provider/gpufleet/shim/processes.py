@@ -16,14 +16,14 @@ _PARENT, _STARTED = 1, 19
 
 
 def _stat(pid: int) -> list[str]:
-    """The fields after the name; none for a process that has ended."""
+    """Returns the fields of /proc/PID/stat after the name, or none for a process that has ended."""
     fields = kernel.read(f"/proc/{pid}/stat").rpartition(")")[2].split()
     has_ended = not fields or (fields[0] in "ZX" and fields[17] in ("0", "1"))  # no other thread is left
     return [] if has_ended else fields
 
 
 def own_identity() -> Json:
-    """Tells this process from any that gets its id later."""
+    """Returns a record that tells this process from any that gets its id later."""
     return {"pid": os.getpid(), "started": _stat(os.getpid())[_STARTED], "boot": kernel.boot_id()}
 
 
@@ -34,12 +34,13 @@ def is_alive(identity: Json | None) -> bool:
 
 
 def notify(identity: Json | None, number: int) -> None:
+    """Signals the process with this identity, if it is alive."""
     if identity and is_alive(identity):
         send([identity["pid"]], number)
 
 
 def family(marker: str, parent: int | None = None) -> set[int]:
-    """The processes that carry the marker or descend from one that does, or from `parent`."""
+    """Returns the processes that carry the marker or descend from one that does, or from `parent`."""
     children: dict[int, list[int]] = {}
     pending = []
     for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
@@ -58,6 +59,7 @@ def family(marker: str, parent: int | None = None) -> set[int]:
 
 
 def send(pids: Iterable[int], number: int) -> None:
+    """Signals the processes, through sudo where they are another user's."""
     denied = []
     for pid in pids:
         try:
@@ -71,7 +73,7 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 def kill_family(marker: str, parent: int | None = None) -> None:
-    """Returns only when all are gone: until then they hold their GPUs."""
+    """Kills a job's processes, and returns only when all are gone. Until then they hold their GPUs."""
 
     def none_left() -> bool:
         left = family(marker, parent)
@@ -82,6 +84,7 @@ def kill_family(marker: str, parent: int | None = None) -> None:
 
 
 def wait_until(condition: Callable[[], object], seconds: float | None) -> bool:
+    """Polls until the condition holds, and returns false if `seconds` pass first."""
     began = time.monotonic()
     while not condition():
         waited = time.monotonic() - began

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import commands, facts
-from .errors import JobFault
+from .errors import JobError
 from .folder import Json, save
 
 SECONDS = 600  # creating a container from a large image can take minutes
@@ -25,7 +25,8 @@ class Runtime(NamedTuple):
 
     @classmethod
     def find(cls) -> Runtime:
-        complaints = []
+        """Returns the first runtime that answers, or raises with the reason."""
+        errors = []
         for name in facts.container_runtimes():
             # Docker is the same daemon for all. Podman applies limits and devices best as root.
             for sudo in (False, True) if name == "docker" else (True, False):
@@ -34,9 +35,9 @@ class Runtime(NamedTuple):
                 answer = cls(name, sudo).run("version", timeout=60)
                 if answer.ok:
                     return cls(name, sudo)
-                complaints.append(f"{name} does not work on the host: {answer.complaint}")
+                errors.append(f"{name} does not work on the host: {answer.error_text}")
         absent = "it has an image, but the host has neither Docker nor Podman: install one, or drop `image`"
-        raise JobFault(complaints[0] if complaints else absent)
+        raise JobError(errors[0] if errors else absent)
 
     def argv(self, *arguments: str) -> list[str]:
         argv = [self.name, *arguments]
@@ -50,7 +51,7 @@ class Runtime(NamedTuple):
         return json.loads(answer.text)[0] if answer.ok else None
 
     def limits(self) -> list[str]:
-        """The cgroup controllers that it can use. Rootless Podman has only those delegated to the user."""
+        """Returns the cgroup controllers that it can use. Rootless Podman has only those delegated to it."""
         if self.name == "docker" or self.sudo or commands.is_root():
             return ["cpuset", "memory"]
         answer = self.run("info", "--format=json")
@@ -71,7 +72,7 @@ class Runtime(NamedTuple):
         return hub if registry in (None, "docker.io", "index.docker.io") else str(registry)
 
     def read(self, container: str, path: str) -> bytes:
-        """A small file's content; empty for what is missing."""
+        """Returns a small file from a container, which is empty for what is missing."""
         answer = self.run("cp", f"{container}:{path}", "-")
         with suppress(tarfile.TarError, KeyError), tarfile.open(fileobj=io.BytesIO(answer.output)) as tar:
             content = tar.extractfile(os.path.basename(path))
@@ -79,7 +80,7 @@ class Runtime(NamedTuple):
         return b""
 
     def entries(self, container: str, path: str) -> int:
-        """0 for a missing path, 1 for a file or an empty folder, and 2 for a folder with content."""
+        """Returns 0 for a missing path, 1 for a file or an empty folder, and 2 for a folder with content."""
         argv, count = self.argv("cp", f"{container}:{path}", "-"), 0
         # Read as a stream and dropped early, since the folder may hold a data set.
         with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as copy:

@@ -53,7 +53,10 @@ def unit_text(folder: Folder, kind: str) -> str:
 
 
 def _quote(argument: str) -> str:
-    """systemd reads \\xNN back as that byte, and gives `%` and `$` their meanings only afterwards."""
+    """Quotes an argument for a unit file.
+
+    systemd reads \\xNN back as that byte, and gives `%` and `$` their meanings only afterwards.
+    """
     data = os.fsencode(argument.replace("%", "%%").replace("$", "$$"))
     plain = (chr(byte) if 32 <= byte < 127 and byte not in b"\"\\'" else f"\\x{byte:02x}" for byte in data)
     return '"' + "".join(plain) + '"'
@@ -64,7 +67,7 @@ def is_running(folder: Folder) -> bool:
 
 
 def choose() -> Json:
-    """The settings of the best kind of service that this user may have."""
+    """Returns the settings of the best kind of service that this user may have."""
     if not os.path.isdir("/run/systemd/system") or not commands.run(["systemctl", "show", "-pVersion"]).ok:
         return {"service": "detached"}
     if commands.is_root():
@@ -86,6 +89,7 @@ def _set_linger(kind: str, verb: str) -> bool:
 
 
 def restart(folder: Folder, kind: str) -> None:
+    """Starts a new daemon in place of any old one, and waits until it is up."""
     before = load(folder.daemon)
     child = None
     if kind == "detached":
@@ -93,7 +97,7 @@ def restart(folder: Folder, kind: str) -> None:
         child = processes.detach(folder.command("daemon"))
     else:
         _write_unit(folder, kind)
-        commands.must(_systemctl(kind, "restart", unit_name(folder)), "start the shim's unit")
+        commands.run_or_refuse(_systemctl(kind, "restart", unit_name(folder)), "start the shim's unit")
 
     def is_up() -> bool:
         return load(folder.daemon) != before and is_running(folder)
@@ -109,7 +113,9 @@ def remove(folder: Folder, settings: Json) -> None:
         commands.run(_systemctl(kind, "stop", unit_name(folder)))
         commands.run(_systemctl(kind, "disable", unit_name(folder)))
         delete = ["rm", "-f", "--", str(_unit_file(folder, kind))]
-        commands.must(delete if kind == "user" else commands.as_root(delete), "remove the shim's unit")
+        commands.run_or_refuse(
+            delete if kind == "user" else commands.as_root(delete), "remove the shim's unit"
+        )
         commands.run(_systemctl(kind, "daemon-reload"))
     _end_daemon(folder)
     if settings.get("enabled_linger"):
@@ -143,6 +149,8 @@ def _write_unit(folder: Folder, kind: str) -> None:
     draft = folder.path / unit.name
     replace(draft, text.encode(), 0o644)
     if kind != "user":
-        commands.must(commands.as_root(["install", "-m", "644", str(draft), str(unit)]), f"write {unit}")
+        commands.run_or_refuse(
+            commands.as_root(["install", "-m", "644", str(draft), str(unit)]), f"write {unit}"
+        )
         draft.unlink()
-    commands.must(_systemctl(kind, "enable", str(unit)), "enable the shim's unit")  # it reloads too
+    commands.run_or_refuse(_systemctl(kind, "enable", str(unit)), "enable the shim's unit")  # it reloads too

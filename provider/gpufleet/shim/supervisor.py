@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 from . import claims, commands, logs, processes
 from .alarm import Alarm
-from .errors import JobFault, Refusal
+from .errors import JobError, Refusal
 from .folder import Json, locked
 from .job import Job
 from .tasks import Task, retries, why_lost
 
 LONGEST_PAUSE = 60
-STEADY_SECONDS = 600  # a run this long shows that the job works, so its failure opens a new retry window
-LEFTOVER_SECONDS = 10
+STEADY_SECONDS = 600  # an attempt this long shows that the job works, so its failure opens a new retry window
+BACKGROUND_SECONDS = 10
 _SET_CHILD_SUBREAPER = 36
 
 
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 
 class Interrupted(Exception):
-    """The job was told to stop before it ran."""
+    """A request to stop that came before the job ran."""
 
 
 def job_of(task: Task, spec: Json) -> Job:
@@ -44,13 +44,15 @@ def job_of(task: Task, spec: Json) -> Job:
     return ProcessJob(task, spec)
 
 
-def clear_remains(task: Task, spec: Json) -> None:
+def kill_orphans(task: Task, spec: Json) -> None:
     """Ends whatever an earlier supervisor left running."""
     if task.status()["starts"]:
         job_of(task, spec).clear()
 
 
 def supervise(task: Task) -> None:
+    """Runs a task to its end, unless another supervisor has it."""
+
     def took_over() -> bool:
         with locked(task.path, wait=False) as held:
             if held and task.is_active():
@@ -72,9 +74,9 @@ class Supervisor:
     def run(self) -> None:
         earlier = self.task.status().get("supervisor")
         if earlier:
-            clear_remains(self.task, self.spec)
+            kill_orphans(self.task, self.spec)
         outcome = Outcome("lost", why_lost(earlier)) if earlier else None
-        if outcome and (self._request() or not retries(self.spec, "interruption")):
+        if outcome and (self._reason_to_end() or not retries(self.spec, "interruption")):
             return self._finish(outcome)
         try:
             held = claims.take(self.spec["gpus"], self.spec["owner"])
@@ -91,16 +93,16 @@ class Supervisor:
         window_opened, pause = None, 1
         while True:
             self.running_since = None
-            outcome = self._request() or self._attempt()
+            outcome = self._reason_to_end() or self._attempt()
             now = time.monotonic()
             if window_opened is None or (self.running_since and now - self.running_since > STEADY_SECONDS):
                 window_opened, pause = now, 1
-            if self._request() or not self._may_retry(outcome) or outcome.state == "lost":
+            if self._reason_to_end() or not self._may_retry(outcome) or outcome.state == "lost":
                 return outcome
             self._record(
                 state="starting", exit_code=outcome.exit_code, reason=f"will retry: {outcome.reason}"
             )
-            while self._may_retry(outcome) and not self._request():
+            while self._may_retry(outcome) and not self._reason_to_end():
                 closes = window_opened + self.spec["program"]["retry"]["duration"]
                 left = min(now + pause, max(now, closes)) - time.monotonic()
                 if left <= 0:
@@ -121,8 +123,8 @@ class Supervisor:
             self.alarm.received.discard(signal.SIGHUP)
             self.spec = self.task.spec() or self.spec
 
-    def _request(self) -> Outcome | None:
-        """Why the job must end now, if it must."""
+    def _reason_to_end(self) -> Outcome | None:
+        """Returns why the job must end now, or None if it need not."""
         # Path.exists raises when a network home is briefly unreadable, and that would end the job.
         if signal.SIGUSR1 in self.alarm.received or os.path.exists(self.task.stop_request):
             return Outcome("stopped", "stopped on request")
@@ -141,9 +143,9 @@ class Supervisor:
             self._record(state="running", reason="", started_at=time.time(), ports=job.ports)
             return self._watch(job, child)
         except Interrupted:
-            return self._request() or Outcome("stopped")
-        except (JobFault, Refusal, OSError, ValueError) as fault:
-            return Outcome("failed", commands.one_line(str(fault)))
+            return self._reason_to_end() or Outcome("stopped")
+        except (JobError, Refusal, OSError, ValueError) as error:
+            return Outcome("failed", commands.one_line(str(error)))
         finally:
             job.clear()
             _reap(None)
@@ -153,7 +155,7 @@ class Supervisor:
         self._record(reason=doing)
         assert child.stdout
         last = b""
-        while not self._request():
+        while not self._reason_to_end():
             if self.alarm.sleep(60, child.stdout.fileno()):
                 data = os.read(child.stdout.fileno(), 1 << 16)
                 if not data:
@@ -164,6 +166,7 @@ class Supervisor:
         raise Interrupted
 
     def _watch(self, job: Job, child: subprocess.Popen[bytes]) -> Outcome:
+        """Copies the job's output until it ends or must be stopped, and returns its outcome."""
         assert child.stdout
         output = [child.stdout.fileno()]
         cause = None
@@ -171,7 +174,7 @@ class Supervisor:
             self._reload()
             limit = self.spec["program"]["max_duration"]
             left = 60 if limit is None else limit - (time.monotonic() - (self.running_since or 0))
-            cause = self._request()
+            cause = self._reason_to_end()
             if not cause and left <= 0:
                 cause = Outcome("stopped", f"reached its max_duration of {limit} s")
             if not cause:
@@ -200,14 +203,14 @@ class Supervisor:
         job.terminate(child)
         while job.is_running(child):
             self._reload()
-            limits = [self.spec["program"]["stop_duration"], None if was_stopped else LEFTOVER_SECONDS]
+            limits = [self.spec["program"]["stop_duration"], None if was_stopped else BACKGROUND_SECONDS]
             waited = time.monotonic() - began
             if any(limit is not None and waited >= limit for limit in limits):
                 job.kill()
                 break
-            next_look = time.monotonic() + min(0.02 + waited / 10, 0.5)
-            while time.monotonic() < next_look:
-                self._copy_output(output, next_look - time.monotonic())
+            next_check = time.monotonic() + min(0.02 + waited / 10, 0.5)
+            while time.monotonic() < next_check:
+                self._copy_output(output, next_check - time.monotonic())
         deadline = time.monotonic() + 5  # a process outside the job may have been handed the pipe
         while output and time.monotonic() < deadline:
             self._copy_output(output, 1)
@@ -221,7 +224,7 @@ class Supervisor:
                 output.remove(pipe)
 
     def _record(self, **changes: object) -> bool:
-        """A full disk must not end the job."""
+        """Updates the status, and returns whether it could. A full disk must not end the job."""
         try:
             self.task.update(**changes)
         except OSError:

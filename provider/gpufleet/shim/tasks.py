@@ -21,7 +21,10 @@ NEW_STATUS: Json = {
 
 
 class Task:
-    """Calls write `task.json`. Only the holder of its lock, as a rule the supervisor, writes the status."""
+    """One task's folder.
+
+    Calls write `task.json`. Only the holder of its lock, as a rule the supervisor, writes the status.
+    """
 
     def __init__(self, folder: Folder, name: str) -> None:
         self.folder = folder
@@ -60,6 +63,7 @@ class Task:
         return not processes.is_alive(self.status().get("supervisor")) and self.is_active()
 
     def report(self) -> Json | None:
+        """Returns the task's report, or None if it is gone. It allows for a supervisor that has died."""
         spec, status = self.spec(), self.status()
         if spec is None:
             return None
@@ -73,7 +77,7 @@ class Task:
         return {**identity, **{key: status[key] for key in NEW_STATUS}}
 
     def volumes(self, owner: str) -> list[Json]:
-        """The binds of that owner's volumes that it has now or will have at its next start."""
+        """Returns the binds of that owner's volumes that it has now or will have at its next start."""
         spec = self.spec()
         if not spec or spec["owner"] != owner or not self.is_active():
             return []
@@ -81,6 +85,7 @@ class Task:
 
 
 def retries(spec: Json, event: str) -> bool:
+    """Returns whether a task's `retry` covers the event."""
     retry = spec["program"]["retry"]
     return bool(retry) and event in retry["events"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Iterator
 
 from . import kernel
-from .errors import JobFault
+from .errors import JobError
 
 
 def entries(
@@ -19,7 +19,7 @@ def entries(
     if not destinations:
         return
     if not archive.exists():
-        raise JobFault("its files were not sent to the host")
+        raise JobError("its files were not sent to the host")
     try:
         with tarfile.open(archive) as tar:
             for entry in tar:
@@ -27,22 +27,22 @@ def entries(
                 if not number.isdigit() or not (
                     entry.isfile() or entry.isdir() or entry.issym() or entry.islnk()
                 ):
-                    raise JobFault(f"its files hold an entry that cannot be copied: {entry.name!r}")
+                    raise JobError(f"its files hold an entry that cannot be copied: {entry.name!r}")
                 root = destinations.get(int(number))
                 if root is None:
                     continue
                 content = tar.extractfile(entry) if entry.isfile() or entry.islnk() else None
                 yield os.path.join(root, *rest), entry, content
     except (tarfile.TarError, EOFError, KeyError) as error:
-        raise JobFault(f"its files are damaged: {error}") from error
+        raise JobError(f"its files are damaged: {error}") from error
 
 
 def unpack(archive: Path, destinations: dict[int, str], within: Path) -> None:
-    """Writes over what an earlier start left, but never through a link that leads out of `within`."""
+    """Extracts the uploads over what an earlier start left, but never through a link out of `within`."""
     for path, entry, content in entries(archive, destinations):
         folder = path if entry.isdir() else os.path.dirname(path)
         if not kernel.is_within(os.path.realpath(folder), within):
-            raise JobFault(f"its file {entry.name!r} would be written outside its folder, through a link")
+            raise JobError(f"its file {entry.name!r} would be written outside its folder, through a link")
         os.makedirs(folder, 0o755, exist_ok=True)
         if entry.isdir():
             os.chmod(path, entry.mode & 0o777 | 0o700)

@@ -50,6 +50,7 @@ def reports(folder: Folder) -> list[Json]:
 
 
 def mount(folder: Folder, wanted: Json) -> None:
+    """Mounts a volume as asked. It first formats a blank disk, if it may."""
     folder.require_settings()
     volume = _Volume(folder, wanted["owner"], wanted["volume"])
     if not commands.can_be_root():
@@ -103,6 +104,7 @@ def _await_device(wanted: Json, seconds: float = DEVICE_SECONDS) -> str:
 
 
 def _apply(volume: _Volume, wanted: Json, disk: str) -> None:
+    """Brings a volume's mount and record in line with `wanted`."""
     earlier = load(volume.record) or {}
     partitions = disks.partitions(disk)
     device = partitions[0] if len(partitions) == 1 else disk
@@ -144,7 +146,7 @@ def _options(volume: _Volume, device: str, read_only: bool) -> str:
 
 def _mount(volume: _Volume, options: str, device: str) -> None:
     volume.point.mkdir(exist_ok=True)
-    commands.must(
+    commands.run_or_refuse(
         as_root(["mount", "-o", options, device, str(volume.point)]), f"mount volume {volume.name}", 600
     )
 
@@ -155,7 +157,7 @@ def _make_usable(volume: _Volume, record: Json, device: str) -> int:
     if sectors != record["sectors"] and mounted:
         with suppress(PermissionError):
             if set(os.listdir(volume.point)) <= {"lost+found"}:
-                commands.must(
+                commands.run_or_refuse(
                     as_root(["chmod", "777", str(volume.point)]), f"open volume {volume.name} to jobs"
                 )
         if record["may_format"] or record["sectors"]:
@@ -185,7 +187,7 @@ def _grow(volume: _Volume, device: str, mounted: kernel.Mount) -> None:
 def _unmount(volume: _Volume) -> None:
     argv = as_root(["umount", str(volume.point)])
     if not processes.wait_until(lambda: not volume.mounted() or commands.run(argv, 600).ok, _BUSY_SECONDS):
-        commands.must(argv, f"unmount volume {volume.name}", 600)
+        commands.run_or_refuse(argv, f"unmount volume {volume.name}", 600)
     # Removing the mount point frees the copies of the mount in other jobs' namespaces.
     with suppress(FileNotFoundError):
         volume.point.rmdir()

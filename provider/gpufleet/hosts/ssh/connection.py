@@ -15,7 +15,7 @@ from gpufleet.hosts.ssh import keys
 from gpufleet.hosts.ssh.channels import LINK_ERRORS, open_channel, request_exec
 from gpufleet.hosts.ssh.known_hosts import Trust
 from gpufleet.hosts.ssh.signers import open_signers
-from gpufleet.hosts.ssh.timing import alarm
+from gpufleet.hosts.ssh.watchdog import watchdog
 
 SILENCE_SECONDS = 60.0
 _DISCONNECT = 1  # a message number, from RFC 4253
@@ -58,7 +58,7 @@ class Connection:
         # One limit bounds all the steps, so paramiko's own must not come first.
         transport.banner_timeout = transport.handshake_timeout = transport.auth_timeout = timeout + 1
         try:
-            with alarm(timeout, self.close) as expired:
+            with watchdog(timeout, self.close) as expired:
                 self._prefer_key_types(trust.keys)
                 transport.start_client(timeout=timeout + 1)
                 self.host_key = keys.public_text(transport.get_remote_server_key().asbytes())

@@ -11,12 +11,14 @@ from threading import Lock, Timer
 
 from gpufleet.hosts.ssh.connection import Connection
 
-# A deploy visits its hosts in rounds, and a new login to the jump host costs six round trips.
+# An operation visits its hosts in rounds, and a new login to the jump host costs six round trips.
 LINGER_SECONDS = 15.0
 
 
 @dataclass
-class _Share:
+class _Entry:
+    """One connection in the pool, and how many are using it."""
+
     connection: Future[Connection] = field(default_factory=Future)
     users: int = 0
     closer: Timer | None = None
@@ -28,45 +30,50 @@ class _Share:
 
 
 class JumpPool:
+    """A pool of connections, each of which closes once it has been unused for `linger` seconds."""
+
     def __init__(self, linger: float = LINGER_SECONDS) -> None:
         self._linger = linger
         self._lock = Lock()
-        self._shares: dict[Hashable, _Share] = {}
+        self._entries: dict[Hashable, _Entry] = {}
 
     @contextmanager
     def borrow(self, key: Hashable, connect: Callable[[], Connection]) -> Iterator[Connection]:
-        """Those who ask while a connection is being made share its outcome, a failure too."""
+        """Yields the connection for `key`, and calls `connect` if there is no live one.
+
+        Callers that arrive while it is being made share its outcome, a failure too.
+        """
         with self._lock:
-            share = self._shares.get(key)
-            first = share is None or share.broken
-            if share is None or first:
-                share = self._shares[key] = _Share()
-            share.users += 1
-            if share.closer:
-                share.closer.cancel()
+            entry = self._entries.get(key)
+            first = entry is None or entry.broken
+            if entry is None or first:
+                entry = self._entries[key] = _Entry()
+            entry.users += 1
+            if entry.closer:
+                entry.closer.cancel()
         try:
             if first:
                 try:
-                    share.connection.set_result(connect())
+                    entry.connection.set_result(connect())
                 except BaseException as error:
-                    share.connection.set_exception(error)
-            yield share.connection.result()
+                    entry.connection.set_exception(error)
+            yield entry.connection.result()
         finally:
-            self._give_back(key, share)
+            self._give_back(key, entry)
 
-    def _give_back(self, key: Hashable, share: _Share) -> None:
+    def _give_back(self, key: Hashable, entry: _Entry) -> None:
         with self._lock:
-            share.users -= 1
-            if not share.users:
-                share.closer = Timer(self._linger, self._close_unused, (key, share))
-                share.closer.daemon = True
-                share.closer.start()
+            entry.users -= 1
+            if not entry.users:
+                entry.closer = Timer(self._linger, self._close_unused, (key, entry))
+                entry.closer.daemon = True
+                entry.closer.start()
 
-    def _close_unused(self, key: Hashable, share: _Share) -> None:
+    def _close_unused(self, key: Hashable, entry: _Entry) -> None:
         with self._lock:
-            if share.users:
+            if entry.users:
                 return
-            if self._shares.get(key) is share:
-                del self._shares[key]
-        if not share.broken:
-            share.connection.result().close()
+            if self._entries.get(key) is entry:
+                del self._entries[key]
+        if not entry.broken:
+            entry.connection.result().close()

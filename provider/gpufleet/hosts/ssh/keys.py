@@ -20,11 +20,11 @@ _OPENSSH_MAGIC = b"openssh-key-v1\0"
 
 
 class UnusableKey(GpufleetError):
-    """Its message goes on from the key's name: "... is a public key"."""
+    """A key that cannot be used. Its message goes on from the key's name: "... is a public key"."""
 
 
 class LockedKey(UnusableKey):
-    """Only an agent can sign for it. `public` is its public key, where the text shows that."""
+    """A key that only an agent can sign for. `public` is its public key, where the text shows that."""
 
     def __init__(self, message: str, public: str | None = None) -> None:
         super().__init__(message)
@@ -32,7 +32,7 @@ class LockedKey(UnusableKey):
 
 
 def new_private_key() -> str:
-    """An RSA key, the one kind that every cloud takes, in OpenSSH's format."""
+    """Returns a new RSA key in OpenSSH's format. RSA is the one kind that every cloud takes."""
     return openssh_text(rsa.generate_private_key(public_exponent=65537, key_size=3072))
 
 
@@ -47,24 +47,24 @@ def public_key(private: str) -> str:
 
 
 def find_public_key(text: str) -> str | None:
-    """The key in a .pub or known_hosts line."""
+    """Returns the key in a .pub or known_hosts line, or None."""
     match = _PUBLIC.search(text)
     return f"{match[1]} {match[2]}" if match and len(match[2]) % 4 == 0 else None
 
 
 def public_text(blob: bytes) -> str:
-    """A public key in SSH's wire format, as text."""
-    return f"{_fields(blob, 1)[0].decode()} {base64.b64encode(blob).decode()}"
+    """Returns as text a public key that is in SSH's wire format."""
+    return f"{_read_fields(blob, 1)[0].decode()} {base64.b64encode(blob).decode()}"
 
 
 def fingerprint(public: str) -> str:
-    """As `ssh-keygen -l` prints it."""
+    """Returns the key's fingerprint, as `ssh-keygen -l` prints it."""
     digest = hashlib.sha256(base64.b64decode(public.split()[1])).digest()
     return "SHA256:" + base64.b64encode(digest).decode().rstrip("=")
 
 
-def tidy_private_key(text: str) -> str:
-    """The same text for a key whatever an editor or a CI secret did to its line breaks."""
+def normalize_private_key(text: str) -> str:
+    """Returns the same text for a key whatever an editor or a CI secret did to its line breaks."""
     match = _ARMOR.search(text)
     if not match:
         if (public := find_public_key(text)) or "PUBLIC KEY-----" in text:
@@ -83,8 +83,8 @@ def tidy_private_key(text: str) -> str:
 
 @lru_cache(maxsize=256)
 def load_private_key(text: str) -> PrivateKey:
-    """Raises UnusableKey."""
-    text = tidy_private_key(text)
+    """Parses a private key. Raises UnusableKey."""
+    text = normalize_private_key(text)
     try:
         # Checking an RSA key's primes takes longer than a whole login, and these keys are the user's own.
         if text.startswith("-----BEGIN OPENSSH"):
@@ -104,10 +104,13 @@ def load_private_key(text: str) -> PrivateKey:
 
 
 def _refuse_locked(text: str) -> None:
-    """OpenSSH's format starts with the cipher, two KDF fields, a count and the public key, all in clear."""
+    """Raises LockedKey for an OpenSSH key that needs a passphrase or a hardware token.
+
+    The format starts with the cipher, two KDF fields, a count and the public key, all in clear.
+    """
     data = base64.b64decode("".join(text.splitlines()[1:-1])).removeprefix(_OPENSSH_MAGIC)
-    header = _fields(data, 3)
-    public = public_text(_fields(data[sum(4 + len(field) for field in header) + 4 :], 1)[0])
+    header = _read_fields(data, 3)
+    public = public_text(_read_fields(data[sum(4 + len(field) for field in header) + 4 :], 1)[0])
     if header[0] != b"none":
         raise _needs_passphrase(public)
     if public.startswith("sk-"):
@@ -120,7 +123,8 @@ def _needs_passphrase(public: str | None) -> LockedKey:
     )
 
 
-def _fields(data: bytes, count: int) -> list[bytes]:
+def _read_fields(data: bytes, count: int) -> list[bytes]:
+    """Returns the first `count` length-prefixed fields of the data."""
     fields = []
     for _ in range(count):
         end = 4 + int.from_bytes(data[:4], "big")

@@ -15,12 +15,15 @@ from gpufleet.model.access import STACK_KEY_PREFIX, Hop
 
 @dataclass(frozen=True)
 class Trust:
+    """The keys that a host may show, where they are from, and what to tell the user if it shows another."""
+
     keys: tuple[str, ...] = ()  # none at first contact
     source: str = ""
     fix: str = ""
     revoked: tuple[str, ...] = ()
 
     def verify(self, shown: str, name: str) -> None:
+        """Raises HostKeyChanged unless the host called `name` may show this key."""
         if shown in self.revoked:
             raise HostKeyChanged(f"{name} shows host key {fingerprint(shown)}, which known_hosts revokes.")
         if self.keys and shown not in self.keys:
@@ -32,7 +35,10 @@ class Trust:
 
 
 def trust_in(hop: Hop) -> Trust:
-    """The configuration beats known_hosts, which beats the key pinned at first contact."""
+    """Returns the keys that a hop may show.
+
+    The configuration beats known_hosts, which beats the key pinned at first contact.
+    """
     fix = 'If the host was reinstalled, check the new key on it, then set its `host_key: "SHOWN"`.'
     if hop.host_key:
         if not (key := find_public_key(hop.host_key)):
@@ -56,7 +62,7 @@ def known_hosts_name(hostname: str, port: int) -> str:
 
 
 def known_keys(path: Path, name: str, marker: str = "") -> Iterator[str]:
-    """The keys that a known_hosts file lists for a name. Like ssh, it passes over lines it cannot read."""
+    """Yields the keys that a known_hosts file lists for a name. Like ssh, it skips unreadable lines."""
     try:
         lines = path.read_text("utf-8-sig", errors="replace").splitlines()
     except (FileNotFoundError, NotADirectoryError):

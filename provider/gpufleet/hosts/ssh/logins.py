@@ -1,4 +1,4 @@
-"""From what the configuration says about a host to a route and its keys. No host is contacted."""
+"""Turns what the configuration says about a host into a route and its keys. No host is contacted."""
 
 import getpass
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.ssh import keys
-from gpufleet.hosts.ssh.read_config import Alias, look_up
+from gpufleet.hosts.ssh.read_config import Alias, resolve_alias
 from gpufleet.model.access import Hop, Keyring, Route
 from gpufleet.spec import UNKNOWN, is_unknown
 from gpufleet.spec.login import Login
@@ -20,9 +20,10 @@ HOSTNAME = re.compile(r"[\w:][\w.:%-]*")
 
 
 class Logins:
-    """Keys are named by fingerprint, so routes are the same wherever the key files lie.
+    """A resolver of logins into routes, which gathers their keys in `keyring`.
 
-    For a key that only the agent can use, the keyring holds the public key.
+    Keys are named by fingerprint, so routes are the same wherever the key files lie. For a key that only the
+    agent can use, the keyring holds the public key.
     """
 
     def __init__(self) -> None:
@@ -30,7 +31,7 @@ class Logins:
         self._aliases: dict[Login, Alias] = {}
 
     def route(self, login: Login) -> Route:
-        """Raises a GpufleetError that names the host and the field."""
+        """Returns the route for a login. Raises a GpufleetError that names the host and the field."""
         alias = self._alias(login)
         target = self._hop(login, alias)
         if not alias.jump:
@@ -52,7 +53,7 @@ class Logins:
                 "Give the user and the port as `user` and `port`."
             )
         if login not in self._aliases:
-            self._aliases[login] = look_up(login)
+            self._aliases[login] = resolve_alias(login)
         return self._aliases[login]
 
     def _hop(self, login: Login, alias: Alias) -> Hop:
@@ -69,25 +70,27 @@ class Logins:
         return replace(hop, host_key=host_key)
 
     def _key(self, login: Login, alias: Alias) -> str | None:
+        """Returns the name of the login's key in the keyring, or None to try all of the agent's."""
         if is_unknown(login.ssh_key) or is_unknown(str(login.identity_file)):
             return UNKNOWN
         if login.ssh_key is not None:
-            return self._add(login, "ssh_key", login.ssh_key)
+            return self._add_key(login, "ssh_key", login.ssh_key)
         if login.identity_file:
-            return self._add(login, f"identity_file {login.identity_file}", login.identity_file)
+            return self._add_key(login, f"identity_file {login.identity_file}", login.identity_file)
         present = [path for path in alias.identity_files if os.path.exists(path)]
         if not present and (self._agent_keys or is_unknown(login.hostname)):
             return None  # an unknown name may yet turn out to be an alias
         if files := present or alias.identity_files:
-            return self._add(login, f"IdentityFile {files[0]} (from ~/.ssh/config)", files[0])
+            return self._add_key(login, f"IdentityFile {files[0]} (from ~/.ssh/config)", files[0])
         raise GpufleetError(
             f"{login.where}: there is no key for {login.hostname}. Give `identity_file` or `ssh_key`, "
             "or add one to the SSH agent at SSH_AUTH_SOCK with `ssh-add`."
         )
 
-    def _add(self, login: Login, field: str, source: str | Path) -> str:
+    def _add_key(self, login: Login, field: str, source: str | Path) -> str:
+        """Adds a key to the keyring, and returns its name there."""
         try:
-            public, text = self._usable(source)
+            public, text = self._load_key(source)
         except keys.UnusableKey as error:
             raise GpufleetError(f"{login.where}: the {field} of {login.hostname} {error}.") from None
         name = keys.fingerprint(public)
@@ -95,15 +98,15 @@ class Logins:
             self.keyring[name] = text
         return name
 
-    def _usable(self, source: str | Path) -> tuple[str, str]:
-        """The public key, and the text for the keyring."""
+    def _load_key(self, source: str | Path) -> tuple[str, str]:
+        """Returns the public key, and the text for the keyring."""
         try:
-            text = keys.tidy_private_key(_read(source) if isinstance(source, Path) else source)
+            text = keys.normalize_private_key(_read_key_file(source) if isinstance(source, Path) else source)
             return keys.public_key(text), text
         except keys.LockedKey as locked:
             public = locked.public
             if not public and isinstance(source, Path) and (beside := Path(f"{source}.pub")).is_file():
-                public = keys.find_public_key(_read(beside))
+                public = keys.find_public_key(_read_key_file(beside))
             if public and public in self._agent_keys:
                 return public, public
             raise
@@ -117,7 +120,7 @@ class Logins:
         return agent_keys()
 
 
-def _read(path: Path) -> str:
+def _read_key_file(path: Path) -> str:
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe would block
             raise keys.UnusableKey("is not a file")

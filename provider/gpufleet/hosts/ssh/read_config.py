@@ -1,4 +1,4 @@
-"""What ~/.ssh/config says about a host. OpenSSH itself reads it, so Include and Match work."""
+"""Reads what ~/.ssh/config says about a host. OpenSSH itself parses it, so Include and Match work."""
 
 import getpass
 import os
@@ -17,6 +17,8 @@ _JUMP = re.compile(r"(?:(?P<user>.+)@)?\[?(?P<hostname>(?<=\[)[^\]]+|[^:\[\]]+)\
 
 @dataclass(frozen=True)
 class Alias:
+    """A host's settings once ~/.ssh/config has been applied."""
+
     hostname: str
     user: str
     port: int
@@ -25,29 +27,30 @@ class Alias:
     jump: Login | None = None
 
 
-def look_up(login: Login) -> Alias:
-    """What the login itself gives beats the file."""
+def resolve_alias(login: Login) -> Alias:
+    """Returns a login's settings with ~/.ssh/config applied. What the login itself gives beats the file."""
     config = Path.home() / ".ssh/config"
     if not config.is_file() or not shutil.which("ssh"):
         return Alias(login.hostname, login.user or getpass.getuser(), login.port or 22, jump=login.jump)
-    settings = _ask_ssh(config, login)
-    one = {name: values[0] for name, values in settings.items() if values}
-    _refuse_unsupported(login, one)
-    hostname = login.hostname if one["hostname"] == login.hostname.lower() else one["hostname"]
+    settings = _effective_settings(config, login)
+    first = {name: values[0] for name, values in settings.items() if values}
+    _refuse_unsupported(login, first)
+    hostname = login.hostname if first["hostname"] == login.hostname.lower() else first["hostname"]
     tokens = {"%": "%", "d": str(Path.home()), "h": hostname, "n": login.hostname}
-    tokens |= {"p": one["port"], "r": one["user"], "u": getpass.getuser()}
+    tokens |= {"p": first["port"], "r": first["user"], "u": getpass.getuser()}
     files = [_expand(name, tokens) for name in settings["identityfile"] if name != "none"]
     return Alias(
         hostname,
-        one["user"],
-        int(one["port"]),
+        first["user"],
+        int(first["port"]),
         tuple(files),
-        _host_key(one, tokens),
-        login.jump or _jump(login, one.get("proxyjump")),
+        _host_key(first, tokens),
+        login.jump or _parse_proxy_jump(login, first.get("proxyjump")),
     )
 
 
-def _ask_ssh(config: Path, login: Login) -> dict[str, list[str]]:
+def _effective_settings(config: Path, login: Login) -> dict[str, list[str]]:
+    """Returns the values that `ssh -G` prints for each option."""
     # Naming an identity keeps ssh from listing its default ones, which nobody asked us to store in a stack.
     command = ["ssh", "-G", "-T", "-F", str(config), "-o", "IdentityFile=none"]
     command += ["-l", login.user] if login.user else []
@@ -88,7 +91,7 @@ def _refuse_unsupported(login: Login, settings: dict[str, str]) -> None:
             )
 
 
-def _jump(login: Login, proxy_jump: str | None) -> Login | None:
+def _parse_proxy_jump(login: Login, proxy_jump: str | None) -> Login | None:
     if proxy_jump is None:
         return None
     match = _JUMP.fullmatch(proxy_jump)
@@ -102,7 +105,7 @@ def _jump(login: Login, proxy_jump: str | None) -> Login | None:
 
 
 def _host_key(settings: dict[str, str], tokens: dict[str, str]) -> str | None:
-    """A key that ssh knows, and that the usual look into ~/.ssh/known_hosts would miss."""
+    """Returns a key that ssh knows, and that the usual search of ~/.ssh/known_hosts would miss."""
     alias = settings.get("hostkeyalias")
     name = alias.lower() if alias else known_hosts_name(settings["hostname"], int(settings["port"]))
     files = [_expand(file, tokens) for file in settings.get("userknownhostsfile", "").split()]

@@ -15,7 +15,7 @@ from gpufleet.hosts.ssh.channels import LINK_ERRORS
 from gpufleet.hosts.ssh.connection import SILENCE_SECONDS, Connection, dial
 from gpufleet.hosts.ssh.jumps import JumpPool
 from gpufleet.hosts.ssh.known_hosts import trust_in
-from gpufleet.hosts.ssh.timing import alarm
+from gpufleet.hosts.ssh.watchdog import watchdog
 from gpufleet.hosts.transport import CHUNK_BYTES, Execution, Transport, Tunnel
 from gpufleet.model.access import Hop, Keyring, Route
 
@@ -25,7 +25,7 @@ _KILLED = 255  # what ssh exits with when a signal ended the command
 
 
 class SshTransport(Transport):
-    """A peer that stays silent for `silence` seconds counts as gone."""
+    """The transport over SSH. A peer that sends nothing for `silence` seconds counts as gone."""
 
     def __init__(
         self, route: Route, keyring: Keyring, timeout: float, silence: float = SILENCE_SECONDS
@@ -59,7 +59,7 @@ class SshTransport(Transport):
     def _pass_through(
         self, jump: Hop, target: Hop, held: ExitStack, retry: bool = True
     ) -> tuple[Channel, str]:
-        """A channel to the target, and the jump host's key."""
+        """Returns a channel through the jump host to the target, and the jump host's key."""
         label = f"jump host {Route(jump).identity}"
         trust = trust_in(jump)
         # Whoever shares a connection could have made the same login alone.
@@ -88,7 +88,7 @@ class SshTransport(Transport):
         stderr: list[bytes] = []
         drain = Thread(target=_drain, args=(channel, stderr), daemon=True)
         try:
-            with alarm(timeout, channel.close) as expired:
+            with watchdog(timeout, channel.close) as expired:
                 drain.start()
                 Thread(target=_feed, args=(stdin, channel), daemon=True).start()
                 while chunk := channel.recv(CHUNK_BYTES):

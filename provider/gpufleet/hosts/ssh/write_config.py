@@ -35,7 +35,7 @@ def write_ssh_config(folder: Path, hosts: Mapping[str, Route], keyring: Keyring)
     Text from an earlier call stays valid. This machine gets no entry, and ssh refuses a host whose key
     was never seen.
     """
-    folder = Path(_checked(_PATH, os.path.abspath(folder), "folder"))
+    folder = Path(_require_safe(_PATH, os.path.abspath(folder), "folder"))
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         folder.chmod(0o700)
@@ -47,9 +47,12 @@ def write_ssh_config(folder: Path, hosts: Mapping[str, Route], keyring: Keyring)
             jump = "none"
             if route.jump:
                 settings = [*files.settings(route.jump), "ProxyJump none"]
-                jump = _name("gpufleet-jump", *settings)
+                jump = _content_name("gpufleet-jump", *settings)
                 blocks[jump] = settings
-            blocks[_checked(_ALIAS, alias, "name")] = [*files.settings(route.target), f"ProxyJump {jump}"]
+            blocks[_require_safe(_ALIAS, alias, "name")] = [
+                *files.settings(route.target),
+                f"ProxyJump {jump}",
+            ]
         files.write_known_hosts()
     except OSError as error:
         raise GpufleetError(f"Cannot write SSH keys to {folder}: {error.strerror}.") from error
@@ -57,7 +60,10 @@ def write_ssh_config(folder: Path, hosts: Mapping[str, Route], keyring: Keyring)
 
 
 class _Files:
-    """Key files and host key aliases are named after their keys, so calls never overwrite each other's."""
+    """The key files and known_hosts in one folder.
+
+    Key files and host key aliases are named after their keys, so calls never overwrite each other's.
+    """
 
     def __init__(self, folder: Path, keyring: Keyring) -> None:
         self._folder, self._keyring = folder, keyring
@@ -65,25 +71,26 @@ class _Files:
         self._known_lines: set[str] = set()
 
     def settings(self, hop: Hop) -> list[str]:
+        """Returns the configuration lines for a hop, and writes its key file."""
         trust = trust_in(hop)
         trusted = sorted(set(trust.keys) - set(trust.revoked))
-        key_alias = _name("gpufleet", *trusted)
+        key_alias = _content_name("gpufleet", *trusted)
         self._known_lines.update(f"{key_alias} {key}" for key in map(keys.find_public_key, trusted) if key)
         lines = [
-            f"HostName {_checked(HOSTNAME, hop.hostname, 'address').replace('%', '%%')}",
+            f"HostName {_require_safe(HOSTNAME, hop.hostname, 'address').replace('%', '%%')}",
             f"Port {hop.port:d}",
-            f"User {_quoted(_checked(_USER, hop.user, 'user'))}",
+            f"User {_quote(_require_safe(_USER, hop.user, 'user'))}",
             f"HostKeyAlias {key_alias}",
-            f"UserKnownHostsFile {_quoted(str(self._known_hosts))}",
+            f"UserKnownHostsFile {_quote(str(self._known_hosts))}",
         ]
         if hop.key is not None:
-            lines += [f"IdentityFile {_quoted(str(self._key_file(hop.key)))}", "IdentitiesOnly yes"]
+            lines += [f"IdentityFile {_quote(str(self._key_file(hop.key)))}", "IdentitiesOnly yes"]
         return [*lines, *_STRICT]
 
     def _key_file(self, name: str) -> Path:
         if (text := self._keyring.get(name)) is None:
             raise GpufleetError(f"The SSH key {name} is not among the stack's keys.")
-        path = self._folder / _name("key", text)
+        path = self._folder / _content_name("key", text)
         if not path.exists():
             # Given a public key, ssh asks the agent. It cannot read every key in PEM form.
             _write_private(path, keys.find_public_key(text) or keys.openssh_text(keys.load_private_key(text)))
@@ -102,11 +109,12 @@ def _write_private(path: Path, text: str) -> None:
     os.replace(file.name, path)
 
 
-def _name(prefix: str, *content: str) -> str:
+def _content_name(prefix: str, *content: str) -> str:
     return f"{prefix}-{hashlib.sha256(repr(content).encode()).hexdigest()[:24]}"
 
 
-def _checked(form: re.Pattern[str], text: str, what: str) -> str:
+def _require_safe(form: re.Pattern[str], text: str, what: str) -> str:
+    """Returns the text, or raises if it does not have the form."""
     if not form.fullmatch(text):
         raise GpufleetError(
             f"The {what} {text!r} has characters that OpenSSH's configuration cannot hold safely."
@@ -114,5 +122,5 @@ def _checked(form: re.Pattern[str], text: str, what: str) -> str:
     return text
 
 
-def _quoted(text: str) -> str:
+def _quote(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'

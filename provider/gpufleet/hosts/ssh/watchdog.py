@@ -1,4 +1,4 @@
-"""Time limits for calls that block."""
+"""A time limit for calls that block."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,18 +6,18 @@ from threading import Event, Thread
 
 
 @contextmanager
-def alarm(seconds: float | None, interrupt: Callable[[], object]) -> Iterator[Event]:
-    """Calls `interrupt` from another thread if the block outlasts its time. The event says whether it did."""
-    finished, late = Event(), Event()
+def watchdog(seconds: float | None, interrupt: Callable[[], object]) -> Iterator[Event]:
+    """Calls `interrupt` from another thread if the block outlasts its time. The event says if it did."""
+    finished, expired = Event(), Event()
 
     def wait() -> None:
         if not finished.wait(seconds):
-            late.set()
+            expired.set()
             interrupt()
 
     if seconds is not None:
         Thread(target=wait, daemon=True).start()
     try:
-        yield late
+        yield expired
     finally:
         finished.set()
