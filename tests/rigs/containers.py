@@ -43,7 +43,7 @@ insecure = true
 
 
 def image_layer():
-    """A root file system with busybox and the users root and `worker`, as a tar."""
+    """Returns a root file system with busybox and the users root and `worker`, as a tar."""
     busybox = shutil.which("busybox")
     applets = subprocess.run([busybox, "--list"], capture_output=True, text=True, check=True).stdout.split()
     layer = io.BytesIO()
@@ -68,12 +68,14 @@ def image_layer():
 
 
 class Podman:
-    """A host whose environment includes `env` can run `image`."""
+    """A Podman store. A host whose environment includes `env` can run `image` from it."""
 
     image = IMAGE
 
     def __enter__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="podman-", dir="/tmp"))  # Podman refuses a long runroot
+        # In memory, since Podman syncs its database at every step.
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=700", "none", self.folder], check=True)
         self.env = {}
         for variable, name, text in (
             ("CONTAINERS_CONF", "containers.conf", _CONTAINERS_CONF),
@@ -97,5 +99,8 @@ class Podman:
         return self.run("ps", "--all", "--quiet").split()
 
     def __exit__(self, *exception):
-        self.run("rm", "--all", "--force", "--time=0")
-        shutil.rmtree(self.folder, ignore_errors=True)
+        try:
+            self.run("rm", "--all", "--force", "--time=0")
+        finally:
+            subprocess.run(["umount", "--lazy", self.folder], check=True)
+            self.folder.rmdir()

@@ -6,7 +6,7 @@ from threading import Thread
 
 
 class Relay:
-    """Listens on `port`. `latency` is the round trip in seconds; connecting costs one too.
+    """A relay that listens on `port`. `latency` is the round trip in seconds; connecting costs one too.
 
     While `black_hole` is set, connections are accepted and stay open, but nothing passes.
     """

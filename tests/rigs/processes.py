@@ -15,7 +15,7 @@ class Process:
     name: str
 
     def words(self, file):
-        """The entries of its `cmdline` or `environ`; none once it is gone."""
+        """Returns the entries of its `cmdline` or `environ`, or none once it is gone."""
         try:
             return os.fsdecode(Path(f"/proc/{self.pid}/{file}").read_bytes()).split("\0")
         except OSError:
@@ -33,7 +33,7 @@ def _read(pid):
 
 
 def families(is_root):
-    """The live processes that `is_root` picks and all their descendants, but never this process."""
+    """Returns the live processes that `is_root` picks and all their descendants, but never this process."""
     everyone = [_read(pid) for pid in os.listdir("/proc") if pid.isdigit() and int(pid) != os.getpid()]
     everyone = [process for process in everyone if process]
     found = {process.pid: process for process in everyone if is_root(process)}
@@ -50,9 +50,10 @@ def end(processes):
 
 
 def wait_until(condition, what, seconds=60):
-    deadline = time.monotonic() + seconds
+    """Returns the condition's first true value. It polls often at first, since most waits are short."""
+    began = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise TimeoutError(f"waited {seconds} s for {what}")
-        time.sleep(0.01)
+        time.sleep(min(0.001 + waited / 10, 0.02))
     return result

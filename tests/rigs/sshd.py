@@ -46,7 +46,7 @@ class Reachable:
     """The ways to name a test host that has an address, a port, a user and a key_file."""
 
     def config(self, **overrides):
-        """The host as a stack file lists it."""
+        """Returns the host as a stack file lists it."""
         login = {"user": self.user, "identity_file": str(self.key_file)}
         return {"hostname": self.address, "port": self.port, **login, **overrides}
 
@@ -64,7 +64,9 @@ class Reachable:
 
 
 class SshHost(Reachable):
-    """`key_file` opens it. Programs in `bin` come first on its PATH. `options` are more sshd_config lines.
+    """A host that `key_file` opens. Programs in `bin` come first on its PATH.
+
+    `options` are more sshd_config lines.
 
     Logins are the current user's. For root there is also `unprivileged`, and `user` to name that account.
     """
@@ -98,9 +100,9 @@ class SshHost(Reachable):
         self.host_key = new_key(self.folder / "host_key")
         path = f"{self.bin}:{SYSTEM_PATH}" if python else str(self.bin)
         self.env = {"HOME": str(self.home), "PATH": path, **(env or {})}
-        self._furnish(python)
+        self._populate(python)
 
-    def _furnish(self, python):
+    def _populate(self, python):
         self.bin.mkdir(exist_ok=True)
         self.authorized_keys.parent.mkdir(parents=True, exist_ok=True)
         self.authorize(new_key(self.key_file))
@@ -124,7 +126,7 @@ class SshHost(Reachable):
         (self.bin / name).chmod(0o755)
 
     def logins(self):
-        """How many logins it has accepted since it last started."""
+        """Returns how many logins it has accepted since it last started."""
         return self.log.read_text().count("Accepted publickey")
 
     def start(self):
@@ -162,6 +164,7 @@ class SshHost(Reachable):
             # sshd starts commands in the account's real home.
             'ForceCommand cd && eval "${SSH_ORIGINAL_COMMAND:-exec sh}"',
             "AuthenticationMethods publickey",
+            "KexAlgorithms curve25519-sha256@libssh.org",  # ssh's first choice takes longer than all the rest
             "PermitUserRC no",
             "PidFile none",
             "PrintLastLog no",
@@ -172,7 +175,7 @@ class SshHost(Reachable):
         return "\n".join(lines) + "\n"
 
     def _namespace(self):
-        """A mount namespace, where needed, to add an account or to keep a shim off this machine's systemd."""
+        """Returns a prefix that adds an account, or keeps a shim off this machine's systemd, if needed."""
         mounts = []
         if self._own_account:
             uid = PLAIN_UID if self._unprivileged else 0

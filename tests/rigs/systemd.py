@@ -23,7 +23,7 @@ MASKED_UNITS = (
 
 
 class SystemdHost(Reachable):
-    """`key_file` opens it as root, and as `plain_user`, who has no sudo: `config(user=host.plain_user)`.
+    """A host that `key_file` opens as root, and as `plain_user`, who has no sudo.
 
     `root` is its file system as seen from here, and programs in `bin` are on its PATH.
     """
@@ -42,7 +42,7 @@ class SystemdHost(Reachable):
             self._hold_namespaces(undo)
             self._join_network()
             self._make_cgroups(undo)
-            self._furnish()
+            self._populate()
             undo.callback(self.stop)
             self.start()
             self._undo = undo.pop_all()
@@ -52,10 +52,14 @@ class SystemdHost(Reachable):
         self._undo.close()
 
     def _hold_namespaces(self, undo):
-        """The overlay and the network last as long as one process, which ends when this one does."""
-        for name in ("upper", "work", "root"):
+        """Starts the process that holds the overlay and the network, and that ends when this one does."""
+        for name in ("changes", "root"):
             (self.folder / name).mkdir(parents=True)
-        script = 'mount -t overlay overlay -o "lowerdir=$0,upperdir=upper,workdir=work" root'
+        # In memory, since each sync in the container would wait for all of this machine's disk.
+        script = "mount -t tmpfs none changes && mkdir changes/upper changes/work"
+        script += (
+            ' && mount -t overlay none -o "lowerdir=$0,upperdir=changes/upper,workdir=changes/work" root'
+        )
         script += " && echo ready && exec cat"
         command = ["unshare", "--mount", "--net", "sh", "-c", script, TREE]
         pipe = subprocess.PIPE
@@ -80,7 +84,7 @@ class SystemdHost(Reachable):
             subprocess.run([*prefix, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
     def _make_cgroups(self, undo):
-        """Two systemds in one cgroup would take each other's services for their own."""
+        """Makes its cgroups. Two systemds in one would take each other's services for their own."""
         self._cgroups = [
             Path(root, self._name) for root in CGROUP_ROOTS if Path(root, "cgroup.procs").exists()
         ]
@@ -88,7 +92,7 @@ class SystemdHost(Reachable):
             cgroup.mkdir()
             undo.callback(cgroup.rmdir)
 
-    def _furnish(self):
+    def _populate(self):
         root = self.folder / "root"
         subprocess.run(
             [
@@ -146,7 +150,7 @@ class SystemdHost(Reachable):
         return families(lambda process: process.pid == self._container.pid)
 
     def stop(self, orderly=False):
-        """Like a power cut, unless `orderly`, which lets systemd stop its services first."""
+        """Stops it as a power cut would, unless `orderly`, which lets systemd stop its services first."""
         if not self._container:
             return
         if orderly:

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 from gpufleet.hosts import uploads
+from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.hosts.transport import LocalTransport
 from gpufleet.model.tasks import Program, Share, Task
@@ -16,6 +18,8 @@ from tests.rigs.sshd import SYSTEM_PATH
 
 OWNER = "stack-a"
 HOLDER = f"{OWNER}/node"
+# A host's own Python, which starts sooner than most that are built from source.
+PYTHON = shutil.which("python3", path=SYSTEM_PATH) or sys.executable
 
 
 def task(
@@ -23,6 +27,11 @@ def task(
 ):
     share = Share(blocks, gpus, cpus, memory_mib, whole_host)
     return Task(name, owner, name, share, Program(commands, **program), hostfile="10.0.0.1 slots=2\n")
+
+
+def awkward_name(number):
+    """Returns a folder name that is long, and hard to quote."""
+    return f'a $host\'s, "100%" {number} {"x" * 60}'
 
 
 def is_alive(pid):
@@ -63,7 +72,7 @@ class Driver(ShimClient):
 
 
 class LocalHost(Driver):
-    def __init__(self, folder, env=None, python=sys.executable):
+    def __init__(self, folder, env=None, python=PYTHON):
         self.home, self.bin = folder / "home", folder / "bin"
         self.state = self.home / ".gpufleet"
         self.home.mkdir(parents=True)
@@ -103,7 +112,28 @@ class LocalHost(Driver):
         for path in [*self.state.glob("*.json"), *self.state.glob("tasks/*/status.json")]:
             path.write_text(path.read_text().replace(boot, "an-earlier-boot"))
 
+    def reset(self):
+        """Removes the tasks, mounts and files that a test left, and keeps the shim."""
+        for folder in self.state.glob("tasks/*"):
+            status, spec = (json.loads((folder / name).read_text()) for name in ("status.json", "task.json"))
+            if status["ended_at"] and not spec["program"]["image"]:
+                shutil.rmtree(folder, ignore_errors=True)  # quicker than a call
+        if specs := [json.loads(path.read_text()) for path in self.state.glob("tasks/*/task.json")]:
+            self.remove(OWNER, [spec["id"] for spec in specs])
+        for record in self.state.glob("volumes/*/volume.json"):
+            self.unmount(OWNER, json.loads(record.read_text())["volume"])
+        for path in [*self.home.iterdir(), *self.bin.iterdir()]:
+            if path.name not in (self.state.name, "python3", "systemctl"):
+                path.unlink()
+
+    def close(self):
+        """Ends every process. An uninstall first frees any mounts, which would outlive them."""
+        if any(self.state.glob("volumes/*")):
+            with suppress(HostError):
+                self.uninstall(HOLDER)
+        self.power_off()
+
     def files(self):
-        """Enough of every file to tell that it was written."""
+        """Returns enough of every file to tell that it was written."""
         paths = (path for path in self.home.rglob("*") if path.name not in ("health.json", "shim.log"))
         return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths if path.is_file()}

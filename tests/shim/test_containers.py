@@ -3,6 +3,7 @@ import json
 import os
 import socket
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -11,7 +12,7 @@ from gpufleet.model.tasks import Bind, Port, Upload
 from tests.rigs.containers import IMAGE, Podman
 from tests.rigs.gpus import FakeGpus
 from tests.rigs.processes import wait_until
-from tests.shim.hosts import HOLDER, OWNER, task
+from tests.shim.hosts import HOLDER, OWNER, LocalHost, awkward_name, task
 
 pytestmark = [pytest.mark.slow, pytest.mark.root]
 
@@ -22,12 +23,18 @@ def podman():
         yield podman
 
 
+@pytest.fixture(scope="module")
+def podman_host(tmp_path_factory, podman):
+    with closing(LocalHost(tmp_path_factory.mktemp("podman") / awkward_name(0), env=podman.env)) as host:
+        host.install(HOLDER)
+        yield host
+        host.uninstall(HOLDER)
+
+
 @pytest.fixture
-def host(new_host, podman):
-    host = new_host(env=podman.env)
-    host.install(HOLDER)
-    yield host
-    host.uninstall(HOLDER)
+def host(podman_host, podman):
+    yield podman_host
+    podman_host.reset()
     assert not podman.containers()
 
 
@@ -64,7 +71,8 @@ def test_a_container_gets_its_share_user_files_and_variables(host, tmp_path):
         *("break", "code", "code", "10.0.0.1 slots=2", " ro,"),
         *(f"Cpus_allowed_list:\t{cpu}", str(64 << 20), "size=7168k"),
     ]
-    assert (host.report("a").state, host.report("a").exit_code) == ("failed", 7)
+    report = host.report("a")
+    assert (report.state, report.exit_code) == ("failed", 7)
 
 
 def test_a_container_that_shares_the_host_publishes_ports_and_stops_gracefully(host):
@@ -86,7 +94,8 @@ def test_a_container_that_shares_the_host_publishes_ports_and_stops_gracefully(h
 def test_an_entrypoint_takes_the_commands_and_is_forced_to_stop(host):
     host.start(task("a", "60", image=IMAGE, entrypoint=("sleep",), stop_duration=0, whole_host=True))
     host.stop(OWNER, ["a"])
-    assert (host.report("a").state, host.report("a").exit_code) == ("stopped", 137)
+    report = host.report("a")
+    assert (report.state, report.exit_code) == ("stopped", 137)
 
 
 def test_a_container_that_cannot_start_says_why(host):
@@ -110,7 +119,7 @@ def test_a_pull_uses_the_password_does_not_hold_up_start_and_reports_its_failure
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Registry) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         image = f"127.0.0.1:{server.server_port}/private:1"
         if_pull = 'test "$1" = pull && shift && set -- pull --tls-verify=false "$@"'
         host.add_tool("podman", f'{if_pull}\nexec /usr/bin/podman "$@"')

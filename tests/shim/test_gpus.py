@@ -61,8 +61,8 @@ def test_nvidia_names_are_the_catalogs(product, name):
 )
 def test_each_vendor_is_found_through_its_tool(folder, vendor, expected, plain):
     FakeGpus(folder.path, 4, vendor, plain=plain)
-    gpus, fault = inventory.take(folder)
-    assert not fault
+    gpus, error = inventory.take(folder)
+    assert not error
     assert [(gpu["vendor"], gpu["index"]) for gpu in gpus] == [(vendor, n) for n in range(len(expected))]
     assert [(gpu["name"], gpu["memory_mib"]) for gpu in gpus] == expected
 
@@ -197,7 +197,7 @@ def test_history_keeps_changes_only_and_is_bounded(folder):
 
 
 @pytest.mark.slow
-def test_a_fault_between_deploys_is_in_the_history(new_host):
+def test_a_fault_between_operations_is_in_the_history(new_host):
     host = new_host()
     gpus = FakeGpus(host.bin)
     gpus.xid(48)

@@ -14,14 +14,14 @@ from gpufleet.shim.tasks import Task
 FAILED = commands.Result(1, b"", "Cannot connect to the Docker daemon")
 
 
-def said(text=""):
+def success(text=""):
     return commands.Result(0, text.encode(), "")
 
 
 @pytest.fixture
 def tools(monkeypatch):
     """Stands in for the programs of a host whose user has sudo."""
-    tools = SimpleNamespace(calls=[], answer=lambda argv: said())
+    tools = SimpleNamespace(calls=[], answer=lambda argv: success())
 
     def run(argv, *_, **__):
         tools.calls.append(argv)
@@ -52,7 +52,7 @@ def test_a_user_with_sudo_lingers_while_the_shim_is_there(tools, monkeypatch, tm
 
 
 def test_an_unchanged_unit_causes_no_reload(tools, tmp_path):
-    tools.answer = lambda argv: said("enabled\n")
+    tools.answer = lambda argv: success("enabled\n")
     for _ in range(2):
         service._write_unit(Folder(tmp_path), "user")
     assert sum("enable" in argv for argv in tools.calls) == 1
@@ -68,7 +68,7 @@ def test_a_container_that_outlives_a_docker_restart_is_not_given_up(tools, runni
     def answer(argv):
         if len(tools.calls) <= 4:
             return FAILED
-        return said('[{"State": {"Running": true}}]')
+        return success('[{"State": {"Running": true}}]')
 
     tools.answer = answer
     ContainerJob(running, running.spec()).clear()

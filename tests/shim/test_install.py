@@ -48,7 +48,8 @@ def test_a_host_with_no_shim_is_observed_and_cleaned_without_a_trace(new_host):
     assert host.install(HOLDER).shim_id == report.shim_id
 
 
-def test_installing_again_changes_nothing_and_all_is_private(host):
+def test_installing_again_changes_nothing_and_all_is_private(own_host):
+    host = own_host
     before = host.files()
     report = host.install(HOLDER)
     assert (report.shim_version, report.shim_running, report.holders) == (
@@ -78,26 +79,32 @@ def test_stacks_share_a_shim_until_the_last_holder_goes(new_host):
     assert os.listdir(host.home) == [".ssh"] and keys.read_text() == "ssh-ed25519 AAAAtheirs me\n"
 
 
-def test_jobs_outlive_upgrades_failed_upgrades_and_a_dead_daemon(host):
+def test_a_job_outlives_an_upgrade_and_a_dead_daemon(own_host):
+    host = own_host
     host.start(task("a", "echo up", WAIT_FOR_GO, "exit 5"))
     old_daemon = host.daemon_pid()
     upgraded = variant(host, main="# a later version\n").install(HOLDER)
     assert (
         upgraded.shim_version != bundle.shim_version() and upgraded.shim_running and not is_alive(old_daemon)
     )
-    for breakage, message in (
-        ("syntax error", "nothing was changed"),
-        ("serve = None", "old shim runs again"),
-    ):
-        with pytest.raises(HostError, match=message):
-            variant(host, daemon=breakage).install(HOLDER)
-        report = host.observe()
-        assert (report.shim_version, report.shim_running) == (upgraded.shim_version, True)
     host.kill(host.daemon_pid())
     (host.home / "go").touch()
     assert host.log("a", follow=True) == "up\n"
     report = host.observe()
     assert (report.shim_running, report.tasks[0].exit_code, report.tasks[0].starts) == (False, 5, 1)
+
+
+@pytest.mark.parametrize(
+    ("breakage", "message"),
+    [("syntax error", "nothing was changed"), ("serve = None", "old shim runs again")],
+)
+def test_a_job_and_the_old_shim_outlive_a_failed_upgrade(host, breakage, message):
+    host.start(task("a", "sleep 60"))
+    with pytest.raises(HostError, match=message):
+        variant(host, daemon=breakage).install(HOLDER)
+    report = host.observe()
+    assert (report.shim_version, report.shim_running) == (bundle.shim_version(), True)
+    assert [(t.state, t.starts) for t in report.tasks] == [("running", 1)]
 
 
 def test_a_newer_state_format_is_refused_by_name(new_host):

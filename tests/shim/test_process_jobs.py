@@ -121,34 +121,38 @@ def test_virtual_hosts_of_one_stack_may_show_the_same_uuids(new_host, tmp_path):
 
 
 def test_a_job_outlives_a_folder_that_is_briefly_unreadable(host):
-    host.start(task("a", "until [ -e ~/go ]; do sleep 0.05; done", "echo up", "sleep 0.5", "echo still"))
+    host.start(task("a", "until [ -e ~/go ]; do sleep 0.02; done", "echo up", "sleep 0.1", "echo still"))
     (host.task_folder("a") / "stop").symlink_to("x" * 300)  # looking it up is an error, even for root
     (host.home / "go").touch()
     assert host.log("a", follow=True) == "up\nstill\n"
 
 
-def test_faults_of_a_job_are_reported_not_raised(host):
-    faults = {
-        "user 'nobody-here' does not exist": {"user": "nobody-here"},
-        "/no/such does not exist on the host": {"binds": (Bind("/tmp", "/no/such"),)},
-        "volume data is not mounted": {"binds": (Bind("/tmp", volume="data"),)},
-        "/no/shell is not a program": {"shell": "/no/shell"},
-        "env 'A=B' cannot be set": {"env": {"A=B": "c"}},
-    }
-    for number, (reason, program) in enumerate(faults.items()):
-        report = host.start(task(f"t{number}", "true", **program))
-        assert report.state == "failed" and reason in report.reason
+@pytest.mark.parametrize(
+    ("reason", "program"),
+    [
+        ("user 'nobody-here' does not exist", {"user": "nobody-here"}),
+        ("/no/such does not exist on the host", {"binds": (Bind("/tmp", "/no/such"),)}),
+        ("volume data is not mounted", {"binds": (Bind("/tmp", volume="data"),)}),
+        ("/no/shell is not a program", {"shell": "/no/shell"}),
+        ("env 'A=B' cannot be set", {"env": {"A=B": "c"}}),
+    ],
+    ids=["user", "bind", "volume", "shell", "env"],
+)
+def test_a_job_that_cannot_start_is_reported_not_raised(host, reason, program):
+    report = host.start(task("a", "true", **program))
+    assert report.state == "failed" and reason in report.reason
 
 
 def test_a_retry_gets_the_newest_program_and_the_old_work_folder(host):
-    failing = task("a", "echo first | tee checkpoint", "while [ ! -e ~/go ]; do sleep 0.05; done", "false")
+    failing = task("a", "echo first | tee checkpoint", "while [ ! -e ~/go ]; do sleep 0.02; done", "false")
     host.start(failing)
     host.await_log("a", "first")
     newer = task("a", "cat checkpoint", "echo second", retry=ON_ERROR)
     assert host.start(newer).starts == 1
     (host.home / "go").touch()
     assert host.log("a", follow=True) == "first\nfirst\nsecond\n"
-    assert (host.report("a").state, host.report("a").starts) == ("done", 2)
+    report = host.report("a")
+    assert (report.state, report.starts) == ("done", 2)
 
 
 def test_retries_end_with_their_duration_and_cover_only_their_events(host):
@@ -229,17 +233,20 @@ def test_a_job_is_held_to_its_memory(host):
     assert host.finish(task("b", "python3 -c 'b\"x\" * (10 << 20)'", memory_mib=50)).state == "done"
 
 
-def test_a_killed_supervisor_is_reported_and_its_processes_lose_their_blocks(host):
+def test_a_killed_supervisor_is_reported_and_its_processes_lose_their_blocks(own_host):
+    host = own_host
     host.start(task("a", "echo $$", "sleep 60", blocks=(0,)))
     pid = int(host.await_log("a", "\n"))
     host.kill(host.daemon_pid())
     host.kill(host.supervisor_pid("a"))
-    assert (host.report("a").state, host.report("a").reason) == ("lost", "its supervisor was killed")
+    report = host.report("a")
+    assert (report.state, report.reason) == ("lost", "its supervisor was killed")
     assert host.finish(task("b", "true", blocks=(0,))).state == "done"
     assert not is_alive(pid) and host.report("a").state == "lost"
 
 
-def test_after_a_reboot_jobs_are_lost_or_retried(host):
+def test_after_a_reboot_jobs_are_lost_or_retried(own_host):
+    host = own_host
     host.start(task("plain", "sleep 60"))
     host.start(task("again", "echo up", "sleep 60", retry=Retry(("interruption",), 60)))
     host.await_log("again", "up")

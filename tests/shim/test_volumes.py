@@ -24,11 +24,12 @@ def run(*argv, stdin=None):
 
 
 class Disk:
-    def __init__(self, file):
-        self.file = file
-        file.touch()
-        os.truncate(file, 16 << 20)
-        self.device = run("losetup", "--find", "--show", file)
+    """A loop device in memory, where a format or an unmount need not wait for this machine's disk."""
+
+    def __init__(self):
+        self.file = os.memfd_create("disk")
+        os.truncate(self.file, 16 << 20)
+        self.device = run("losetup", "--find", "--show", f"/proc/{os.getpid()}/fd/{self.file}")
         self.link = Path(f"/dev/disk/by-id/gpufleet-test-{uuid.uuid4().hex}")
         self.link.parent.mkdir(parents=True, exist_ok=True)
         self.link.symlink_to(self.device)
@@ -39,11 +40,12 @@ class Disk:
 
 
 @pytest.fixture
-def disk(tmp_path):
-    disk = Disk(tmp_path / "disk")
+def disk():
+    disk = Disk()
     yield disk
     disk.link.unlink(missing_ok=True)
     run("losetup", "--detach", disk.device)
+    os.close(disk.file)
 
 
 def using(name, *commands, at, read_only=False, **program):
@@ -60,7 +62,8 @@ def mount_point(host):
     return next(host.state.glob("volumes/*/data"))
 
 
-def test_data_outlives_a_reboot_and_the_shim_and_reaches_another_host(disk, host, new_host, tmp_path):
+def test_data_outlives_a_reboot_and_the_shim_and_reaches_another_host(disk, own_host, new_host, tmp_path):
+    host = own_host
     host.mount(disk.mount)
     host.mount(disk.mount)
     assert host.finish(using("a", "echo kept > file", at=tmp_path / "at")).state == "done"
@@ -131,23 +134,31 @@ def test_the_filesystem_grows_with_its_disk(disk, host):
     assert os.statvfs(mount_point(host)).f_blocks > 2 * before
 
 
-def test_only_a_blank_disk_of_ours_is_formatted(disk, host):
-    def assert_untouched(mount, message):
-        before = disk.content()
-        with pytest.raises(HostError, match=message):
-            host.mount(mount)
-        assert disk.content() == before
+def assert_refused_untouched(host, disk, mount, message):
+    before = disk.content()
+    with pytest.raises(HostError, match=message):
+        host.mount(mount)
+    assert disk.content() == before
 
-    assert_untouched(replace(disk.mount, may_format=False), "holds no filesystem")
-    for probe, status in (("blkid", 2), ("wipefs", 1)):
-        host.add_tool(probe, f"echo Input/output error >&2; exit {status}")
-        assert_untouched(disk.mount, "cannot tell what")
-        (host.bin / probe).unlink()
+
+def test_a_blank_disk_that_is_not_ours_is_not_formatted(disk, host):
+    assert_refused_untouched(host, disk, replace(disk.mount, may_format=False), "holds no filesystem")
+
+
+@pytest.mark.parametrize(("tool", "status"), [("blkid", 2), ("wipefs", 1)])
+def test_a_disk_that_cannot_be_read_is_not_formatted(disk, host, tool, status):
+    host.add_tool(tool, f"echo Input/output error >&2; exit {status}")
+    assert_refused_untouched(host, disk, disk.mount, "cannot tell what")
+
+
+def test_a_disk_with_a_partition_table_is_not_formatted(disk, host):
     run("sfdisk", "--no-reread", "--no-tell-kernel", disk.device, stdin="label: gpt\n")
-    assert_untouched(disk.mount, "holds a partition table")
-    run("wipefs", "--all", "--force", disk.device)
+    assert_refused_untouched(host, disk, disk.mount, "holds a partition table")
+
+
+def test_a_swap_disk_is_not_formatted(disk, host):
     run("mkswap", disk.device)
-    assert_untouched(disk.mount, "cannot mount volume data")
+    assert_refused_untouched(host, disk, disk.mount, "cannot mount volume data")
 
 
 def test_a_filesystem_whose_start_was_overwritten_is_left_for_repair(disk, host):

@@ -170,12 +170,6 @@ def test_a_host_that_never_greets_fails_within_the_timeout(host):
         visit(Route(host.hop(port=relay.port)), host.keyring, 0.2)
 
 
-@pytest.mark.slow
-def test_a_five_second_handshake_works(host):
-    with Relay(host.port, 0.02, handshake_delay=5) as relay:
-        visit(Route(host.hop(port=relay.port)), host.keyring)
-
-
 def test_a_connection_dropped_during_a_command_is_unreachable_but_a_killed_command_is_not(host):
     with open_transport(host.route, host.keyring) as transport:
         assert transport.run(["sh", "-c", "kill -9 $$"]).status == 255
@@ -186,29 +180,6 @@ def test_a_connection_dropped_during_a_command_is_unreachable_but_a_killed_comma
             next(chunks)
         with pytest.raises(Unreachable):
             transport.run(["true"])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("silent", ["host", "gate"])
-def test_a_quiet_command_goes_on_but_a_silent_peer_ends_it(host, gate, silent):
-    with Relay(host.port) as to_host, Relay(gate.port) as to_gate:
-        route = Route(host.hop(port=to_host.port), gate.hop(port=to_gate.port))
-        with SshTransport(route, host.keyring | gate.keyring, 30, silence=1.5) as transport:
-            assert transport.run(["sleep", "2"]).status == 0
-            chunks = transport.stream(["sh", "-c", "echo; exec cat >/dev/null"], bytes(64 << 20))
-            next(chunks)
-            (to_host if silent == "host" else to_gate).black_hole = True
-            with pytest.raises(Unreachable, match="Lost the connection"):
-                next(chunks)
-
-
-@pytest.mark.slow
-def test_many_hosts_share_one_login_to_the_jump_host(tmp_path, gate):
-    with SshHost(tmp_path / "host", options=["MaxStartups 100"]) as host, ThreadPoolExecutor(32) as pool:
-        route, keyring = Route(host.hop(), gate.hop()), host.keyring | gate.keyring
-        list(pool.map(lambda _: visit(route, keyring), range(32)))
-        visit(route, keyring)  # a later round
-        assert (gate.logins(), host.logins()) == (1, 33)
 
 
 def test_a_jump_connection_closes_only_once_nobody_uses_it():
@@ -250,3 +221,67 @@ def test_paramiko_is_imported_only_for_ssh_and_prints_nothing_of_our_connections
         done = subprocess.run([sys.executable, "-c", script, str(relay.port)], capture_output=True, text=True)
     assert done.stdout == f"False\nCannot reach 127.0.0.1:{relay.port}: it dropped the SSH handshake.\n"
     assert done.stderr == "ERROR:paramiko.transport:from a user's own connection\n"
+
+
+def log_in_after_five_seconds(folder):
+    with SshHost(folder) as host, Relay(host.port, 0.02, handshake_delay=5) as relay:
+        visit(Route(host.hop(port=relay.port, host_key=host.host_key)), host.keyring)
+
+
+def lose_a_peer_after_a_quiet_command(folder, lost):
+    with (
+        SshHost(folder / "host") as host,
+        SshHost(folder / "gate") as gate,
+        Relay(host.port) as to_host,
+        Relay(gate.port) as to_gate,
+    ):
+        route = Route(
+            host.hop(port=to_host.port, host_key=host.host_key),
+            gate.hop(port=to_gate.port, host_key=gate.host_key),
+        )
+        with SshTransport(route, host.keyring | gate.keyring, 30, silence=1.5) as transport:
+            assert transport.run(["sleep", "2"]).status == 0
+            chunks = transport.stream(["sh", "-c", "echo; exec cat >/dev/null"], bytes(64 << 20))
+            next(chunks)
+            (to_host if lost == "host" else to_gate).black_hole = True
+            with pytest.raises(Unreachable, match="Lost the connection"):
+                next(chunks)
+
+
+@pytest.fixture(scope="module")
+def long_waits(tmp_path_factory):
+    """The outcomes of the scenarios that mostly wait, which run side by side."""
+    folder = tmp_path_factory.mktemp("waits")
+    with ThreadPoolExecutor(3) as pool:
+        yield {
+            "handshake": pool.submit(log_in_after_five_seconds, folder / "handshake"),
+            "host": pool.submit(lose_a_peer_after_a_quiet_command, folder / "host", "host"),
+            "gate": pool.submit(lose_a_peer_after_a_quiet_command, folder / "gate", "gate"),
+        }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _start_long_waits(request):
+    """Starts them with this module's first test, if a selected test needs them."""
+    if any("long_waits" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("long_waits")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", ["host", "gate"])
+def test_a_quiet_command_goes_on_but_a_silent_peer_ends_it(long_waits, lost):
+    long_waits[lost].result()
+
+
+@pytest.mark.slow
+def test_many_hosts_share_one_login_to_the_jump_host(tmp_path, gate):
+    with SshHost(tmp_path / "host", options=["MaxStartups 100"]) as host, ThreadPoolExecutor(32) as pool:
+        route, keyring = Route(host.hop(), gate.hop()), host.keyring | gate.keyring
+        list(pool.map(lambda _: visit(route, keyring), range(32)))
+        visit(route, keyring)  # a later round
+        assert (gate.logins(), host.logins()) == (1, 33)
+
+
+@pytest.mark.slow
+def test_a_five_second_handshake_works(long_waits):
+    long_waits["handshake"].result()

@@ -52,7 +52,7 @@ def works(login):
         return transport.run(["true"]).status == 0
 
 
-def fault(login):
+def error_of(login):
     with pytest.raises(GpufleetError) as caught:
         resolve(login)
     assert str(caught.value).startswith("fleets.lab.hosts[0]")
@@ -104,7 +104,7 @@ def test_a_key_with_a_piece_missing_is_refused_without_being_quoted(text, start,
 
 
 @pytest.mark.parametrize(
-    ("content", "complaint"),
+    ("content", "cause"),
     [
         (None, "does not exist"),
         ("", "is not a whole private key"),
@@ -117,28 +117,28 @@ def test_a_key_with_a_piece_missing_is_refused_without_being_quoted(text, start,
     ],
     ids=["missing", "empty", "cut", "public", "locked-pem", "locked-pkcs8", "putty", "huge"],
 )
-def test_a_bad_key_file_names_host_field_and_cause(tmp_path, content, complaint):
+def test_a_bad_key_file_names_host_field_and_cause(tmp_path, content, cause):
     if content is not None:
         (tmp_path / "key").write_text(content)
-    assert f"identity_file {tmp_path}/key of gpu1 {complaint}" in fault(login(identity_file=tmp_path / "key"))
+    assert f"identity_file {tmp_path}/key of gpu1 {cause}" in error_of(login(identity_file=tmp_path / "key"))
 
 
 def test_a_pipe_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "key")
-    assert "is not a file" in fault(login(identity_file=tmp_path / "key"))
+    assert "is not a file" in error_of(login(identity_file=tmp_path / "key"))
 
 
 def test_no_key_at_all_is_named_and_default_key_files_are_not_taken(home):
     new_key(home / ".ssh/id_ed25519")
-    assert "no key for gpu1" in fault(login())
+    assert "no key for gpu1" in error_of(login())
     (home / ".ssh/config").write_text("Host *\n  User me\n")
-    assert "no key for gpu1" in fault(login())
+    assert "no key for gpu1" in error_of(login())
 
 
 def test_an_empty_secret_does_not_fall_back_to_the_agent(host, agent):
     agent(host.key_file)
     assert resolve(login(user="me")) == (Route(Hop("gpu1", "me")), {})
-    assert "the ssh_key of gpu1 is not a whole private key" in fault(login(ssh_key=""))
+    assert "the ssh_key of gpu1 is not a whole private key" in error_of(login(ssh_key=""))
 
 
 @pytest.mark.parametrize("suffix", ["", ".pub"])
@@ -150,7 +150,7 @@ def test_a_locked_key_works_once_the_agent_holds_it_among_many(tmp_path, host, a
     for other in others:
         new_key(other)
     agent(*others)
-    assert ("is a public key" if suffix else "needs a passphrase") in fault(locked)
+    assert ("is a public key" if suffix else "needs a passphrase") in error_of(locked)
     text = key.read_text()
     subprocess.run(["ssh-keygen", "-p", "-P", "secret", "-N", "", "-f", key], check=True, capture_output=True)
     agent(key)
@@ -226,19 +226,19 @@ def test_host_keys_are_found_where_the_alias_keeps_them(home, setting, file, nam
 def test_what_an_alias_cannot_do_is_named(home, config, named):
     new_key(home / "key")
     (home / ".ssh/config").write_text(f"Host gpu1\n {config}\n")
-    assert named in fault(login())
+    assert named in error_of(login())
 
 
 @pytest.mark.parametrize("hostname", ["-V", "me@gpu1", "gpu1 gpu2", "gpu1\nPort 1", ""])
 def test_a_bad_host_name_is_refused(hostname):
-    assert "is not a host name" in fault(login(hostname, ssh_key=key_text()))
+    assert "is not a host name" in error_of(login(hostname, ssh_key=key_text()))
 
 
 def test_a_host_key_may_be_a_whole_line():
     known = keys.public_key(key_text())
     given = login(ssh_key=key_text(), host_key=f"gpu1 {known} root@gpu1\n")
     assert resolve(given)[0].target.host_key == known
-    assert "host_key of gpu1" in fault(replace(given, host_key=keys.fingerprint(known)))
+    assert "host_key of gpu1" in error_of(replace(given, host_key=keys.fingerprint(known)))
 
 
 def test_values_unknown_in_preview_pass_through():
