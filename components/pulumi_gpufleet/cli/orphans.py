@@ -45,7 +45,7 @@ def command(
     Example: gpufleet orphans --delete
     """
     _check_usage(delete, bool(volume), yes, all_stacks, owner)
-    from pulumi_gpufleet.cli.sweeping import Sweep
+    from pulumi_gpufleet.cli.support.orphan_search import Sweep
 
     sweep = Sweep(PulumiCli(stack, cwd), stack_file, owner and owner.lower(), all_stacks)
     found = sweep.orphans()
