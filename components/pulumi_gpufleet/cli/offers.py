@@ -1,4 +1,4 @@
-"""`gpufleet offers`."""
+"""`gpufleet offers` lists what the clouds sell."""
 
 import json
 from collections.abc import Callable, Collection, Sequence
@@ -19,6 +19,7 @@ from gpufleet.model.desired import CloudFleet
 from gpufleet.model.offers import Offer
 from gpufleet.model.requirements import Filters, Requirements, Span, SpotPolicy
 from gpufleet.scheduler.matching import nominal_memory_mib
+from pulumi_gpufleet.tables import align
 
 Row = dict[str, Any]
 
@@ -67,14 +68,14 @@ def command(
 
     Example: gpufleet offers --gpu H100:8 --on-demand --group-by gpu,backend
     """
-    keys = _chosen("--group-by", group_by, GROUPINGS)
-    regions = tuple(name.lower() for name in _listed(region)) or None
-    reservations = _listed(reservation) or None
+    keys = _parse_choices("--group-by", group_by, GROUPINGS)
+    regions = tuple(name.lower() for name in _split_commas(region)) or None
+    reservations = _split_commas(reservation) or None
     catalog = catalog or catalog_folder_from_environment()
-    backends = _chosen("--backend", backend, BACKENDS) or _implied_backends(catalog, reservations)
+    backends = _parse_choices("--backend", backend, BACKENDS) or _default_backends(catalog, reservations)
     policy: SpotPolicy = "auto" if spot is None else "spot" if spot else "on-demand"
     filters = Filters(regions=regions, spot_policy=policy, max_price=max_price, reservations=reservations)
-    fleet = CloudFleet("offers", requirements=_requirements(gpu), filters=filters)
+    fleet = CloudFleet("offers", requirements=_parse_gpu(gpu), filters=filters)
 
     accounts = {name: Account(name) for name in backends}
     clouds = (
@@ -88,7 +89,7 @@ def command(
         if found.offers or note not in found.explanation:
             typer.echo(f"warning: {note}", err=True)
 
-    rows = _grouped(found.offers, keys) if keys else found.offers
+    rows = _group_rows(found.offers, keys) if keys else found.offers
     to_row: Callable[[Any], Row] = dict if keys else _row
     if as_json:
         print("[" + ",\n ".join(json.dumps(to_row(row)) for row in rows) + "]")
@@ -100,20 +101,23 @@ def command(
         raise GpufleetError(f"nothing matches. {found.explanation}")
 
 
-def _listed(values: Sequence[str] | None) -> tuple[str, ...]:
+def _split_commas(values: Sequence[str] | None) -> tuple[str, ...]:
+    """Returns each word once, from an option that may be repeated or given a list with commas."""
     words = (word.strip() for value in values or () for word in value.split(","))
     return tuple(dict.fromkeys(filter(None, words)))
 
 
-def _chosen(option: str, values: Sequence[str] | None, choices: Collection[str]) -> tuple[str, ...]:
-    words = tuple(dict.fromkeys(word.lower() for word in _listed(values)))
+def _parse_choices(option: str, values: Sequence[str] | None, choices: Collection[str]) -> tuple[str, ...]:
+    """Returns an option's words in lower case. Raises if one is not among `choices`."""
+    words = tuple(dict.fromkeys(word.lower() for word in _split_commas(values)))
     for word in words:
         if word not in choices:
             raise typer.BadParameter(f"{word!r} is not one of {', '.join(choices)}.", param_hint=option)
     return words
 
 
-def _implied_backends(catalog: Path | None, reservations: Sequence[str] | None) -> tuple[str, ...]:
+def _default_backends(catalog: Path | None, reservations: Sequence[str] | None) -> tuple[str, ...]:
+    """Returns the backends to search with no `--backend`: the reservations', the catalog's, or all."""
     if reservations:
         if not all(name.lower().startswith("cr-") for name in reservations):
             raise typer.BadParameter("add --backend, to say which cloud has it.", param_hint="--reservation")
@@ -121,7 +125,8 @@ def _implied_backends(catalog: Path | None, reservations: Sequence[str] | None) 
     return tuple(name for name in BACKENDS if catalog and (catalog / f"{name}.csv").exists()) or BACKENDS
 
 
-def _requirements(gpu: str | None) -> Requirements:
+def _parse_gpu(gpu: str | None) -> Requirements:
+    """Returns the requirements that `--gpu` stands for, with no limit on CPUs or memory."""
     if gpu is None:
         return Requirements()
     from pydantic import ValidationError
@@ -142,7 +147,8 @@ def _requirements(gpu: str | None) -> Requirements:
 
 
 def _row(offer: Offer) -> Row:
-    gpus, held = offer.shape.gpus, offer.reservation
+    """Returns an offer under the keys of `--json`."""
+    gpus, reservation = offer.shape.gpus, offer.reservation
     return {
         "backend": offer.backend,
         "region": offer.region,
@@ -156,20 +162,26 @@ def _row(offer: Offer) -> Row:
         "gpu_count": len(gpus),
         "spot": offer.spot,
         "price": offer.price,
-        **({"reservation": held.id, "free": held.free, "total": held.total} if held else {}),
+        **(
+            {"reservation": reservation.id, "free": reservation.free, "total": reservation.total}
+            if reservation
+            else {}
+        ),
     }
 
 
-def _grouped(offers: Sequence[Offer], keys: Sequence[str]) -> list[Row]:
+def _group_rows(offers: Sequence[Offer], keys: Sequence[str]) -> list[Row]:
+    """Returns a row for each group of offers, cheapest first."""
     fields = list(dict.fromkeys(field for key in keys for field in GROUPINGS[key]))
     groups: dict[tuple[Any, ...], list[Offer]] = {}
     for offer in offers:
         groups.setdefault(tuple(map(_row(offer).get, fields)), []).append(offer)
-    rows = [{**dict(zip(fields, key, strict=True)), **_summary(group)} for key, group in groups.items()]
+    rows = [{**dict(zip(fields, key, strict=True)), **_summarize(group)} for key, group in groups.items()]
     return sorted(rows, key=lambda row: row["min_price"])
 
 
-def _summary(offers: Sequence[Offer]) -> Row:
+def _summarize(offers: Sequence[Offer]) -> Row:
+    """Returns the count, kinds and price ranges of a group of offers."""
     prices = [offer.price for offer in offers]
     per_gpu = [offer.price / len(offer.shape.gpus) for offer in offers if offer.shape.gpus]
     return {
@@ -183,7 +195,7 @@ def _summary(offers: Sequence[Offer]) -> Row:
 
 
 def _cells(row: Row) -> dict[str, str]:
-    """By heading, for the fields that the row has."""
+    """Returns the cells by heading, for the fields that the row has."""
     cells: dict[str, tuple[str, Callable[[], object]]] = {
         "BACKEND": ("backend", lambda: row["backend"]),
         "REGION": ("region", lambda: row["region"]),
@@ -195,22 +207,21 @@ def _cells(row: Row) -> dict[str, str]:
         "SPOT": ("spot", lambda: "yes" if row["spot"] else "no"),
         "OFFERS": ("offers", lambda: row["offers"]),
         "KINDS": ("kinds", lambda: ",".join(row["kinds"])),
-        "$/HOUR": ("price" if "price" in row else "min_price", lambda: _prices(row, "price")),
-        "$/GPU-HOUR": ("min_price_per_gpu", lambda: _prices(row, "price_per_gpu")),
+        "$/HOUR": ("price" if "price" in row else "min_price", lambda: _format_prices(row, "price")),
+        "$/GPU-HOUR": ("min_price_per_gpu", lambda: _format_prices(row, "price_per_gpu")),
         "RESERVATION": ("reservation", lambda: row["reservation"]),
         "FREE": ("free", lambda: f"{row['free']}/{row['total']}"),
     }
     return {heading: str(cell() or "-") for heading, (field, cell) in cells.items() if field in row}
 
 
-def _prices(row: Row, field: str) -> str:
+def _format_prices(row: Row, field: str) -> str:
+    """Returns an offer's price, or a group's range as in `2.0000..10.0000`."""
     ends = (row.get(name) for name in (field, f"min_{field}", f"max_{field}"))
     return "..".join(dict.fromkeys(f"{price:.4f}" for price in ends if price is not None))
 
 
 def _print_table(rows: Sequence[dict[str, str]]) -> None:
-    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    heading, *body = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    heading, *body = align([list(rows[0]), *(list(row.values()) for row in rows)])
     typer.secho(heading, bold=True)
     typer.echo("\n".join(body))

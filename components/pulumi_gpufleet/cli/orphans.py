@@ -1,4 +1,4 @@
-"""`gpufleet orphans`."""
+"""`gpufleet orphans` lists or deletes what carries a stack's tags but is not in its state."""
 
 import json
 import re
@@ -45,27 +45,29 @@ def command(
     Example: gpufleet orphans --delete
     """
     _check_usage(delete, bool(volume), yes, all_stacks, owner)
-    from pulumi_gpufleet.cli.support.orphan_search import Sweep
+    from pulumi_gpufleet.cli.support.orphan_search import OrphanSearch
 
-    sweep = Sweep(PulumiCli(stack, cwd), stack_file, owner and owner.lower(), all_stacks)
-    found = sweep.orphans()
-    rows = [_row(thing, sweep.price(thing), sweep.stack_of(thing)) for thing in found]
-    if not as_json and (rows or not sweep.faults):
-        terminal.echo(_text(rows, others=bool(all_stacks or owner)))
+    search = OrphanSearch(PulumiCli(stack, cwd), stack_file, owner and owner.lower(), all_stacks)
+    found = search.orphans()
+    rows = [_row(resource, search.price_of(resource), search.stack_of(resource)) for resource in found]
+    if not as_json and (rows or not search.errors):
+        terminal.echo(_format_orphans(rows, show_owners=bool(all_stacks or owner)))
     deleted: list[CloudResource] = []
-    if delete and (chosen := _chosen(found, volume or ())):
+    if delete and (chosen := _choose_deletions(found, volume or ())):
         if not yes:
-            sweep.check_safe(chosen)  # not worth asking otherwise
+            search.check_safe_to_delete(chosen)  # not worth asking otherwise
             _confirm(chosen, owner)
-        deleted = sweep.delete(chosen)
+        deleted = search.delete(chosen)
     if as_json:
         print(
-            json.dumps([{**row, "deleted": thing in deleted} for row, thing in zip(rows, found, strict=True)])
+            json.dumps(
+                [{**row, "deleted": resource in deleted} for row, resource in zip(rows, found, strict=True)]
+            )
         )
-    for thing in deleted if not as_json else ():
-        terminal.echo([f"Deleted {kind_of(thing)} {thing.ref.id}."])
-    if sweep.faults:
-        raise GpufleetError("\n".join(sweep.faults))
+    for resource in deleted if not as_json else ():
+        terminal.echo([f"Deleted {kind_of(resource)} {resource.ref.id}."])
+    if search.errors:
+        raise GpufleetError("\n".join(search.errors))
 
 
 def _check_usage(delete: bool, volumes: bool, yes: bool, all_stacks: bool, owner: str | None) -> None:
@@ -80,33 +82,34 @@ def _check_usage(delete: bool, volumes: bool, yes: bool, all_stacks: bool, owner
         raise typer.BadParameter(f"{owner!r} is not an owner's id. {advice}", param_hint="--owner")
 
 
-def _row(thing: CloudResource, price: float | None, stack: str | None) -> dict[str, object]:
+def _row(resource: CloudResource, price: float | None, stack: str | None) -> dict[str, object]:
+    """Returns an orphan under the keys of `--json`."""
     detail = ""
-    if isinstance(thing, Machine):
-        detail = f"{thing.instance_type}{' spot' if thing.spot else ''}, {thing.state}"
-    elif isinstance(thing, Disk):
-        detail = f"{thing.size_gb}GB {thing.type}{', retained' if thing.retained else ''}"
+    if isinstance(resource, Machine):
+        detail = f"{resource.instance_type}{' spot' if resource.spot else ''}, {resource.state}"
+    elif isinstance(resource, Disk):
+        detail = f"{resource.size_gb}GB {resource.type}{', retained' if resource.retained else ''}"
     return {
-        "kind": kind_of(thing),
-        "id": thing.ref.id,
-        "name": getattr(thing, "name", None) or getattr(thing, "fleet", None),
-        "backend": thing.ref.backend,
-        "region": thing.ref.region,
-        "zone": thing.ref.zone or None,
-        "owner": thing.owner,
+        "kind": kind_of(resource),
+        "id": resource.ref.id,
+        "name": getattr(resource, "name", None) or getattr(resource, "fleet", None),
+        "backend": resource.ref.backend,
+        "region": resource.ref.region,
+        "zone": resource.ref.zone or None,
+        "owner": resource.owner,
         "stack": stack,
         "detail": detail,
-        "retained": isinstance(thing, Disk) and thing.retained,
+        "retained": isinstance(resource, Disk) and resource.retained,
         "hourly_cost": price,
     }
 
 
-def _text(rows: Sequence[Outputs], others: bool) -> list[str]:
+def _format_orphans(rows: Sequence[Outputs], show_owners: bool) -> list[str]:
     if not rows:
         return ["No orphans."]
     cells = [
         (
-            *((row["owner"], row["stack"] or "-") if others else ("", "")),
+            *((row["owner"], row["stack"] or "-") if show_owners else ("", "")),
             row["kind"],
             row["name"] or "-",
             format_location(row),
@@ -124,8 +127,12 @@ def _text(rows: Sequence[Outputs], others: bool) -> list[str]:
     ]
 
 
-def _chosen(found: Sequence[CloudResource], volumes: Sequence[str]) -> list[CloudResource]:
-    disks = {thing.ref.id: thing for thing in found if isinstance(thing, Disk)}
+def _choose_deletions(found: Sequence[CloudResource], volumes: Sequence[str]) -> list[CloudResource]:
+    """Returns the orphans to delete: all but the volumes that were not named.
+
+    Raises if a named volume is retained, or is no orphan.
+    """
+    disks = {resource.ref.id: resource for resource in found if isinstance(resource, Disk)}
     for volume in volumes:
         if volume not in disks:
             raise GpufleetError(
@@ -135,13 +142,14 @@ def _chosen(found: Sequence[CloudResource], volumes: Sequence[str]) -> list[Clou
             raise GpufleetError(f"--volume {volume} is retained. Only the cloud's own tools delete it.")
     for spared in (disk for disk in disks.values() if not disk.retained and disk.ref.id not in volumes):
         terminal.warn(f"volume {spared.name} stays. To delete it and its data, add --volume {spared.ref.id}")
-    return [thing for thing in found if not isinstance(thing, Disk) or thing.ref.id in volumes]
+    return [resource for resource in found if not isinstance(resource, Disk) or resource.ref.id in volumes]
 
 
 def _confirm(chosen: Sequence[CloudResource], owner: str | None) -> None:
+    """Asks the user, and raises unless the answer is yes."""
     if not sys.stdin.isatty():
         raise GpufleetError("Nothing was deleted. With no terminal to ask at, add --yes.")
-    machines, volumes = (sum(isinstance(thing, kind) for thing in chosen) for kind in (Machine, Disk))
+    machines, volumes = (sum(isinstance(resource, kind) for resource in chosen) for kind in (Machine, Disk))
     lost = f"Make sure that no stack in another backend is {owner}. " if owner else ""
     counts = f"machines: {machines}, volumes: {volumes}, others: {len(chosen) - machines - volumes}"
     typer.confirm(f"{lost}Delete them ({counts})?", abort=True, err=True)

@@ -21,42 +21,52 @@ from pulumi_gpufleet.cli.support.state import State
 from pulumi_gpufleet.cli.support.terminal import warn
 from pulumi_gpufleet.project import stack_label
 
-Site = tuple[Account, str]  # and a region
+AccountRegion = tuple[Account, str]
 
 _FREE_KINDS = ("group", "security-group", "firewall", "interface", "scale-set", "resource-group")
 
 
-class Sweep:
-    """The clouds are listed first and the state is read again before a delete.
+class OrphanSearch:
+    """One listing of a stack's regions, from which orphans are shown and then deleted.
 
-    Whatever an `up` had made by the time of the listing is by then in state, or that `up` holds the lock.
+    The clouds are listed first, and the state is read again before a delete. Whatever an `up` had made by
+    the time of the listing is by then in state, or that `up` holds the lock.
     """
 
-    def __init__(self, engine: PulumiCli, stack_file: Path | None, owner: str | None, anybody: bool) -> None:
+    def __init__(
+        self, pulumi: PulumiCli, stack_file: Path | None, owner: str | None, all_stacks: bool
+    ) -> None:
+        """Lists the regions. It looks for this stack's orphans, or for those of `owner`, or of all stacks."""
         self._session = Session()
-        self._engine, self._state = engine, State(engine.export())
-        estates = self._state.deployed.fleet_components
-        self._ours = {estate.owner for estate in estates}
-        self._owners = None if anybody else {owner} if owner else self._ours
-        self._timeouts = estates[0].desired.timeouts if estates else Timeouts()
-        self._catalog = next((engine.project()["main"] / e.catalog for e in estates if e.catalog), None)
+        self._pulumi, self._state = pulumi, State(pulumi.export())
+        components = self._state.deployed.fleet_components
+        self._our_owners = {component.owner for component in components}
+        self._owners = None if all_stacks else {owner} if owner else self._our_owners
+        self._timeouts = components[0].desired.timeouts if components else Timeouts()
+        self._catalog = next((pulumi.project()["main"] / c.catalog for c in components if c.catalog), None)
         self._prices: dict[tuple[object, ...], float | None] = {}
-        self.faults: list[str] = []
+        self.errors: list[str] = []
 
-        accounts = [a for estate in estates for a in estate.desired.accounts] if anybody or owner else []
+        accounts = (
+            [a for component in components for a in component.desired.accounts] if all_stacks or owner else []
+        )
         if stack_file:
             accounts += self._accounts_in(stack_file)
-        if not estates and not (stack_file and (anybody or owner)):
+        if not components and not (stack_file and (all_stacks or owner)):
             raise GpufleetError(
                 "The stack has no gpufleet resources, and so no tag or cloud to look for. "
                 "To find what a lost stack left, add: --all-stacks --stack-file Pulumi.<stack>.yaml"
             )
-        territories = [t for e in estates for t in (*e.capacity_plan.territories, *e.capacity_plan.abandoned)]
-        sites = _sites([*territories, *(_whole(self._session, a) for a in accounts)])
-        self._stocks = list(zip(sites, in_parallel(self._look, sites), strict=True))
-        self._stacks = {m.owner: m.stack for _, stock in self._stocks for m in stock.machines if m.stack}
+        plans = [component.capacity_plan for component in components]
+        planned = [regions for plan in plans for regions in (*plan.territories, *plan.abandoned)]
+        regions = _distinct_regions([*planned, *(_all_regions(self._session, a) for a in accounts)])
+        self._listings = list(zip(regions, in_parallel(self._list_region, regions), strict=True))
+        self._stacks = {
+            m.owner: m.stack for _, listing in self._listings for m in listing.machines if m.stack
+        }
 
     def _accounts_in(self, stack_file: Path) -> Sequence[Account]:
+        """Returns the stack file's accounts, and takes its catalog if the state names none."""
         from gpufleet.convert import desired_state_of
         from gpufleet.spec import load_stack_file
 
@@ -64,108 +74,121 @@ class Sweep:
         self._catalog = self._catalog or spec.catalog
         return desired_state_of(spec).accounts
 
-    def _look(self, site: Site) -> RegionListing:
-        """A region that can't be listed is a fault, but must not hide what bills in the others."""
-        account, region = site
-        only = next(iter(self._owners)) if self._owners and len(self._owners) == 1 else None
+    def _list_region(self, where: AccountRegion) -> RegionListing:
+        """Returns what the region holds.
+
+        One that can't be listed joins `errors`, since it must not hide what bills in the others.
+        """
+        account, region = where
+        owner = next(iter(self._owners)) if self._owners and len(self._owners) == 1 else None
         try:
             cloud = self._session.cloud(account)
             return RegionListing(
-                tuple(cloud.machines(region, only)),
-                tuple(cloud.disks(region, only)),
-                tuple(cloud.groups(region, only)),
-                tuple(cloud.aux_resources(region, only)),
+                tuple(cloud.machines(region, owner)),
+                tuple(cloud.disks(region, owner)),
+                tuple(cloud.groups(region, owner)),
+                tuple(cloud.aux_resources(region, owner)),
             )
         except GpufleetError as error:
-            self.faults.append(f"Could not look in {account.backend} {region}: {error}")
+            self.errors.append(f"Could not look in {account.backend} {region}: {error}")
             return RegionListing()
 
     def orphans(self) -> list[CloudResource]:
-        return [thing for _, stock in self._stocks for thing in self._orphans_in(stock)]
+        return [resource for _, listing in self._listings for resource in self._orphans_in(listing)]
 
-    def _orphans_in(self, stock: RegionListing) -> list[CloudResource]:
+    def _orphans_in(self, listing: RegionListing) -> list[CloudResource]:
         deployed = self._state.deployed
         nodes = [node.machine for _, node in deployed.nodes.values() if node.machine]
-        return orphans_in(stock, deployed.owned, self._owners, nodes)
+        return orphans_in(listing, deployed.owned, self._owners, nodes)
 
-    def stack_of(self, thing: CloudResource) -> str | None:
-        return self._stacks.get(thing.owner or "")
+    def stack_of(self, resource: CloudResource) -> str | None:
+        """Returns the name of the resource's stack, if a machine of the same owner is tagged with it."""
+        return self._stacks.get(resource.owner or "")
 
-    def price(self, thing: CloudResource) -> float | None:
-        """Catalogs price only machines."""
-        if not isinstance(thing, Machine):
-            return 0.0 if kind_of(thing) in _FREE_KINDS else None
-        if thing.state == "stopped":
+    def price_of(self, resource: CloudResource) -> float | None:
+        """Returns the hourly price, or None if it is not known. Catalogs price only machines."""
+        if not isinstance(resource, Machine):
+            return 0.0 if kind_of(resource) in _FREE_KINDS else None
+        if resource.state == "stopped":
             return 0.0
-        kind = thing.ref.backend, thing.ref.region, thing.ref.zone, thing.offer_key, thing.spot
-        if kind not in self._prices:
-            self._prices[kind] = self._price_of(thing)
-        return self._prices[kind]
+        key = resource.ref.backend, resource.ref.region, resource.ref.zone, resource.offer_key, resource.spot
+        if key not in self._prices:
+            self._prices[key] = self._machine_price(resource)
+        return self._prices[key]
 
-    def _price_of(self, machine: Machine) -> float | None:
-        orders = (
-            order for e in self._state.deployed.fleet_components for order in e.capacity_plan.orders.values()
-        )
+    def _machine_price(self, machine: Machine) -> float | None:
+        plans = (component.capacity_plan for component in self._state.deployed.fleet_components)
+        orders = (order for plan in plans for order in plan.orders.values())
         ordered = (offer for order in orders for batch in order.batches for offer in batch.offers)
         try:
-            shop = OfferSource((), self._catalog, None, self._session.clock)
-            return (offer_of_machine(machine, ordered) or shop.offer_of(machine)).price
+            offer_source = OfferSource((), self._catalog, None, self._session.clock)
+            return (offer_of_machine(machine, ordered) or offer_source.offer_of(machine)).price
         except GpufleetError:
             warn(f"the price of {machine.instance_type} in {machine.ref.region} is not in a catalog at hand.")
             return None
 
-    def check_safe(self, chosen: Sequence[CloudResource]) -> None:
+    def check_safe_to_delete(self, chosen: Sequence[CloudResource]) -> None:
+        """Raises if an `up` may be running, or if another stack's state may hold some of `chosen`."""
         try:
-            self._engine.check_unlocked(self._state.root_urn)
+            self._pulumi.check_unlocked(self._state.root_urn)
         except GpufleetError as error:
             raise GpufleetError(
                 f"Nothing was deleted, since a `pulumi up` may be running and about to record it.\n{error}"
             ) from error
-        if labels := {self.stack_of(thing) for thing in chosen if thing.owner not in self._ours}:
-            project = self._engine.project().get("name", "")
-            for listed in self._engine.stacks():
+        if labels := {
+            self.stack_of(resource) for resource in chosen if resource.owner not in self._our_owners
+        }:
+            project = self._pulumi.project().get("name", "")
+            for listed in self._pulumi.stacks():
                 *prefix, name = listed["name"].split("/")
                 label = stack_label(prefix[1] if len(prefix) == 2 else project, name)
-                if label in labels and listed.get("resourceCount") and not self._engine.is_this_stack(listed):
+                if label in labels and listed.get("resourceCount") and not self._pulumi.is_this_stack(listed):
                     raise GpufleetError(
                         f"Nothing was deleted: it carries the name of stack {listed['name']}, which has "
                         "resources. Run this with that --stack, so that what is in its state is spared."
                     )
 
     def delete(self, chosen: Sequence[CloudResource]) -> list[CloudResource]:
-        """Returns what went. A stuck thing joins `faults`, and doesn't leave the others billing."""
-        self.check_safe(chosen)
-        self._state = State(self._engine.export())
+        """Deletes those of `chosen` that are still orphans, and returns what was deleted.
+
+        A resource that is stuck joins `errors`, and doesn't leave the others billing.
+        """
+        self.check_safe_to_delete(chosen)
+        self._state = State(self._pulumi.export())
         if self._state.interrupted:
             warn("an earlier `pulumi up` was interrupted. The next one buys again what it still needs.")
-        cleared = in_parallel(lambda found: self._clear(*found, chosen), self._stocks)
-        return [thing for things in cleared for thing in things]
+        deleted = in_parallel(lambda found: self._delete_in_region(*found, chosen), self._listings)
+        return [resource for resources in deleted for resource in resources]
 
-    def _clear(
-        self, site: Site, stock: RegionListing, chosen: Sequence[CloudResource]
+    def _delete_in_region(
+        self, where: AccountRegion, listing: RegionListing, chosen: Sequence[CloudResource]
     ) -> list[CloudResource]:
-        things = [thing for thing in self._orphans_in(stock) if thing in chosen]
-        machines = [thing for thing in things if isinstance(thing, Machine)]
-        others: list[CloudResource] = [thing for thing in things if not isinstance(thing, Machine)]
+        """Deletes the chosen machines first, then the rest and what the machines freed. Returns those."""
+        resources = [resource for resource in self._orphans_in(listing) if resource in chosen]
+        machines = [resource for resource in resources if isinstance(resource, Machine)]
+        others: list[CloudResource] = [
+            resource for resource in resources if not isinstance(resource, Machine)
+        ]
         if machines:
-            if not self._attempt(site, machines):
-                return []  # they still need their helpers
-            freed = freed_since(stock, self._look(site), {machine.owner for machine in machines})
-            others += [item for item in freed if all(item.ref != thing.ref for thing in things)]
-        return [*machines, *(thing for thing in others if self._attempt(site, [thing]))]
+            if not self._try_delete(where, machines):
+                return []  # they still need their auxiliary resources
+            freed = freed_since(listing, self._list_region(where), {machine.owner for machine in machines})
+            others += [item for item in freed if all(item.ref != resource.ref for resource in resources)]
+        return [*machines, *(resource for resource in others if self._try_delete(where, [resource]))]
 
-    def _attempt(self, site: Site, things: Sequence[CloudResource]) -> bool:
+    def _try_delete(self, where: AccountRegion, resources: Sequence[CloudResource]) -> bool:
+        """Returns whether the resources were deleted. If not, the reason joins `errors`."""
         try:
-            _remove(self._session.cloud(site[0]), things, self._timeouts)
+            _delete(self._session.cloud(where[0]), resources, self._timeouts)
         except GpufleetError as error:
-            self.faults.append(f"{kind_of(things[0])} {things[0].ref.id}: {error}")
+            self.errors.append(f"{kind_of(resources[0])} {resources[0].ref.id}: {error}")
             return False
         return True
 
 
-def _remove(cloud: RetryingCloud, things: Sequence[CloudResource], timeouts: Timeouts) -> None:
-    """Machines go together, and anything else alone."""
-    first = things[0]
+def _delete(cloud: RetryingCloud, resources: Sequence[CloudResource], timeouts: Timeouts) -> None:
+    """Deletes several machines together, or one resource of another kind."""
+    first = resources[0]
     if isinstance(first, Disk):
         delete_disk(cloud, first.ref, timeouts)
     elif isinstance(first, Group):
@@ -173,19 +196,21 @@ def _remove(cloud: RetryingCloud, things: Sequence[CloudResource], timeouts: Tim
     elif isinstance(first, AuxResource):
         cloud.retrying(InUse).delete_aux_resource(first)
     else:
-        names = {thing.ref: thing.name for thing in things if isinstance(thing, Machine)}
+        names = {resource.ref: resource.name for resource in resources if isinstance(resource, Machine)}
         teardown.terminate(cloud, names, timeouts, wait=True)
 
 
-def _whole(session: Session, account: Account) -> AccountRegions:
+def _all_regions(session: Session, account: Account) -> AccountRegions:
+    """Returns the regions that the account allows: those that it lists, or else all of the cloud's."""
     regions = account.regions
     return AccountRegions(account, tuple(session.cloud(account).regions()) if regions is None else regions)
 
 
-def _sites(territories: Sequence[AccountRegions]) -> list[Site]:
-    sites = {
-        (repr(login_only(territory.account)), region): (login_only(territory.account), region)
-        for territory in territories
-        for region in territory.regions
+def _distinct_regions(by_account: Sequence[AccountRegions]) -> list[AccountRegion]:
+    """Returns each region once for each login."""
+    regions = {
+        (repr(login_only(each.account)), region): (login_only(each.account), region)
+        for each in by_account
+        for region in each.regions
     }
-    return list(sites.values())
+    return list(regions.values())
