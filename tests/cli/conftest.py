@@ -1,4 +1,5 @@
 import os
+import shutil
 from typing import NamedTuple
 from unittest import mock
 
@@ -6,8 +7,16 @@ import pytest
 
 from pulumi_gpufleet.cli import main
 
+CACHING_PULUMI = """#!/bin/sh
+case "$*" in *"stack export"*) ;; *) exec "{real}" "$@" ;; esac
+key=$(echo "$* $PULUMI_CONFIG_PASSPHRASE" | cat - "{project.folder}"/state/.pulumi/stacks/*/*.json | cksum)
+file="{folder}/$key"
+[ -e "$file" ] || {{ "{real}" "$@" >"$file.new" && mv "$file.new" "$file"; }} || exit
+cat "$file"
+"""
 
-class Ran(NamedTuple):
+
+class Result(NamedTuple):
     status: int
     out: str
     err: str
@@ -24,6 +33,24 @@ def gpufleet(capfd):
             pytest.raises(SystemExit) as ended,
         ):
             main([str(arg) for arg in (*args, *where)])
-        return Ran(ended.value.code, *capfd.readouterr())
+        return Result(ended.value.code, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def cache_exports():
+    """Returns a function that makes a Project's `pulumi` repeat an export while the state is the same.
+
+    Each export derives the passphrase's key anew, which is most of the time that a command takes.
+    """
+
+    def install(project):
+        folder = project.folder / "export-cache"
+        folder.mkdir()
+        real = shutil.which("pulumi", path=project.env["PATH"])
+        (folder / "pulumi").write_text(CACHING_PULUMI.format(real=real, folder=folder, project=project))
+        (folder / "pulumi").chmod(0o755)
+        project.env["PATH"] = f"{folder}{os.pathsep}{project.env['PATH']}"
+
+    return install

@@ -45,7 +45,7 @@ def job(commands, node=None, gpu=0, **keys):
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
+def lab(tmp_path_factory, cache_exports):
     folder = tmp_path_factory.mktemp("lab")
     with ExitStack() as held:
         podman = held.enter_context(Podman())
@@ -75,6 +75,7 @@ def lab(tmp_path_factory):
         project.env.pop("XDG_STATE_HOME", None)
         held.callback(podman.run, "rm", "--all", "--force", "--time=0")  # while its monitor lives
         project.up()
+        cache_exports(project)
         yield SimpleNamespace(project=project, gate=gate, first=first, second=second, gpus=gpus, port=port)
 
 
@@ -143,10 +144,16 @@ def test_ssh_reaches_a_node_through_the_jump_host(lab):
     assert lab.gate.logins() == logins + 1
 
 
-def test_ssh_enters_jobs(lab):
+def test_ssh_enters_a_job_with_its_variables_and_folder(lab):
     done = lab.project.cli("ssh", "web", "--", "sh", "-c", 'echo "$TOKEN $1"; cat page', "sh", "a b;$c")
     assert done.stdout == f"{SECRET} a b;$c\nhi\n"
+
+
+def test_ssh_opens_a_shell_in_a_jobs_container(lab):
     assert lab.project.cli("ssh", "box", stdin="cat /www/page\n").stdout == "boxed\n"
+
+
+def test_ssh_enters_a_job_on_this_machine(lab):
     done = lab.project.cli("ssh", "extra.twin", "--", "echo $WHERE; exit 4")
     assert (done.returncode, done.stdout) == (4, "local\n")
 
@@ -188,7 +195,7 @@ def test_forward_finds_a_bridged_containers_published_port(lab, gpufleet):
         (("status",), {"PATH": "/nowhere"}, "`pulumi` is not on PATH"),
     ],
 )
-def test_faults_say_what_to_do(lab, gpufleet, args, env, message):
+def test_errors_say_what_to_do(lab, gpufleet, args, env, message):
     ran = gpufleet(*args, on=lab.project, **env)
     assert (ran.status, ran.out) == (1, "")
     assert message in ran.err

@@ -1,7 +1,12 @@
-"""A stack on each cloud, deployed once, with things planted beside it."""
+"""One stack with a node and a volume in each cloud, deployed once, and with orphans planted beside it.
+
+Each test can run alone. Together they run in this order, as the stack goes from sound to cleaned up.
+"""
 
 import json
 import os
+import re
+from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,90 +22,165 @@ from tests.rigs.engine import Project
 from tests.rigs.gcp import GcpRig
 
 slow = pytest.mark.slow
+RIGS = (AwsRig, GcpRig, AzureRig)
+each_backend = pytest.mark.parametrize("backend", [rig.backend for rig in RIGS])
 
 
-@pytest.fixture(scope="module", params=[AwsRig, GcpRig, AzureRig], ids=lambda rig: rig.backend)
-def site(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cloud")
-    with request.param() as rig, mock.patch.dict(os.environ, rig.env()):
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory, cache_exports):
+    folder = tmp_path_factory.mktemp("clouds")
+    with ExitStack() as held:
+        rigs = {rig.backend: held.enter_context(rig()) for rig in RIGS}
+        for rig in rigs.values():
+            held.enter_context(mock.patch.dict(os.environ, rig.env()))
         config = {
-            "backends": {rig.backend: rig.backend_config()},
-            "catalog": write_catalog(folder / "prices", rig),
-            "fleets": {"pool": {"nodes": 1, "shim": False}},
-            "volumes": {"data": {"backend": rig.backend, "region": rig.region, "size": "10GB"}},
+            "backends": {name: rig.backend_config() for name, rig in rigs.items()},
+            "catalog": write_catalog(folder / "prices", *rigs.values()),
+            "fleets": {name: {"nodes": 1, "shim": False, "backends": [name]} for name in rigs},
+            "volumes": {
+                name: {"backend": name, "region": rig.region, "size": "10GB"} for name, rig in rigs.items()
+            },
         }
-        with Project(folder / "stack", config) as project:
-            project.up()
-            [machine] = rig.machines()
-            owner, user = machine.tags[OWNER_TAG], CloudUser(rig, connect(rig.account()))
-            yield SimpleNamespace(rig=rig, project=project, owner=owner, user=user, before=ids(rig))
+        project = held.enter_context(Project(folder / "stack", config))
+        project.up()
+        cache_exports(project)
+        [owner] = {machine.tags[OWNER_TAG] for rig in rigs.values() for machine in rig.machines()}
+        assert [len(rig.machines()) for rig in rigs.values()] == [1, 1, 1]
+        users = {name: CloudUser(rig, connect(rig.account())) for name, rig in rigs.items()}
+        yield SimpleNamespace(rigs=rigs, project=project, owner=owner, users=users, deployed=ids(rigs))
 
 
-def ids(rig):
-    return {thing.id for thing in rig.everything()}
+def ids(rigs):
+    """Returns the backend and id of everything in the clouds."""
+    return {(name, resource.id) for name, rig in rigs.items() for resource in rig.everything()}
+
+
+@pytest.fixture(scope="module")
+def planted(stack):
+    """A machine, a placement group and three volumes in each cloud, with the stack's tags."""
+
+    def plant(user, owner):
+        rig = user.rig
+        [machine] = user.boot(owner=owner, offer=rig.offer(rig.gpu_type))
+        user.cloud.create_group(owner, "train", rig.offer(rig.cluster_type), rig.zones[0])
+        return SimpleNamespace(
+            machine=machine.ref.id,
+            named=user.disk("scratch", owner=owner).ref.id,
+            unnamed=user.disk("other", owner=owner).ref.id,
+            retained=user.disk("kept", owner=owner, tags={RETAIN_TAG: "true"}).ref.id,
+        )
+
+    return {name: plant(user, stack.owner) for name, user in stack.users.items()}
+
+
+@pytest.fixture(scope="module")
+def held_up(stack, planted):
+    """A real `up`, held just after it has bought a machine in each cloud, until `kill()`."""
+    rigs, before = stack.rigs, ids(stack.rigs)
+    for fleet in stack.project.config["fleets"].values():
+        fleet["nodes"] = 2
+    with ExitStack() as held:
+        hangs = [rig.inject("hang", "launch") for rig in rigs.values()]
+        for rig in rigs.values():
+            held.callback(rig.clear_faults)
+        held.callback(stack.project.kill, stack.project.start_up())
+        assert all(hang.reached.wait(120) for hang in hangs)
+        bought = {(name, machine.id) for name, rig in rigs.items() for machine in rig.machines()} - before
+        assert sorted(name for name, _ in bought) == sorted(rigs)
+        yield SimpleNamespace(bought=dict(bought), kill=held.close)
+
+
+@pytest.fixture(scope="module")
+def rescue(stack):
+    """The flags for a new, empty stack that looks where the deployed one's stack file says."""
+    stack.project.pulumi("stack", "init", "fresh", "--no-select")
+    return "--stack", "fresh", "--stack-file", stack.project.stack_file
 
 
 @slow
-def test_a_sound_stack_has_none_and_status_shows_what_the_last_up_bought(site, gpufleet):
-    assert gpufleet("orphans", on=site.project) == (0, "No orphans.\n", "")
-    status = json.loads(gpufleet("status", "--json", on=site.project).out)
-    assert {key: status[key] for key in site.project.outputs} == site.project.outputs
+def test_a_sound_stack_has_none(stack, gpufleet):
+    assert gpufleet("orphans", on=stack.project) == (0, "No orphans.\n", "")
 
 
 @slow
-def test_orphans_are_priced_and_deleted_only_on_request_and_at_rest(site, gpufleet):
-    rig, project, user = site.rig, site.project, site.user
-    [stray] = user.boot(owner=site.owner, offer=rig.offer(rig.gpu_type))
-    user.cloud.create_group(site.owner, "train", rig.offer(rig.cluster_type), rig.zones[0])
-    disk, other = (user.disk(name, owner=site.owner).ref.id for name in ("scratch", "other"))
-    kept = user.disk("kept", owner=site.owner, tags={RETAIN_TAG: "true"}).ref.id
-    planted = ids(rig)
-
-    rows = json.loads(gpufleet("orphans", "--json", on=project).out)
-    assert sorted(row["kind"] for row in rows) == ["group", "machine", "volume", "volume", "volume"]
-    assert (rows[0]["id"], rows[0]["hourly_cost"]) == (stray.ref.id, rig.price(rig.gpu_type, rig.region))
-    assert [row["id"] for row in rows if row["retained"]] == [kept]
-
-    assert "add --yes" in gpufleet("orphans", "--delete", on=project).err
-    assert "is retained" in gpufleet("orphans", "--delete", "--yes", "--volume", kept, on=project).err
-    assert ids(rig) == planted
-
-    # A real `up` is held just after it has bought a machine, and is then killed.
-    project.config["fleets"]["pool"]["nodes"] = 2
-    hang = rig.inject("hang", "launch")
-    engine = project.start_up()
-    try:
-        assert hang.reached.wait(120)
-        during = ids(rig)
-        [bought] = {machine.id for machine in rig.machines()} - planted
-        ran = gpufleet("orphans", "--delete", "--yes", on=project)
-        assert (ran.status, ids(rig)) == (1, during)
-        assert "`pulumi up` may be running" in ran.err and "locked" in ran.err
-    finally:
-        project.kill(engine)
-        rig.clear_faults()
-
-    ran = gpufleet("orphans", "--delete", "--yes", "--volume", disk, on=project)
-    assert ran.status == 0, ran.err
-    assert f"Deleted machine {bought}." in ran.out
-    assert f"--volume {other}" in ran.err and "interrupted" in ran.err
-    assert ids(rig) == site.before | {other, kept}
+def test_status_shows_what_the_last_up_bought(stack, gpufleet):
+    status = json.loads(gpufleet("status", "--json", on=stack.project).out)
+    assert {key: status[key] for key in stack.project.outputs} == stack.project.outputs
 
 
 @slow
-def test_a_lost_stacks_things_are_found_by_tag_and_deleted_by_its_id(site, gpufleet):
-    before = ids(site.rig)
-    site.user.boot(owner=STRANGER)
-    site.project.pulumi("stack", "init", "fresh", "--no-select")
-    fresh = "--stack", "fresh", "--stack-file", site.project.stack_file
+def test_a_lost_stacks_resources_are_found_by_tag_and_deleted_by_its_id(stack, rescue, gpufleet):
+    before = ids(stack.rigs)
+    for user in stack.users.values():
+        user.boot(owner=STRANGER)
 
-    out = gpufleet("orphans", "--all-stacks", *fresh, on=site.project).out
-    assert f"{STRANGER}  demo-dev  machine" in out and f"{site.owner}  mine-dev  machine" in out
-    ran = gpufleet("orphans", "--owner", site.owner, "--delete", "--yes", *fresh, on=site.project)
+    out = gpufleet("orphans", "--all-stacks", *rescue, on=stack.project).out
+    for start in (f"{STRANGER}  demo-dev  machine", f"{stack.owner}  mine-dev  machine"):
+        assert set(re.findall(rf"{start} +\S+ +(\S+)", out)) == set(stack.rigs)
+
+    assert (
+        gpufleet("orphans", "--owner", STRANGER, "--delete", "--yes", *rescue, on=stack.project).status == 0
+    )
+    assert ids(stack.rigs) == before
+
+
+@slow
+def test_the_id_of_a_stack_that_is_not_lost_is_refused(stack, rescue, gpufleet):
+    before = ids(stack.rigs)
+    ran = gpufleet("orphans", "--owner", stack.owner, "--delete", "--yes", *rescue, on=stack.project)
     assert ran.status == 1 and "name of stack dev, which has resources" in ran.err
+    assert ids(stack.rigs) == before
 
-    assert gpufleet("orphans", "--owner", STRANGER, "--delete", "--yes", *fresh, on=site.project).status == 0
-    assert ids(site.rig) == before
+
+@slow
+@each_backend
+def test_orphans_are_listed_with_their_price(stack, planted, gpufleet, backend):
+    rig, before = stack.rigs[backend], ids(stack.rigs)
+    listed = json.loads(gpufleet("orphans", "--json", on=stack.project).out)
+    rows = [row for row in listed if row["backend"] == backend]
+    assert sorted(row["kind"] for row in rows) == ["group", "machine", "volume", "volume", "volume"]
+    assert rows[0]["id"] == planted[backend].machine
+    assert rows[0]["hourly_cost"] == rig.price(rig.gpu_type, rig.region)
+    assert [row["id"] for row in rows if row["retained"]] == [planted[backend].retained]
+    assert ids(stack.rigs) == before
+
+
+@slow
+def test_nothing_is_deleted_without_a_yes(stack, planted, gpufleet):
+    before = ids(stack.rigs)
+    assert "add --yes" in gpufleet("orphans", "--delete", on=stack.project).err
+    assert ids(stack.rigs) == before
+
+
+@slow
+@each_backend
+def test_a_retained_volume_is_refused(stack, planted, gpufleet, backend):
+    before = ids(stack.rigs)
+    ran = gpufleet("orphans", "--delete", "--yes", "--volume", planted[backend].retained, on=stack.project)
+    assert "is retained" in ran.err
+    assert ids(stack.rigs) == before
+
+
+@slow
+def test_nothing_is_deleted_during_an_up(stack, held_up, gpufleet):
+    before = ids(stack.rigs)
+    ran = gpufleet("orphans", "--delete", "--yes", on=stack.project)
+    assert (ran.status, ids(stack.rigs)) == (1, before)
+    assert "`pulumi up` may be running" in ran.err and "locked" in ran.err
+
+
+@slow
+def test_after_an_interrupted_up_all_is_deleted_but_the_volumes_not_named(stack, planted, held_up, gpufleet):
+    held_up.kill()
+    volumes = [f"--volume={orphans.named}" for orphans in planted.values()]
+    ran = gpufleet("orphans", "--delete", "--yes", *volumes, on=stack.project)
+    assert ran.status == 0, ran.err
+    assert "interrupted" in ran.err
+    for backend, orphans in planted.items():
+        assert f"Deleted machine {held_up.bought[backend]}." in ran.out
+        assert f"--volume {orphans.unnamed}" in ran.err
+    spared = {(name, disk) for name, each in planted.items() for disk in (each.unnamed, each.retained)}
+    assert ids(stack.rigs) == stack.deployed | spared
 
 
 @pytest.mark.parametrize("flags", ["--all-stacks --delete", "--yes", "--volume vol-1", "--owner all"])
