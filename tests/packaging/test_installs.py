@@ -1,8 +1,11 @@
 """Real installs outside the checkout. With no network, they resolve against a folder of wheels."""
 
+import importlib.util
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 from pathlib import Path
 
@@ -71,7 +74,24 @@ def project(tmp_path):
 
 def install(uv, project, requirement):
     uv("pip", "install", "--python", project.root / ".venv", "pip", requirement)
-    return next(project.root.glob(".venv/lib/python*/site-packages"))
+    packages = next(project.root.glob(".venv/lib/python*/site-packages"))
+    copy_bytecode(packages)
+    return packages
+
+
+def copy_bytecode(packages):
+    """Copies our own environment's bytecode for each installed file that is the same there.
+
+    Compiling the dependencies anew is a third of a test's time.
+    """
+    ours = Path(sysconfig.get_path("purelib"))
+    for source in packages.rglob("*.py"):
+        twin = ours / source.relative_to(packages)
+        compiled, copy = (Path(importlib.util.cache_from_source(file)) for file in (twin, source))
+        if compiled.exists() and twin.read_bytes() == source.read_bytes():
+            shutil.copystat(twin, source)  # bytecode is valid only for its source's time
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copy(compiled, copy)
 
 
 def run_a_local_stack(project):
