@@ -9,7 +9,7 @@ CONDA_PACKAGES = ["pulumi-core", "pulumi-sdk-python"]
 
 
 def install(tools: Path) -> Path:
-    """Returns the folder that holds the CLI and its Python language host."""
+    """Installs Pulumi, and returns the folder that holds the CLI and its Python language host."""
     conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
     if conda:
         channel = ["--override-channels", "--channel", "conda-forge"]
@@ -29,6 +29,7 @@ def install(tools: Path) -> Path:
 
 
 def main(tools: Path) -> None:
+    """Links Pulumi's programs into TOOLS/bin, installing them first, unless there is a `pulumi` already."""
     links = tools / "bin"
     if shutil.which("pulumi") or (links / "pulumi").exists():
         return

@@ -33,6 +33,7 @@ CONFIG = {
 
 
 def preview(folder: Path) -> str:
+    """Returns what `pulumi preview` prints for CONFIG."""
     with AwsRig() as aws, Project(folder, env=aws.env()) as project:
         catalog = write_catalog(folder / "catalog", aws)
         project.config = {"backends": {"aws": aws.backend_config()}, "catalog": catalog, **CONFIG}
@@ -40,6 +41,7 @@ def preview(folder: Path) -> str:
 
 
 def draw(text: str) -> str:
+    """Returns the preview's plan and count of resources as an SVG picture of a terminal."""
     plan, _, resources = text[text.rindex("    Plan:") :].partition("Resources:")
     shown = Text(f"$ pulumi preview\n...\n{textwrap.dedent(plan)}Resources:{resources.rstrip()}")
     shown.highlight_regex(re.compile(r"^(NODE|JOB|VOLUME|Total|\$ ).*", re.MULTILINE), "bold")

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from pulumi_gpufleet.cli import main
 from tests.rigs.aws import AwsRig
 
 HEADER = "instance_name,location,price,cpu,memory,gpu_count,gpu_name,gpu_memory,spot\n"
@@ -16,15 +15,13 @@ FILES = {
 
 
 @pytest.fixture
-def offers(tmp_path, capsys):
+def offers(tmp_path, gpufleet):
     for name, rows in FILES.items():
         (tmp_path / name).write_text(HEADER + rows)
 
     def run(*args, status=0):
-        with pytest.raises(SystemExit) as exit:
-            main(["offers", "--catalog", str(tmp_path), *args])
-        output = capsys.readouterr()
-        assert exit.value.code == status, output.err
+        output = gpufleet("offers", "--catalog", tmp_path, *args)
+        assert output.status == status, output.err
         return output
 
     return run
@@ -81,7 +78,7 @@ def test_groups_have_price_ranges(offers):
         ("--reservation mine", 2, "add --backend"),
     ],
 )
-def test_faults_are_explained(offers, args, status, message):
+def test_errors_are_explained(offers, args, status, message):
     assert message in offers(*args.split(), status=status).err
 
 

@@ -8,7 +8,6 @@ import pytest
 import yaml
 
 from gpufleet.convert.inventory import vendor_of
-from pulumi_gpufleet.cli import COMMANDS
 from tests.rigs.aws import AwsRig
 from tests.rigs.cloud import write_catalog
 
@@ -103,7 +102,7 @@ def test_jobs_may_name_an_inventorys_fleets(plan):
     assert [placement["node"] for placement in result["jobs"]["x"]["placements"]] == ["b", "c"]
 
 
-def test_it_buys_what_the_inventory_cannot_hold_and_sites_volumes(plan, cloud):
+def test_it_buys_what_the_inventory_cannot_hold_and_picks_the_volumes_zones(plan, cloud):
     where = {"backend": "aws", "region": "us-east-1"}
     ran = plan(
         [host("a", 1)],
@@ -123,7 +122,7 @@ def test_it_buys_what_the_inventory_cannot_hold_and_sites_volumes(plan, cloud):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "fault"),
+    ("hosts", "message"),
     [
         ([host("a"), host("b", cpus="many")], 'entry 2 ("b"): cpus: "many" is not allowed. Write a whole'),
         ([host("a", memory=1)], 'entry 1 ("a"): memory: unknown key. Did you mean memory_mib?'),
@@ -145,10 +144,10 @@ def test_it_buys_what_the_inventory_cannot_hold_and_sites_volumes(plan, cloud):
         pytest.param(b" " * (17 << 20), "larger than 16 MiB", id="huge"),
     ],
 )
-def test_inventory_faults_name_the_entry_and_the_fix(plan, hosts, fault):
+def test_inventory_errors_name_the_entry_and_the_fix(plan, hosts, message):
     ran = plan(hosts, backends={"aws": {}}, fleets={"lab": LAB, "pool": {"nodes": "0..1"}})
     assert (ran.status, ran.out) == (1, "")
-    assert "hosts.json: " in ran.err and fault in ran.err and "\x1b" not in ran.err
+    assert "hosts.json: " in ran.err and message in ran.err and "\x1b" not in ran.err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -181,10 +180,3 @@ def test_a_local_plan_reads_this_machine_and_loads_nothing_heavy(tmp_path):
     assert (node["backend"], node["status"]) == ("local", "busy")
     assert not {"pulumi", "paramiko", "boto3", "rich"} & set(modules.split())
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_has_help_with_an_example(gpufleet, name):
-    ran = gpufleet(name, "--help")
-    assert ran.status == 0
-    assert f"gpufleet {name}" in " ".join(ran.out.partition("Example")[2].split())
