@@ -1,7 +1,9 @@
 import itertools
+from contextlib import closing
 
 import pytest
 
+from tests.rigs.containers import Podman
 from tests.shim.hosts import HOLDER, LocalHost, awkward_name
 
 
@@ -29,10 +31,9 @@ def own_host(new_host):
 
 @pytest.fixture(scope="session")
 def shared_host(tmp_path_factory):
-    host = LocalHost(tmp_path_factory.mktemp("shared") / awkward_name(0))
-    host.install(HOLDER)
-    yield host
-    host.close()
+    with closing(LocalHost(tmp_path_factory.mktemp("shared") / awkward_name(0))) as host:
+        host.install(HOLDER)
+        yield host
 
 
 @pytest.fixture
@@ -40,3 +41,24 @@ def host(shared_host):
     """A host with a shim and no tasks or mounts. Tests share it, since an install is slow."""
     yield shared_host
     shared_host.reset()
+
+
+@pytest.fixture(scope="session")
+def podman():
+    with Podman() as podman:
+        yield podman
+
+
+@pytest.fixture(scope="session")
+def shared_container_host(tmp_path_factory, podman):
+    with closing(LocalHost(tmp_path_factory.mktemp("podman") / awkward_name(0), env=podman.env)) as host:
+        host.install(HOLDER)
+        yield host
+
+
+@pytest.fixture
+def container_host(shared_container_host, podman):
+    """A host like `host` that can run the test image."""
+    yield shared_container_host
+    shared_container_host.reset()
+    assert not podman.containers()

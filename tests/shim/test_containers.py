@@ -3,42 +3,21 @@ import json
 import os
 import socket
 import threading
-from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from gpufleet.model.tasks import Bind, Port, Upload
-from tests.rigs.containers import IMAGE, Podman
+from tests.rigs.containers import IMAGE
 from tests.rigs.gpus import FakeGpus
 from tests.rigs.processes import wait_until
-from tests.shim.hosts import HOLDER, OWNER, LocalHost, awkward_name, task
+from tests.shim.hosts import HOLDER, OWNER, task
 
 pytestmark = [pytest.mark.slow, pytest.mark.root]
 
 
-@pytest.fixture(scope="module")
-def podman():
-    with Podman() as podman:
-        yield podman
-
-
-@pytest.fixture(scope="module")
-def podman_host(tmp_path_factory, podman):
-    with closing(LocalHost(tmp_path_factory.mktemp("podman") / awkward_name(0), env=podman.env)) as host:
-        host.install(HOLDER)
-        yield host
-        host.uninstall(HOLDER)
-
-
-@pytest.fixture
-def host(podman_host, podman):
-    yield podman_host
-    podman_host.reset()
-    assert not podman.containers()
-
-
-def test_a_container_gets_its_share_user_files_and_variables(host, tmp_path):
+def test_a_container_gets_its_share_user_files_and_variables(container_host, tmp_path):
+    host = container_host
     (tmp_path / "repo").mkdir()
     (tmp_path / "repo/code").write_text("code\n")
     cpu = max(os.sched_getaffinity(0))
@@ -75,7 +54,8 @@ def test_a_container_gets_its_share_user_files_and_variables(host, tmp_path):
     assert (report.state, report.exit_code) == ("failed", 7)
 
 
-def test_a_container_that_shares_the_host_publishes_ports_and_stops_gracefully(host):
+def test_a_container_that_shares_the_host_publishes_ports_and_stops_gracefully(container_host):
+    host = container_host
     serve = "trap 'sleep 0.3; echo saved; exit' TERM; echo hi > /tmp/index.html; httpd -p 80 -h /tmp; echo up"
     script = {"SCRIPT": f"{serve}; sleep 60 & wait"}
     report = host.start(
@@ -91,19 +71,25 @@ def test_a_container_that_shares_the_host_publishes_ports_and_stops_gracefully(h
     assert host.log("a") == "up\nsaved\n"
 
 
-def test_an_entrypoint_takes_the_commands_and_is_forced_to_stop(host):
+def test_an_entrypoint_takes_the_commands_and_is_forced_to_stop(container_host):
+    host = container_host
     host.start(task("a", "60", image=IMAGE, entrypoint=("sleep",), stop_duration=0, whole_host=True))
     host.stop(OWNER, ["a"])
     report = host.report("a")
     assert (report.state, report.exit_code) == ("stopped", 137)
 
 
-def test_a_container_that_cannot_start_says_why(host):
+def test_a_container_that_cannot_start_says_why_and_an_uninstall_leaves_none(new_host, podman):
+    host = new_host(env=podman.env)
+    host.install(HOLDER)
     report = host.start(task("a", image=IMAGE, entrypoint=("/no/program",), whole_host=True))
     assert report.state == "failed" and "/no/program" in report.reason
+    host.uninstall(HOLDER)
+    assert not podman.containers()
 
 
-def test_a_pull_uses_the_password_does_not_hold_up_start_and_reports_its_failure(host):
+def test_a_pull_uses_the_password_does_not_hold_up_start_and_reports_its_failure(container_host):
+    host = container_host
     logins, release = [], threading.Event()
 
     class Registry(BaseHTTPRequestHandler):
@@ -137,11 +123,9 @@ def test_a_pull_uses_the_password_does_not_hold_up_start_and_reports_its_failure
     )
 
 
-def test_a_broken_runtime_is_named(new_host):
-    host = new_host()
+def test_a_broken_runtime_is_named(host):
     for runtime in ("docker", "podman"):
         host.add_tool(runtime, "echo no daemon >&2; exit 1")
-    host.install(HOLDER)
     assert "does not work on the host: no daemon" in host.start(task("a", image=IMAGE)).reason
 
 

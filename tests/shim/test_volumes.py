@@ -12,7 +12,7 @@ from gpufleet.model.cloud import Device
 from gpufleet.model.tasks import Bind, MountReport, VolumeMount
 from gpufleet.shim import volumes
 from gpufleet.shim.errors import Refusal
-from tests.rigs.containers import IMAGE, Podman
+from tests.rigs.containers import IMAGE
 from tests.rigs.processes import wait_until
 from tests.shim.hosts import HOLDER, OWNER, task
 
@@ -111,18 +111,15 @@ def test_a_reader_never_replays_the_journal_of_a_writer_elsewhere(disk, host):
     assert "norecovery" not in run("findmnt", "--output=OPTIONS", disk.device)
 
 
-def test_containers_of_any_user_write_to_it_unless_it_is_read_only(disk, new_host):
-    with Podman() as podman:
-        host = new_host(env=podman.env)
-        host.install(HOLDER)
-        host.mount(disk.mount)
-        writer = using("writer", "echo kept > file", at="/data", image=IMAGE, user="worker")
-        assert host.finish(writer).state == "done"
-        reader = using("reader", "cat file", "touch other", at="/data", image=IMAGE, read_only=True)
-        assert host.output(reader).endswith("kept\ntouch: other: Read-only file system\n")
-        host.unmount(OWNER, "data")
-        os.close(os.open(disk.device, os.O_EXCL))  # no ended container holds it
-        host.uninstall(HOLDER)
+def test_containers_of_any_user_write_to_it_unless_it_is_read_only(disk, container_host):
+    host = container_host
+    host.mount(disk.mount)
+    options = {"at": "/data", "image": IMAGE, "whole_host": True}  # the host's network needs no setting up
+    assert host.finish(using("writer", "echo kept > file", user="worker", **options)).state == "done"
+    reader = using("reader", "cat file", "touch other", read_only=True, **options)
+    assert host.output(reader).endswith("kept\ntouch: other: Read-only file system\n")
+    host.unmount(OWNER, "data")
+    os.close(os.open(disk.device, os.O_EXCL))  # no ended container holds it
 
 
 def test_the_filesystem_grows_with_its_disk(disk, host):
