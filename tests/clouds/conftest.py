@@ -4,6 +4,7 @@ A cloud's own tests narrow `backend` to that cloud in their conftest.
 """
 
 import contextlib
+import gc
 import importlib
 import os
 from pathlib import Path
@@ -49,30 +50,57 @@ def rig(backend, started_rig, monkeypatch):
     for name, value in rig.env().items():
         monkeypatch.setenv(name, value)
     if backend == "aws":
-        _share_boto_clients(monkeypatch)
+        from gpufleet.clouds.aws.api import Api
+
+        make_client = Api._client
+        monkeypatch.setattr(
+            Api, "_client", lambda api, *where: _shared(where, "AWS_", lambda: make_client(api, *where))
+        )
     return rig
 
 
-_boto_clients = {}
+@pytest.fixture
+def shared_login(rig, monkeypatch):
+    """Lets connections with the same environment log in once. Tests of logging in do without it."""
+    if rig.backend == "gcp":
+        import google.auth
+
+        log_in = google.auth.default
+        monkeypatch.setattr(
+            google.auth, "default", lambda **options: _shared("gcp", "GOOGLE_", lambda: log_in(**options))
+        )
+    elif rig.backend == "azure":
+        from gpufleet.clouds.azure import api
+
+        settings = api._client_settings
+        monkeypatch.setattr(api, "_client_settings", lambda: _shared("azure", "AZURE_", settings))
 
 
-def _share_boto_clients(monkeypatch):
-    """Lets connections with the same settings share boto3's clients, which are slow to make."""
-    from gpufleet.clouds.aws.api import Api
+_made = {}
 
-    make = Api._client
 
-    def shared(api, service, region):
-        key = service, region, frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        if key not in _boto_clients:
-            _boto_clients[key] = make(api, service, region)
-        return _boto_clients[key]
+def _shared(name, prefix, make):
+    """Returns what `make` first gave under the same variables with this prefix. SDKs are slow to set up."""
+    key = (
+        name,
+        frozenset((variable, os.environ[variable]) for variable in os.environ if variable.startswith(prefix)),
+    )
+    if key not in _made:
+        _made[key] = make()
+    return _made[key]
 
-    monkeypatch.setattr(Api, "_client", shared)
+
+@pytest.fixture(autouse=True)
+def _rare_collections():
+    """The SDKs hold millions of objects, and the collector would visit them all every few tests."""
+    before = gc.get_threshold()
+    gc.set_threshold(100_000)
+    yield
+    gc.set_threshold(*before)
 
 
 @pytest.fixture
-def cloud(rig):
+def cloud(rig, shared_login):
     return connect(rig.account())
 
 

@@ -13,6 +13,7 @@ import contextlib
 import csv
 import json
 import socket
+import socketserver
 import ssl
 import threading
 import time
@@ -20,9 +21,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from email.message import Message
 from http.client import responses
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl
 
 from gpufleet.model.cloud import Account
 from gpufleet.model.hardware import Gpu, Shape
@@ -175,7 +175,7 @@ class CloudRig(CloudState):
 
     @property
     def url(self):
-        return f"{self._server.scheme}://127.0.0.1:{self._server.server_port}"
+        return f"{self._server.scheme}://127.0.0.1:{self._server.server_address[1]}"
 
     @property
     def regions(self):
@@ -335,7 +335,8 @@ def write_catalog(folder, *rigs):
     return folder
 
 
-class _Server(ThreadingHTTPServer):
+class _Server(socketserver.ThreadingTCPServer):
+    daemon_threads = True
     request_queue_size = 256
 
     def __init__(self, rig):
@@ -345,40 +346,46 @@ class _Server(ThreadingHTTPServer):
             self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
             self.scheme = "https"
 
-    def server_bind(self):
-        # The inherited one looks our name up in DNS.
-        self.socket.bind(self.server_address)
-        self.server_name, self.server_port = self.socket.getsockname()
 
+class _Handler(socketserver.StreamRequestHandler):
+    """Serves one connection, in as much of HTTP/1.1 as the SDKs use. It is cheaper than http.server."""
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def handle(self):
         with contextlib.suppress(ConnectionError, ssl.SSLEOFError):  # tests kill clients
-            super().handle()
+            while request := self._read_request():
+                reply = self.server.rig.serve(request)
+                if reply is None:
+                    with contextlib.suppress(OSError):
+                        self.connection.shutdown(socket.SHUT_RDWR)
+                    return
+                self._write_reply(reply)
 
-    def answer(self):
-        url = urlsplit(self.path)
-        size = int(self.headers.get("Content-Length", 0))
+    def _read_request(self):
+        """Returns the next request, or None if the client left before it had sent all of one."""
+        lines = []
+        while (line := self.rfile.readline()) != b"\r\n":
+            if not line:
+                return None
+            lines.append(line.decode("latin-1"))
+        method, target, _ = lines[0].split()
+        headers = Message()
+        for line in lines[1:]:
+            name, _, value = line.partition(":")
+            headers.set_raw(name, value.strip())
+        if headers.get("Expect", "").lower() == "100-continue":
+            self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        size = int(headers.get("Content-Length", 0))
         body = self.rfile.read(size)
         if len(body) < size:
-            raise ConnectionError("the client was killed in mid-request")
-        request = Request(self.command, url.path, dict(parse_qsl(url.query)), self.headers, body, self.path)
-        reply = self.server.rig.serve(request)
-        if reply is None:
-            self.close_connection = True
-            with contextlib.suppress(OSError):
-                self.connection.shutdown(socket.SHUT_RDWR)
-            return
+            return None
+        path, _, query = target.partition("?")
+        return Request(method, path, dict(parse_qsl(query)), headers, body, target)
+
+    def _write_reply(self, reply):
         headers = {"Content-Length": len(reply.body), **reply.headers}
         head = [f"HTTP/1.1 {reply.status} {responses.get(reply.status, '')}"]
         head += [f"{name}: {value}" for name, value in headers.items()]
         # One write, so that the client wakes once.
         self.wfile.write("\r\n".join([*head, "", ""]).encode("latin-1") + reply.body)
-
-    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = answer
-
-    def log_message(self, *_):
-        pass

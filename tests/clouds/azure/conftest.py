@@ -49,7 +49,7 @@ class Scene:
             self.cloud.delete_aux_resource(aux_resource)
 
     def kinds(self):
-        return sorted(helper.kind for helper in self.rig.helpers())
+        return sorted(resource.kind for resource in self.rig.helpers())
 
     def sent(self, op="launch"):
         return self.rig.calls_to(op)[-1].params["body"]
@@ -61,5 +61,5 @@ def backend():
 
 
 @pytest.fixture
-def scene(rig):
+def scene(rig, shared_login):
     return Scene(rig)

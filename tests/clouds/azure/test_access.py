@@ -12,6 +12,11 @@ from tests.rigs.azure.routes import ROUTES
 MANUAL = Path(__file__).parents[3] / "docs" / "azure.md"
 
 
+@pytest.fixture
+def shared_login():
+    """Every connection here logs in for itself."""
+
+
 @pytest.mark.parametrize(
     ("variable", "value"),
     [("AZURE_CLIENT_SECRET", "wrong-secret"), ("AZURE_CLIENT_ID", None), ("AZURE_TENANT_ID", "no good")],

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,11 +7,15 @@ import gpufleet.clouds.gcp
 from gpufleet.clouds.errors import AccessDenied
 from gpufleet.clouds.registry import connect
 from gpufleet.model.cloud import Ref
-from tests.rigs.cloud_user import OWNER
 from tests.rigs.gcp import wire
 
 MANUAL = Path(__file__).parents[3] / "docs/gcp.md"
 PERMISSION = r"\b(?:compute|tpu|iam)\.[A-Za-z]+\.[A-Za-z]+\b"
+
+
+@pytest.fixture
+def shared_login():
+    """Every connection here logs in for itself."""
 
 
 def documented(*rows):
@@ -77,22 +79,3 @@ def test_a_mistyped_project_does_not_pass_for_a_deleted_machine(rig):
     cloud = connect(rig.account(options={"project": "typo"}))
     with pytest.raises(AccessDenied, match=r"projects/typo.*backends\.gcp\.project"):
         cloud.terminate([Ref("gcp", rig.region, rig.zones[0], "gf-a-0-0123456789")])
-
-
-@pytest.mark.slow
-def test_another_process_needs_only_the_environment_and_imports_only_what_it_calls(rig, user):
-    user.launch()
-    program = f"""
-import sys
-from gpufleet.clouds.registry import connect
-from gpufleet.model.cloud import Account
-
-cloud = connect(Account("gcp"))
-assert "google.cloud.compute_v1" not in sys.modules
-assert len(cloud.machines({rig.region!r}, {OWNER!r})) == 1
-assert "google.cloud.compute_v1.services.routers" not in sys.modules
-# A user's own program still gets whole packages. This one is the smaller.
-from google.cloud import tpu_v2
-assert tpu_v2.Node(name="a").name == "a" and "TpuClient" in tpu_v2.__all__
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,21 +5,28 @@ import sys
 
 import pytest
 
+from tests.rigs.cloud_user import OWNER
+
 pytestmark = pytest.mark.slow
 
 
 def run(program):
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run(
+        [sys.executable, "-c", f"import gc; gc.disable()\n{program}"], check=True
+    )  # imports are faster
 
 
-def test_a_user_who_imports_after_us_gets_the_whole_package_in_every_thread(rig):
+def test_we_import_only_what_we_call_and_a_user_then_gets_the_whole_package(rig, user):
+    user.launch()
     run(f"""
 import pickle, sys
 from concurrent.futures import ThreadPoolExecutor
 from gpufleet.clouds.gcp import connect, sdk
 from gpufleet.model.cloud import Account
 
-cloud = connect(Account("gcp"))
+cloud = connect(Account("gcp"))  # with only the environment to go by
+assert "google.cloud.compute_v1" not in sys.modules
+assert len(cloud.machines({rig.region!r}, {OWNER!r})) == 1
 regions = cloud.regions()
 assert "google.cloud.compute_v1.services.routers" not in sys.modules
 
@@ -33,9 +40,9 @@ assert pickle.loads(pickle.dumps(compute_v1.Instance(name="a"))).name == "a"
 client = compute_v1.RegionsClient(client_options={{"api_endpoint": {rig.url!r}}})
 assert sorted(region.name for region in client.list(project=cloud.identity())) == regions == cloud.regions()
 
-sdk.client_class("tpu")
 from google.cloud import tpu_v2
 assert "Node" in dir(tpu_v2)
+assert tpu_v2.Node(name="a").name == "a" and "TpuClient" in tpu_v2.__all__
 """)
 
 

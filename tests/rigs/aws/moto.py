@@ -9,7 +9,8 @@ from tests.rigs.cloud import Reply
 
 # It ends when its input closes, so it never outlives a test that was killed.
 _SERVE = """
-import logging, sys
+import gc, logging, sys
+gc.set_threshold(200_000)  # collecting takes much of the time in which moto loads its tables
 from moto.server import ThreadedMotoServer
 logging.disable()
 server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
