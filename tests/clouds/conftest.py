@@ -1,4 +1,4 @@
-"""`rig` is the emulator of each cloud that has a folder in tests/rigs; `cloud` is its real adapter.
+"""Fixtures for testing adapters: `rig` is each cloud's emulator, and `cloud` is its real adapter.
 
 A cloud's own tests narrow `backend` to that cloud in their conftest.
 """
@@ -30,7 +30,7 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def started_rig():
-    """Each emulator starts once, when a test first needs it."""
+    """Returns a function that gives a cloud's emulator, and starts it when a test first needs it."""
     rigs = {}
     with contextlib.ExitStack() as stack:
 
@@ -92,7 +92,7 @@ def _shared(name, prefix, make):
 
 @pytest.fixture(autouse=True)
 def _rare_collections():
-    """The SDKs hold millions of objects, and the collector would visit them all every few tests."""
+    """Makes garbage collection rare, since each full one visits all the objects of the SDKs."""
     before = gc.get_threshold()
     gc.set_threshold(100_000)
     yield

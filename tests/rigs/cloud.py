@@ -101,7 +101,7 @@ class Fault:
     released: threading.Event = field(default_factory=threading.Event)
 
     def release(self):
-        """End the fault, and let the calls that it holds go on."""
+        """Ends the fault, and lets the calls that it holds go on."""
         self.released.set()
 
     def strikes(self, call):
@@ -115,7 +115,10 @@ class Fault:
 
 
 class CloudRig(CloudState):
-    """A subclass sets the class attributes, and writes the methods that raise NotImplementedError."""
+    """The base of an emulator.
+
+    A subclass sets the class attributes, and writes the methods that raise NotImplementedError.
+    """
 
     backend: str
     zones_by_region: dict  # two regions of two zones; the first region is the cheaper
@@ -129,29 +132,29 @@ class CloudRig(CloudState):
     provider_data = "{}"
 
     def route(self, request: Request) -> Call:
-        """Name the call, without changing anything."""
+        """Returns the call that the request is, without changing anything."""
         raise NotImplementedError
 
     def refusal_reply(self, call: Call, refusal: Refusal) -> Reply:
         raise NotImplementedError
 
     def env(self) -> dict:
-        """The variables that point the real SDK here, in this process or a child."""
+        """Returns the variables that point the real SDK here, in this process or a child."""
         raise NotImplementedError
 
     def new_reservation_id(self, region, zone) -> str:
         raise NotImplementedError
 
     def new_disk_id(self, region, zone) -> str:
-        """For a planted disk, as a user would write it in `volume_id`."""
+        """Returns an id for a disk that a test adds, as a user would write it in `volume_id`."""
         raise NotImplementedError
 
     def options(self) -> dict:
-        """Account.options, such as the project."""
+        """Returns Account.options, such as the project."""
         return {}
 
     def tls_context(self):
-        """An ssl.SSLContext, for an SDK that refuses plain HTTP."""
+        """Returns an ssl.SSLContext, for an SDK that refuses plain HTTP."""
 
     def __init__(self):
         self.faults = []
@@ -187,7 +190,7 @@ class CloudRig(CloudState):
 
     @property
     def zones(self):
-        """Those of the first region."""
+        """Returns the zones of the first region."""
         return tuple(self.zones_by_region[self.region])
 
     @property
@@ -199,7 +202,7 @@ class CloudRig(CloudState):
         return Account(self.backend, **{"regions": self.regions, "options": self.options(), **changes})
 
     def backend_config(self):
-        """What goes under `gpufleet:backends.NAME` in a stack file."""
+        """Returns what goes under `gpufleet:backends.NAME` in a stack file."""
         return {"regions": list(self.regions), **self.options()}
 
     def price(self, machine_type, region, spot=False):
@@ -240,7 +243,10 @@ class CloudRig(CloudState):
         ]
 
     def add_reservation(self, machine_type=None, count=2, region=None, zone=None, **details):
-        """`details` are RigReservation's fields. Times that suit the state are filled in."""
+        """Adds a reservation.
+
+        `details` are RigReservation's fields. Times that suit the state are filled in.
+        """
         region = region or self.region
         zone = zone or self.zones_by_region[region][0]
         day, now = 86400, int(time.time())
@@ -254,7 +260,7 @@ class CloudRig(CloudState):
         return reservation
 
     def add_disk(self, size_gb=10, region=None, zone=None, **details):
-        """Plant a disk of the user's own."""
+        """Adds a disk of the user's own."""
         region = region or self.region
         zone = zone or self.zones_by_region[region][0]
         disk = RigDisk(self.new_disk_id(region, zone), region, zone, size_gb, **details)
@@ -263,11 +269,11 @@ class CloudRig(CloudState):
         return disk
 
     def inject(self, kind, op=None, *, nth_change=None, times=1, skip=0):
-        """Disturb calls named `op` (neutrally or as the cloud does), or the Nth changing call from now.
+        """Disturbs calls named `op` (neutrally or as the cloud does), or the Nth changing call from now.
 
         Before any effect: the keys of REFUSING_FAULTS, and "hang-before". After the effect: "lose" drops the
-        connection, and "hang" holds the reply. Hangs set `reached` and last until `release()`.
-        `times=None` goes on until then too.
+        connection, and "hang" holds the reply. Hangs set `reached` and last until `release()`. `times=None`
+        goes on until then too.
         """
         assert kind in (*REFUSING_FAULTS, "lose", "hang", "hang-before"), kind
         fault = Fault(kind, op, nth_change is not None, nth_change - 1 if nth_change else skip, times)
@@ -286,11 +292,11 @@ class CloudRig(CloudState):
         return [call for call in self.calls if op in (call.op, call.action)]
 
     def changes(self):
-        """The calls that asked for a change, refused or not."""
+        """Returns the calls that asked for a change, refused or not."""
         return [call for call in self.calls if call.changing]
 
     def serve(self, request):
-        """The reply, or None to drop the connection."""
+        """Returns the reply, or None to drop the connection."""
         with self.lock:
             call = self.route(request)
             assert call.changing or call.op in READING_OPS, call.op
@@ -323,7 +329,7 @@ class CloudRig(CloudState):
 
 
 def write_catalog(folder, *rigs):
-    """A folder for `gpufleet:catalog`."""
+    """Writes the emulators' prices to a folder for `gpufleet:catalog`, and returns it."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     for rig in rigs:

@@ -80,7 +80,7 @@ class RigDisk:
 
 @dataclass(eq=False)
 class RigThing:
-    """A placement group, or a helper such as an address, an interface or a firewall."""
+    """A placement group, or an auxiliary resource such as an address, an interface or a firewall."""
 
     id: str
     region: str
@@ -106,7 +106,10 @@ class RigReservation:
 
 
 class CloudState:
-    """Tests set the plain attributes and call the first two groups of methods; emulators call the rest."""
+    """The state of an emulated cloud.
+
+    Tests set the plain attributes and call the first two groups of methods; emulators call the rest.
+    """
 
     def __init__(self):
         self.lock = threading.RLock()
@@ -114,7 +117,7 @@ class CloudState:
         self.reset()
 
     def reset(self):
-        """Forget everything, hooks included, without calling them."""
+        """Forgets everything, hooks included, without calling them."""
         with self.lock:
             self.machine_by_id, self.disk_by_id, self.group_by_id, self.helper_by_id = {}, {}, {}, {}
             self.reservation_by_id = {}
@@ -136,11 +139,11 @@ class CloudState:
     # Setting the scene
 
     def set_capacity(self, zone, instance_type, machines):
-        """How many can exist at once outside reservations. Unlimited until set."""
+        """Sets how many machines can exist at once outside reservations. It is unlimited until set."""
         self.capacity[zone, instance_type] = machines
 
     def set_quota(self, region, instance_type, machines, spot=False):
-        """Emulators report it in their cloud's unit. Ample until set."""
+        """Sets a quota, which emulators report in their cloud's unit. It is ample until set."""
         self.quota[region, instance_type, spot] = machines
 
     def stop_selling(self, zone, instance_type):
@@ -160,7 +163,7 @@ class CloudState:
         self.machine_by_id[machine_id].impaired = True
 
     def vanish(self, machine_id):
-        """As if someone ended it long ago."""
+        """Removes the machine, as if someone had terminated it long ago."""
         with self.lock:
             self._finish_termination(self.machine_by_id[machine_id])
             del self.machine_by_id[machine_id]
@@ -168,7 +171,7 @@ class CloudState:
     # Inspection
 
     def machines(self):
-        """Those that are not terminated, oldest first."""
+        """Returns the machines that are not terminated, oldest first."""
         with self.lock:
             self.settle()
             return self.live_machines()
@@ -187,7 +190,7 @@ class CloudState:
             return list(self.helper_by_id.values())
 
     def everything(self):
-        """All that clients made and that is left, tagged or not. What a test planted is not among it."""
+        """Returns all that clients made and that is left, tagged or not, but not what a test added."""
         things = [*self.machines(), *self.disks(), *self.groups(), *self.helpers()]
         return [thing for thing in things if not thing.extra.get("planted")]
 
@@ -214,7 +217,7 @@ class CloudState:
         )
 
     def grant(self, region, zone, instance_type, least, most, spot=False, reservation=None):
-        """How many machines can be had, from `least` to `most`. `reservation` is a RigReservation."""
+        """Returns how many machines can be had, from `least` to `most`. `reservation` is a RigReservation."""
         if (zone, instance_type) in self.unsold:
             raise Refusal("not-in-zone", f"{instance_type} is not sold in {zone}")
         if reservation:
@@ -253,7 +256,7 @@ class CloudState:
             self._move(machine, "terminating")
 
     def machine_ended(self, machine):
-        """Emulators free here what goes with a machine."""
+        """Frees what goes with a machine. Each emulator overrides it."""
 
     def remove_group(self, group):
         if any(machine.group == group.id for machine in self.live_machines()):
@@ -292,7 +295,7 @@ class CloudState:
         del self.disk_by_id[disk.id]
 
     def settle(self):
-        """Finish the changes whose time has come. It runs before each call and each inspection."""
+        """Finishes the changes whose time has come. It runs before each call and each inspection."""
         now = time.time()
         for machine in list(self.machine_by_id.values()):
             if machine.state == "pending" and self._waited(machine, now, self.boot_seconds, self.boot_polls):

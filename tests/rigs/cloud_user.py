@@ -43,7 +43,7 @@ class CloudUser:
         return sorted((each for each in listed if each.state != "terminated"), key=lambda each: each.slot)
 
     def boot(self, count=1, **changes):
-        """Launch, and return the machines as they are once running."""
+        """Launches machines, and returns them as they are once running."""
         refs = {machine.ref for machine in self.launch(count, **changes)}
         return self.cloud.finish_boot([each for each in self.live(None) if each.ref in refs])
 
@@ -53,7 +53,7 @@ class CloudUser:
         return self.rig.offer(kind, held.region, reservation=reservation, zones=(held.zone,))
 
     def cluster(self, kind=None, zone=None):
-        """The changes that make a request a cluster's, with a new group."""
+        """Returns the changes that make a request a cluster's, with a new group."""
         offer, zone = self.rig.offer(kind or self.rig.cluster_type), zone or self.rig.zones[0]
         group = self.cloud.create_group(OWNER, "train", offer, zone)
         return {"offer": offer, "zone": zone, "cluster": True, "group": group.ref}
@@ -66,7 +66,7 @@ class CloudUser:
         return self.cloud.find_disk(disk.ref.region, disk.ref.id).attachments
 
     def sweep(self, owner=OWNER):
-        """What deleting a stack's Claim does."""
+        """Deletes all that the owner has, as deleting a stack's Claim does."""
         for region in self.rig.regions:
             self.cloud.terminate([machine.ref for machine in self.cloud.machines(region, owner)])
             for disk in self.cloud.disks(region, owner):

@@ -1,4 +1,4 @@
-"""Against moto, which shares no assumption with our own emulator."""
+"""Tests the adapter against moto, which shares no assumption with our own emulator."""
 
 import boto3
 import pytest

@@ -14,7 +14,7 @@ def sleeps():
 
 @pytest.fixture
 def cloud(rig, sleeps):
-    """Each sleep takes a third of the time that the adapter will wait."""
+    """Returns an adapter each of whose sleeps takes a third of the time that it will wait."""
     clock = SimpleNamespace(now=lambda: len(sleeps) * WAIT_SECONDS / 3, sleep=sleeps.append)
     return AwsCloud(Api(rig.account(), clock))
 

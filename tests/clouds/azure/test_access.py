@@ -14,7 +14,7 @@ MANUAL = Path(__file__).parents[3] / "docs" / "azure.md"
 
 @pytest.fixture
 def shared_login():
-    """Every connection here logs in for itself."""
+    """Turns the sharing off, so that every connection here logs in for itself."""
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_the_documented_role_covers_every_call(scene, rig, monkeypatch):
 
 
 def unknown_keys(value, hint, path=""):
-    """The paths in a JSON value that the SDK's own TypedDicts don't have."""
+    """Yields the paths in a JSON value that the SDK's own TypedDicts don't have."""
     if hint is not None:
         module = vars(sys.modules[hint.__module__])
         for key, item in value.items():

@@ -25,7 +25,7 @@ class Recorder(pulumi.runtime.Mocks):
 
 
 def deploy(**settings):
-    """The resources by kind and name, and the component's output."""
+    """Returns the resources by kind and name, and the component's output."""
     from pulumi_gpufleet.networks.azure import managed
 
     recorder, networks = Recorder(), {}

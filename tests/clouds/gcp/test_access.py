@@ -15,11 +15,11 @@ PERMISSION = r"\b(?:compute|tpu|iam)\.[A-Za-z]+\.[A-Za-z]+\b"
 
 @pytest.fixture
 def shared_login():
-    """Every connection here logs in for itself."""
+    """Turns the sharing off, so that every connection here logs in for itself."""
 
 
 def documented(*rows):
-    """The permissions in these rows of the manual's table."""
+    """Returns the permissions in these rows of the manual's table."""
     lines = [
         line for line in MANUAL.read_text().splitlines() if line.startswith(tuple(f"| {row}" for row in rows))
     ]

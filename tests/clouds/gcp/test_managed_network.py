@@ -22,7 +22,7 @@ def gcp():
 
 
 class Plugin(pulumi.runtime.Mocks):
-    """Gives the ids that pulumi-gcp gives."""
+    """A mock that gives the ids that pulumi-gcp gives."""
 
     def __init__(self):
         self.made = {}
@@ -38,7 +38,7 @@ class Plugin(pulumi.runtime.Mocks):
 
 
 def deploy(build):
-    """The resources' inputs by kind and name, the output, and the kinds that it depends on."""
+    """Returns the resources' inputs by kind and name, the output, and the kinds that it depends on."""
     plugin, networks, needs = Plugin(), {}, set()
 
     async def program():

@@ -87,7 +87,7 @@ class AwsRig(Market, Networks, Launches, Instances, Volumes, CloudRig):
         return self.new_id("vol")
 
     def serve(self, request):
-        """What moto answers is neither logged nor disturbed."""
+        """Answers the call, or passes it to moto. What moto answers is neither logged nor disturbed."""
         if self.route_name(request):
             return super().serve(request)
         return self.moto().send(request.method, request.target, request.headers, request.body)
@@ -142,6 +142,6 @@ class AwsRig(Market, Networks, Launches, Instances, Volumes, CloudRig):
 
 
 def _scope(request):
-    """The region and the service that the request was signed for."""
+    """Returns the region and the service that the request was signed for."""
     signed = _SCOPE.search(request.headers.get("Authorization", ""))
     return signed.groups() if signed else ("", "")

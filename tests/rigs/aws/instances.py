@@ -1,4 +1,4 @@
-"""Reading, tagging and ending instances."""
+"""Emulates reading, tagging and terminating instances."""
 
 import itertools
 
@@ -101,7 +101,7 @@ class Instances:
 
     @action("retag")
     def modify_instance_attribute(self, region, params):
-        """Other clients turn off protections that are never on here."""
+        """Changes nothing. Other clients turn off protections that are never on here."""
         self.instances_in(region, [params["InstanceId"]])
 
     @action("read")
@@ -126,7 +126,7 @@ class Instances:
                 self.free_address(address)
 
     def _taggable(self, region):
-        """Everything with tags, as (resource type, thing)."""
+        """Returns every resource that has tags, with its resource type."""
         for machine in self.instances_in(region):
             yield "instance", machine
             if machine.state != "terminated":
@@ -139,32 +139,34 @@ class Instances:
 
     def _resources(self, region, params):
         code = "InvalidInstanceID" if params["Resources"][0].startswith("i-") else "InvalidVolume"
-        return named([thing for _, thing in self._taggable(region)], params["Resources"], f"{code}.NotFound")
+        return named(
+            [resource for _, resource in self._taggable(region)], params["Resources"], f"{code}.NotFound"
+        )
 
     @action("retag")
     def create_tags(self, region, params):
-        for thing in self._resources(region, params):
-            thing.tags = checked_tags(
-                thing.tags | {tag["Key"]: tag.get("Value", "") for tag in params["Tags"]}
+        for resource in self._resources(region, params):
+            resource.tags = checked_tags(
+                resource.tags | {tag["Key"]: tag.get("Value", "") for tag in params["Tags"]}
             )
 
     @action("retag")
     def delete_tags(self, region, params):
         keys = {tag["Key"] for tag in params.get("Tags", ())}
-        for thing in self._resources(region, params):
-            thing.tags = {key: value for key, value in thing.tags.items() if keys and key not in keys}
+        for resource in self._resources(region, params):
+            resource.tags = {key: value for key, value in resource.tags.items() if keys and key not in keys}
 
     @action("read")
     def describe_tags(self, region, params):
-        things = select(
+        resources = select(
             list(self._taggable(region)),
             {"Filters": [spec for spec in params.get("Filters", ()) if spec["Name"] != "key"]},
             {"resource-type": lambda pair: pair[0], "resource-id": lambda pair: pair[1].id},
         )
         rows = [
-            {"ResourceType": kind, "ResourceId": thing.id, **tag}
-            for kind, thing in things
-            for tag in tag_list(thing.tags)
+            {"ResourceType": kind, "ResourceId": resource.id, **tag}
+            for kind, resource in resources
+            for tag in tag_list(resource.tags)
         ]
         by_key = {"Filters": [spec for spec in params.get("Filters", ()) if spec["Name"] == "key"]}
         rows, token = page(select(rows, by_key, {"key": lambda row: row["Key"]}), params, self.page_size)

@@ -1,4 +1,4 @@
-"""RunInstances, with the checks that AWS makes and moto leaves out."""
+"""Emulates RunInstances, with the checks that AWS makes and moto leaves out."""
 
 import base64
 import re

@@ -1,4 +1,4 @@
-"""Regions, instance types, images, quotas and reservations."""
+"""Emulates regions, instance types, images, quotas and reservations."""
 
 from dataclasses import dataclass, field
 
@@ -46,7 +46,10 @@ def default_images():
 
 class Market:
     def zones_of(self, region):
-        """Any region works, and sells any type, so that a real catalog can be used."""
+        """Returns the region's zones.
+
+        Any region works, and sells any type, so that a real catalog can be used.
+        """
         return self.zones_by_region.get(region, (f"{region}a", f"{region}b"))
 
     def type_named(self, name):
@@ -141,7 +144,10 @@ class Market:
 
     @action("reservations")
     def describe_capacity_reservations(self, region, params):
-        """A reservation's `extra` can hold `block`, `open`, `tenancy` and `platform`."""
+        """Lists the reservations.
+
+        A reservation's `extra` can hold `block`, `open`, `tenancy` and `platform`.
+        """
         code = "InvalidCapacityReservationId.NotFound"
         found = named(self.reservations_in(region), params.get("CapacityReservationIds"), code)
         found, token = page(found, params, self.page_size)

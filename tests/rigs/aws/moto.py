@@ -9,8 +9,11 @@ from tests.rigs.cloud import Reply
 
 # It ends when its input closes, so it never outlives a test that was killed.
 _SERVE = """
-import gc, logging, sys
+import gc, logging, os, sys
 gc.set_threshold(200_000)  # collecting takes much of the time in which moto loads its tables
+import moto
+# Only moto's short list of images: its thousands of others take seconds to load and to list.
+os.environ["MOTO_AMIS_PATH"] = os.path.join(moto.__path__[0], "ec2/resources/amis.json")
 from moto.server import ThreadedMotoServer
 logging.disable()
 server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)

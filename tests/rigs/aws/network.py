@@ -1,4 +1,4 @@
-"""VPCs, subnets, security groups, Elastic IPs and placement groups."""
+"""Emulates VPCs, subnets, security groups, Elastic IPs and placement groups."""
 
 import zlib
 
@@ -14,7 +14,7 @@ def fixed_id(prefix, name):
 
 class Networks:
     def add_subnet(self, zone, vpc="vpc-0000000000000beef"):
-        """Plant a subnet of the user's own."""
+        """Adds a subnet of the user's own."""
         subnet = RigThing(self.new_id("subnet"), zone[:-1], zone, "subnet", extra={"vpc": vpc})
         self.own_subnets.append(subnet)
         return subnet.id

@@ -1,4 +1,4 @@
-"""EBS."""
+"""Emulates EBS."""
 
 import time
 

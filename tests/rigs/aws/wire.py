@@ -35,7 +35,7 @@ def _operation(name):
 
 
 def parse(name, form):
-    """The parameters as boto3's caller gave them."""
+    """Returns the parameters as boto3's caller gave them."""
     tree = {}
     for key, value in form.items():
         *path, leaf = key.lower().split(".")
@@ -105,23 +105,26 @@ def tags_for(params, resource_type):
     return checked_tags({tag["Key"]: tag.get("Value", "") for s in specifications for tag in s["Tags"]})
 
 
-def select(things, params, fields):
-    """Those that pass the call's filters. `fields` gives, by filter name, a thing's value or values."""
+def select(resources, params, fields):
+    """Returns the resources that pass the call's filters.
+
+    `fields` gives, by filter name, a resource's value or values.
+    """
     for spec in params.get("Filters", ()):
         name, wanted = spec["Name"], set(spec.get("Values", ()))
         if len(wanted) > 200:
             raise invalid("FilterLimitExceeded", "more than 200 filter values")
         patterns = [value for value in wanted if "*" in value]
         field = fields.get(name) or _tag_field(name)
-        things = [thing for thing in things if _matches(field(thing), wanted, patterns)]
-    return things
+        resources = [resource for resource in resources if _matches(field(resource), wanted, patterns)]
+    return resources
 
 
 def _tag_field(name):
     if name == "tag-key":
-        return lambda thing: list(thing.tags)
+        return lambda resource: list(resource.tags)
     if name.startswith("tag:"):
-        return lambda thing: thing.tags.get(name[4:])
+        return lambda resource: resource.tags.get(name[4:])
     raise invalid("InvalidParameterValue", f"The filter '{name}' is invalid")
 
 
@@ -130,17 +133,17 @@ def _matches(found, wanted, patterns):
     return any(v in wanted or any(fnmatch.fnmatchcase(v, p) for p in patterns) for v in values)
 
 
-def named(things, ids, code):
-    """Those with these ids, or all where none is given. One unknown id fails the call."""
+def named(resources, ids, code):
+    """Returns the resources with these ids, or all where none is given. One unknown id fails the call."""
     if not ids:
-        return things
-    by_id = {thing.id: thing for thing in things}
+        return resources
+    by_id = {resource.id: resource for resource in resources}
     if missing := [name for name in ids if name not in by_id]:
         raise Refusal("not-found", f"The IDs '{', '.join(missing)}' do not exist", code)
     return [by_id[name] for name in ids]
 
 
-def page(things, params, limit):
+def page(resources, params, limit):
     start = int(params.get("NextToken", 0))
     end = start + min(params.get("MaxResults", limit), limit)
-    return things[start:end], str(end) if end < len(things) else None
+    return resources[start:end], str(end) if end < len(resources) else None

@@ -1,8 +1,11 @@
-"""Managed disks. A VM's OS disk is a helper, but is listed and deleted as a disk."""
+"""Emulates managed disks.
+
+A VM's OS disk is kept as an auxiliary resource, but is listed and deleted as a disk.
+"""
 
 import time
 
-from tests.rigs.azure.wire import document, require, shouted
+from tests.rigs.azure.wire import document, require, with_upper_group
 from tests.rigs.cloud import Reply
 from tests.rigs.cloud_state import Refusal, RigDisk
 
@@ -10,9 +13,9 @@ _TYPES = {"Premium_LRS", "PremiumV2_LRS", "Premium_ZRS", "StandardSSD_LRS", "Sta
 
 
 class Disks:
-    def put_disk(self, ask):
-        region, zone, tags = self.place(ask)
-        kind, properties = ask.body["sku"]["name"], ask.body["properties"]
+    def put_disk(self, request):
+        region, zone, tags = self.place(request)
+        kind, properties = request.body["sku"]["name"], request.body["properties"]
         size, shares = properties["diskSizeGB"], properties.get("maxShares", 1)
         require(kind in _TYPES, f"The value {kind} of sku.name is invalid.")
         require(1 <= size <= (65536 if kind == "PremiumV2_LRS" else 32767), "diskSizeGB is out of range.")
@@ -22,14 +25,16 @@ class Disks:
             kind, 3 if size <= 512 else 5 if size <= 4096 else 10
         )
         require(shares <= most, f"maxShares can be {most} at most.")
-        if ask.id not in self.disk_by_id:
+        if request.id not in self.disk_by_id:
             extra = {"properties": properties, "ready_at": time.time() + self.operation_seconds}
-            self.disk_by_id[ask.id] = RigDisk(ask.id, region, zone, size, kind, tags, shares > 1, extra=extra)
-        return self.accepted(self._disk_document(self.disk_by_id[ask.id]))
+            self.disk_by_id[request.id] = RigDisk(
+                request.id, region, zone, size, kind, tags, shares > 1, extra=extra
+            )
+        return self.accepted(self._disk_document(self.disk_by_id[request.id]))
 
     def _disk_document(self, disk):
         if not isinstance(disk, RigDisk):
-            holder = {"managedBy": shouted(disk.extra["vm"])} if disk.extra["vm"] else {}
+            holder = {"managedBy": with_upper_group(disk.extra["vm"])} if disk.extra["vm"] else {}
             return document(
                 disk, {"osType": "Linux", "diskSizeGB": 64}, sku={"name": "Premium_LRS"}, **holder
             )
@@ -38,29 +43,29 @@ class Disks:
             properties.setdefault("maxShares", 3)
         if time.time() < disk.extra.get("ready_at", 0):
             properties["provisioningState"] = "Updating"
-        holders = [shouted(machine_id) for machine_id in disk.attachments]
+        holders = [with_upper_group(machine_id) for machine_id in disk.attachments]
         more = {"managedBy": holders[0]} if holders else {}
         more |= {"managedByExtended": holders} if holders and disk.multi_attach else {}
         return document(disk, properties, sku={"name": disk.type or "Premium_LRS"}, **more)
 
-    def get_disk(self, ask):
-        return Reply.json(self._disk_document(self.need(ask.id)))
+    def get_disk(self, request):
+        return Reply.json(self._disk_document(self.need(request.id)))
 
-    def list_disks(self, ask):
-        self.need_group(ask.id)
-        disks = ask.among([*self.disk_by_id.values(), *self.helpers_of("os-disk")])
-        return self.page(ask, [self._disk_document(disk) for disk in disks])
+    def list_disks(self, request):
+        self.need_group(request.id)
+        disks = request.among([*self.disk_by_id.values(), *self.helpers_of("os-disk")])
+        return self.page(request, [self._disk_document(disk) for disk in disks])
 
-    def patch_disk(self, ask):
-        disk = self.need(ask.id)
+    def patch_disk(self, request):
+        disk = self.need(request.id)
         if disk.multi_attach and disk.attachments:
             raise Refusal("not-allowed", "A shared disk can be resized only while detached.")
-        self.resize_disk(disk, ask.body["properties"]["diskSizeGB"])
+        self.resize_disk(disk, request.body["properties"]["diskSizeGB"])
         return self.accepted(self._disk_document(disk))
 
-    def delete_disk(self, ask):
-        self.need_group(ask.id)
-        if (disk := self.things().get(ask.id)) is None:
+    def delete_disk(self, request):
+        self.need_group(request.id)
+        if (disk := self.resources().get(request.id)) is None:
             return Reply(204)
         if holder := self._disk_document(disk).get("managedBy"):
             raise Refusal("not-allowed", f"Disk {disk.id} is attached to VM {holder}.")
@@ -79,19 +84,19 @@ class Disks:
                 "name": disk.id.rsplit("/", 1)[-1],
                 "createOption": "Attach",
                 "deleteOption": vm.extra["data_disks"][disk.id].get("deleteOption", "Detach"),
-                "managedDisk": {"id": shouted(disk.id)},
+                "managedDisk": {"id": with_upper_group(disk.id)},
                 "toBeDetached": attachment.state == "detaching",
             }
             for disk, attachment in self.attached_to(vm)
         ]
 
-    def attach_or_detach(self, ask):
-        vm = self.need(ask.id.removesuffix("/attachdetachdatadisks"))
+    def attach_or_detach(self, request):
+        vm = self.need(request.id.removesuffix("/attachdetachdatadisks"))
         if self.provisioning(vm) == "Deleting":
             raise Refusal("not-allowed", "The operation is not allowed since the VM is marked for deletion.")
-        for entry in ask.body.get("dataDisksToAttach", []):
+        for entry in request.body.get("dataDisksToAttach", []):
             self._attach(vm, self.need(entry["diskId"].lower()), entry)
-        for entry in ask.body.get("dataDisksToDetach", []):
+        for entry in request.body.get("dataDisksToDetach", []):
             disk = self.need(entry["diskId"].lower())
             require(vm.id in disk.attachments, f"{disk.id} is not among the VM's disks.")
             self.start_detach(disk, vm.id, force=entry.get("detachOption") == "ForceDetach")

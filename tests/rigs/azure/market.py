@@ -1,8 +1,8 @@
-"""Regions, sizes, quotas and capacity reservation groups."""
+"""Emulates regions, sizes, quotas and capacity reservation groups."""
 
 import re
 
-from tests.rigs.azure.wire import SCOPE, USERS_GROUP, shouted, timestamp
+from tests.rigs.azure.wire import SCOPE, USERS_GROUP, timestamp, with_upper_group
 from tests.rigs.cloud import Reply
 from tests.rigs.cloud_state import Refusal
 
@@ -10,10 +10,10 @@ AMPLE = 100_000
 
 
 class Market:
-    def list_locations(self, ask):
+    def list_locations(self, request):
         kinds = {**dict.fromkeys(self.regions, "Physical"), "europe": "Logical"}
         return self.page(
-            ask, [{"name": name, "metadata": {"regionType": kind}} for name, kind in kinds.items()]
+            request, [{"name": name, "metadata": {"regionType": kind}} for name, kind in kinds.items()]
         )
 
     def capabilities(self, size):
@@ -27,11 +27,11 @@ class Market:
             "LowPriorityCapable": "True",
         }
 
-    def list_skus(self, ask):
-        region = re.fullmatch(r"location eq '(\w+)'", ask.query["$filter"])[1]
+    def list_skus(self, request):
+        region = re.fullmatch(r"location eq '(\w+)'", request.query["$filter"])[1]
         disk = {"resourceType": "disks", "name": "Premium_LRS", "locations": [region]}
         sizes = [self._sku(region, size) for size in self.types] if region in self.regions else []
-        return self.page(ask, [disk, *sizes])
+        return self.page(request, [disk, *sizes])
 
     def _sku(self, region, size):
         zones = self.zones_by_region[region]
@@ -56,8 +56,8 @@ class Market:
             "restrictions": restrictions,
         }
 
-    def list_usages(self, ask):
-        region = ask.id.split("/")[-2]
+    def list_usages(self, request):
+        region = request.id.split("/")[-2]
         usages = {"cores": (AMPLE, 0), "lowPriorityCores": (AMPLE, 0)}
         for size, kind in self.types.items():
             for spot in (False, True):
@@ -69,7 +69,7 @@ class Market:
             {"name": {"value": n}, "limit": limit, "currentValue": used}
             for n, (limit, used) in usages.items()
         ]
-        return self.page(ask, rows)
+        return self.page(request, rows)
 
     def new_reservation_id(self, region, zone):
         return f"{USERS_GROUP}/providers/Microsoft.Compute/capacityReservationGroups/Held-{self.serial()}"
@@ -87,16 +87,18 @@ class Market:
         name = reservation.id.rsplit("/", 1)[-1]
         return {"id": reservation.id, "name": name, "location": reservation.region, "properties": {}}
 
-    def list_reservation_groups(self, ask):
-        return self.page(ask, [self._reservation_group(one) for one in self.reservation_by_id.values()])
+    def list_reservation_groups(self, request):
+        return self.page(request, [self._reservation_group(one) for one in self.reservation_by_id.values()])
 
-    def get_reservation_group(self, ask):
-        reservation = self.reservation_at(ask.id)
+    def get_reservation_group(self, request):
+        reservation = self.reservation_at(request.id)
         group = self._reservation_group(reservation)
-        if ask.query.get("$expand") == "instanceView":
+        if request.query.get("$expand") == "instanceView":
             others = f"{SCOPE}/resourceGroups/other/providers/Microsoft.Compute/virtualMachines/vm"
             vms = [f"{others}{number}" for number in range(reservation.used_by_others)]
-            vms += [shouted(vm.id) for vm in self.live_machines() if vm.reservation == reservation.id]
+            vms += [
+                with_upper_group(vm.id) for vm in self.live_machines() if vm.reservation == reservation.id
+            ]
             use = {
                 "currentCapacity": reservation.count,
                 "virtualMachinesAllocated": [{"id": vm} for vm in vms],
@@ -105,8 +107,8 @@ class Market:
             group["properties"]["instanceView"] = {"capacityReservations": views}
         return Reply.json(group)
 
-    def list_reservations(self, ask):
-        reservation = self.reservation_at(ask.id.removesuffix("/capacityreservations"))
+    def list_reservations(self, request):
+        reservation = self.reservation_at(request.id.removesuffix("/capacityreservations"))
         times = {"start": reservation.starts_at, "end": reservation.ends_at}
         member = {
             "name": "slots",
@@ -118,4 +120,4 @@ class Market:
             },
         }
         zone = self.reservation_zone(reservation)
-        return self.page(ask, [member | ({"zones": [zone]} if zone else {})])
+        return self.page(request, [member | ({"zones": [zone]} if zone else {})])

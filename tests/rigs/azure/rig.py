@@ -19,7 +19,7 @@ SECRET, TOKEN = "rig-client-secret", "rig-access-token"
 
 
 @dataclass
-class Ask:
+class ArmRequest:
     path: str
     query: dict
     headers: Message
@@ -29,10 +29,14 @@ class Ask:
     def id(self):
         return self.path.lower()
 
-    def among(self, things):
-        """Those that a listing at this path covers."""
+    def among(self, resources):
+        """Returns those of the resources that a listing at this path covers."""
         scope, _, kind = self.id.partition("/providers/")
-        return [thing for thing in things if thing.id.startswith(f"{scope}/") and f"/{kind}/" in thing.id]
+        return [
+            resource
+            for resource in resources
+            if resource.id.startswith(f"{scope}/") and f"/{kind}/" in resource.id
+        ]
 
 
 class AzureRig(VirtualMachines, Disks, Resources, Market, CloudRig):
@@ -86,7 +90,7 @@ class AzureRig(VirtualMachines, Disks, Resources, Market, CloudRig):
         return f"{USERS_GROUP}/providers/Microsoft.Network/virtualNetworks/{region}/subnets/{name}"
 
     def security_group(self, region):
-        """One of the user's own."""
+        """Returns the id of a security group of the user's own."""
         return f"{USERS_GROUP}/providers/Microsoft.Network/networkSecurityGroups/{region}"
 
     def account(self, **changes):
@@ -100,46 +104,46 @@ class AzureRig(VirtualMachines, Disks, Resources, Market, CloudRig):
     def new_disk_id(self, region, zone):
         return f"{USERS_GROUP}/providers/Microsoft.Compute/disks/data-{self.serial()}".lower()
 
-    def route(self, request):
-        if request.path.startswith("/adfs/"):
-            return Call("auth", "login", lambda: self._log_in(request))
-        ask = Ask(request.path, request.query, request.headers, request.json())
-        below = "/" + "/".join(request.path.split("/")[3:])
-        route = next((route for route in ROUTES if route.matches(request.method, below)), None)
-        params = {"route": route, "path": ask.path, "body": ask.body}
+    def route(self, http_request):
+        if http_request.path.startswith("/adfs/"):
+            return Call("auth", "login", lambda: self._log_in(http_request))
+        request = ArmRequest(http_request.path, http_request.query, http_request.headers, http_request.json())
+        below = "/" + "/".join(http_request.path.split("/")[3:])
+        route = next((route for route in ROUTES if route.matches(http_request.method, below)), None)
+        params = {"route": route, "path": request.path, "body": request.body}
         if route is None:
             return Call("read", "unknown", lambda: require(False, f"{below} is not emulated."), params=params)
-        run = lambda: self._answer(route, ask)  # noqa: E731
-        return Call(self._op(route, ask), route.handler, run, ask.body.get("location", ""), params)
+        run = lambda: self._answer(route, request)  # noqa: E731
+        return Call(self._op(route, request), route.handler, run, request.body.get("location", ""), params)
 
-    def _op(self, route, ask):
+    def _op(self, route, request):
         if route.op == "machines" and (
-            "/resourcegroups/" in ask.id or {"statusOnly", "$skip"} & set(ask.query)
+            "/resourcegroups/" in request.id or {"statusOnly", "$skip"} & set(request.query)
         ):
             return "read"  # so that one look at the machines counts as one poll
-        if route.op == "retag" and "/disks/" in ask.id:
+        if route.op == "retag" and "/disks/" in request.id:
             return "retag_disk"
-        return "detach" if "dataDisksToDetach" in ask.body else route.op
+        return "detach" if "dataDisksToDetach" in request.body else route.op
 
-    def _answer(self, route, ask):
-        if ask.headers.get("Authorization") != f"Bearer {TOKEN}":
+    def _answer(self, route, request):
+        if request.headers.get("Authorization") != f"Bearer {TOKEN}":
             raise Refusal("unauthenticated", "it was not issued here")
-        if not ask.id.startswith(f"{SCOPE}/"):
+        if not request.id.startswith(f"{SCOPE}/"):
             raise Refusal("not-found", "The subscription could not be found.", "SubscriptionNotFound")
-        require("api-version" in ask.query, "api-version is required.", "MissingApiVersionParameter")
+        require("api-version" in request.query, "api-version is required.", "MissingApiVersionParameter")
         self.allow(route.permission)
-        return getattr(self, route.handler)(ask)
+        return getattr(self, route.handler)(request)
 
     def allow(self, action):
         if self.role is not None and action.lower() not in self.role:
             raise Refusal("denied", f"'{action}'")
 
-    def _log_in(self, request):
+    def _log_in(self, http_request):
         base = f"{self.url}/adfs"
-        if request.method == "GET":
+        if http_request.method == "GET":
             endpoints = {f"{name}_endpoint": f"{base}/oauth2/{name}" for name in ("authorization", "token")}
             return Reply.json({"issuer": base, **endpoints})
-        if dict(parse_qsl(request.body.decode())).get("client_secret") != SECRET:
+        if dict(parse_qsl(http_request.body.decode())).get("client_secret") != SECRET:
             raise Refusal("unauthenticated", "AADSTS7000215: Invalid client secret provided.")
         return Reply.json({"token_type": "Bearer", "expires_in": 3599, "access_token": TOKEN})
 
@@ -148,10 +152,10 @@ class AzureRig(VirtualMachines, Disks, Resources, Market, CloudRig):
             return Reply.json({"error": "invalid_client", "error_description": refusal.message}, 401)
         return error_reply(refusal)
 
-    def page(self, ask, items):
-        start = int(ask.query.get("$skip", 0))
+    def page(self, request, items):
+        start = int(request.query.get("$skip", 0))
         end = start + self.page_size
         body = {"value": items[start:end]}
         if end < len(items):
-            body["nextLink"] = f"{self.url}{ask.path}?{urlencode({**ask.query, '$skip': end})}"
+            body["nextLink"] = f"{self.url}{request.path}?{urlencode({**request.query, '$skip': end})}"
         return Reply.json(body)

@@ -21,7 +21,10 @@ class Route:
 
 
 def _kind(kind, **handlers):
-    """Each keyword is a method, or LIST, with its handler and its op."""
+    """Returns the routes of a kind of resource.
+
+    Each keyword is a method, or LIST, with its handler and its op.
+    """
     for method, (handler, op) in handlers.items():
         listing = method == "LIST"
         pattern = f"{_ANYWHERE}/providers/{kind}" if listing else f"{_GROUP}/providers/{kind}/[^/]+"

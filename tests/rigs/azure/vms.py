@@ -1,9 +1,12 @@
-"""Virtual machines. One whose allocation failed is a helper of the kind "failed-vm" until it is deleted."""
+"""Emulates virtual machines.
+
+One whose allocation failed is kept as an auxiliary resource of the kind "failed-vm" until it is deleted.
+"""
 
 import re
 import time
 
-from tests.rigs.azure.wire import document, group_of, link, require, shouted, timestamp
+from tests.rigs.azure.wire import document, group_of, link, require, timestamp, with_upper_group
 from tests.rigs.cloud import Reply
 from tests.rigs.cloud_state import Refusal, RigMachine
 
@@ -36,13 +39,15 @@ class VirtualMachines:
         finally:
             self.on_terminate = hook
 
-    def put_vm(self, ask):
-        region, zone, tags = self.place(ask)
-        if ask.id in self.things():
-            require(ask.headers.get("If-None-Match") == "*", "Immutable fields.", "PropertyChangeNotAllowed")
-            raise Refusal("exists", f"{ask.id} exists already.")
-        properties = ask.body["properties"]
-        self._check_profile(ask.path.rsplit("/", 1)[-1], properties)
+    def put_vm(self, request):
+        region, zone, tags = self.place(request)
+        if request.id in self.resources():
+            require(
+                request.headers.get("If-None-Match") == "*", "Immutable fields.", "PropertyChangeNotAllowed"
+            )
+            raise Refusal("exists", f"{request.id} exists already.")
+        properties = request.body["properties"]
+        self._check_profile(request.path.rsplit("/", 1)[-1], properties)
         self._check_network(region, properties["networkProfile"])
         self._check_placement(zone, properties)
         size, spot = properties["hardwareProfile"]["vmSize"], properties.get("priority") == "Spot"
@@ -59,10 +64,10 @@ class VirtualMachines:
                 raise
             error = {"code": "ZonalAllocationFailed" if zone else "AllocationFailed", "message": NO_ROOM}
         if error:
-            vm = self.add_helper("failed-vm", ask.id, region, zone, tags, **extra, error=error)
+            vm = self.add_helper("failed-vm", request.id, region, zone, tags, **extra, error=error)
         else:
             key = properties["osProfile"]["linuxConfiguration"]["ssh"]["publicKeys"][0]["keyData"]
-            vm = RigMachine(ask.id, region, zone, size, tags, key, spot, extra=extra)
+            vm = RigMachine(request.id, region, zone, size, tags, key, spot, extra=extra)
             vm.disk_gb = properties["storageProfile"]["osDisk"].setdefault("diskSizeGB", 64)
             vm.reservation = reservation.id if reservation else None
             vm.group = link(properties, "proximityPlacementGroup") or None
@@ -183,15 +188,15 @@ class VirtualMachines:
         else:
             self._finish_termination(vm)
 
-    def delete_vm(self, ask):
-        self.need_group(ask.id)
-        if (vm := self.things().get(ask.id)) is None:
+    def delete_vm(self, request):
+        self.need_group(request.id)
+        if (vm := self.resources().get(request.id)) is None:
             return Reply(204)
         if "error" not in vm.extra:
             self.end_machine(vm)
-        if "error" in vm.extra or ask.query.get("forceDeletion") == "true":
+        if "error" in vm.extra or request.query.get("forceDeletion") == "true":
             vm.extra.setdefault("gone_at", time.time() + self.operation_seconds)
-        return self.accepted(done=lambda: ask.id not in self.things())
+        return self.accepted(done=lambda: request.id not in self.resources())
 
     def settle(self):
         super().settle()
@@ -233,30 +238,35 @@ class VirtualMachines:
         ]
         return {"statuses": statuses, "disks": disks}
 
-    def get_vm(self, ask):
-        vm = self.need(ask.id)
+    def get_vm(self, request):
+        vm = self.need(request.id)
         body = self.vm_document(vm)
-        if ask.query.get("$expand") == "instanceView":
+        if request.query.get("$expand") == "instanceView":
             body["properties"]["instanceView"] = self.instance_view(vm)
         return Reply.json(body)
 
-    def patch_vm(self, ask):
-        vm = self.need(ask.id)
-        for entry in ask.body["properties"]["storageProfile"]["dataDisks"]:
+    def patch_vm(self, request):
+        vm = self.need(request.id)
+        for entry in request.body["properties"]["storageProfile"]["dataDisks"]:
             vm.extra["data_disks"][link(entry, "managedDisk")]["deleteOption"] = entry["deleteOption"]
         return self.accepted(self.vm_document(vm), 200)
 
-    def list_vms(self, ask):
-        self.need_group(ask.id)
-        require("$expand" not in ask.query, "Expand Instance View needs a scale set filter.", "BadRequest")
-        vms = [vm for vm in ask.among(self.vms()) if "error" in vm.extra or self.visible(vm)]
-        if ask.query.get("statusOnly") != "true":
-            return self.page(ask, [self.vm_document(vm) for vm in vms])
-        views = [{"id": shouted(vm.id), "properties": {"instanceView": self.instance_view(vm)}} for vm in vms]
-        return self.page(ask, views)
+    def list_vms(self, request):
+        self.need_group(request.id)
+        require(
+            "$expand" not in request.query, "Expand Instance View needs a scale set filter.", "BadRequest"
+        )
+        vms = [vm for vm in request.among(self.vms()) if "error" in vm.extra or self.visible(vm)]
+        if request.query.get("statusOnly") != "true":
+            return self.page(request, [self.vm_document(vm) for vm in vms])
+        views = [
+            {"id": with_upper_group(vm.id), "properties": {"instanceView": self.instance_view(vm)}}
+            for vm in vms
+        ]
+        return self.page(request, views)
 
-    def get_health(self, ask):
+    def get_health(self, request):
         self.allow("Microsoft.ResourceHealth/availabilityStatuses/read")
-        vm = self.need(ask.id.split("/providers/microsoft.resourcehealth")[0])
+        vm = self.need(request.id.split("/providers/microsoft.resourcehealth")[0])
         state = "Unavailable" if getattr(vm, "impaired", False) else "Available"
-        return Reply.json({"id": ask.path, "name": "current", "properties": {"availabilityState": state}})
+        return Reply.json({"id": request.path, "name": "current", "properties": {"availabilityState": state}})

@@ -60,8 +60,8 @@ def group_of(resource_id):
     return "/".join(resource_id.split("/")[:5])
 
 
-def shouted(resource_id):
-    """As Compute gives many ids back: with the resource group in capitals."""
+def with_upper_group(resource_id):
+    """Returns the id with its resource group in capitals, as Compute gives many ids back."""
     parts = resource_id.split("/")
     return "/".join([*parts[:3], "resourceGroups", parts[4].upper(), *parts[5:]])
 
@@ -70,15 +70,17 @@ def timestamp(seconds):
     return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%f0+00:00")
 
 
-def document(thing, properties, **more):
-    """The parts that all resources have."""
+def document(resource, properties, **more):
+    """Returns the fields that all resources have."""
     body = {
-        "id": shouted(thing.id),
-        "name": thing.extra.get("name") or thing.id.rsplit("/", 1)[-1],
-        "location": thing.region,
+        "id": with_upper_group(resource.id),
+        "name": resource.extra.get("name") or resource.id.rsplit("/", 1)[-1],
+        "location": resource.region,
         "properties": {"provisioningState": "Succeeded", **properties},
         **more,
     }
     return (
-        body | ({"tags": thing.tags} if thing.tags else {}) | ({"zones": [thing.zone]} if thing.zone else {})
+        body
+        | ({"tags": resource.tags} if resource.tags else {})
+        | ({"zones": [resource.zone]} if resource.zone else {})
     )

@@ -1,4 +1,4 @@
-"""Zonal disks."""
+"""Emulates zonal disks."""
 
 from tests.rigs.cloud_state import Refusal, RigDisk
 from tests.rigs.gcp import wire
@@ -24,7 +24,10 @@ class Disks:
         return [disk for disk in self.disk_by_id.values() if machine.id in disk.attachments]
 
     def plug(self, link, machine, name, read_only):
-        """Persistent Disks are shared among readers alone, and Hyperdisks as their access mode says."""
+        """Attaches the disk.
+
+        Persistent Disks are shared among readers alone, and Hyperdisks as their access mode says.
+        """
         self.need("compute.disks.useReadOnly" if read_only else "compute.disks.use")
         disk = self.disk_at(link.split("/")[-3], wire.last(link))
         kind = disk.type or "pd-balanced"
@@ -59,59 +62,61 @@ class Disks:
             "users": [self._user(self.machine_by_id[name]) for name in disk.attachments],
         }
 
-    def _changed(self, ask, kind, name):
-        return self.begin(f"zones/{ask.zone}", kind, f"disks/{name}")
+    def _changed(self, request, kind, name):
+        return self.begin(f"zones/{request.zone}", kind, f"disks/{name}")
 
     @route("disks.insert", "create_disk", "POST /zones/{zone}/disks", "compute.disks.create")
-    def insert_disk(self, ask):
-        body, name, kind = ask.body, ask.body["name"], wire.last(ask.body["type"])
+    def insert_disk(self, request):
+        body, name, kind = request.body, request.body["name"], wire.last(request.body["type"])
         wire.check_name(name)
         require(
-            f"zones/{ask.zone}/diskTypes/" in body["type"] and kind in _TYPES, "type", "Unknown disk type."
+            f"zones/{request.zone}/diskTypes/" in body["type"] and kind in _TYPES,
+            "type",
+            "Unknown disk type.",
         )
         require("provisionedIops" not in body or kind in _PROVISIONED, "provisionedIops", f"Not for {kind}.")
         require(
             "accessMode" not in body or kind.startswith("hyperdisk-"), "accessMode", "Only for Hyperdisk."
         )
         if name in self.disk_by_id:
-            raise wire.taken(f"zones/{ask.zone}/disks/{name}")
+            raise wire.taken(f"zones/{request.zone}/disks/{name}")
         labels = wire.check_labels(body.get("labels", {}))
         self.disk_by_id[name] = RigDisk(
-            name, ask.region, ask.zone, int(body["sizeGb"]), kind, labels, extra=body
+            name, request.region, request.zone, int(body["sizeGb"]), kind, labels, extra=body
         )
-        return self._changed(ask, "insert", name)
+        return self._changed(request, "insert", name)
 
     @route("disks.aggregated_list", "disks", "GET /aggregated/disks", "compute.disks.list")
-    def list_disks(self, ask):
+    def list_disks(self, request):
         boot_disks = []
         for vm in self.live_vms():
             labels = vm.extra["properties"]["disks"][0]["initializeParams"].get("labels", {})
             boot_disks.append(RigDisk(vm.id, vm.region, vm.zone, vm.disk_gb, tags=labels))
-        return self.aggregated(ask, "disks", map(self._disk, [*self.disk_by_id.values(), *boot_disks]))
+        return self.aggregated(request, "disks", map(self._disk, [*self.disk_by_id.values(), *boot_disks]))
 
     @route("disks.get", "disks", f"GET {_DISK}", "compute.disks.get")
-    def get_disk(self, ask):
-        return self._disk(self.disk_at(ask.zone, ask.name))
+    def get_disk(self, request):
+        return self._disk(self.disk_at(request.zone, request.name))
 
     @route("disks.resize", "grow_disk", f"POST {_DISK}/resize", "compute.disks.resize")
-    def grow_disk(self, ask):
-        disk, size_gb = self.disk_at(ask.zone, ask.name), int(ask.body["sizeGb"])
+    def grow_disk(self, request):
+        disk, size_gb = self.disk_at(request.zone, request.name), int(request.body["sizeGb"])
         require(size_gb > disk.size_gb, "sizeGb", "New disk size must be larger than the existing size.")
         self.resize_disk(disk, size_gb)
-        return self._changed(ask, "resize", disk.id)
+        return self._changed(request, "resize", disk.id)
 
     @route("disks.set_labels", "retag_disk", f"POST {_DISK}/setLabels", "compute.disks.setLabels")
-    def label_disk(self, ask):
-        wire.set_labels(self.disk_at(ask.zone, ask.name), ask.body)
-        return self._changed(ask, "setLabels", ask.name)
+    def label_disk(self, request):
+        wire.set_labels(self.disk_at(request.zone, request.name), request.body)
+        return self._changed(request, "setLabels", request.name)
 
     @route("disks.delete", "delete_disk", f"DELETE {_DISK}", "compute.disks.delete")
-    def delete_disk(self, ask):
-        disk = self.disk_at(ask.zone, ask.name)
+    def delete_disk(self, request):
+        disk = self.disk_at(request.zone, request.name)
         if disk.attachments:
             raise Refusal(
                 "in-use",
                 f"The disk resource '{disk.id}' is already being used by '{next(iter(disk.attachments))}'",
             )
         self.remove_disk(disk)
-        return self._changed(ask, "delete", disk.id)
+        return self._changed(request, "delete", disk.id)

@@ -1,4 +1,4 @@
-"""VMs."""
+"""Emulates VMs."""
 
 from tests.rigs.cloud_state import Refusal, RigMachine
 from tests.rigs.gcp import launch_rules, wire
@@ -37,43 +37,43 @@ class Instances:
         "POST /zones/{zone}/instances/bulkInsert",
         "compute.instances.create",
     )
-    def bulk_insert(self, ask):
-        if earlier := self.replay(ask.query.get("requestId")):
+    def bulk_insert(self, request):
+        if earlier := self.replay(request.query.get("requestId")):
             return earlier
         self.need("compute.instances.setLabels", "compute.instances.setMetadata", "compute.instances.setTags")
-        properties, names = ask.body["instanceProperties"], sorted(ask.body["perInstanceProperties"])
-        most = int(ask.body["count"])
-        least = int(ask.body.get("minCount", most))
+        properties, names = request.body["instanceProperties"], sorted(request.body["perInstanceProperties"])
+        most = int(request.body["count"])
+        least = int(request.body.get("minCount", most))
         require(1 <= least <= most == len(names), "count", "It must match the names given.")
         for name in names:
             wire.check_name(name)
             if self.name_taken(name):
-                raise wire.taken(f"zones/{ask.zone}/instances/{name}")
-        reservation = launch_rules.check(self, ask.zone, properties)
+                raise wire.taken(f"zones/{request.zone}/instances/{name}")
+        reservation = launch_rules.check(self, request.zone, properties)
         spot = properties["scheduling"].get("provisioningModel") == "SPOT"
         try:
             count = self.grant(
-                ask.region, ask.zone, properties["machineType"], least, most, spot, reservation
+                request.region, request.zone, properties["machineType"], least, most, spot, reservation
             )
         except Refusal as refusal:
-            return self.failed_launch(ask, refusal)
+            return self.failed_launch(request, refusal)
         for name in names[:count]:
-            self._start_vm(ask, name, spot, reservation)
+            self._start_vm(request, name, spot, reservation)
         return self.begin(
-            f"zones/{ask.zone}", "bulkInsert", "instances", request_id=ask.query.get("requestId")
+            f"zones/{request.zone}", "bulkInsert", "instances", request_id=request.query.get("requestId")
         )
 
-    def failed_launch(self, ask, refusal):
-        ask.call.refused = refusal.kind
-        request_id = ask.query.get("requestId")
+    def failed_launch(self, request, refusal):
+        request.call.refused = refusal.kind
+        request_id = request.query.get("requestId")
         return self.begin(
-            f"zones/{ask.zone}", "bulkInsert", "instances", failure=refusal, request_id=request_id
+            f"zones/{request.zone}", "bulkInsert", "instances", failure=refusal, request_id=request_id
         )
 
-    def _start_vm(self, ask, name, spot, reservation):
-        properties = ask.body["instanceProperties"]
+    def _start_vm(self, request, name, spot, reservation):
+        properties = request.body["instanceProperties"]
         metadata = {item["key"]: item["value"] for item in properties["metadata"]["items"]}
-        machine = RigMachine(name, ask.region, ask.zone, properties["machineType"], spot=spot)
+        machine = RigMachine(name, request.region, request.zone, properties["machineType"], spot=spot)
         machine.tags = dict(properties.get("labels", {}))
         machine.public_key = metadata["ssh-keys"].partition(":")[2]
         machine.disk_gb = int(properties["disks"][0]["initializeParams"]["diskSizeGb"])
@@ -118,47 +118,49 @@ class Instances:
         return [machine for machine in self.live_machines() if "tpu" not in machine.extra]
 
     @route("instances.aggregated_list", "machines", "GET /aggregated/instances", "compute.instances.list")
-    def list_instances(self, ask):
-        self.polls -= "pageToken" in ask.query  # one listing, however many pages
-        return self.aggregated(ask, "instances", map(self._vm, filter(self.visible, self.live_vms())))
+    def list_instances(self, request):
+        self.polls -= "pageToken" in request.query  # one listing, however many pages
+        return self.aggregated(request, "instances", map(self._vm, filter(self.visible, self.live_vms())))
 
     @route("instances.get", "impaired", f"GET {_VM}", "compute.instances.get")
-    def get_instance(self, ask):
-        return self._vm(self.machine_at(ask.zone, ask.name))
+    def get_instance(self, request):
+        return self._vm(self.machine_at(request.zone, request.name))
 
     @route("instances.delete", "terminate", f"DELETE {_VM}", "compute.instances.delete")
-    def delete_instance(self, ask):
-        machine = self.machine_at(ask.zone, ask.name)
+    def delete_instance(self, request):
+        machine = self.machine_at(request.zone, request.name)
         if machine.state == "terminating":
             raise Refusal("not-ready", f"The resource 'instances/{machine.id}' is not ready")
         self.end_machine(machine)
         return self.record(machine, "delete", until=lambda: machine.state == "terminated")
 
     @route("instances.set_labels", "retag", f"POST {_VM}/setLabels", "compute.instances.setLabels")
-    def label_instance(self, ask):
-        machine = self.machine_at(ask.zone, ask.name)
-        wire.set_labels(machine, ask.body)
+    def label_instance(self, request):
+        machine = self.machine_at(request.zone, request.name)
+        wire.set_labels(machine, request.body)
         return self.record(machine, "setLabels")
 
     @route("instances.attach_disk", "attach", f"POST {_VM}/attachDisk", "compute.instances.attachDisk")
-    def attach_disk(self, ask):
-        machine, name = self.machine_at(ask.zone, ask.name), ask.body["deviceName"]
+    def attach_disk(self, request):
+        machine, name = self.machine_at(request.zone, request.name), request.body["deviceName"]
         wire.check_name(name, "deviceName")
-        require(not ask.body.get("autoDelete"), "autoDelete", "The rig keeps no disk that dies with its VM.")
+        require(
+            not request.body.get("autoDelete"), "autoDelete", "The rig keeps no disk that dies with its VM."
+        )
         require(
             all(disk["deviceName"] != name for disk in self._vm(machine)["disks"]), "deviceName", "In use."
         )
-        self.plug(ask.body["source"], machine, name, ask.body.get("mode") == "READ_ONLY")
+        self.plug(request.body["source"], machine, name, request.body.get("mode") == "READ_ONLY")
         return self.record(machine, "attachDisk")
 
     @route("instances.detach_disk", "detach", f"POST {_VM}/detachDisk", "compute.instances.detachDisk")
-    def detach_disk(self, ask):
-        machine = self.machine_at(ask.zone, ask.name)
+    def detach_disk(self, request):
+        machine = self.machine_at(request.zone, request.name)
         held = [
             disk
             for disk in self.disks_of(machine)
-            if disk.attachments[machine.id].name == ask.query["deviceName"]
+            if disk.attachments[machine.id].name == request.query["deviceName"]
         ]
         require(held, "deviceName", "No attached disk found with that device name.")
-        self.start_detach(held[0], machine.id, force=not self.stuck_detach)  # GCP doesn't ask the guest
+        self.start_detach(held[0], machine.id, force=not self.stuck_detach)  # GCP doesn't request the guest
         return self.record(machine, "detachDisk")

@@ -1,4 +1,4 @@
-"""Regions, quotas, machine types, images and reservations."""
+"""Emulates regions, quotas, machine types, images and reservations."""
 
 from tests.rigs.cloud_state import MachineType
 from tests.rigs.gcp import wire
@@ -26,7 +26,7 @@ _OTHERS_USE = 8  # of each quota, so that one with no room left is still not one
 
 
 def reservation_home(reservation):
-    """Its project and its name."""
+    """Returns the reservation's project and name."""
     parts = reservation.id.split("/")
     return (parts[1] if len(parts) > 1 else PROJECT), parts[-1]
 
@@ -71,15 +71,15 @@ class Market:
         return {"name": region, "status": "UP", "zones": zones, "quotas": quotas}
 
     @route("regions.list", "regions", "GET /regions", "compute.regions.list")
-    def list_regions(self, ask):
-        return self.listing(ask, map(self._region, self.regions))
+    def list_regions(self, request):
+        return self.listing(request, map(self._region, self.regions))
 
     @route("regions.get", "availability", "GET /regions/{region}", "compute.regions.get")
-    def get_region(self, ask):
-        return self._region(ask.region)
+    def get_region(self, request):
+        return self._region(request.region)
 
     @route("projects.get", "quotas", "GET ", "compute.projects.get")
-    def get_project(self, ask):
+    def get_project(self, request):
         quota = self.raw_quotas.get("GPUS_ALL_REGIONS", (-1, 0))
         return {"name": PROJECT, "quotas": _quota_list({"GPUS_ALL_REGIONS": quota})}
 
@@ -92,9 +92,9 @@ class Market:
         "GET /aggregated/machineTypes",
         "compute.machineTypes.list",
     )
-    def list_machine_types(self, ask):
+    def list_machine_types(self, request):
         types = [{"name": name, "zone": zone} for zone, name in self._sold(self.vm_types)]
-        return self.aggregated(ask, "machineTypes", types)
+        return self.aggregated(request, "machineTypes", types)
 
     @route(
         "accelerator_types.aggregated_list",
@@ -102,24 +102,24 @@ class Market:
         "GET /aggregated/acceleratorTypes",
         "compute.acceleratorTypes.list",
     )
-    def list_accelerator_types(self, ask):
+    def list_accelerator_types(self, request):
         types = [{"name": name, "zone": wire.url(f"zones/{zone}")} for zone, name in self._sold(ACCELERATORS)]
-        return self.aggregated(ask, "acceleratorTypes", types)
+        return self.aggregated(request, "acceleratorTypes", types)
 
     @route(
         "images.get_from_family", "images", "GET /global/images/family/{name}", "compute.images.getFromFamily"
     )
-    def get_image_of_family(self, ask):
+    def get_image_of_family(self, request):
         for link, image in reversed(self.images.items()):
-            if image["family"] == ask.name and link.startswith(wire.url("", ask.project)):
+            if image["family"] == request.name and link.startswith(wire.url("", request.project)):
                 return image
-        raise wire.missing(f"global/images/family/{ask.name}", ask.project)
+        raise wire.missing(f"global/images/family/{request.name}", request.project)
 
     @route("images.get", "images", "GET /global/images/{name}", "compute.images.get")
-    def get_image(self, ask):
-        if image := self.images.get(wire.url(f"global/images/{ask.name}", ask.project)):
+    def get_image(self, request):
+        if image := self.images.get(wire.url(f"global/images/{request.name}", request.project)):
             return image
-        raise wire.missing(f"global/images/{ask.name}", ask.project)
+        raise wire.missing(f"global/images/{request.name}", request.project)
 
     def _owned(self, project, started=True):
         owned = [each for each in self.reservation_by_id.values() if reservation_home(each)[0] == project]
@@ -132,7 +132,10 @@ class Market:
         raise wire.missing(f"zones/{zone}/reservations/{name}", project)
 
     def _reservation(self, reservation):
-        """`extra` may have `properties` (of its machines), `assured`, `dense` and `calendar`."""
+        """Returns the reservation as the API shows it.
+
+        `extra` may have `properties` (of its machines), `assured`, `dense` and `calendar`.
+        """
         (project, name), extra = reservation_home(reservation), reservation.extra
         shown = {
             "name": name,
@@ -163,8 +166,8 @@ class Market:
         "GET /aggregated/reservations",
         "compute.reservations.list",
     )
-    def list_reservations(self, ask):
-        return self.aggregated(ask, "reservations", map(self._reservation, self._owned(ask.project)))
+    def list_reservations(self, request):
+        return self.aggregated(request, "reservations", map(self._reservation, self._owned(request.project)))
 
     @route(
         "future_reservations.aggregated_list",
@@ -172,11 +175,11 @@ class Market:
         "GET /aggregated/futureReservations",
         "compute.futureReservations.list",
     )
-    def list_orders(self, ask):
+    def list_orders(self, request):
         orders = [
             {
                 "reservationName": wire.last(each.id),
-                "zone": wire.url(f"zones/{each.zone}", ask.project),
+                "zone": wire.url(f"zones/{each.zone}", request.project),
                 "status": {"procurementStatus": "APPROVED"},
                 "timeWindow": {"startTime": wire.stamp(each.starts_at), "endTime": wire.stamp(each.ends_at)},
                 "specificSkuProperties": {
@@ -184,9 +187,9 @@ class Market:
                     "instanceProperties": {"machineType": each.instance_type},
                 },
             }
-            for each in self._owned(ask.project, started=False)
+            for each in self._owned(request.project, started=False)
         ]
-        return self.aggregated(ask, "futureReservations", orders)
+        return self.aggregated(request, "futureReservations", orders)
 
     @route(
         "reservations.get",
@@ -194,8 +197,8 @@ class Market:
         "GET /zones/{zone}/reservations/{name}",
         "compute.reservations.get",
     )
-    def get_reservation(self, ask):
-        return self._reservation(self.reservation_at(ask.project, ask.zone, ask.name))
+    def get_reservation(self, request):
+        return self._reservation(self.reservation_at(request.project, request.zone, request.name))
 
 
 def _quota_list(quotas):

@@ -1,4 +1,4 @@
-"""VPCs, subnets, firewall rules and placement policies."""
+"""Emulates VPCs, subnets, firewall rules and placement policies."""
 
 from tests.rigs.cloud_state import Refusal, RigThing
 from tests.rigs.gcp import wire
@@ -17,7 +17,7 @@ class Networks:
         return subnet
 
     def check_link(self, link, region):
-        """The VPC of an interface."""
+        """Checks an interface's network and subnet, and returns its VPC."""
         network, subnet = wire.path_of(link["network"]), wire.path_of(link.get("subnetwork", ""))
         if network not in self.vpcs:
             raise Refusal("not-found", f"The resource '{network}' was not found")
@@ -27,30 +27,34 @@ class Networks:
         return network
 
     @route("subnetworks.get", "read", "GET /regions/{region}/subnetworks/{name}", "compute.subnetworks.get")
-    def get_subnet(self, ask):
-        path = f"regions/{ask.region}/subnetworks/{ask.name}"
-        if network := self.subnets.get(f"projects/{ask.project}/{path}"):
-            return {"name": ask.name, "network": wire.ROOT + network, "selfLink": wire.url(path, ask.project)}
-        raise wire.missing(path, ask.project)
+    def get_subnet(self, request):
+        path = f"regions/{request.region}/subnetworks/{request.name}"
+        if network := self.subnets.get(f"projects/{request.project}/{path}"):
+            return {
+                "name": request.name,
+                "network": wire.ROOT + network,
+                "selfLink": wire.url(path, request.project),
+            }
+        raise wire.missing(path, request.project)
 
     @route("networks.get", "read", "GET /global/networks/{name}", "compute.networks.get")
-    def get_network(self, ask):
-        zone = self.vpcs[f"projects/{ask.project}/global/networks/{ask.name}"]
+    def get_network(self, request):
+        zone = self.vpcs[f"projects/{request.project}/global/networks/{request.name}"]
         profile = {"networkProfile": wire.url(f"global/networkProfiles/{zone}-vpc-roce")} if zone else {}
-        return {"name": ask.name, **profile}
+        return {"name": request.name, **profile}
 
-    def _add(self, things, ask, scope, collection, kind):
-        name = ask.body["name"]
+    def _add(self, resources, request, scope, collection, kind):
+        name = request.body["name"]
         wire.check_name(name)
-        if name in things:
+        if name in resources:
             raise wire.taken(f"{scope}/{collection}/{name}")
-        things[name] = RigThing(name, ask.region, kind=kind, extra=ask.body)
+        resources[name] = RigThing(name, request.region, kind=kind, extra=request.body)
         return self.begin(scope, "insert", f"{collection}/{name}")
 
     @route("firewalls.insert", "create_helper", "POST /global/firewalls", "compute.firewalls.create")
-    def insert_firewall(self, ask):
+    def insert_firewall(self, request):
         self.need("compute.networks.updatePolicy")
-        rule, network = ask.body, wire.path_of(ask.body["network"])
+        rule, network = request.body, wire.path_of(request.body["network"])
         if network not in self.vpcs:
             raise Refusal("not-found", f"The resource '{network}' was not found")
         require(network.startswith(f"projects/{PROJECT}/"), "network", "It must be in the rule's project.")
@@ -62,18 +66,18 @@ class Networks:
             "allowed",
             "No protocol.",
         )
-        return self._add(self.helper_by_id, ask, "global", "firewalls", "firewall")
+        return self._add(self.helper_by_id, request, "global", "firewalls", "firewall")
 
     @route("firewalls.list", "helpers", "GET /global/firewalls", "compute.firewalls.list")
-    def list_firewalls(self, ask):
+    def list_firewalls(self, request):
         theirs = {"name": "default-allow-ssh", "description": "Allow SSH from anywhere"}
-        return self.listing(ask, [theirs, *(rule.extra for rule in self.helper_by_id.values())])
+        return self.listing(request, [theirs, *(rule.extra for rule in self.helper_by_id.values())])
 
     @route("firewalls.delete", "delete_helper", "DELETE /global/firewalls/{name}", "compute.firewalls.delete")
-    def delete_firewall(self, ask):
-        if not self.helper_by_id.pop(ask.name, None):
-            raise wire.missing(f"global/firewalls/{ask.name}")
-        return self.begin("global", "delete", f"firewalls/{ask.name}")
+    def delete_firewall(self, request):
+        if not self.helper_by_id.pop(request.name, None):
+            raise wire.missing(f"global/firewalls/{request.name}")
+        return self.begin("global", "delete", f"firewalls/{request.name}")
 
     @route(
         "resource_policies.insert",
@@ -81,9 +85,9 @@ class Networks:
         "POST /regions/{region}/resourcePolicies",
         "compute.resourcePolicies.create",
     )
-    def insert_policy(self, ask):
-        require("groupPlacementPolicy" in ask.body, "groupPlacementPolicy", "A policy needs a kind.")
-        return self._add(self.group_by_id, ask, f"regions/{ask.region}", "resourcePolicies", "group")
+    def insert_policy(self, request):
+        require("groupPlacementPolicy" in request.body, "groupPlacementPolicy", "A policy needs a kind.")
+        return self._add(self.group_by_id, request, f"regions/{request.region}", "resourcePolicies", "group")
 
     @route(
         "resource_policies.list",
@@ -91,9 +95,9 @@ class Networks:
         "GET /regions/{region}/resourcePolicies",
         "compute.resourcePolicies.list",
     )
-    def list_policies(self, ask):
+    def list_policies(self, request):
         return self.listing(
-            ask, [group.extra for group in self.group_by_id.values() if group.region == ask.region]
+            request, [group.extra for group in self.group_by_id.values() if group.region == request.region]
         )
 
     @route(
@@ -102,9 +106,9 @@ class Networks:
         "DELETE /regions/{region}/resourcePolicies/{name}",
         "compute.resourcePolicies.delete",
     )
-    def delete_policy(self, ask):
-        group = self.group_by_id.get(ask.name)
-        if group is None or group.region != ask.region:
-            raise wire.missing(f"regions/{ask.region}/resourcePolicies/{ask.name}")
+    def delete_policy(self, request):
+        group = self.group_by_id.get(request.name)
+        if group is None or group.region != request.region:
+            raise wire.missing(f"regions/{request.region}/resourcePolicies/{request.name}")
         self.remove_group(group)
-        return self.begin(f"regions/{ask.region}", "delete", f"resourcePolicies/{ask.name}")
+        return self.begin(f"regions/{request.region}", "delete", f"resourcePolicies/{request.name}")

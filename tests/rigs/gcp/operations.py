@@ -1,4 +1,4 @@
-"""Long-running operations. A change takes effect at once, and its operation ends later."""
+"""Emulates long-running operations. A change takes effect at once, and its operation ends later."""
 
 import time
 import uuid
@@ -36,7 +36,7 @@ class Operations:
         return {**fields, "status": "RUNNING"}
 
     def replay(self, request_id):
-        """The operation that a request id was first used for, however that ended."""
+        """Returns the operation that a request id was first used for, however that ended."""
         if request_id is None:
             return None
         wire.require(uuid.UUID(request_id).int, "requestId", "It must be a non-zero UUID.")
@@ -61,8 +61,8 @@ class Operations:
         "POST /zones/{zone}/operations/{name}/wait",
         "compute.zoneOperations.get",
     )
-    def wait_in_zone(self, ask):
-        return self.show_operation(self.operation_at(f"zones/{ask.zone}", ask.name))
+    def wait_in_zone(self, request):
+        return self.show_operation(self.operation_at(f"zones/{request.zone}", request.name))
 
     @route(
         "zone_operations.get",
@@ -70,8 +70,8 @@ class Operations:
         "GET /zones/{zone}/operations/{name}",
         "compute.zoneOperations.get",
     )
-    def get_in_zone(self, ask):
-        return self.wait_in_zone(ask)
+    def get_in_zone(self, request):
+        return self.wait_in_zone(request)
 
     @route(
         "region_operations.wait",
@@ -79,8 +79,8 @@ class Operations:
         "POST /regions/{region}/operations/{name}/wait",
         "compute.regionOperations.get",
     )
-    def wait_in_region(self, ask):
-        return self.show_operation(self.operation_at(f"regions/{ask.region}", ask.name))
+    def wait_in_region(self, request):
+        return self.show_operation(self.operation_at(f"regions/{request.region}", request.name))
 
     @route(
         "global_operations.wait",
@@ -88,10 +88,12 @@ class Operations:
         "POST /global/operations/{name}/wait",
         "compute.globalOperations.get",
     )
-    def wait_globally(self, ask):
-        return self.show_operation(self.operation_at("global", ask.name))
+    def wait_globally(self, request):
+        return self.show_operation(self.operation_at("global", request.name))
 
     @route("zone_operations.list", "read", "GET /zones/{zone}/operations", "compute.zoneOperations.list")
-    def list_operations(self, ask):
-        here = [operation for operation in self.operations.values() if operation.scope == f"zones/{ask.zone}"]
-        return self.listing(ask, map(self.show_operation, reversed(here)))
+    def list_operations(self, request):
+        here = [
+            operation for operation in self.operations.values() if operation.scope == f"zones/{request.zone}"
+        ]
+        return self.listing(request, map(self.show_operation, reversed(here)))

@@ -38,9 +38,9 @@ def _private_key():
     return key.private_bytes(*form).decode()
 
 
-def _logged_in(request):
-    """Clients send a token that they were given, or one that they signed themselves."""
-    token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+def _logged_in(http_request):
+    """Returns whether the client sent a token that it was given, or one that it signed itself."""
+    token = http_request.headers.get("Authorization", "").removeprefix("Bearer ")
     if token.count(".") == 2:
         return json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["iss"] == _EMAIL
     return token == _ACCESS_TOKEN
@@ -107,7 +107,7 @@ class GcpRig(Operations, Market, Networks, Instances, Disks, Tpus, CloudRig):
         return replace(Offer("gcp", self.region, name, shape, 9.6), **changes)
 
     def preempt(self, machine_id):
-        """Unless it asked to be deleted, a spot machine stays, stopped, and keeps its disks."""
+        """Preempts a spot machine. Unless it asked to be deleted, it stays, stopped, with its disks."""
         with self.lock:
             machine = self.machine_by_id[machine_id]
             self.record(machine, "compute.instances.preempted")
@@ -139,12 +139,12 @@ class GcpRig(Operations, Market, Networks, Instances, Disks, Tpus, CloudRig):
             if self.granted is not None and permission not in self.granted:
                 raise Refusal("denied", f"Required '{permission}' permission for 'projects/{PROJECT}'")
 
-    def listing(self, ask, items):
-        return wire.page(items, ask.query, self.page_size)
+    def listing(self, request, items):
+        return wire.page(items, request.query, self.page_size)
 
-    def aggregated(self, ask, key, items):
+    def aggregated(self, request, key, items):
         page = self.listing(
-            ask, [item for item in items if wire.last(item["zone"]) not in self.unreachable_zones]
+            request, [item for item in items if wire.last(item["zone"]) not in self.unreachable_zones]
         )
         scopes = {}
         for zone in self.all_zones:
@@ -153,42 +153,44 @@ class GcpRig(Operations, Market, Networks, Instances, Disks, Tpus, CloudRig):
             scopes[f"zones/{zone}"] = {key: here} if here else {"warning": {"code": code}}
         return {**page, "items": scopes}
 
-    def serve(self, request):
-        if request.path.endswith("/wait") and (operation := self.operations.get(request.path.split("/")[-2])):
+    def serve(self, http_request):
+        if http_request.path.endswith("/wait") and (
+            operation := self.operations.get(http_request.path.split("/")[-2])
+        ):
             time.sleep(min(max(operation.ends_at - time.time(), 0), _LONGEST_WAIT))
-        return super().serve(request)
+        return super().serve(http_request)
 
-    def route(self, request):
-        if request.path == "/token":
+    def route(self, http_request):
+        if http_request.path == "/token":
             return Call(
                 "auth", "token", lambda: Reply.json({"access_token": _ACCESS_TOKEN, "expires_in": 3600})
             )
         for route in wire.ROUTES:
-            if route.method == request.method and (match := route.pattern.fullmatch(request.path)):
-                return self._call(route, request, match.groupdict())
-        return Call("read", request.path, lambda: Reply(404, b"Not Found"))
+            if route.method == http_request.method and (match := route.pattern.fullmatch(http_request.path)):
+                return self._call(route, http_request, match.groupdict())
+        return Call("read", http_request.path, lambda: Reply(404, b"Not Found"))
 
-    def _call(self, route, request, parts):
+    def _call(self, route, http_request, parts):
         parts.setdefault("region", parts.get("zone", "")[:-2])
-        ask = SimpleNamespace(**parts, query=request.query, body=request.json())
+        request = SimpleNamespace(**parts, query=http_request.query, body=http_request.json())
 
         def run():
-            if not _logged_in(request):
+            if not _logged_in(http_request):
                 raise Refusal("unauthenticated", "Request had invalid authentication credentials.")
             self._check_place(route, parts)
             self.need(route.permission)
-            return Reply.json(getattr(self, route.handler)(ask))
+            return Reply.json(getattr(self, route.handler)(request))
 
         op = route.op
-        if route.action == "tpu.update_node" and request.query.get("updateMask") == "dataDisks":
-            machine = self.machine_by_id.get(ask.name)
+        if route.action == "tpu.update_node" and http_request.query.get("updateMask") == "dataDisks":
+            machine = self.machine_by_id.get(request.name)
             op = (
                 "attach"
-                if machine and len(ask.body.get("dataDisks", ())) > len(self.disks_of(machine))
+                if machine and len(request.body.get("dataDisks", ())) > len(self.disks_of(machine))
                 else "detach"
             )
-        ask.call = Call(op, route.action, run, ask.region, {"ask": ask, **ask.body})
-        return ask.call
+        request.call = Call(op, route.action, run, request.region, {"request": request, **request.body})
+        return request.call
 
     def _check_place(self, route, parts):
         if parts["project"] != PROJECT and not route.action.startswith(_SHARED_BY_OTHERS):
@@ -206,6 +208,6 @@ class GcpRig(Operations, Market, Networks, Instances, Disks, Tpus, CloudRig):
 
     def refusal_reply(self, call, refusal):
         if call.action == "instances.bulk_insert" and refusal.kind in ("no-capacity", "no-quota"):
-            return Reply.json(self.failed_launch(call.params["ask"], refusal))
+            return Reply.json(self.failed_launch(call.params["request"], refusal))
         status, body = wire.error_reply(refusal, tpu=call.action.startswith("tpu."))
         return Reply.json(body, status)

@@ -1,4 +1,4 @@
-"""The Cloud TPU API."""
+"""Emulates the Cloud TPU API."""
 
 import itertools
 
@@ -43,10 +43,10 @@ class Tpus:
         }
 
     @route("tpu.get_operation", "operation", "GET /locations/{zone}/operations/{name}", "tpu.operations.get")
-    def get_tpu_operation(self, ask):
-        operation = self.operation_at(f"locations/{ask.zone}", ask.name)
+    def get_tpu_operation(self, request):
+        operation = self.operation_at(f"locations/{request.zone}", request.name)
         failure = wire.tpu_operation_error(operation.failure) if operation.done and operation.failure else {}
-        name = f"projects/{PROJECT}/locations/{ask.zone}/operations/{ask.name}"
+        name = f"projects/{PROJECT}/locations/{request.zone}/operations/{request.name}"
         return {"name": name, "done": operation.done, **failure}
 
     @route(
@@ -55,63 +55,65 @@ class Tpus:
         "GET /locations/{zone}/acceleratorTypes",
         "tpu.acceleratortypes.list",
     )
-    def list_tpu_types(self, ask):
-        types = [{"type": name} for name in RUNTIMES if (ask.zone, name) not in self.unsold]
-        return wire.page(types, ask.query, self.page_size, "acceleratorTypes")
+    def list_tpu_types(self, request):
+        types = [{"type": name} for name in RUNTIMES if (request.zone, name) not in self.unsold]
+        return wire.page(types, request.query, self.page_size, "acceleratorTypes")
 
     @route("tpu.create_node", "launch", "POST /locations/{zone}/nodes", "tpu.nodes.create")
-    def create_node(self, ask):
+    def create_node(self, request):
         self.need("iam.serviceAccounts.actAs")
-        node, name, kind = ask.body, ask.query["nodeId"], ask.body["acceleratorType"]
+        node, name, kind = request.body, request.query["nodeId"], request.body["acceleratorType"]
         wire.check_name(name)
-        if kind not in RUNTIMES or (ask.zone, kind) in self.unsold:
-            raise Refusal("not-in-zone", f"Accelerator type {kind} was not found in {ask.zone}")
+        if kind not in RUNTIMES or (request.zone, kind) in self.unsold:
+            raise Refusal("not-in-zone", f"Accelerator type {kind} was not found in {request.zone}")
         require(node["runtimeVersion"] == RUNTIMES[kind], "runtimeVersion", "It does not suit the TPU.")
         require(len(node.get("description", "")) <= 512, "description", "At most 512 characters.")
-        self.check_link(node["networkConfig"], ask.region)
+        self.check_link(node["networkConfig"], request.region)
         if self.name_taken(name):
-            raise wire.taken(f"locations/{ask.zone}/nodes/{name}")
+            raise wire.taken(f"locations/{request.zone}/nodes/{name}")
         spot = node.get("schedulingConfig", {}).get("spot", False)
         try:
-            self.grant(ask.region, ask.zone, kind, 1, 1, spot)
+            self.grant(request.region, request.zone, kind, 1, 1, spot)
         except Refusal as refusal:
             if refusal.kind == "no-quota":
                 raise
-            return self._tpu_operation(ask.zone, failure=refusal)
-        machine = RigMachine(name, ask.region, ask.zone, kind, wire.check_labels(node["labels"]), spot=spot)
+            return self._tpu_operation(request.zone, failure=refusal)
+        machine = RigMachine(
+            name, request.region, request.zone, kind, wire.check_labels(node["labels"]), spot=spot
+        )
         machine.public_key = node["metadata"]["ssh-keys"].partition(":")[2]
         machine.disk_gb, machine.extra = 100, {"number": self.serial(), "tpu": node}
         self.start_machine(machine)
-        return self._tpu_operation(ask.zone)
+        return self._tpu_operation(request.zone)
 
     @route("tpu.list_nodes", "read", "GET /locations/-/nodes", "tpu.nodes.list")
-    def list_nodes(self, ask):
+    def list_nodes(self, request):
         nodes = [self._node(machine) for machine in self.live_machines() if "tpu" in machine.extra]
-        return wire.page(nodes, ask.query, self.page_size, "nodes") | {
+        return wire.page(nodes, request.query, self.page_size, "nodes") | {
             "unreachable": sorted(self.unreachable_zones)
         }
 
     @route("tpu.get_node", "read", f"GET {_NODE}", "tpu.nodes.get")
-    def get_node(self, ask):
-        return self._node(self.machine_at(ask.zone, ask.name, tpu=True))
+    def get_node(self, request):
+        return self._node(self.machine_at(request.zone, request.name, tpu=True))
 
     @route("tpu.delete_node", "terminate", f"DELETE {_NODE}", "tpu.nodes.delete")
-    def delete_node(self, ask):
-        machine = self.machine_at(ask.zone, ask.name, tpu=True)
+    def delete_node(self, request):
+        machine = self.machine_at(request.zone, request.name, tpu=True)
         if machine.state == "terminating":
             raise Refusal("not-ready", "unable to queue the operation")
         self.end_machine(machine)
-        return self._tpu_operation(ask.zone, until=lambda: machine.state == "terminated")
+        return self._tpu_operation(request.zone, until=lambda: machine.state == "terminated")
 
     @route("tpu.update_node", "retag", f"PATCH {_NODE}", "tpu.nodes.update")
-    def update_node(self, ask):
-        machine, field = self.machine_at(ask.zone, ask.name, tpu=True), ask.query["updateMask"]
+    def update_node(self, request):
+        machine, field = self.machine_at(request.zone, request.name, tpu=True), request.query["updateMask"]
         require(field in ("labels", "dataDisks"), "updateMask", "Unsupported field.")
         if field == "labels":
-            machine.tags = wire.check_labels(ask.body.get("labels", {}))
+            machine.tags = wire.check_labels(request.body.get("labels", {}))
         else:
-            self._set_data_disks(machine, ask.body.get("dataDisks", []))
-        return self._tpu_operation(ask.zone)
+            self._set_data_disks(machine, request.body.get("dataDisks", []))
+        return self._tpu_operation(request.zone)
 
     def _set_data_disks(self, machine, entries):
         wanted = {wire.last(entry["sourceDisk"]): entry for entry in entries}

@@ -27,7 +27,7 @@ ROUTES = []
 
 
 def route(action, op, request, permission):
-    """`request` is a method and a path below the project, with {placeholders}."""
+    """Registers a handler. `request` is a method and a path below the project, with {placeholders}."""
     method, _, path = request.partition(" ")
     root = "/v2" if action.startswith("tpu.") else "/compute/v1"
     pattern = re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", f"{root}/projects/{{project}}{path}"))
@@ -52,7 +52,7 @@ def url(path, project=PROJECT):
 
 
 def stamp(seconds):
-    """Compute Engine gives Pacific time."""
+    """Returns a timestamp in Pacific time, as Compute Engine gives it."""
     return datetime.fromtimestamp(seconds, timezone(timedelta(hours=-8))).isoformat(timespec="milliseconds")
 
 
@@ -87,14 +87,14 @@ def fingerprint(labels):
     return hashlib.sha256(json.dumps(labels, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def set_labels(thing, body):
-    if body.get("labelFingerprint") != fingerprint(thing.tags):
+def set_labels(resource, body):
+    if body.get("labelFingerprint") != fingerprint(resource.tags):
         raise Refusal("stale", "Labels fingerprint either invalid or resource labels have changed")
-    thing.tags = check_labels(body.get("labels", {}))
+    resource.tags = check_labels(body.get("labels", {}))
 
 
 def matcher(expression):
-    """Both of the API's filter languages, which cannot be mixed."""
+    """Returns the predicate of a filter in either of the API's two languages, which cannot be mixed."""
     terms = re.findall(r"\((.*?)\)(?: |$)", expression) if expression.startswith("(") else [expression]
     parsed = [re.fullmatch(r'([\w.-]+)(?:(:\*)| (=|eq) "(.*)")', term) for term in terms if term]
     if not all(parsed) or len({term[3] == "eq" for term in parsed}) > 1:
@@ -146,7 +146,7 @@ _TPU_MESSAGES = {
 
 
 def error_reply(refusal, tpu):
-    """The status and body of a refusal at once."""
+    """Returns the status and body of an immediate refusal."""
     status, reason, _, grpc, _ = _ERRORS[refusal.kind]
     if not tpu:
         errors = [{"message": refusal.message, "domain": "global", "reason": reason}]
