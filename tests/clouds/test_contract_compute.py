@@ -271,7 +271,7 @@ def test_whichever_change_goes_wrong_repeating_converges_and_a_sweep_leaves_noth
         injected = rig.inject(fault, nth_change=nth)
         twice(build, nth)
         assert len(rig.everything()) == made, f"change {nth}"
-        twice(user.sweep)
+        twice(user.sweep, OWNER, [rig.region])
         assert rig.everything() == [], f"change {nth}"
         if not injected.hits:
             break

@@ -65,9 +65,9 @@ class CloudUser:
     def attachments(self, disk):
         return self.cloud.find_disk(disk.ref.region, disk.ref.id).attachments
 
-    def sweep(self, owner=OWNER):
+    def sweep(self, owner=OWNER, regions=None):
         """Deletes all that the owner has, as deleting a stack's Claim does."""
-        for region in self.rig.regions:
+        for region in regions or self.rig.regions:
             self.cloud.terminate([machine.ref for machine in self.cloud.machines(region, owner)])
             for disk in self.cloud.disks(region, owner):
                 self.cloud.delete_disk(disk.ref)

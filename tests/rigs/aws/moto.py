@@ -2,18 +2,19 @@
 
 import contextlib
 import http.client
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.rigs.cloud import Reply
 
+_IMAGES = Path(__file__).with_name("moto_images.json")  # moto's own thousands take seconds to load and list
+
 # It ends when its input closes, so it never outlives a test that was killed.
 _SERVE = """
-import gc, logging, os, sys
+import gc, logging, sys
 gc.set_threshold(200_000)  # collecting takes much of the time in which moto loads its tables
-import moto
-# Only moto's short list of images: its thousands of others take seconds to load and to list.
-os.environ["MOTO_AMIS_PATH"] = os.path.join(moto.__path__[0], "ec2/resources/amis.json")
 from moto.server import ThreadedMotoServer
 logging.disable()
 server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
@@ -26,7 +27,11 @@ sys.stdin.read()
 class Moto:
     def __enter__(self):
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _SERVE], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            [sys.executable, "-c", _SERVE],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"MOTO_AMIS_PATH": str(_IMAGES)},
         )
         self.port = int(self._process.stdout.readline())
         self.url = f"http://127.0.0.1:{self.port}"

@@ -142,9 +142,8 @@ class _Launch:
             seen = {slot: listed.get(slot) or get_vm(self.api, self.vm_ids[slot]) for slot in slots}
             vms = {slot: vm for slot, vm in seen.items() if vm}
             ended = [s for s in slots if s not in vms or provisioning_state(vms[s]) in ("Failed", "Deleting")]
-            in_parallel(
-                self._record_failure, [slot for slot in ended if slot not in self.errors], MAX_THREADS
-            )
+            newly_ended = [slot for slot in ended if slot not in self.errors]
+            in_parallel(self._record_failure, newly_ended, MAX_THREADS)
             if self._cluster_failed or all(provisioning_state(vm) != "Creating" for vm in vms.values()):
                 break
         return vms
@@ -167,7 +166,7 @@ class _Launch:
     def _roll_back(self, slots: list[int]) -> None:
         """Deletes the slots' VMs, and waits until they are gone.
 
-        A failed VM holds quota, an interface and an address until it is gone.
+        A failed VM holds quota, an interface and an address.
         """
         in_parallel(lambda slot: start_deleting(self.api, self.vm_ids[slot], force=True), slots, MAX_THREADS)
         for _ in self.api.polls("delete the VMs of a failed launch"):
@@ -193,9 +192,8 @@ class _Launch:
 
     def _slots_left(self, usage: reservations.ReservationUsage, ours: Iterable[int]) -> int:
         """Returns the reservation's size less its VMs, counting ours even before Azure shows them."""
-        return usage.reservation.total - len(
-            usage.allocated | {canonical(self.vm_ids[slot]) for slot in ours}
-        )
+        vm_ids = usage.allocated | {canonical(self.vm_ids[slot]) for slot in ours}
+        return usage.reservation.total - len(vm_ids)
 
     def _refuse_overflow(self, slots: list[int]) -> None:
         """Fails the slots whose VMs don't fit in the reservation.
