@@ -1,9 +1,9 @@
+"""`gpufleet init`, and the demo that starts from it. tests/packaging/ deploys the project as written."""
+
 import subprocess
 from pathlib import Path
 
 import pytest
-
-from tests.rigs.engine import Project
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,20 +21,6 @@ def test_nothing_is_written_beside_a_file_that_is_in_the_way(gpufleet, tmp_path)
     ran = gpufleet("init", tmp_path)
     assert ran.status == 1 and "has __main__.py already" in ran.err
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"__main__.py": "mine"}
-
-
-@pytest.mark.slow
-def test_the_local_kind_deploys_as_written(gpufleet, tmp_path):
-    with Project(tmp_path) as project:
-        project.root = tmp_path / "first fleet"
-        del project.env["PULUMI_PYTHON_CMD"]
-        gpufleet("init", project.root)
-        project.pulumi("stack", "init", "dev")
-        assert "Run `pulumi up`" in gpufleet("status", on=project).err
-        project.pulumi("up", "--yes", "--skip-preview")
-        assert gpufleet("logs", "hello", "-f", on=project).out.startswith("Hello from hello")
-        assert project.cli("ssh", "here-0", "--", "pwd").stdout == f"{project.home}\n"
-        project.pulumi("destroy", "--yes", "--skip-preview")
 
 
 @pytest.mark.slow

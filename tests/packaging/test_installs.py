@@ -1,11 +1,8 @@
 """Real installs outside the checkout. With no network, they resolve against a folder of wheels."""
 
-import importlib.util
 import os
-import shutil
 import subprocess
 import sys
-import sysconfig
 import tarfile
 from pathlib import Path
 
@@ -26,10 +23,10 @@ pytestmark = [
 ]
 
 
-def run(*command, **options):
+def run(*command, status=0, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
 
 
 @pytest.fixture(scope="module")
@@ -74,43 +71,13 @@ def project(tmp_path):
 
 def install(uv, project, requirement):
     uv("pip", "install", "--python", project.root / ".venv", "pip", requirement)
-    packages = next(project.root.glob(".venv/lib/python*/site-packages"))
-    copy_bytecode(packages)
-    return packages
-
-
-def copy_bytecode(packages):
-    """Copies our own environment's bytecode for each installed file that is the same there.
-
-    Compiling the dependencies anew is a third of a test's time.
-    """
-    ours = Path(sysconfig.get_path("purelib"))
-    for source in packages.rglob("*.py"):
-        twin = ours / source.relative_to(packages)
-        compiled, copy = (Path(importlib.util.cache_from_source(file)) for file in (twin, source))
-        if compiled.exists() and twin.read_bytes() == source.read_bytes():
-            shutil.copystat(twin, source)  # bytecode is valid only for its source's time
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copy(compiled, copy)
-
-
-def run_a_local_stack(project):
-    out = project.folder / "out"
-    job = {"commands": [f'echo "$DSTACK_RUN_NAME ran" > {out}'], "resources": SMALL}
-    project.config = {"fleets": {"here": {"local": True}}, "jobs": {"hello": job}}
-    project.up()
-    assert text_of(out) == "hello ran\n"
-    assert str(ROOT) not in str(project.state), "the checkout's copy of the package was used"
-    plan = run(".venv/bin/gpufleet", "plan", f"Pulumi.{STACK}.yaml", cwd=project.root, env=project.env)
-    assert "Jobs: 1 assigned" in plan
-    project.destroy()
-    assert not (project.home / ".gpufleet").exists()
+    return next(project.root.glob(".venv/lib/python*/site-packages"))
 
 
 def test_the_sdist_holds_the_packages_and_little_else(dist, repository):
     with tarfile.open(next(dist.glob("*.tar.gz"))) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    sources = set(run("git", "ls-files", *PACKAGES, cwd=repository).splitlines())
+    sources = set(run("git", "ls-files", *PACKAGES, cwd=repository).stdout.splitlines())
     assert names == sources | {".gitignore", "LICENSE", "PKG-INFO", "README.md", "pyproject.toml"}
 
 
@@ -119,13 +86,40 @@ def test_a_wheel_runs_a_local_stack_and_asks_for_an_extra_for_a_cloud(uv, dist, 
     assert (packages / "gpufleet/py.typed").exists() and (packages / "pulumi_gpufleet/py.typed").exists()
     sdks = ("boto*", "azure", "google/cloud/compute*", "google/cloud/tpu*", "pulumi_aws", "pulumi_gcp")
     assert [path for pattern in (*sdks, "pulumi_azure_native") for path in packages.glob(pattern)] == []
-    run_a_local_stack(project)
+
+    out = project.folder / "out"
+    job = {"commands": [f'echo "$DSTACK_RUN_NAME ran" > {out}'], "resources": SMALL}
+    project.config = {"fleets": {"here": {"local": True}}, "jobs": {"hello": job}}
+    project.up()
+    assert text_of(out) == "hello ran\n"
+    assert str(ROOT) not in str(project.state), "the checkout's copy of the package was used"
+    plan = run(".venv/bin/gpufleet", "plan", f"Pulumi.{STACK}.yaml", cwd=project.root, env=project.env)
+    assert "Jobs: 1 assigned" in plan.stdout
+    project.destroy()
+    assert not (project.home / ".gpufleet").exists()
 
     catalog = write_catalog(project.folder / "catalog", AwsRig())
     project.config = {"backends": {"aws": {}}, "catalog": catalog, "fleets": {"pool": {"nodes": 1}}}
     assert "pip install 'pulumi-gpufleet[aws]'" in project.preview(fails=True).text
 
 
-def test_a_git_url_runs_a_local_stack(uv, repository, project):
+def test_from_a_git_url_the_project_that_init_writes_deploys_as_written(uv, repository, project):
     install(uv, project, f"pulumi-gpufleet @ git+{repository.as_uri()}")
-    run_a_local_stack(project)
+    command = project.root / ".venv/bin/gpufleet"
+    project.root = project.folder / "first fleet"
+    del project.env["PULUMI_PYTHON_CMD"]
+    run(command, "init", project.root, env=project.env)
+    project.pulumi("stack", "init", STACK)
+
+    def gpufleet(*args, status=0):
+        return run(command, *args, status=status, cwd=project.root, env=project.env, input="")
+
+    assert "Jobs: 1 assigned" in gpufleet("plan", f"Pulumi.{STACK}.yaml").stdout
+    assert "Run `pulumi up`" in gpufleet("status", status=1).stderr
+    assert "Traceback" not in project.pulumi("up", "--yes", "--skip-preview")
+    state = project.folder / f"state/.pulumi/stacks/first-fleet/{STACK}.json"
+    assert str(ROOT) not in state.read_text(), "the checkout's copy of the package was used"
+    assert gpufleet("logs", "hello", "-f").stdout.startswith("Hello from hello")
+    assert gpufleet("ssh", "here-0", "--", "pwd").stdout == f"{project.home}\n"
+    assert "Traceback" not in project.pulumi("destroy", "--yes", "--skip-preview")
+    assert not (project.home / ".gpufleet").exists()
