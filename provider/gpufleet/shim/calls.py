@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 from .errors import Refusal
@@ -78,7 +78,5 @@ def _send_log(folder: Folder, request: Json) -> None:
     def keep_following() -> bool:
         return request["follow"] and (task.report() or {}).get("state") in ACTIVE
 
-    try:
+    with suppress(BrokenPipeError):
         logs.copy(task.log, sys.stdout.buffer, request["tail"], keep_following)
-    except BrokenPipeError:
-        os._exit(0)  # a normal exit would flush again

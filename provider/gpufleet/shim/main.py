@@ -14,7 +14,8 @@ def main(arguments: list[str], source: bytes) -> None:
     if not arguments:
         from .calls import answer
 
-        return answer(source)
+        answer(source)
+        os._exit(0)  # a normal exit takes a tenth of a call's time, and would flush to a reader that has gone
     verb, path, *rest = arguments
     if verb == "enter":
         from .enter import enter
