@@ -10,6 +10,13 @@ from typing import cast
 
 import paramiko
 
+# paramiko exports these, but its type stubs do not.
+from paramiko import (  # type: ignore[attr-defined]
+    OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED,
+    IncompatiblePeer,
+    Packetizer,
+)
+
 from gpufleet.hosts.errors import HostError, KeyRefused, Unreachable
 from gpufleet.hosts.ssh import keys
 from gpufleet.hosts.ssh.channels import LINK_ERRORS, open_channel, request_exec
@@ -27,7 +34,7 @@ _LOG.addHandler(logging.NullHandler())
 _LOG.propagate = False
 
 
-class _Packetizer(paramiko.Packetizer):
+class _Packetizer(Packetizer):
     """A packet reader that notes when the peer last sent a message, and whether that was a disconnect."""
 
     received_at = 0.0
@@ -64,7 +71,7 @@ class Connection:
                 self.host_key = keys.public_text(transport.get_remote_server_key().asbytes())
                 trust.verify(self.host_key, self.label)
                 self._log_in(user, key)
-        except paramiko.IncompatiblePeer as error:
+        except IncompatiblePeer as error:
             raise HostError(
                 f"{self.label} shares no SSH algorithm with us: {error}. Upgrade its sshd."
             ) from error
@@ -135,7 +142,7 @@ class Connection:
             return open_channel(self._transport, self.close, timeout, (host, port))
         except LINK_ERRORS as error:
             why = "" if self.is_active() else ": the SSH connection was lost"
-            if getattr(error, "code", None) == paramiko.OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED:
+            if getattr(error, "code", None) == OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED:
                 why = ": its sshd forbids that. See AllowTcpForwarding and PermitOpen in its sshd_config"
             raise Unreachable(f"Cannot reach {host}:{port} from {self.label}{why}.") from error
 
