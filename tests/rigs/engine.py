@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -17,6 +18,21 @@ from tests.rigs.processes import end, families
 PROGRAM = "import pulumi_gpufleet\n\npulumi_gpufleet.from_config()\n"
 NAME, STACK = "mine", "dev"
 PASSPHRASE = "testing"
+
+# Pulumi runs `pip list` before each operation to find plugins. We need none, and it takes a second.
+# Collecting garbage takes a fifth of a provider's start, and a test's provider is short-lived.
+_QUICK_PYTHON = """\
+#!/bin/sh
+case "$1 $2 $3" in
+"-m pip list") echo "[]";;
+"-u -m pulumi.dynamic")
+    shift 2
+    exec {python} -u -c 'import gc, runpy, sys
+gc.disable()
+runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)' "$@";;
+*) exec {python} "$@";;
+esac
+"""
 
 
 @dataclass
@@ -119,7 +135,7 @@ class Project(BaseProject):
             "PULUMI_CONFIG_PASSPHRASE": PASSPHRASE,
             "PULUMI_DEBUG_COMMANDS": "true",  # for --event-log
             "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
-            "PULUMI_PYTHON_CMD": str(_python_without_plugin_search(Path(folder))),
+            "PULUMI_PYTHON_CMD": str(_quick_python(Path(folder))),
             "PULUMI_SKIP_UPDATE_CHECK": "true",
         }
         super().__init__(folder, config, {**settings, **(env or {})}, program)
@@ -191,11 +207,8 @@ class Project(BaseProject):
         )
 
 
-def _python_without_plugin_search(folder):
-    """Pulumi runs `pip list` before each operation to find plugins. We need none, and it takes a second."""
+def _quick_python(folder):
     script = folder / "python"
-    script.write_text(
-        f'#!/bin/sh\n[ "$1 $2 $3" = "-m pip list" ] && echo "[]" && exit\nexec "{sys.executable}" "$@"\n'
-    )
+    script.write_text(_QUICK_PYTHON.format(python=shlex.quote(sys.executable)))
     script.chmod(0o755)
     return script

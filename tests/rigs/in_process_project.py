@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import hashlib
 import io
 import json
@@ -142,6 +143,8 @@ class InProcessProject(BaseProject):
             stack.enter_context(patch.object(logging.getLogger("gpufleet"), "handlers", [logging.lastResort]))
             stack.callback(os.chdir, os.getcwd())
             os.chdir(self.root)
+            stack.callback(gc.enable)
+            gc.disable()  # one search afterwards costs less than many meanwhile
             yield stack.enter_context(redirect_stderr(io.StringIO()))
 
 
