@@ -38,7 +38,7 @@ def main() -> int:
 
 
 def rows_of(name: str) -> Iterator[Row]:
-    """A benchmark that breaks counts as a miss, and the others still run."""
+    """Yields a benchmark's rows. One that breaks counts as a miss, and the others still run."""
     print(f"{name}...", file=sys.stderr)
     started = time.monotonic()
     try:

@@ -24,7 +24,7 @@ FLEETS = {
 
 
 def run(kills: int = KILLS) -> Iterator[Row]:
-    """The clouds take turns, and so do the two ways to recover."""
+    """Counts the orphans after many kills. The clouds take turns, and so do the two ways to recover."""
     random = Random(SEED)
     orphans = unrecorded = 0
     with ExitStack() as started:
@@ -69,7 +69,7 @@ def _start(project: Project, rig: CloudRig) -> subprocess.Popen[bytes]:
 
 
 def _busy_seconds(rig: CloudRig) -> float:
-    """From an undisturbed run's first change to its last, which makes the volume."""
+    """Returns the time from an undisturbed `up`'s first change to its last, which makes the volume."""
     with _stack(rig) as project:
         engine = _start(project, rig)
         started = time.monotonic()

@@ -27,7 +27,7 @@ def run() -> Iterator[Row]:
 
 
 def _slow_azure(nodes: int) -> float:
-    """Start-up is left out: it would hide launches that go in turns."""
+    """Times a launch with slow operations. Start-up is left out: it would hide launches that go in turns."""
     rig = AzureRig()
     rig.operation_seconds = OPERATION_SECONDS
     return stacks.launch(rig, nodes).after_first

@@ -34,7 +34,7 @@ def ratio_row(case: str, seconds: float, other: str, other_seconds: float, most:
 
 
 def markdown(rows: Sequence[Row]) -> str:
-    """Its columns line up, so it serves the terminal too."""
+    """Returns the rows as a table. Its columns line up, so it serves the terminal too."""
     table = [
         _HEADINGS,
         *([cell.replace("|", r"\|") for cell in row.cells] for row in rows if not row.left_out),
@@ -48,6 +48,6 @@ def markdown(rows: Sequence[Row]) -> str:
 
 
 def data_folder() -> Path | None:
-    """The folder with `catalog/` and `trace/`, which are not part of the project."""
+    """Returns the folder with `catalog/` and `trace/`, which are not part of the project."""
     folder = os.environ.get("GPUFLEET_DATA")
     return Path(folder).resolve() if folder else None

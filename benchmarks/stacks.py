@@ -59,7 +59,7 @@ def scratch() -> Iterator[Path]:
 
 @contextmanager
 def stack(config: dict[str, Any], env: dict[str, str], program: str = PROGRAM) -> Iterator[Project]:
-    """Unlike a test's, it runs Python as a user's does, with Pulumi's search for plugins."""
+    """Yields a new project that runs Python as a user's does, with Pulumi's search for plugins."""
     env = {**env, "PULUMI_PYTHON_CMD": sys.executable}
     with scratch() as folder, Project(folder, config, env=env, program=program) as project:
         project.write_config()
@@ -94,7 +94,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def up(project: Project, *flags: str) -> float:
-    """With its preview, as users run it."""
+    """Times an `up` with its preview, as users run it."""
     return seconds(lambda: project.pulumi("up", "--yes", *flags))
 
 
@@ -108,7 +108,7 @@ def floor_up(count: int) -> float:
 
 
 def watch_launch(rig: CloudRig, nodes: int, command: Callable[[], object]) -> Launched:
-    """Goes by the emulator's own records, so that every tool is measured alike."""
+    """Times a launch by the emulator's own records, so that every tool is measured alike."""
     calls, started = len(rig.calls), time.time()
     command()
     ended = time.time()
@@ -128,11 +128,11 @@ def launch(rig: CloudRig, nodes: int, catalog: Path | None = None, **keys: Any) 
 
 
 def in_turns(*measures: Callable[[], Any]) -> list[Sequence[Any]]:
-    """Each one's results. They take turns, so that a slow spell of the machine falls on all of them."""
+    """Returns each one's results. They take turns, so that a slow spell falls on all of them."""
     return list(zip(*([measure() for measure in measures] for _ in range(ROUNDS)), strict=True))
 
 
 def typical(runs: Sequence[Launched]) -> Launched:
-    """The median of each time, and the most calls."""
+    """Returns the median of each time, and the most calls."""
     times = [statistics.median(getattr(run, name) for run in runs) for name in ("first", "all", "ended")]
     return Launched(*times, calls=max(run.calls for run in runs))

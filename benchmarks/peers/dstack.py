@@ -86,7 +86,7 @@ class Dstack:
 
 @contextmanager
 def running(catalog: Path) -> Iterator[Dstack]:
-    """A new server on a new emulator, started and warm."""
+    """Yields a new server on a new emulator, started and warm."""
     with PeersRig() as rig, stacks.scratch() as home, _published(catalog) as url:
         dstack = Dstack(rig, home, url)
         server = dstack.start_server()
@@ -100,7 +100,7 @@ def running(catalog: Path) -> Iterator[Dstack]:
 
 @contextmanager
 def _published(catalog: Path) -> Iterator[str]:
-    """As a download, which dstack keeps in memory. It would read a catalog folder again for each query."""
+    """Serves the catalog as a download, which dstack keeps. It would read a folder again for each query."""
     with stacks.scratch() as site:
         (site / "aws/1").mkdir(parents=True)
         (site / "aws/version").write_text("1")

@@ -14,7 +14,7 @@ class PeersRig(AwsRig):
         return {"InstanceTypes": types}
 
     def _instance(self, machine: RigMachine) -> dict[str, Any]:
-        """Without EC2's default for this, OpenTofu's plan is never empty."""
+        """Describes an instance with one more of EC2's defaults, or OpenTofu's plan is never empty."""
         view = super()._instance(machine)
         for part in (view, *view.get("NetworkInterfaces", ())):
             part["SourceDestCheck"] = True

@@ -13,7 +13,7 @@ _SKIPPED = ("credentials_validation", "metadata_api_check", "requesting_account_
 
 
 def launch_and_plan(nodes: int) -> tuple[stacks.Launched, float]:
-    """With all nodes in parallel, its best case. The plan is one with no change."""
+    """Times an apply with all nodes in parallel, its best case, and then a plan with no change."""
     with PeersRig() as rig, stacks.scratch() as home:
         _write_project(rig, home, nodes)
         env = {**rig.env(), "HOME": str(home), "PATH": os.defpath}
