@@ -2,4 +2,4 @@
 
 
 class GpufleetError(Exception):
-    """Its message stands alone, and is shown with no traceback."""
+    """An error for users to read. Its message stands alone, and is shown with no traceback."""

@@ -19,7 +19,7 @@ class JobArgs:
 
 
 class JobProvider(Provider[JobArgs]):
-    """Its payload is the Task, or empty where sending it could start what has ended, or is outdated."""
+    """Sends its payload, the Task. That is empty where it could start what has ended, or is outdated."""
 
     args_type = JobArgs
     delete_first = True

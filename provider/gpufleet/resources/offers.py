@@ -38,7 +38,7 @@ class OffersArgs:
 
 
 class OffersProvider(Provider[OffersArgs]):
-    """Its `decision` is the CapacityPlan, which is also all that the next plan knows of the past."""
+    """Makes the CapacityPlan. It is stored as `decision`, and is all that the next one knows of the past."""
 
     args_type = OffersArgs
 

@@ -30,7 +30,7 @@ class ScheduleArgs:
 
 
 class ScheduleProvider(Provider[ScheduleArgs]):
-    """Its `decision` is the JobPlan, which is also how runs are remembered."""
+    """Makes the JobPlan. It is stored as `decision`, which is how runs are remembered."""
 
     args_type = ScheduleArgs
 

@@ -36,7 +36,7 @@ class VolumeArgs:
 
 
 class VolumeProvider(Provider[VolumeArgs]):
-    """Its `result` is the Disk. It is never replaced: every edit that would take that is refused."""
+    """Keeps the Disk that is its `result`. Every edit that would replace it is refused."""
 
     args_type = VolumeArgs
 

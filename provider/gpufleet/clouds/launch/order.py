@@ -32,7 +32,7 @@ LONGEST_RETRY_PAUSE = 120
 
 
 class _TooFewNodes(NoCapacity):
-    """Every offer was tried."""
+    """The launch tried every offer, and has fewer nodes than its order requires."""
 
 
 def launch(
