@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpufleet.shim import commands, control, service
-from gpufleet.shim.container_job import ContainerJob
+from gpufleet.shim.container_driver import ContainerJob
 from gpufleet.shim.errors import Refusal
 from gpufleet.shim.folder import Folder, folder_name_in_shared_home, locked, save
 from gpufleet.shim.tasks import Task

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from . import claims, commands, logs, processes
 from .alarm import Alarm
+from .driver import Job
 from .errors import JobError, Refusal
 from .folder import Json, locked
-from .job import Job
 from .tasks import Task, retries, why_lost
 
 LONGEST_PAUSE = 60
@@ -36,10 +36,10 @@ class Interrupted(Exception):
 
 def job_of(task: Task, spec: Json) -> Job:
     if spec["program"]["image"]:
-        from .container_job import ContainerJob
+        from .container_driver import ContainerJob
 
         return ContainerJob(task, spec)
-    from .process_job import ProcessJob
+    from .process_driver import ProcessJob
 
     return ProcessJob(task, spec)
 

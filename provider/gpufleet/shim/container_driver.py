@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import commands, devices, processes, uploads
+from .driver import Job, resolve, script, spawn
 from .errors import JobError
 from .folder import Json, replace, save
-from .job import Job, resolve, script, spawn
 from .runtime import SECONDS, Runtime, registry_of
 
 if TYPE_CHECKING:
-    from .job import Child, WaitForStep
+    from .driver import Child, WaitForStep
 
 HOSTFILE = "/etc/gpufleet/hostfile"
 RESTART_SECONDS = 180

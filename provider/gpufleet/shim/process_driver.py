@@ -10,13 +10,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from . import commands, devices, kernel, logs, memory, processes
+from .driver import Bind, Job, resolve, script, spawn
 from .enter import READY
 from .errors import JobError
 from .folder import Json, load, replace, save
-from .job import Bind, Job, resolve, script, spawn
 
 if TYPE_CHECKING:
-    from .job import Child, WaitForStep
+    from .driver import Child, WaitForStep
 
 # Where a job of another user sees its folder, since that user cannot pass through ours.
 GUEST_FOLDER = "/run/gpufleet-job"
