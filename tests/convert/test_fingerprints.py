@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.convert import desired_state_of, fleet_envs
+from gpufleet.convert import desired_state_of, resolve_fleet_envs
 from gpufleet.spec import parse_stack
 from gpufleet.spec.jobs import JobSpec
 from tests.spec.stacks import BASE, EVERY_KEY, job, stack, with_job
@@ -53,7 +53,7 @@ def test_stored_values_never_change():
     spec = parse_stack(EVERY_KEY, BASE)
     assert job().fingerprint == "f929d1cbab223f4399492afa210a6760"
     assert desired_state_of(spec).jobs[0].fingerprint == "c6ab76c30ec6f92f25fa4fb72ba161d3"
-    assert fleet_envs(spec, {})["desk"].fingerprint == "0072f9f6570eff2298b9b53dc3853d8f"
+    assert resolve_fleet_envs(spec, {})["desk"].fingerprint == "0072f9f6570eff2298b9b53dc3853d8f"
 
 
 def test_every_key_either_restarts_or_does_not():

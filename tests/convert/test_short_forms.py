@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.convert import desired_state_of, fleet_envs, programs_of
+from gpufleet.convert import desired_state_of, programs_of, resolve_fleet_envs
 from gpufleet.model.access import Hop, Route
 from gpufleet.model.cloud import Network
 from gpufleet.model.desired import CloudFleet, HostFleet, OwnHost, Timeouts, Volume, VolumeUse
@@ -214,7 +214,7 @@ def test_unset_variables_are_listed_together():
 
 def test_fleet_variables():
     def env(*items):
-        return fleet_envs(stack(**with_fleet(local=True, env=list(items))), {"B": "b"})["f"]
+        return resolve_fleet_envs(stack(**with_fleet(local=True, env=list(items))), {"B": "b"})["f"]
 
     assert env("A=${{ secrets.A }}", "B").values == {"A": "secret-a", "B": "b"}
     assert env("A=${{ secrets.A }}", "B").fingerprint == env().fingerprint == ""

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpufleet.shim import commands, control, service
-from gpufleet.shim.container_driver import ContainerJob
+from gpufleet.shim.container_driver import ContainerDriver
 from gpufleet.shim.errors import Refusal
 from gpufleet.shim.folder import Folder, folder_name_in_shared_home, locked, save
 from gpufleet.shim.tasks import Task
@@ -71,7 +71,7 @@ def test_a_container_that_outlives_a_docker_restart_is_not_given_up(tools, runni
         return success('[{"State": {"Running": true}}]')
 
     tools.answer = answer
-    ContainerJob(running, running.spec()).clear()
+    ContainerDriver(running, running.definition()).clear()
     assert [argv[1] for argv in tools.calls if argv[0] == "docker"][-1] == "rm"
     assert len(tools.calls) > 4
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufleet.convert import desired_state_of, fleet_envs, programs_of
+from gpufleet.convert import desired_state_of, programs_of, resolve_fleet_envs
 from gpufleet.spec import UNKNOWN, SpecError, parse_stack
 from tests.spec.stacks import BASE, EVERY_KEY, errors, paths_in, replaced, stack, with_fleet, with_job
 
@@ -195,7 +195,7 @@ def test_secrets_stay_out_of_reprs():
         secrets={"A": MARKER}, **with_job(env={"B": MARKER}), **with_fleet(local=True, env={"B": MARKER})
     )
     assert MARKER not in repr(
-        (spec, desired_state_of(spec), programs_of(spec, {}, BASE), fleet_envs(spec, {}))
+        (spec, desired_state_of(spec), programs_of(spec, {}, BASE), resolve_fleet_envs(spec, {}))
     )
 
 
@@ -220,6 +220,6 @@ junk = st.recursive(
 def test_any_value_anywhere_is_read_or_refused(path, value):
     try:
         spec = parse_stack(replaced(EVERY_KEY, path, value), BASE)
-        desired_state_of(spec), programs_of(spec, {}, BASE), fleet_envs(spec, {})
+        desired_state_of(spec), programs_of(spec, {}, BASE), resolve_fleet_envs(spec, {})
     except SpecError as error:
         assert all(": " in line and "is wrong: " not in line for line in error.errors)

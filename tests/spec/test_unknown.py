@@ -5,7 +5,7 @@ from functools import reduce
 
 import pytest
 
-from gpufleet.convert import desired_state_of, fleet_envs, programs_of
+from gpufleet.convert import desired_state_of, programs_of, resolve_fleet_envs
 from gpufleet.spec import UNKNOWN, is_unknown, parse_stack
 from tests.spec.stacks import (
     BASE,
@@ -30,7 +30,7 @@ LEAVES = [
 
 def read(config):
     spec = parse_stack(config, BASE)
-    return desired_state_of(spec), programs_of(spec, {}, BASE), fleet_envs(spec, {})
+    return desired_state_of(spec), programs_of(spec, {}, BASE), resolve_fleet_envs(spec, {})
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from typing import Any
 
 import pulumi
 
-from gpufleet.convert import FleetEnv, desired_state_of, fleet_envs, offline_route, programs_of
+from gpufleet.convert import FleetEnv, desired_state_of, offline_route, programs_of, resolve_fleet_envs
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring, Route, stack_key
 from gpufleet.model.cloud import STACK_TAG, Account, Network
@@ -69,7 +69,7 @@ async def build_context(
     desired = desired_state_of(spec, routes)
     if routes.diagnostics:
         raise SpecError(list(routes.diagnostics))
-    programs, envs = programs_of(spec, os.environ, Path.cwd()), fleet_envs(spec, os.environ)
+    programs, envs = programs_of(spec, os.environ, Path.cwd()), resolve_fleet_envs(spec, os.environ)
     upload_digests = {
         job: _upload_digest(job, program) for job, program in programs.items() if program.uploads
     }

@@ -1,4 +1,4 @@
-"""Hashes of exactly what makes a job start again.
+"""Hashes exactly what makes a job start again. That includes the paths of its files, but not their contents.
 
 They are stored in state, and a changed one restarts a running job. So what is hashed is spelled out here,
 apart from the models, with defaults left out: a new key must add nothing while it has its default.

@@ -56,7 +56,7 @@ class _Resolver:
             raise SpecError(self.errors)
 
 
-def fleet_envs(spec: StackSpec, environ: Mapping[str, str]) -> dict[str, FleetEnv]:
+def resolve_fleet_envs(spec: StackSpec, environ: Mapping[str, str]) -> dict[str, FleetEnv]:
     """Returns the variables of every fleet, by name. Raises SpecError for those that `environ` lacks."""
     resolver = _Resolver(spec, environ)
     envs = {

@@ -19,7 +19,7 @@ class JobArgs:
 
 
 class JobProvider(Provider[JobArgs]):
-    """Sends its payload, the Task. That is empty where it could start what has ended, or is outdated."""
+    """Sends the Task that is its payload. A task that has ended or is outdated has none, and is not sent."""
 
     args_type = JobArgs
     delete_first = True

@@ -1,4 +1,7 @@
-"""Plans which job runs where. Creates come before deletes in Pulumi, so it also frees what they need."""
+"""Plans which job runs where, and frees the GPUs and volumes that new runs need.
+
+It can't leave that to the old runs' own deletes, since Pulumi creates before it deletes.
+"""
 
 from dataclasses import dataclass, field
 
@@ -24,7 +27,7 @@ from gpufleet.resources.support.shim_access import (
 
 @dataclass(frozen=True)
 class ScheduleArgs:
-    agenda: JobInputs
+    agenda: JobInputs  # stored under this name
     accounts: dict[str, dict[str, Account]] = field(default_factory=dict)  # by owner and backend
     timeouts: Timeouts = Timeouts()
 

@@ -36,7 +36,7 @@ class VolumeArgs:
 
 
 class VolumeProvider(Provider[VolumeArgs]):
-    """Keeps the Disk that is its `result`. Every edit that would replace it is refused."""
+    """Makes or finds the disk, and stores it as `result`. Every edit that would replace it is refused."""
 
     args_type = VolumeArgs
 

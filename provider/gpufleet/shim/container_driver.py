@@ -1,4 +1,4 @@
-"""A job with an image."""
+"""Runs a task that has an image, in a Docker or Podman container."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import commands, devices, processes, uploads
-from .driver import Job, resolve, script, spawn
+from .driver import Driver, resolve, script, spawn
 from .errors import JobError
 from .folder import Json, replace, save
 from .runtime import SECONDS, Runtime, registry_of
@@ -46,7 +46,7 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-class ContainerJob(Job):
+class ContainerDriver(Driver):
     @property
     def _name(self) -> str:
         return self.task.unique_name
@@ -55,7 +55,7 @@ class ContainerJob(Job):
     def _runtime(self) -> Runtime:
         return Runtime(*self.task.status()["runtime"])
 
-    def launch(self, wait_for_step: WaitForStep) -> Child:
+    def start(self, wait_for_step: WaitForStep) -> Child:
         self.task.update(runtime=Runtime.find())
         if self.task.status()["starts"] > 1:
             self.clear()  # the runtime may have been down when the last attempt ended
@@ -68,7 +68,7 @@ class ContainerJob(Job):
         for source, target, read_only in binds:
             fields = ("type=bind", f"source={source}", f"target={resolve(target, user.home, working_dir)}")
             options.append("--mount=" + _csv(*fields, *(["readonly"] if read_only else [])))
-        own = {**devices.visibility(self.spec), "PYTHONUNBUFFERED": "1"}
+        own = {**devices.visibility(self.definition), "PYTHONUNBUFFERED": "1"}
         self._create(image["Id"], options, self.variables(own, working_dir, user.home, HOSTFILE))
         self._copy_files(user, working_dir)
         return self._start()
@@ -106,7 +106,7 @@ class ContainerJob(Job):
 
     def _limits(self) -> list[str]:
         usable, cpus, mib = self._runtime.limits(), self.share["cpus"], self.share["memory_mib"]
-        options = devices.container_options(self.spec["gpus"], self._runtime.name)
+        options = devices.container_options(self.definition["gpus"], self._runtime.name)
         if cpus and "cpuset" in usable:
             options.append("--cpuset-cpus=" + ",".join(map(str, cpus)))
         elif cpus:
@@ -170,7 +170,7 @@ class ContainerJob(Job):
                 destinations[number] = path
         with tempfile.TemporaryFile(dir=self.task.path) as packed:
             with tarfile.open(fileobj=packed, mode="w") as tar:
-                hostfile, text = tarfile.TarInfo(HOSTFILE[1:]), self.spec["hostfile"].encode()
+                hostfile, text = tarfile.TarInfo(HOSTFILE[1:]), self.definition["hostfile"].encode()
                 hostfile.size, hostfile.mtime = len(text), int(time.time())
                 tar.addfile(hostfile, io.BytesIO(text))
                 if self.program["working_dir"] and not self._runtime.entries(self._name, working_dir):

@@ -26,13 +26,13 @@ def _nvidia_ids(gpus: list[Json]) -> list[str]:
     return [gpu["uuid"] or str(gpu["index"]) for gpu in gpus]
 
 
-def visibility(spec: Json) -> dict[str, str]:
+def visibility(definition: Json) -> dict[str, str]:
     """Returns the variables that show a job only its own GPUs."""
-    gpus, program = spec["gpus"], spec["program"]
+    gpus, program = definition["gpus"], definition["program"]
     if not gpus:
         # CUDA images set NVIDIA_VISIBLE_DEVICES=all, which a default NVIDIA runtime would obey.
         hidden = {"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "void"}
-        return {**hidden, **_NOTHING_VISIBLE.get(spec["host_vendor"], {})}
+        return {**hidden, **_NOTHING_VISIBLE.get(definition["host_vendor"], {})}
     on_host, from_zero = _joined(gpu["index"] for gpu in gpus), _joined(range(len(gpus)))
     # A container has only its own devices, and counts them from 0. A privileged one has them all.
     renumbered = bool(program["image"]) and not program["privileged"]

@@ -1,4 +1,4 @@
-"""What process jobs and container jobs have in common."""
+"""The interface through which a supervisor runs a task, as a process or in a container."""
 
 from __future__ import annotations
 
@@ -41,26 +41,26 @@ def script(commands: list[str]) -> str:
 
 
 def resolve(path: str, home: str, working_dir: str) -> str:
-    """Returns the absolute path that a path in a job's spec means."""
+    """Returns the absolute path that a path in a task's definition means."""
     if path == "~" or path.startswith("~/"):
         path = home + path[1:]
     return "/" + os.path.normpath(os.path.join(working_dir, path)).lstrip("/")
 
 
-class Job(ABC):
-    """One attempt at running a task."""
+class Driver(ABC):
+    """Starts, signals and clears one try of a task."""
 
-    def __init__(self, task: Task, spec: Json) -> None:
+    def __init__(self, task: Task, definition: Json) -> None:
         self.task = task
-        self.spec = spec
-        self.program: Json = spec["program"]
-        self.share: Json = spec["share"]
+        self.definition = definition
+        self.program: Json = definition["program"]
+        self.share: Json = definition["share"]
         self.ports = [
             {"container": port["container"], "host": port["container"]} for port in self.program["ports"]
         ]
 
     @abstractmethod
-    def launch(self, wait_for_step: WaitForStep) -> Child:
+    def start(self, wait_for_step: WaitForStep) -> Child:
         """Starts the job, and returns the process whose output is the job's and which ends with it."""
 
     @abstractmethod
@@ -79,7 +79,7 @@ class Job(ABC):
 
     @abstractmethod
     def clear(self) -> None:
-        """Leaves nothing of the job running. It needs no earlier `launch` in this process."""
+        """Leaves nothing of the job running. It needs no earlier `start` in this process."""
 
     @abstractmethod
     def exec_argv(self, command: list[str]) -> list[str]:
@@ -93,7 +93,7 @@ class Job(ABC):
         """Yields the job's binds with their paths on the host, and mounts the volumes among them."""
         for bind in self.program["binds"]:
             if bind["volume"]:
-                source = volumes.restore(self.task.folder, self.spec["owner"], bind["volume"])
+                source = volumes.restore(self.task.folder, self.definition["owner"], bind["volume"])
                 if source is None:
                     raise JobError(f"volume {bind['volume']} is not mounted on this host")
             else:

@@ -121,7 +121,7 @@ def _tasks_to_drop(folder: Folder, holder: str) -> list[Task]:
     return [
         task
         for task in Task.all(folder)
-        if (spec := task.spec()) and _goes_with_holder(folder, holder, spec["owner"])
+        if (definition := task.definition()) and _goes_with_holder(folder, holder, definition["owner"])
     ]
 
 

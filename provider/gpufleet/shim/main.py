@@ -45,12 +45,12 @@ def _run(verb: str, folder: Folder, rest: list[str]) -> None:
         supervise(Task(folder, rest[0]))
     elif verb == "exec":
         from .commands import adopt_environment
-        from .supervisor import job_of
+        from .supervisor import driver_of
 
         task = Task(folder, rest[0])
-        spec = task.spec() or {}
-        adopt_environment({**spec["environment"], "TERM": os.environ.get("TERM", "dumb")})
-        argv = job_of(task, spec).exec_argv(rest[1:])
+        definition = task.definition() or {}
+        adopt_environment({**definition["environment"], "TERM": os.environ.get("TERM", "dumb")})
+        argv = driver_of(task, definition).exec_argv(rest[1:])
         os.execvp(argv[0], argv)
     else:
         from .daemon import serve

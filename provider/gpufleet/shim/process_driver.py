@@ -1,4 +1,4 @@
-"""A job with no image: a process on the host."""
+"""Runs a task that has no image, as a process on the host. enter.py is that process's first step."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from . import commands, devices, kernel, logs, memory, processes
-from .driver import Bind, Job, resolve, script, spawn
+from .driver import Bind, Driver, resolve, script, spawn
 from .enter import READY
 from .errors import JobError
 from .folder import Json, load, replace, save
@@ -42,8 +42,8 @@ def account(user: str | None) -> Json:
     return {**found, "groups": os.getgrouplist(found["name"], found["gid"])}
 
 
-class ProcessJob(Job):
-    def launch(self, wait_for_step: WaitForStep) -> Child:
+class ProcessDriver(Driver):
+    def start(self, wait_for_step: WaitForStep) -> Child:
         plan = self._plan()
         prefix = []
         if self.share["memory_mib"]:
@@ -76,7 +76,7 @@ class ProcessJob(Job):
         if real.exists() and is_guest:
             commands.run(commands.as_root(["chown", "-hR", str(os.getuid()), str(real)]), timeout=3600)
         (real / "work").mkdir(parents=True, exist_ok=True)
-        replace(real / "hostfile", self.spec["hostfile"].encode())
+        replace(real / "hostfile", self.definition["hostfile"].encode())
         working_dir = resolve(self.program["working_dir"] or ".", user["home"], f"{seen}/work")
         binds = [Bind(str(real), seen, False)] if is_guest else []
         binds += [
@@ -84,7 +84,11 @@ class ProcessJob(Job):
         ]
         binds += self._unpack_uploads(seen, user["home"], working_dir)
         binds = [bind for bind in binds if bind.read_only or bind.source != bind.target]
-        own = {**self.spec["environment"], **devices.visibility(self.spec), "PYTHONUNBUFFERED": "1"}
+        own = {
+            **self.definition["environment"],
+            **devices.visibility(self.definition),
+            "PYTHONUNBUFFERED": "1",
+        }
         own.update(HOME=user["home"], USER=user["name"], LOGNAME=user["name"], PWD=working_dir)
         variables = self.variables(own, working_dir, user["home"], f"{seen}/hostfile")
         return {

@@ -1,4 +1,4 @@
-"""One process for each task. It runs the job, keeps its log and its outcome, and applies its limits.
+"""Supervises one task, in a process of its own: runs it, keeps its log and outcome, and applies its limits.
 
 SIGUSR1 asks it to stop the job, SIGHUP to read the task again, and SIGTERM means that the host is going down.
 """
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from . import claims, commands, logs, processes
 from .alarm import Alarm
-from .driver import Job
+from .driver import Driver
 from .errors import JobError, Refusal
 from .folder import Json, locked
 from .tasks import Task, retries, why_lost
@@ -34,20 +34,20 @@ class Interrupted(Exception):
     """A request to stop that came before the job ran."""
 
 
-def job_of(task: Task, spec: Json) -> Job:
-    if spec["program"]["image"]:
-        from .container_driver import ContainerJob
+def driver_of(task: Task, definition: Json) -> Driver:
+    if definition["program"]["image"]:
+        from .container_driver import ContainerDriver
 
-        return ContainerJob(task, spec)
-    from .process_driver import ProcessJob
+        return ContainerDriver(task, definition)
+    from .process_driver import ProcessDriver
 
-    return ProcessJob(task, spec)
+    return ProcessDriver(task, definition)
 
 
-def kill_orphans(task: Task, spec: Json) -> None:
+def kill_orphans(task: Task, definition: Json) -> None:
     """Ends whatever an earlier supervisor left running."""
     if task.status()["starts"]:
-        job_of(task, spec).clear()
+        driver_of(task, definition).clear()
 
 
 def supervise(task: Task) -> None:
@@ -65,21 +65,21 @@ def supervise(task: Task) -> None:
 class Supervisor:
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.spec: Json = task.spec() or {}
+        self.definition: Json = task.definition() or {}
         self.alarm = Alarm(signal.SIGUSR1, signal.SIGHUP, signal.SIGTERM, signal.SIGCHLD)
         self.running_since: float | None = None
-        commands.adopt_environment(self.spec["environment"])
+        commands.adopt_environment(self.definition["environment"])
         processes.prctl(_SET_CHILD_SUBREAPER, 1)  # so that the job's daemons stay our descendants
 
     def run(self) -> None:
         earlier = self.task.status().get("supervisor")
         if earlier:
-            kill_orphans(self.task, self.spec)
+            kill_orphans(self.task, self.definition)
         outcome = Outcome("lost", why_lost(earlier)) if earlier else None
-        if outcome and (self._reason_to_end() or not retries(self.spec, "interruption")):
+        if outcome and (self._reason_to_end() or not retries(self.definition, "interruption")):
             return self._finish(outcome)
         try:
-            held = claims.take(self.spec["gpus"], self.spec["owner"])
+            held = claims.take(self.definition["gpus"], self.definition["owner"])
         except Refusal as refusal:
             return self._finish(Outcome("failed", str(refusal)), refused=str(refusal))
         self.task.update(supervisor=processes.own_identity(), state="starting", reason="")
@@ -103,25 +103,25 @@ class Supervisor:
                 state="starting", exit_code=outcome.exit_code, reason=f"will retry: {outcome.reason}"
             )
             while self._may_retry(outcome) and not self._reason_to_end():
-                closes = window_opened + self.spec["program"]["retry"]["duration"]
+                closes = window_opened + self.definition["program"]["retry"]["duration"]
                 left = min(now + pause, max(now, closes)) - time.monotonic()
                 if left <= 0:
                     break
                 self.alarm.sleep(left)
             if not self._may_retry(outcome):
                 return outcome
-            if now > window_opened + self.spec["program"]["retry"]["duration"]:
+            if now > window_opened + self.definition["program"]["retry"]["duration"]:
                 return outcome._replace(reason=f"{outcome.reason}, and its retry duration is over")
             pause = min(pause * 2, LONGEST_PAUSE)
 
     def _may_retry(self, outcome: Outcome) -> bool:
         self._reload()
-        return retries(self.spec, {"failed": "error", "lost": "interruption"}.get(outcome.state, ""))
+        return retries(self.definition, {"failed": "error", "lost": "interruption"}.get(outcome.state, ""))
 
     def _reload(self) -> None:
         if signal.SIGHUP in self.alarm.received:
             self.alarm.received.discard(signal.SIGHUP)
-            self.spec = self.task.spec() or self.spec
+            self.definition = self.task.definition() or self.definition
 
     def _reason_to_end(self) -> Outcome | None:
         """Returns why the job must end now, or None if it need not."""
@@ -133,21 +133,21 @@ class Supervisor:
         return None
 
     def _attempt(self) -> Outcome:
-        self.spec = self.task.spec() or self.spec
-        job = job_of(self.task, self.spec)
+        self.definition = self.task.definition() or self.definition
+        driver = driver_of(self.task, self.definition)
         starts = self.task.status()["starts"] + 1
-        self._record(starts=starts, exit_code=None, binds=self.spec["program"]["binds"])
+        self._record(starts=starts, exit_code=None, binds=self.definition["program"]["binds"])
         try:
-            child = job.launch(self._wait_for_step)
+            child = driver.start(self._wait_for_step)
             self.running_since = time.monotonic()
-            self._record(state="running", reason="", started_at=time.time(), ports=job.ports)
-            return self._watch(job, child)
+            self._record(state="running", reason="", started_at=time.time(), ports=driver.ports)
+            return self._watch(driver, child)
         except Interrupted:
             return self._reason_to_end() or Outcome("stopped")
         except (JobError, Refusal, OSError, ValueError) as error:
             return Outcome("failed", commands.one_line(str(error)))
         finally:
-            job.clear()
+            driver.clear()
             _reap(None)
 
     def _wait_for_step(self, child: subprocess.Popen[bytes], doing: str) -> str:
@@ -165,14 +165,14 @@ class Supervisor:
         processes.kill_family(self.task.unique_name, os.getpid())
         raise Interrupted
 
-    def _watch(self, job: Job, child: subprocess.Popen[bytes]) -> Outcome:
+    def _watch(self, driver: Driver, child: subprocess.Popen[bytes]) -> Outcome:
         """Copies the job's output until it ends or must be stopped, and returns its outcome."""
         assert child.stdout
         output = [child.stdout.fileno()]
         cause = None
         while not cause and _reap(child) is None:
             self._reload()
-            limit = self.spec["program"]["max_duration"]
+            limit = self.definition["program"]["max_duration"]
             left = 60 if limit is None else limit - (time.monotonic() - (self.running_since or 0))
             cause = self._reason_to_end()
             if not cause and left <= 0:
@@ -180,11 +180,11 @@ class Supervisor:
             if not cause:
                 self._copy_output(output, min(left, 60))
             if child.poll() is not None:
-                child = job.reattach() or child
+                child = driver.reattach() or child
                 assert child.stdout
                 output += [child.stdout.fileno()] if child.returncode is None else []
-        self._wind_down(job, child, output, was_stopped=bool(cause))
-        exit_code, detail = job.result(child.wait())
+        self._wind_down(driver, child, output, was_stopped=bool(cause))
+        exit_code, detail = driver.result(child.wait())
         if cause:
             return cause._replace(exit_code=exit_code)
         # Asked even of status 0: a job that saves its work on SIGTERM has not finished it.
@@ -196,17 +196,20 @@ class Supervisor:
         return Outcome("failed", f"exited with status {exit_code}{detail}", exit_code)
 
     def _wind_down(
-        self, job: Job, child: subprocess.Popen[bytes], output: list[int], was_stopped: bool
+        self, driver: Driver, child: subprocess.Popen[bytes], output: list[int], was_stopped: bool
     ) -> None:
         """Gives what still runs its time to end, and then ends it."""
         began = time.monotonic()
-        job.terminate(child)
-        while job.is_running(child):
+        driver.terminate(child)
+        while driver.is_running(child):
             self._reload()
-            limits = [self.spec["program"]["stop_duration"], None if was_stopped else BACKGROUND_SECONDS]
+            limits = [
+                self.definition["program"]["stop_duration"],
+                None if was_stopped else BACKGROUND_SECONDS,
+            ]
             waited = time.monotonic() - began
             if any(limit is not None and waited >= limit for limit in limits):
-                job.kill()
+                driver.kill()
                 break
             next_check = time.monotonic() + min(0.02 + waited / 10, 0.5)
             while time.monotonic() < next_check:

@@ -44,11 +44,13 @@ class Task:
 
     @classmethod
     def all(cls, folder: Folder) -> list[Task]:
-        return [cls(folder, spec.parent.name) for spec in sorted(folder.tasks.glob("*/task.json"))]
+        return [
+            cls(folder, definition.parent.name) for definition in sorted(folder.tasks.glob("*/task.json"))
+        ]
 
-    def spec(self) -> Json | None:
-        spec: Json | None = load(self.spec_file)
-        return spec
+    def definition(self) -> Json | None:
+        definition: Json | None = load(self.spec_file)
+        return definition
 
     def status(self) -> Json:
         return {**NEW_STATUS, **(load(self.status_file) or {})}
@@ -64,29 +66,31 @@ class Task:
 
     def report(self) -> Json | None:
         """Returns the task's report, or None if it is gone. It allows for a supervisor that has died."""
-        spec, status = self.spec(), self.status()
-        if spec is None:
+        definition, status = self.definition(), self.status()
+        if definition is None:
             return None
         supervisor = status.get("supervisor")
         if supervisor and status["state"] in ACTIVE and not processes.is_alive(supervisor):
             status = self.status()  # it may have ended in good order just now
             if status["state"] in ACTIVE and status["supervisor"] == supervisor:
-                again = retries(spec, "interruption") and not self.stop_request.exists()
+                again = retries(definition, "interruption") and not self.stop_request.exists()
                 status.update(state="starting" if again else "lost", reason=why_lost(supervisor), ports=[])
-        identity = {key: spec[key] for key in ("id", "owner", "job", "share", "labels")}
+        identity = {key: definition[key] for key in ("id", "owner", "job", "share", "labels")}
         return {**identity, **{key: status[key] for key in NEW_STATUS}}
 
     def volumes(self, owner: str) -> list[Json]:
         """Returns the binds of that owner's volumes that it has now or will have at its next start."""
-        spec = self.spec()
-        if not spec or spec["owner"] != owner or not self.is_active():
+        definition = self.definition()
+        if not definition or definition["owner"] != owner or not self.is_active():
             return []
-        return [bind for bind in spec["program"]["binds"] + self.status().get("binds", []) if bind["volume"]]
+        return [
+            bind for bind in definition["program"]["binds"] + self.status().get("binds", []) if bind["volume"]
+        ]
 
 
-def retries(spec: Json, event: str) -> bool:
+def retries(definition: Json, event: str) -> bool:
     """Returns whether a task's `retry` covers the event."""
-    retry = spec["program"]["retry"]
+    retry = definition["program"]["retry"]
     return bool(retry) and event in retry["events"]
 
 

@@ -29,7 +29,7 @@ class _Volume:
         for task in Task.all(self.folder):
             for bind in task.volumes(self.owner):
                 if bind["volume"] == self.name and not (only_writers and bind["read_only"]):
-                    job = (task.spec() or {}).get("job")
+                    job = (task.definition() or {}).get("job")
                     raise Refusal(f"cannot {action} volume {self.name}: job {job} is using it")
 
 

@@ -20,6 +20,7 @@ Where 6, 8 and 9 leave a choice, `_keep_order` makes it. After jobs are placed:
 11. It is one of the user's own hosts, and is no longer listed (`removed_hosts`). No other reason applies to
     those.
 
+Reasons 2 to 4 and 6 to 8 remove a busy node too, and so does 5 when the cloud reports it impaired.
 Nothing else removes a node: not a failed health check, a stop in the cloud, or a change of price.
 """
 
@@ -86,7 +87,10 @@ def expired_idle_nodes(demands: Sequence[FleetDemand], solution: Solution, probe
 
 
 def removed_hosts(previous: CapacityPlan, nodes: Sequence[Node]) -> list[Node]:
-    """Returns the previous plan's nodes that go for reason 11, marked as terminating."""
+    """Returns the previous plan's nodes that go for reason 11, marked as terminating.
+
+    Only own hosts can be missing from `nodes`, since discovery keeps a machine that is no longer listed.
+    """
     listed = {node.uid for node in nodes}
     return [_mark(node, "removed from the stack") for node in previous.nodes if node.uid not in listed]
 

@@ -1,12 +1,13 @@
 """Decides which offer a launch tries next, given what its order has got and what it has tried.
 
 1. Each batch of an order has a list of launch candidates: offer by offer, and within an offer zone by zone.
-   Its offers are the scheduler's choice, then the others that hold the same jobs, in the buying order of
-   offers/filter.py, and at most `max_offers` in all.
-2. A batch with slots to fill takes its first untried candidate that the spend limit and the reservation's
-   free slots allow. It asks for as many machines as they allow, but a cluster asks for all or none.
-3. Last resorts come after all the untried candidates.
-4. Batches draw on those limits in order of how much dearer than planned their next candidate is, so that a
+   Its offers are the scheduler's choice, then the others that hold the same jobs, up to `max_offers` in all.
+   offers/filter.py sorts those: reservations as they are listed, and otherwise by price.
+2. A batch that lacks nodes takes its first untried candidate that the spend limit and the room in its
+   reservation allow. It asks for as many machines as they allow, but a cluster asks for all or none.
+3. A candidate that fails is not tried again, nor after a quota error are its offer's other zones. But where
+   one machine failed to boot beside good ones, their candidate gets one more try, as a last resort.
+4. The batch whose next candidate is the least over its planned price draws on those limits first, so that a
    dear fall-back can't starve a batch that is still on its planned offer.
 5. Where one larger machine holds the jobs of several planned nodes, fewer are bought (see batching.py).
 6. Batches whose candidates have the same offer and zone share one attempt.

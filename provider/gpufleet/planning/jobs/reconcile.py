@@ -1,16 +1,21 @@
 """Decides which runs stand, and which jobs start or restart.
 
-A job starts if it has no run. It restarts for the first of these causes that applies:
+A run is *done* if it succeeded, and *finished* if it is done or has failed. It *stands* unless it restarts.
+An allocation is *active* until its task ends. A job starts if it has no run.
+It restarts for the first of these causes that applies:
 
-1. The node of one of its active allocations has left the stack, and the run is not done.
+1. The node of one of its active allocations has left the stack, and the run had not finished before and
+   is not done now.
 2. The job was edited. convert/fingerprints.py defines what counts as an edit.
-3. The `env` of a fleet that it runs on has changed.
+3. A fleet that it runs on has changed a variable in its `env`, other than one that refers to a secret or
+   to the deployer's environment.
 4. A node answers, and has no record of an allocation that should be active there.
-5. It failed on several nodes, its `retry` names the event, and the retry duration has not passed since the
-   first failure. A job on one node is retried there, with no `up`, by shim/supervisor.py.
+5. It is a multi-node job that failed, its `retry` names the event, and the retry duration has not passed
+   since the first failure. A job on one node is retried there, with no `up`, by shim/supervisor.py.
 
 Causes 2 and 3 restart a finished job too, and 3 and 4 are checked together, rank by rank. Nothing else
-restarts a job: not a higher priority, a failed health check, or a node that is unreachable or stopped.
+restarts a job: not new contents of its files, a rotated secret, a higher priority, a failed health check, or
+a node that is unreachable or stopped.
 
 A restart waits while the node of an active allocation is unreachable, since the job could then run twice.
 """

@@ -109,7 +109,7 @@ def catalog_steps(fleet: CloudFleet, accounts: Mapping[str, Account]) -> tuple[S
 
 
 def zone_step(filters: Filters) -> Step:
-    """Returns the step that narrows an offer's zones to the fleet's. Any cloud's answer comes first."""
+    """Returns the step that narrows an offer's zones to the fleet's. It runs after the cloud's answer."""
 
     def step(offer: Offer) -> Offer | Mismatch:
         if offer.zones == ():

@@ -1,20 +1,21 @@
 """Refuses the changes to volumes that would lose data.
 
-These are all of a disk's protections. The first five are decided here:
+A disk has these protections. The first five are decided here:
 
 1. An edit that would shrink or replace the disk is refused (`edit_errors`).
-2. Dropping or renaming a volume is refused, unless it had `retain: false` or its disk has the retain tag
+2. Dropping or renaming a volume is refused, unless it had `retain: false`, is retained or was registered
    (`volume_errors`). With `retain` unset, only a `destroy` deletes the disk (`on_delete`).
 3. A disk that has vanished is an error, and is never replaced by an empty one (`missing_disk_error`).
 4. One disk can't be two volumes, and one that the stack would still delete can't be registered
    (`register_errors`).
-5. `retain: true` puts the retain tag on the disk (`missing_retain_tag`). Deleting its Volume then leaves it
-   (`on_delete`), and so does every sweep (clouds/teardown.py).
+5. `retain: true` sets the disk's retain tag to true (`missing_retain_tag`). Deleting its Volume then
+   leaves it (`on_delete`), and so does every sweep (clouds/teardown.py).
 6. A disk that is registered by `volume_id` is never deleted (resources/volume.py).
 7. A disk is not detached from a running machine without an unmount, unless its volume has `force_detach`
-   (resources/support/shim_access.py).
+   (resources/support/shim_access.py), or the disk is being deleted anyway.
 8. Only a blank disk that we made is formatted (shim/volumes.py).
 9. Two disks with one volume's tags are an error, and neither is chosen (discovery.py).
+10. An `up` never sweeps a region that has one of the stack's volumes (capacity/regions.py).
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -27,7 +27,7 @@ def prune_regions(
     for remembered in previous.territories:
         old, new = remembered.account, configured.get(remembered.account.backend)
         occupied = occupied_regions(previous, old.backend)
-        identity = _account_id(session, new) if new else ""
+        identity = session.cloud(new).identity() if new else ""
         if new and identity and old.identity not in ("", identity):
             # Only an account that the configuration named can still be asked.
             if occupied and (old.options == new.options or _holds_anything(session, remembered, owner)):
@@ -49,7 +49,7 @@ def with_account_ids(session: Session, plan: CapacityPlan, previous: CapacityPla
     known = {entry.account.backend: entry.account.identity for entry in previous.territories}
 
     def with_id(entry: AccountRegions) -> AccountRegions:
-        identity = known.get(entry.account.backend) or _account_id(session, entry.account)
+        identity = known.get(entry.account.backend) or session.cloud(entry.account).identity()
         return replace(entry, account=replace(entry.account, identity=identity))
 
     return replace(plan, territories=tuple(map(with_id, plan.territories)))
@@ -66,10 +66,6 @@ def find_regions_in_use(session: Session, account: Account, owner: str) -> Accou
     cloud = session.cloud(account)
     regions = account.regions or cloud.regions()
     return AccountRegions(account, tuple(compress(regions, in_parallel(partial(in_use, cloud), regions))))
-
-
-def _account_id(session: Session, account: Account) -> str:
-    return session.cloud(account).adapter.identity()
 
 
 def _holds_anything(session: Session, remembered: AccountRegions, owner: str) -> bool:

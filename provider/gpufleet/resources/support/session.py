@@ -79,7 +79,7 @@ class Session:
                 self._clouds[key] = with_retries(self._connect(account), self.clock)
             cloud = self._clouds[key]
         # In another account everything looks gone, so a delete would succeed and an `up` would buy anew.
-        if account.identity and (identity := cloud.adapter.identity()) and identity != account.identity:
+        if account.identity and (identity := cloud.identity()) and identity != account.identity:
             raise GpufleetError(other_account_error(account, identity))
         return cloud
 
