@@ -18,9 +18,9 @@ from gpufleet.model.hardware import Shape
 from gpufleet.model.offers import Offer
 from gpufleet.model.placement import NodePool, Problem, Solution
 from gpufleet.model.requirements import Requirements
-from gpufleet.scheduler import solve
 from gpufleet.scheduler.blocks import block_count, blocks_needed
 from gpufleet.scheduler.reduction import requested_gpus
+from gpufleet.scheduler.solve import solve
 
 ALL_HOSTS = 1213
 TOLERANCE = 0.001

@@ -5,7 +5,7 @@ from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.offers import Offer, Reservation
 from gpufleet.model.placement import Host, Problem, UsedShare
 from gpufleet.model.requirements import Requirements, Span
-from gpufleet.scheduler import solve
+from gpufleet.scheduler.solve import solve
 from gpufleet.scheduler.topology import lay_out
 
 GB = 1024

@@ -8,7 +8,7 @@ import pytest
 from gpufleet.model.hardware import HostFacts
 from gpufleet.model.placement import Problem
 from gpufleet.model.requirements import Span
-from gpufleet.scheduler import solve
+from gpufleet.scheduler.solve import solve
 from tests.scheduler.build import GB, host, job, nodes_of, plan, shape
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpufleet.scheduler import solve
+from gpufleet.scheduler.solve import solve
 from tests.scheduler import oracle
 
 SMALL = range(150)

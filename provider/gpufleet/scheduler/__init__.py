@@ -1,5 +1,7 @@
 """Places waiting jobs on hosts and decides what to buy for them. See docs/scheduling.md.
 
+`solve` takes these steps:
+
 1. Reduce. `node_classes` and `job_classes` classify the hosts, offers and jobs, and `reduction` counts the
    interchangeable ones in groups.
 2. Pack. `best_fit` makes a first `packing` within the purchase `limits`. Unless `bounds` proves it optimal,
@@ -9,26 +11,3 @@
 
 The rules that these steps share are in `matching`, `blocks`, `topology` and `volumes`.
 """
-
-from gpufleet.model.placement import Problem, Solution
-from gpufleet.scheduler.expansion import ExpandedPacking
-from gpufleet.scheduler.reasons import explain
-from gpufleet.scheduler.reduction import ReducedProblem
-from gpufleet.scheduler.search import WORK, search
-
-__all__ = ["solve"]
-
-
-def solve(problem: Problem, work: int = WORK) -> Solution:
-    """Returns the best solution found within `work`, which counts solver steps. With 0 that is best fit."""
-    reduced = ReducedProblem(problem)
-    result = search(reduced, work)
-    expanded = ExpandedPacking(reduced, result.packing)
-    return Solution(
-        placements=expanded.placements,
-        unplaced=explain(reduced, expanded),
-        purchases=expanded.purchases,
-        optimal=result.optimal,
-        gpu_bound=result.gpu_bound,
-        cost_bound=result.cost_bound,
-    )

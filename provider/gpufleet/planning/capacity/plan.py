@@ -45,7 +45,7 @@ from gpufleet.planning.nodes.status import is_leaving, record_events
 from gpufleet.planning.offers.filter import SearchOffers
 from gpufleet.planning.volumes.protection import volume_errors
 from gpufleet.planning.volumes.zones import spare_zones
-from gpufleet.scheduler import solve
+from gpufleet.scheduler.solve import solve
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.planning.nodes.status import apply_report
 from gpufleet.planning.volumes.attachments import MountState
 from gpufleet.planning.volumes.zones import disk_locations
-from gpufleet.scheduler import solve
 from gpufleet.scheduler.blocks import busy_blocks
+from gpufleet.scheduler.solve import solve
 
 
 @dataclass(frozen=True)
