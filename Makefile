@@ -1,5 +1,7 @@
 PYTHON ?= python3
 RUN = scripts/isolated
+# More than the cores, since tests also wait for hosts and jobs.
+WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) \* 3 / 2)
 
 .PHONY: setup demo test test-fast lint bench bench-peers lock
 
@@ -18,7 +20,7 @@ demo: setup
 test: setup
 	scripts/prepare-test-hosts
 	scripts/prepare-test-tools
-	$(RUN) pytest --numprocesses auto --dist loadfile
+	$(RUN) pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 test-fast: setup
 	scripts/prepare-test-hosts

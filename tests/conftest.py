@@ -1,5 +1,6 @@
 """What every test gets: no way out to a real cloud, seeded property tests, and skips that CI refuses."""
 
+import gc
 import os
 import signal
 
@@ -22,6 +23,8 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     NO_GCE_CHECK="true",
     AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",
+    GOGC="off",  # Pulumi's CLI is short-lived here, and collecting takes half of its start
+    GOMEMLIMIT="512MiB",
     PULUMI_SKIP_UPDATE_CHECK="true",
     PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION="true",
 )
@@ -32,6 +35,15 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
     if signal.getsignal(number) is signal.SIG_IGN:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else lambda *_: None)
 signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+gc.set_threshold(100_000)  # each full collection visits all the objects of the SDKs
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Puts the files that have slow tests first, so that no worker is left alone with one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 def pytest_runtest_setup(item):

@@ -4,7 +4,6 @@ A cloud's own tests narrow `backend` to that cloud in their conftest.
 """
 
 import contextlib
-import gc
 import importlib
 import os
 from pathlib import Path
@@ -88,15 +87,6 @@ def _shared(name, prefix, make):
     if key not in _made:
         _made[key] = make()
     return _made[key]
-
-
-@pytest.fixture(autouse=True)
-def _rare_collections():
-    """Makes garbage collection rare, since each full one visits all the objects of the SDKs."""
-    before = gc.get_threshold()
-    gc.set_threshold(100_000)
-    yield
-    gc.set_threshold(*before)
 
 
 @pytest.fixture

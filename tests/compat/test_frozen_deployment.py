@@ -10,7 +10,7 @@ import secrets
 import pytest
 
 from gpufleet.model.cloud import RETAIN_TAG, STACK_TAG
-from tests.clouds.conftest import backend, cloud, rig, started_rig, user  # noqa: F401
+from tests.clouds.conftest import backend, cloud, rig, shared_login, started_rig, user  # noqa: F401
 from tests.compat.stored_fields import ROOTS
 from tests.faults.conftest import new_world  # noqa: F401
 
@@ -139,10 +139,10 @@ MARKS = {
 def test_resources_keep_their_types_names_parents_providers_and_props(new_world, monkeypatch):
     monkeypatch.setattr(secrets, "token_hex", lambda size: "aa" * size)  # the stack's id and salt
     world = new_world(0)
-    assert world.engine.up() is None
+    assert world.up() is None
 
     names, records = set(), set()
-    for resource in world.engine.state:
+    for resource in world.project.records:
         types, name = resource.urn.split("::")[2:]
         kind = types.rpartition(":")[2]
         parent, module, props = TYPES[kind]
