@@ -142,11 +142,12 @@ def test_resources_keep_their_types_names_parents_providers_and_props(new_world,
     assert world.up() is None
 
     names, records = set(), set()
-    for resource in world.project.records:
+    for resource in (record for record in world.project.records if "__provider" in record.outputs):
         types, name = resource.urn.split("::")[2:]
         kind = types.rpartition(":")[2]
         parent, module, props = TYPES[kind]
-        assert types == f"gpufleet:index:{parent}$pulumi-python:dynamic/gpufleet:{kind}"
+        parents = [f"gpufleet:index:{each}" for each in dict.fromkeys(["Deployment", parent])]
+        assert types.split("$") == [*parents, f"pulumi-python:dynamic/gpufleet:{kind}"]
         pickled = pickletools.genops(base64.b64decode(resource.outputs["__provider"]))
         texts = [value for _, value, _ in pickled if isinstance(value, str)]
         assert texts == [f"gpufleet.resources.{module}", f"{kind}Provider"]
