@@ -178,5 +178,5 @@ def test_a_local_plan_reads_this_machine_and_loads_nothing_heavy(tmp_path):
     result, modules = done.stdout.decode().splitlines()
     [node] = json.loads(result)["fleets"]["here"]["nodes"]
     assert (node["backend"], node["status"]) == ("local", "busy")
-    assert not {"pulumi", "paramiko", "boto3", "rich"} & set(modules.split())
+    assert not {"pulumi", "paramiko", "botocore", "rich"} & set(modules.split())
     assert not list(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""The adapter for AWS, over boto3."""
+"""The adapter for AWS, over botocore."""
 
 from gpufleet.clouds.aws.api import Api
 from gpufleet.clouds.aws.compute import AwsCompute

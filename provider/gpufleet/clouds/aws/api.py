@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
+import gzip
+import json
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import boto3
 import botocore.session
 from botocore import xform_name
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
-from botocore.loaders import create_loader
+from botocore.loaders import JSONFileLoader, Loader
 from botocore.parsers import ResponseParserError
 
 from gpufleet.clock import MONOTONIC_CLOCK, Clock, backoff, polls
@@ -35,9 +36,23 @@ _CONFIGS = {
     "sts": Config(retries=_NO_RETRIES, connect_timeout=3, read_timeout=10),
 }
 
-# Reading EC2's model is most of the cost of a client, so all accounts share one reader.
-_shared_loader = functools.cache(create_loader)
 _client_lock = threading.Lock()
+
+
+class _ModelReader(JSONFileLoader):
+    """Reads botocore's models into plain dicts, which take half the time of its OrderedDicts."""
+
+    def load_file(self, file_path: str) -> Any:
+        for suffix, open_file in ((".json", open), (".json.gz", gzip.open)):
+            with contextlib.suppress(FileNotFoundError), open_file(file_path + suffix, "rb") as file:
+                return json.load(file)
+        return None
+
+
+@functools.cache
+def _shared_loader() -> Loader:
+    """Returns one loader for all accounts, since reading EC2's model is most of the cost of a client."""
+    return Loader(file_loader=_ModelReader())
 
 
 class Api:
@@ -99,13 +114,14 @@ class Api:
 
     @functools.cached_property
     def _session(self) -> Any:
+        """Returns a botocore session. boto3's would add only the time that it takes to import."""
         core = botocore.session.get_session()
         core.register_component("data_loader", _shared_loader())
-        return boto3.Session(botocore_session=core)
+        return core
 
     def _client(self, service: str, region: str) -> Any:
         with _client_lock:  # clients are thread-safe, but sessions and loaders are not
-            return self._session.client(service, region_name=region, config=_CONFIGS[service])
+            return self._session.create_client(service, region_name=region, config=_CONFIGS[service])
 
 
 @contextlib.contextmanager
