@@ -64,7 +64,7 @@ pulumi.export("hourly_cost", [train.hourly_cost, west.hourly_cost])
 
 
 def aws_stack(project, enter, aws):
-    """Every kind of resource, as in format-1/."""
+    """Returns a stack with every kind of resource, as in format-1/."""
     project.config.update(
         budget=20,
         fleets={
@@ -92,7 +92,7 @@ def aws_stack(project, enter, aws):
 
 
 def ssh_and_reservation(project, enter, aws):
-    """They share a stack because a replay's hosts are silent, which stops an `up` with no cloud fleet."""
+    """Returns a stack with both, since a replay's hosts are unreachable, which stops an SSH-only `up`."""
     gate, first, second = (
         # No other test listens on these addresses, so nothing answers in a replay.
         enter(SshHost(project.folder / f"host-{number}", f"127.60.0.{number}", 2222, user=user))
@@ -124,13 +124,13 @@ def ssh_and_reservation(project, enter, aws):
 
 
 def components(project, enter, aws):
-    """ShimDeploy is in test_upgrade.py, since it needs a host that answers."""
+    """Returns a stack of components. ShimDeploy is in test_upgrade.py, since its host must answer."""
     project.config = {}
     (project.root / "__main__.py").write_text(COMPONENTS)
 
 
 def gcp_and_azure(project, enter, gcp, azure):
-    """On each cloud, a cluster with a volume and jobs, and a reserved node."""
+    """Returns a stack with a cluster, a volume, jobs and a reserved node on each cloud."""
     fleets, volumes, jobs = {}, {}, {}
     for rig in (gcp, azure):
         name = rig.backend

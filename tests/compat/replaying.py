@@ -41,7 +41,7 @@ class ReplayingAws(Replaying, AwsRig):
         return f"{call.action} {call.region}"
 
     def serve(self, request):
-        """The emulator leaves the calls that it has no name for to moto."""
+        """Replays a call that the emulator has a name for. It leaves any other to moto."""
         return super().serve(request) if self.route_name(request) else AwsRig.serve(self, request)
 
 

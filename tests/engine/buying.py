@@ -21,5 +21,5 @@ def live(rig):
 
 
 def addresses(rig):
-    """The machine that has each one, or None."""
+    """Returns the machine that has each one, or None."""
     return [helper.extra.get("machine") for helper in rig.helpers() if helper.kind == "address"]

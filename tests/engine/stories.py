@@ -8,7 +8,7 @@ SMALL = {"cpu": "1..", "memory": "64MB.."}
 
 
 def sleeper(folder, name, gpu=None, **keys):
-    """A job that adds a line with its process id to FOLDER/NAME.starts, saves its variables, and sleeps."""
+    """Returns a job that adds its process id to FOLDER/NAME.starts, saves its variables, and sleeps."""
     out = Path(folder) / name
     commands = [f"env > {out}.env", f"echo $$ >> {out}.starts", "exec sleep 600"]
     resources = {**SMALL, **({"gpu": gpu} if gpu else {})}
@@ -16,7 +16,7 @@ def sleeper(folder, name, gpu=None, **keys):
 
 
 def starts(folder, name, count=1):
-    """The process ids of a sleeper's starts, once there are that many."""
+    """Returns the process ids of a sleeper's starts, once there are that many."""
     path = Path(folder) / f"{name}.starts"
     wait_until(lambda: path.exists() and len(path.read_text().split()) >= count, f"start {count} of {name}")
     return [int(pid) for pid in path.read_text().split()]
@@ -34,5 +34,5 @@ def alive(pid):
 
 
 def text_of(path):
-    """Of a file that a job writes, once it is there."""
+    """Returns the text of a file that a job writes, once it is there."""
     return wait_until(lambda: Path(path).exists() and Path(path).read_text(), str(path))

@@ -10,7 +10,7 @@ def fleet():
 
 @pytest.fixture
 def project(aws, cloud_project, fleet):
-    """The first zone has room for three of its four nodes, and the second for five."""
+    """A stack whose first zone has room for three of its four nodes, and whose second has room for five."""
     sell_out(aws, aws.cluster_type)
     for zone, room in zip(aws.zones, (3, 5), strict=True):
         aws.set_capacity(zone, aws.cluster_type.name, room)

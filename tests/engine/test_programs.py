@@ -85,7 +85,7 @@ def test_components_take_outputs_that_a_preview_does_not_know(aws, aws_hosts, ne
 
 
 def next_version(folder, number):
-    """A copy of the provider package with another shim, and providers that leave a mark when they delete."""
+    """Copies the provider package, with another shim and providers that leave a mark when they delete."""
     package = Path(shutil.copytree(Path(gpufleet.__file__).parent, folder / f"v{number}/gpufleet"))
     with (package / "shim/calls.py").open("a") as file:
         file.write(f"\nRELEASE = {number}\n")

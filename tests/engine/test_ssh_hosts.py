@@ -20,7 +20,7 @@ def ssh_fleet(*hosts, **keys):
 
 
 def shim_files(host):
-    """What an install would rewrite."""
+    """Returns what an install would rewrite."""
     return {path.name: path.stat().st_ino for path in (host.home / ".gpufleet").glob("*.py")}
 
 
@@ -253,7 +253,7 @@ def test_secrets_stay_secret_and_rotating_them_restarts_nothing(project, tmp_pat
 
 
 def base64_forms(text):
-    """The part of its encoding that doesn't depend on its neighbours, at each alignment."""
+    """Returns the part of its encoding that doesn't depend on its neighbours, at each alignment."""
     return [base64.b64encode(b"x" * shift + text.encode()).decode()[4:-4] for shift in range(3)]
 
 

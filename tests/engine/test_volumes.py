@@ -19,7 +19,7 @@ def volume(aws, **keys):
 
 
 def using(folder, name, mounts, *commands, **keys):
-    """A sleeper that first runs `commands`. It has each volume at FOLDER/VOLUME, and starts in FOLDER."""
+    """Returns a sleeper that first runs `commands` in FOLDER, with each volume at FOLDER/VOLUME."""
     paths = [f"{item.replace(':ro', '')}:{folder}/{item}" for item in mounts]
     job = sleeper(folder, name, volumes=paths, **keys)
     return {**job, "commands": [f"cd {folder}", *commands, *job["commands"]]}

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 
 def recover_by_up(world, kind, number):
-    """Like its twin, it returns whether either command got as far as the fault."""
+    """Recovers from the fault with an `up`, and returns whether either command got as far as it."""
     with world.disturbed(kind, number) as struck:
         world.up()
         reached = struck()

@@ -53,7 +53,7 @@ class Stack:
         return {"backend": self.rig.backend, "region": disk.region, "volume_id": disk.id}
 
     def silence(self, machine):
-        """It stops answering, while the cloud shows it running."""
+        """Makes the machine stop answering, while the cloud shows it running."""
 
         def deaf(**_):
             raise Unreachable(f"{machine.id} does not answer.")
@@ -91,7 +91,7 @@ def new_stack(new_world):
 
 
 def interrupted(new_stack, prepare, **volume_keys):
-    """A stack for each change to the cloud after which the `up` that follows `prepare` can be killed."""
+    """Yields a stack for each change to the cloud after which the `up` after `prepare` can be killed."""
     for number in count(1):
         stack = new_stack(number, **volume_keys)
         prepare(stack)

@@ -35,7 +35,7 @@ class World:
         self.text = ""  # of the last operation
 
     def _count_as_listing(self):
-        """The emulator counts its delays in listings."""
+        """Counts a pause as a listing, since the emulator counts its delays in those."""
         self.rig.polls += 1
 
     def up(self):

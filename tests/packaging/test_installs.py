@@ -60,7 +60,7 @@ def dist(uv, repository, tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path):
-    """It has a .venv of its own, as a user's does."""
+    """A project with a .venv of its own, as a user's has."""
     env = {"PULUMI_PYTHON_CMD": "", "PYTHONPATH": ""}
     with Project(tmp_path / "user", env=env) as project:
         runtime = "runtime: {name: python, options: {virtualenv: .venv}}"

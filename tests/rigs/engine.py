@@ -142,7 +142,7 @@ class Project(BaseProject):
         self.pulumi("stack", "select", "--create", STACK)
 
     def start_up(self):
-        """For `kill`."""
+        """Starts an `up` for `kill`, and returns its process."""
         self.write_config()
         command = ["pulumi", "--non-interactive", "up", "--yes", "--skip-preview"]
         with (self.folder / "killed.log").open("w") as log:
@@ -151,7 +151,7 @@ class Project(BaseProject):
             )
 
     def kill(self, engine):
-        """`kill -9` of the engine alone, and the `pulumi cancel` that unlocks the stack."""
+        """Kills the engine alone with SIGKILL, and unlocks the stack with `pulumi cancel`."""
         engine.send_signal(signal.SIGKILL)
         engine.wait()
         # The file backend doesn't write this side file atomically, and an empty one hides the stack.
@@ -172,7 +172,7 @@ class Project(BaseProject):
         time.sleep(seconds)
 
     def set_secret(self, path, value):
-        """Like `secrets.TOKEN`. It is encrypted in the stack file, and kept in `config`."""
+        """Sets a path like `secrets.TOKEN`. It is encrypted in the stack file, and kept in `config`."""
         self.write_config()
         self.pulumi("config", "set", "--secret", "--path", f"gpufleet:{path}", stdin=value)
         key = path.partition(".")[0]
@@ -189,7 +189,7 @@ class Project(BaseProject):
         return done.stdout
 
     def cli(self, *args, stdin=""):
-        """The `gpufleet` command, in the project's folder."""
+        """Runs the `gpufleet` command in the project's folder."""
         return self._run([str(Path(sys.executable).with_name("gpufleet")), *map(str, args)], stdin)
 
     def _operate(self, command, *flags):

@@ -257,7 +257,7 @@ class _OneThread(asyncio.SelectorEventLoop):
         return self.create_task(call())
 
     def call_exception_handler(self, context):
-        """After a failure, nobody reads the errors of the outputs that hung on it."""
+        """Ignores the errors of outputs that hung on a failure, which nobody reads."""
 
 
 def _run_to_end(program):
@@ -273,7 +273,7 @@ def _run_to_end(program):
 
 @contextmanager
 def _sdk_for_one_run():
-    """The SDK wraps a method of pickle's again for each resource, and reads our deep stack for each."""
+    """Undoes the SDK's wrapping of pickle for each resource, and stops it reading our deep stack."""
     with (
         patch.object(pickle._Pickler, "_batch_setitems", pickle._Pickler._batch_setitems),
         patch("pulumi.runtime.resource._get_stack_trace", StackTrace, create=True),

@@ -157,5 +157,5 @@ def _encrypted(value):
 
 
 def _number(text):
-    """A checkpoint writes whole numbers without a point."""
+    """Returns a number as a checkpoint writes it, with no point if it is whole."""
     return int(number) if (number := float(text)).is_integer() else number

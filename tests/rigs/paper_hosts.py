@@ -33,7 +33,7 @@ class PaperHosts:
         return _Connection(route, self.shims.setdefault(machine, _Shim(self, machine)))
 
     def running(self):
-        """The machine and the job of each task that runs."""
+        """Returns the machine and the job of each task that runs."""
         shims = [self.shims[machine] for machine in self.rig.machines() if machine in self.shims]
         return [(shim.machine.id, task.job) for shim in shims for task in shim.tasks.values() if task.active]
 

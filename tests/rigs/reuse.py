@@ -25,7 +25,7 @@ def _key(turn, **size):
 
 @contextmanager
 def reusing_rsa_keys():
-    """Two generated keys take turns, so a key that is made again still differs. A key is checked once."""
+    """Hands out two generated keys in turn, so that a new one differs, and checks each key once."""
     with (
         patch.object(rsa, "generate_private_key", lambda **size: _key(next(_turns), **size)),
         patch.object(serialization, "load_pem_private_key", _load_key),

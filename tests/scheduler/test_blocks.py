@@ -76,7 +76,7 @@ def test_a_share_holds_the_blocks_of_its_gpus_and_enough_for_its_memory():
 
 
 def two_sockets(nodes=(0, 0, 0, 0, 1, 1, 1, 1), islands=(None,) * 8):
-    """Numbered as Linux does: each socket's cores in turn, then their second threads."""
+    """Returns CPUs numbered as Linux does: each socket's cores in turn, then their second threads."""
     hardware = shape(8, cpus=32)
     gpus = tuple(
         replace(g, numa_node=n, island=i) for g, n, i in zip(hardware.gpus, nodes, islands, strict=True)

@@ -24,7 +24,7 @@ WAIT_FOR_GO = "while [ ! -e ~/go ]; do sleep 0.05; done"
 
 
 def variant(host, **changes):
-    """A client of another version, whose modules have that text added."""
+    """Returns a client of another version, whose modules have that text added."""
     modules = bundle.modules()
     return Driver(
         host.transport,
