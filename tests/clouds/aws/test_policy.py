@@ -26,6 +26,5 @@ def test_the_documented_policy_has_every_call_and_no_other():
 
 
 def test_only_one_module_can_make_a_client():
-    assert [
-        path.name for path in PACKAGE.glob("*.py") if re.search(r"import boto3|_client\(", path.read_text())
-    ] == ["api.py"]
+    making = re.compile(r"import boto3|botocore\.session|_client\(")
+    assert [path.name for path in PACKAGE.glob("*.py") if making.search(path.read_text())] == ["api.py"]
