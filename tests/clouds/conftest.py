@@ -5,13 +5,13 @@ A cloud's own tests narrow `backend` to that cloud in their conftest.
 
 import contextlib
 import importlib
-import os
 from pathlib import Path
 
 import pytest
 
 from gpufleet.clouds.registry import connect
 from tests.rigs.cloud_user import CloudUser
+from tests.rigs.reuse import reused, reusing_aws_clients
 
 _TESTS = Path(__file__).parents[1]
 BACKENDS = sorted(
@@ -48,14 +48,8 @@ def rig(backend, started_rig, monkeypatch):
     rig.reset()
     for name, value in rig.env().items():
         monkeypatch.setenv(name, value)
-    if backend == "aws":
-        from gpufleet.clouds.aws.api import Api
-
-        make_client = Api._client
-        monkeypatch.setattr(
-            Api, "_client", lambda api, *where: _shared(where, "AWS_", lambda: make_client(api, *where))
-        )
-    return rig
+    with reusing_aws_clients():
+        yield rig
 
 
 @pytest.fixture
@@ -66,27 +60,13 @@ def shared_login(rig, monkeypatch):
 
         log_in = google.auth.default
         monkeypatch.setattr(
-            google.auth, "default", lambda **options: _shared("gcp", "GOOGLE_", lambda: log_in(**options))
+            google.auth, "default", lambda **options: reused("gcp", "GOOGLE_", lambda: log_in(**options))
         )
     elif rig.backend == "azure":
         from gpufleet.clouds.azure import api
 
         settings = api._client_settings
-        monkeypatch.setattr(api, "_client_settings", lambda: _shared("azure", "AZURE_", settings))
-
-
-_made = {}
-
-
-def _shared(name, prefix, make):
-    """Returns what `make` first gave under the same variables with this prefix. SDKs are slow to set up."""
-    key = (
-        name,
-        frozenset((variable, os.environ[variable]) for variable in os.environ if variable.startswith(prefix)),
-    )
-    if key not in _made:
-        _made[key] = make()
-    return _made[key]
+        monkeypatch.setattr(api, "_client_settings", lambda: reused("azure", "AZURE_", settings))
 
 
 @pytest.fixture

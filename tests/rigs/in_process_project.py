@@ -16,11 +16,12 @@ from unittest.mock import patch
 
 from pulumi.runtime import rpc
 
+from gpufleet.clouds.registry import connect
 from gpufleet.hosts.connect import open_transport
 from gpufleet.resources.support.session import Session
 from tests.rigs.engine import NAME, PROGRAM, STACK, BaseProject, Outcome
 from tests.rigs.in_process_engine import Operation
-from tests.rigs.reuse import connect, reusing_rsa_keys
+from tests.rigs.reuse import reusing_aws_clients, reusing_rsa_keys
 
 # A filter for pytest. The warning comes when garbage is collected, which may be in a later test.
 LEFT_BY_FAILED_PROGRAMS = "ignore:coroutine .*constant' was never awaited"
@@ -140,6 +141,7 @@ class InProcessProject(BaseProject):
         with ExitStack() as stack:
             stack.enter_context(patch.dict(os.environ, env, clear=True))
             stack.enter_context(reusing_rsa_keys())
+            stack.enter_context(reusing_aws_clients())
             stack.enter_context(patch.object(logging.getLogger("gpufleet"), "handlers", [logging.lastResort]))
             stack.callback(os.chdir, os.getcwd())
             os.chdir(self.root)

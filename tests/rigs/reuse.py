@@ -1,4 +1,4 @@
-"""What in-process operations share, because making it anew would take longer than all the rest of an `up`."""
+"""Keys and SDK clients that tests share, since making them takes longer than all the rest of an `up`."""
 
 import functools
 import itertools
@@ -9,10 +9,9 @@ from unittest.mock import patch
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from gpufleet.clouds import registry
-from gpufleet.clouds.aws import AwsCloud
 from gpufleet.clouds.aws.api import Api
 
+_make_client = Api._client
 _generate_key = rsa.generate_private_key
 _load_key = functools.cache(serialization.load_pem_private_key)
 _turns = itertools.cycle(range(2))
@@ -33,19 +32,21 @@ def reusing_rsa_keys():
         yield
 
 
-def connect(account):
-    """Returns a new adapter, which remembers nothing. On AWS it has the SDK clients of the last one."""
-    return AwsCloud(_SharingApi(account)) if account.backend == "aws" else registry.connect(account)
-
-
-@functools.lru_cache(maxsize=1)
-def _clients_of(endpoint):
+@functools.lru_cache(maxsize=8)
+def _made_under(variables):
     return {}
 
 
-class _SharingApi(Api):
-    def _client(self, *where):
-        clients = _clients_of(os.environ["AWS_ENDPOINT_URL"])
-        if where not in clients:
-            clients[where] = super()._client(*where)
-        return clients[where]
+def reused(name, prefix, make):
+    """Returns what `make` first gave under the same environment variables with this prefix."""
+    made = _made_under(frozenset((key, os.environ[key]) for key in os.environ if key.startswith(prefix)))
+    if name not in made:
+        made[name] = make()
+    return made[name]
+
+
+def reusing_aws_clients():
+    """Returns a context in which a new adapter remembers nothing, but has the SDK clients of the last one."""
+    return patch.object(
+        Api, "_client", lambda api, *where: reused(where, "AWS_", lambda: _make_client(api, *where))
+    )
