@@ -135,6 +135,7 @@ class Project(BaseProject):
             "PULUMI_CONFIG_PASSPHRASE": PASSPHRASE,
             "PULUMI_DEBUG_COMMANDS": "true",  # for --event-log
             "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
+            "PULUMI_HOME": str(Path(folder, "pulumi")),  # Pulumi goes by the account's home, not by HOME
             "PULUMI_PYTHON_CMD": str(_quick_python(Path(folder))),
             "PULUMI_SKIP_UPDATE_CHECK": "true",
         }
