@@ -6,6 +6,9 @@ It follows the engine, not our code, and tests/engine/test_both_engines.py compa
 - A preview's creates and updates answer with their checked inputs, so all else is unknown.
 - A step is recorded only after it has run, and a failed step stops the run.
 - Creates come before deletes, and deletes follow dependencies.
+- A component keeps its outputs until it registers others, or is replaced. It may register them once in an
+  operation, and `getResource` reads them.
+- An error that is only logged fails nothing.
 - Providers get numbers as floats and secrets in the clear. An output is secret if the same input is.
 
 It takes one step at a time, as `--parallel 1` does. It has no `--target`, no plugins, no resource options but
@@ -30,7 +33,7 @@ from google.protobuf.json_format import MessageToDict
 from pulumi.runtime import rpc
 from pulumi.runtime.mocks import MockMonitor
 from pulumi.runtime.proto import engine_pb2
-from pulumi.runtime.proto.resource_pb2 import RegisterResourceResponse
+from pulumi.runtime.proto.resource_pb2 import RegisterResourceResponse, ResourceInvokeResponse
 from pulumi.runtime.proto.source_pb2 import StackTrace
 
 from gpufleet.errors import GpufleetError
@@ -75,10 +78,10 @@ class Operation:
         self.records = list(records)
         self.failed = False
         self.events = []  # one before each step, as in `--event-log`
-        self.applied = []  # the steps that have run, like "create Job gpufleet-train"
+        self.applied = []  # the steps that have run, like "create Shim pool-0"
         self._preview, self._to_replace = preview, to_replace
         self._session, self._random, self._is_killed = session, random, is_killed
-        self._registered = set()
+        self._registered, self._completed = set(), set()
 
     def update(self, program, project, stack, config, secret_keys):
         """Runs `program()`, and deletes what it did not register."""
@@ -128,11 +131,12 @@ class Operation:
             self._stop(f"Duplicate resource URN '{goal.urn}'")
         self._registered.add(goal.urn)
         old = self._current(goal.urn)
+        forced = any(_matches(pattern, goal.urn) for pattern in self._to_replace)
         if not goal.custom:
-            return self._store(old, replace(goal, outputs=old.outputs if old else {}))
+            return self._store(old, replace(goal, outputs=old.outputs if old and not forced else {}))
         if not old:
             return self._store(None, self._create("create", self._checked(goal, {})))
-        if any(_matches(pattern, goal.urn) for pattern in self._to_replace):
+        if forced:
             return self._replace(old, self._checked(goal, {}), delete_first=False)
 
         new = replace(self._checked(goal, old.inputs), id=old.id)
@@ -143,8 +147,19 @@ class Operation:
         return self._store(old, self._update(old, new) if changes else replace(new, outputs=old.outputs))
 
     def register_outputs(self, urn, outputs):
+        self._go_on()
+        if urn in self._completed or urn not in self._registered:
+            self._stop(f"cannot complete a resource '{urn}' whose registration isn't pending")
+        self._completed.add(urn)
         old = self._current(urn)
         self._store(old, replace(old, outputs=outputs))
+
+    def get_resource(self, urn):
+        """Returns the record of a resource that this operation has registered."""
+        self._go_on()
+        if urn not in self._registered:
+            self._stop(f"unknown resource {urn}")
+        return self._current(urn)
 
     def _current(self, urn):
         return next((record for record in self.records if record.urn == urn and not record.replaced), None)
@@ -240,11 +255,17 @@ class _Monitor(MockMonitor):
     def RegisterResourceOutputs(self, request):
         self._operation.register_outputs(request.urn, MessageToDict(request.outputs))
 
+    def Invoke(self, request):
+        assert request.tok == "pulumi:pulumi:getResource", request.tok
+        record = self._operation.get_resource(request.args["urn"])
+        response = ResourceInvokeResponse()
+        getattr(response, "return").update({"urn": record.urn, "id": record.id, "state": record.outputs})
+        return response
+
     def Log(self, request):
-        if request.severity == engine_pb2.ERROR:
-            self._operation.fail(request.message)
-        elif request.severity != engine_pb2.DEBUG:
-            print("warning: " * (request.severity == engine_pb2.WARNING) + request.message, file=sys.stderr)
+        if request.severity != engine_pb2.DEBUG:
+            prefix = {engine_pb2.ERROR: "error: ", engine_pb2.WARNING: "warning: "}.get(request.severity, "")
+            print(prefix + request.message, file=sys.stderr)
 
 
 class _OneThread(asyncio.SelectorEventLoop):

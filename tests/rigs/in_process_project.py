@@ -49,8 +49,9 @@ class SkippingClock:
 class InProcessProject(BaseProject):
     """Does what `Project` does, but for its commands. Waiting takes no time.
 
-    `open_transport` takes the place of SSH, and `random` orders independent deletes. To cut an operation
-    short, set `is_killed`: while it returns true, nothing starts and nothing is recorded.
+    `connect` takes the place of the clouds' SDKs and `open_transport` that of SSH, and `random` orders
+    independent deletes. To cut an operation short, set `is_killed`: while it returns true, nothing starts and
+    nothing is recorded.
     """
 
     def __init__(
@@ -61,15 +62,16 @@ class InProcessProject(BaseProject):
         env=None,
         program=PROGRAM,
         clock=None,
+        connect=connect,
         open_transport=open_transport,
         random=None,
     ):
         super().__init__(folder, config, env, program)
         self.clock, self._random = clock or SkippingClock(), random or Random(0)
-        self._open_transport = open_transport
+        self._connect, self._open_transport = connect, open_transport
         self.is_killed = lambda: False
         self.records = []
-        self.applied = []  # the last operation's steps as they end, like "create Job gpufleet-train"
+        self.applied = []  # the last operation's steps as they end, like "create Shim pool-0"
         self._plaintexts = {}
 
     @property
@@ -101,7 +103,7 @@ class InProcessProject(BaseProject):
                 self.records,
                 preview=preview,
                 to_replace=options.replace,
-                session=Session(self.clock, connect, self._open_transport),
+                session=Session(self.clock, self._connect, self._open_transport),
                 random=self._random,
                 is_killed=self.is_killed,
             )
