@@ -119,10 +119,13 @@ Any number may be quoted. Quote text that looks like a number or a date: Pulumi 
 | Reference | Allowed in | Gives |
 |---|---|---|
 | `${{{{ secrets.NAME }}}}` | `env`, `registry_auth`, `ssh_key`, `host_key` | An entry of `gpufleet:secrets` |
-| `${{{{ env.NAME }}}}` | `env`, `registry_auth` | A variable of the shell that runs `pulumi`. It is an error if unset. |
+| `${{{{ env.NAME }}}}` | `env`, `registry_auth`, and a job's `image` and `revision` | A variable of the shell that runs `pulumi`. It is an error if unset, except to `gpufleet validate` and `gpufleet plan`, which don't read it. |
 | `${{{{ dstack.node_rank }}}}` | A mount's volume name | The rank, from 0 |
 
 Write `$${{{{` for a literal `${{{{`. Set a secret with `pulumi config set --secret --path gpufleet:secrets.NAME`.
+
+No other key expands a reference. One that takes free text, such as `working_dir`, keeps it as written and warns. In
+the rest it is an error.
 
 ## Backends
 
@@ -172,8 +175,8 @@ A job needs `commands` or `image`. It also takes the [keys shared with fleets](#
 
 | A change to | Effect |
 |---|---|
-| `commands`, `image`, `entrypoint`, `shell`, `user`, `working_dir`, `privileged`, `env` as written, `resources`, `nodes`, `ports`, `volumes`, the paths in `files` and `repos`, `revision` | The job starts again |
-| The value behind a reference or a bare `NAME`, the contents of files, and every other key | Applies at its next start |
+| `commands`, `image`, `entrypoint`, `shell`, `user`, `working_dir`, `privileged`, `env` as written, `resources`, `nodes`, `ports`, `volumes`, the paths in `files` and `repos`, `revision`, and the variables that `image` and `revision` refer to | The job starts again |
+| The value behind a reference or a bare `NAME` in `env`, the contents of files, and every other key | Applies at its next start |
 
 Another spelling of the same value, such as `1024GB` for `1TB`, is no change. A `secure:` value in the map
 form of `env` counts as a reference.

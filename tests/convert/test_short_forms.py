@@ -230,3 +230,17 @@ def test_paths_start_from_the_file_that_holds_them(tmp_path):
     assert spec.catalog == tmp_path.parent / "prices"
     uploads = programs_of(spec, {}, tmp_path / "sub")["my-task"].uploads
     assert uploads == (Upload("..", "/code", repo=True), Upload("a", "a"))
+
+
+def test_former_names_and_what_to_do_on_drift():
+    fleets = {
+        "a": {"nodes": 1, "renamed_from": "old-a", "on_drift": "Replace-Idle"},
+        "b": {"local": True, "renamed_from": "old-b"},
+        "c": {"ssh_config": {"hosts": "h"}, "renamed_from": "old-c"},
+    }
+    spec = stack(outputs="summary", fleets=fleets, **with_job(renamed_from="a"))
+    desired = desired_state_of(spec)
+    entries = (*desired.cloud_fleets, *desired.host_fleets, *desired.jobs)
+    assert [entry.renamed_from for entry in entries] == ["old-a", "old-b", "old-c", "a"]
+    assert (spec.outputs, desired.cloud_fleets[0].on_drift) == ("summary", "replace-idle")
+    assert (stack().outputs, cloud_fleet().on_drift, cloud_fleet().renamed_from) == ("full", "keep", None)

@@ -75,6 +75,7 @@ _FILTERS = {
 _JUMP = {"hostname": "gate", "user": "u", "port": 22, "ssh_key": "${{ secrets.A }}"}
 EVERY_KEY = {
     "budget": 10,
+    "outputs": "summary",
     "catalog": "prices",
     "secrets": {"A": "a"},
     "timeouts": {"connect": 5, "boot": "1m"},
@@ -101,6 +102,8 @@ EVERY_KEY = {
             "idle_duration": "1h",
             "shim": True,
             "max_offers": 5,
+            "on_drift": "replace-idle",
+            "renamed_from": "pool",
         },
         "desk": {"local": True, "env": ["A=1"]},
         "rack": {
@@ -142,6 +145,7 @@ EVERY_KEY = {
             "files": ["a:b", {"local_path": "c", "path": "d"}],
             "repos": [{"local_path": ".", "if_exists": "skip"}],
             "revision": 1,
+            "renamed_from": "i",
             "nodes": 2,
             "priority": 5,
             "fleets": ["cloud", {"name": "rack"}],

@@ -25,6 +25,21 @@ def aws(**keys):
     ("config", "path", "words"),
     [
         ({"fleet": {}}, "fleet", "Did you mean fleets?"),
+        ({"outputs": "sumary"}, "outputs", '"sumary" is not a choice here. Did you mean summary?'),
+        (with_fleet(nodes=1, on_drift="replace_idle"), "fleets.f.on_drift", "Did you mean replace-idle?"),
+        (with_fleet(local=True, on_drift="keep"), "fleets.f.on_drift", "only for cloud fleets"),
+        (with_fleet(nodes=1, renamed_from="f"), "fleets.f.renamed_from", '"f" is its present name'),
+        (with_job(renamed_from="Old"), "jobs.j.renamed_from", '"Old" is not a name'),
+        (
+            {"jobs": {"a": {"image": "i"}, "b": {"image": "i", "renamed_from": "a"}}},
+            "jobs.b.renamed_from",
+            '"a" is still declared at jobs.a. Remove',
+        ),
+        (
+            {"fleets": {"a": {"nodes": 1, "renamed_from": "c"}, "b": {"local": True, "renamed_from": "c"}}},
+            "fleets.b.renamed_from",
+            '"c" is also given at fleets.a.renamed_from',
+        ),
         ({"budget": "1,5"}, "budget", '"1,5" is not a price'),
         ({"timeouts": {"boot": 0}}, "timeouts.boot", "0 leaves no time"),
         ({"jobs": ["a"]}, "jobs", "a list is not a map"),

@@ -28,6 +28,9 @@ def test_valid_stacks_pass(validator):
     ("path", "value"),
     [
         (("fleet",), {}),
+        (("outputs",), "short"),
+        (("fleets", "cloud", "on_drift"), "idle"),
+        (("jobs", "j", "renamed_from"), "Old"),
         (("backends", "gpc"), {}),
         (("backends", "aws", "network"), {"subnet": ["s"]}),
         (("backends", "aws", "network"), "manged"),

@@ -1,9 +1,10 @@
 """Converts a stack's configuration to the desired state that the planners read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from gpufleet.convert.fingerprints import job_fingerprint
+from gpufleet.convert.fingerprints import job_fingerprint, job_parts, key_digests
+from gpufleet.convert.references import Resolver
 from gpufleet.convert.requirements import filters_of, requirements_of, retry_of
 from gpufleet.model.access import Hop, Route
 from gpufleet.model.cloud import Account, Network
@@ -21,6 +22,7 @@ from gpufleet.model.requirements import Requirements
 from gpufleet.spec.diagnostics import ANY_REGION
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.job_parts import MountSpec, name_for_rank
+from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.login import Login
 from gpufleet.spec.stack import StackSpec
 from gpufleet.spec.volumes import VolumeSpec
@@ -37,8 +39,19 @@ def offline_route(login: Login) -> Route:
     return Route(hop(login), hop(login.jump) if login.jump else None)
 
 
-def desired_state_of(spec: StackSpec, routes: RouteResolver = offline_route) -> DesiredState:
-    """Returns the stack's desired state. `routes` resolves the login of each SSH host and jump host."""
+def desired_state_of(
+    spec: StackSpec, routes: RouteResolver = offline_route, environ: Mapping[str, str] | None = None
+) -> DesiredState:
+    """Returns the stack's desired state. `routes` resolves the login of each SSH host and jump host.
+
+    With an `environ`, fingerprints cover the variables that `image` and `revision` refer to, and SpecError
+    is raised for those that it lacks.
+    """
+    jobs = spec.jobs
+    if environ is not None:
+        resolver = Resolver(spec, environ)
+        jobs = {name: resolver.job(name) for name in spec.jobs}
+        resolver.finish()
     return DesiredState(
         accounts=tuple(_account(spec, name, routes) for name in spec.backends),
         cloud_fleets=tuple(
@@ -48,7 +61,7 @@ def desired_state_of(spec: StackSpec, routes: RouteResolver = offline_route) -> 
             _host_fleet(spec, name, routes) for name, fleet in spec.fleets.items() if not fleet.in_cloud
         ),
         volumes=tuple(_volume(name, volume) for name, volume in spec.volumes.items()),
-        jobs=tuple(_job(spec, name) for name in spec.jobs),
+        jobs=tuple(_job(spec, name, job) for name, job in jobs.items()),
         budget=spec.budget,
         timeouts=Timeouts(**dict(spec.timeouts)),
     )
@@ -95,6 +108,8 @@ def _cloud_fleet(name: str, fleet: FleetSpec) -> CloudFleet:
         retry=retry_of(fleet),
         tags=fleet.tags or {},
         max_offers=fleet.max_offers,
+        on_drift=fleet.on_drift,
+        renamed_from=fleet.renamed_from,
     )
 
 
@@ -102,12 +117,12 @@ def _host_fleet(spec: StackSpec, name: str, routes: RouteResolver) -> HostFleet:
     fleet = spec.fleets[name]
     cluster = fleet.placement == "cluster"
     if fleet.ssh_config is None:
-        return HostFleet(name, (OwnHost(Route(), fleet.blocks),), cluster)
+        return HostFleet(name, (OwnHost(Route(), fleet.blocks),), cluster, renamed_from=fleet.renamed_from)
     hosts = tuple(
         OwnHost(routes(login), host.blocks or fleet.blocks, host.internal_ip)
         for host, login in zip(fleet.ssh_config.hosts, spec.host_logins(name), strict=True)
     )
-    return HostFleet(name, hosts, cluster, fleet.ssh_config.network)
+    return HostFleet(name, hosts, cluster, fleet.ssh_config.network, fleet.renamed_from)
 
 
 def _volume(name: str, volume: VolumeSpec) -> Volume:
@@ -128,9 +143,15 @@ def _volume(name: str, volume: VolumeSpec) -> Volume:
     )
 
 
-def _job(spec: StackSpec, name: str) -> Job:
-    job = spec.jobs[name]
+def _job(spec: StackSpec, name: str, job: JobSpec) -> Job:
+    """Returns the record of `job`, which is the stack's job of that name with any references expanded."""
+    written, origin = spec.jobs[name], spec.origins["jobs", name]
     requirements = requirements_of(job.resources)
+    parts = job_parts(job, spec, origin, requirements)
+    fingerprint = job_fingerprint(parts)
+    literal = (
+        fingerprint if job is written else job_fingerprint(job_parts(written, spec, origin, requirements))
+    )
     return Job(
         name=name,
         requirements=requirements,
@@ -149,7 +170,10 @@ def _job(spec: StackSpec, name: str) -> Job:
         stop_criteria=job.stop_criteria,
         startup_order=job.startup_order,
         host_ports=tuple(sorted(port.local_port for port in job.ports if port.local_port)),
-        fingerprint=job_fingerprint(spec, name, requirements),
+        fingerprint=fingerprint,
+        renamed_from=job.renamed_from,
+        key_digests=key_digests(parts),
+        literal_fingerprint="" if literal == fingerprint else literal,
     )
 
 

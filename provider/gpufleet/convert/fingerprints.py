@@ -8,23 +8,27 @@ import hashlib
 import json
 import os
 import posixpath
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from gpufleet.model.requirements import Requirements, Span
 from gpufleet.spec.job_parts import MountSpec, name_for_rank
+from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.stack import Origin, StackSpec
 from gpufleet.spec.unknown import UNKNOWN, is_unknown
 from gpufleet.spec.variables import normalize_references, references
 
 _DEFAULT_RESOURCES = {"cpus": [2, None], "memory": [8192, None], "disk": [100, None]}
+# The keys of the stack file that are hashed under another name, or as several parts.
+_KEY_OF_PART = {"shm_size": "resources", "mounts": "volumes"}
+_KEY_OF_UPLOAD = {"file": "files", "repo": "repos"}
 
 
-def job_fingerprint(spec: StackSpec, name: str, requirements: Requirements) -> str:
-    """Returns the job's fingerprint, or UNKNOWN while any text in it is unknown."""
-    job, origin = spec.jobs[name], spec.origins["jobs", name]
+def job_parts(job: JobSpec, spec: StackSpec, origin: Origin, requirements: Requirements) -> dict[str, Any]:
+    """Returns what is hashed of a job, for both `job_fingerprint` and `key_digests`."""
     uploads = [("file", file) for file in job.files] + [("repo", repo) for repo in job.repos]
-    return _digest(
+    return _without_empty(
         {
             "commands": [normalize_references(command) for command in job.commands],
             "image": job.image,
@@ -51,6 +55,23 @@ def job_fingerprint(spec: StackSpec, name: str, requirements: Requirements) -> s
             "revision": job.revision,
         }
     )
+
+
+def job_fingerprint(parts: Mapping[str, Any]) -> str:
+    """Returns the job's fingerprint, or UNKNOWN while any text in it is unknown."""
+    return _digest(parts)
+
+
+def key_digests(parts: Mapping[str, Any]) -> dict[str, str]:
+    """Returns a digest of the parts that come from each key of the stack file, or UNKNOWN as above."""
+    by_key: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    for name, value in parts.items():
+        if name == "uploads":
+            for upload in value:
+                by_key[_KEY_OF_UPLOAD[upload[0]]].setdefault(name, []).append(upload)
+        else:
+            by_key[_KEY_OF_PART.get(name, name)][name] = value
+    return {key: _digest(by_key[key]) for key in sorted(by_key)}
 
 
 def env_fingerprint(env: Mapping[str, str]) -> str:

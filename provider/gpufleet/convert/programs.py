@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpufleet.convert.fingerprints import env_fingerprint
+from gpufleet.convert.references import Resolver
 from gpufleet.convert.requirements import retry_of
 from gpufleet.model.tasks import Bind, Port, Program, Upload
-from gpufleet.spec.diagnostics import SpecError
 from gpufleet.spec.job_parts import FileSpec, RepoSpec
 from gpufleet.spec.stack import Origin, StackSpec
 from gpufleet.spec.unknown import is_unknown
@@ -24,41 +24,9 @@ class FleetEnv:
     fingerprint: str = ""  # of the literal ones
 
 
-class _Resolver:
-    """Resolves references.
-
-    It collects the variables that the caller's environment lacks, to report them together.
-    """
-
-    def __init__(self, spec: StackSpec, environ: Mapping[str, str]) -> None:
-        self.spec, self.environ = spec, environ
-        self.errors: list[str] = []
-
-    def text(self, template: str, path: str, own: Mapping[str, str]) -> str:
-        """Returns the template with its references resolved. `own` beats the caller's environment."""
-
-        def lookup(space: str, name: str) -> str:
-            if space == "secrets":
-                return self.spec.secret(name)
-            if name not in own and name not in self.environ:
-                self.errors.append(
-                    f"{path}: {name} is not set in this environment. Export it, or give it a value."
-                )
-            return own.get(name, self.environ.get(name, ""))
-
-        return substitute(template, lookup)
-
-    def env(self, env: Mapping[str, str] | None, origin: Origin) -> dict[str, str]:
-        return {name: self.text(value, origin.key(f"env.{name}"), {}) for name, value in (env or {}).items()}
-
-    def finish(self) -> None:
-        if self.errors:
-            raise SpecError(self.errors)
-
-
 def resolve_fleet_envs(spec: StackSpec, environ: Mapping[str, str]) -> dict[str, FleetEnv]:
     """Returns the variables of every fleet, by name. Raises SpecError for those that `environ` lacks."""
-    resolver = _Resolver(spec, environ)
+    resolver = Resolver(spec, environ)
     envs = {
         name: FleetEnv(
             resolver.env(fleet.env, spec.origins["fleets", name]), env_fingerprint(fleet.env or {})
@@ -71,14 +39,14 @@ def resolve_fleet_envs(spec: StackSpec, environ: Mapping[str, str]) -> dict[str,
 
 def programs_of(spec: StackSpec, environ: Mapping[str, str], cwd: Path | str) -> dict[str, Program]:
     """Returns the program of every job, by name. Raises SpecError for variables that `environ` lacks."""
-    resolver = _Resolver(spec, environ)
+    resolver = Resolver(spec, environ)
     programs = {name: _program(resolver, name, cwd) for name in spec.jobs}
     resolver.finish()
     return programs
 
 
-def _program(resolver: _Resolver, name: str, cwd: Path | str) -> Program:
-    job, origin = resolver.spec.jobs[name], resolver.spec.origins["jobs", name]
+def _program(resolver: Resolver, name: str, cwd: Path | str) -> Program:
+    job, origin = resolver.job(name), resolver.spec.origins["jobs", name]
     env = resolver.env(job.env, origin)
     login = None
     if job.registry_auth and job.image:

@@ -7,6 +7,8 @@ from gpufleet.model.access import Route
 from gpufleet.model.cloud import Account
 from gpufleet.model.requirements import Blocks, Filters, Requirements, Retry
 
+OnDrift = Literal["keep", "replace-idle", "replace"]
+
 
 @dataclass(frozen=True)
 class CloudFleet:
@@ -26,6 +28,8 @@ class CloudFleet:
     tags: dict[str, str] = field(default_factory=dict)
     max_offers: int = 25
     target_given: bool = False  # only then does lowering it release nodes; a lower `min` just allows that
+    on_drift: OnDrift = "keep"
+    renamed_from: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class HostFleet:
     hosts: tuple[OwnHost, ...]
     cluster: bool = False
     network: str | None = None  # a CIDR
+    renamed_from: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,11 @@ class Job:
     startup_order: Literal["any", "master-first", "workers-first"] = "any"
     fingerprint: str = ""  # changes exactly when the job must start again
     host_ports: tuple[int, ...] = ()  # the fixed ones that it publishes; two jobs on a host cannot share one
+    renamed_from: str | None = None
+    # A digest of each key that is in the fingerprint and is set, by the key's name in the stack file.
+    key_digests: dict[str, str] = field(default_factory=dict, hash=False)
+    # The fingerprint with references to the environment taken as text, as in format 1, if that differs.
+    literal_fingerprint: str = ""
 
 
 @dataclass(frozen=True)

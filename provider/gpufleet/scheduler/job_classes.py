@@ -104,7 +104,8 @@ class JobClassifier:
     def job_classes(self) -> list[JobClass]:
         alike: dict[Job, list[Job]] = defaultdict(list)
         for job in sorted(self._jobs, key=lambda job: natural_key(job.name)):
-            alike[replace(job, name="", fingerprint="", retry=None)].append(job)
+            nameless = replace(job, name="", renamed_from=None, retry=None)
+            alike[replace(nameless, fingerprint="", literal_fingerprint="", key_digests={})].append(job)
         return [JobClass(jobs, self) for jobs in alike.values()]
 
     def node_classes_for(self, job: Job) -> list[NodeClass]:

@@ -137,6 +137,25 @@ def _check_secret_host_keys(spec: StackSpec) -> Iterator[Diagnostic]:
                 )
 
 
+def check_renames(spec: StackSpec) -> Iterator[Diagnostic]:
+    """Yields a diagnostic for each `renamed_from` that does not name one entry's former name."""
+    for section, entries in (("fleets", spec.fleets), ("jobs", spec.jobs)):
+        heirs: dict[str, Origin] = {}
+        for name, entry in entries.items():
+            if (old := entry.renamed_from) is None:
+                continue
+            origin = spec.origins[section, name]
+            if old == name:
+                text = "is its present name. Write the name that it had before, or remove the key."
+            elif declared := spec.origins.get((section, old)):
+                text = f"is still declared at {declared.where.rstrip(': ')}. Remove that entry, or this key."
+            elif (first := heirs.setdefault(old, origin)) is not origin:
+                text = f"is also given at {first.key('renamed_from')}. Only one can take its place: keep one."
+            else:
+                continue
+            yield Diagnostic(origin.key("renamed_from"), f"{format_value(old)} {text}")
+
+
 def _address(login: Login) -> str:
     own = f"{login.hostname.lower()}:{login.port or 22}"
     return f"{own} via {_address(login.jump)}" if login.jump else own

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+from gpufleet.model.desired import OnDrift
 from gpufleet.spec import parsers
 from gpufleet.spec.base import key
 from gpufleet.spec.diagnostics import Diagnostic, DiagnosticsError, warning
@@ -16,7 +17,7 @@ _IDLE = 3 * 86400
 _COUNT_KEYS = ("min", "target", "max")
 CLOUD_KEYS = (
     "resources", "backends", "regions", "availability_zones", "instance_types", "reservation", "spot_policy",
-    "max_price", "idle_duration", "retry", "tags", "shim", "max_offers",
+    "max_price", "idle_duration", "retry", "tags", "shim", "max_offers", "on_drift",
 )  # fmt: skip
 
 
@@ -76,6 +77,11 @@ class FleetSpec(ProvisioningSpec):
     tags: Tags | None = key("Tags for the nodes.")
     shim: Flag = key("`false` gives bare machines: no SSH connection is made and no job is placed.", True)
     max_offers: Annotated[int, integer_form(1, 1000)] = key("How many offers a launch tries at most.", 25)
+    on_drift: Annotated[OnDrift, choice("keep", "replace-idle", "replace")] = key(
+        "What becomes of a node that was launched with other settings than today's: `keep`, "
+        "`replace-idle` once it has no job, or `replace` at once.",
+        "keep",
+    )
 
     @classmethod
     def normalize(cls, given: dict[str, Any]) -> dict[str, Any]:

@@ -24,13 +24,13 @@ from gpufleet.spec.parsers import (
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.spec.variables import Template, substitute
 
-_RANK = (("dstack", "node_rank"), ("dstack", "job_num"))
+RANK_REFERENCES = (("dstack", "node_rank"), ("dstack", "job_num"))
 _REMOTE_REPO = "Clone it and give its folder, or run git clone in commands."
 
 
 def name_for_rank(name: str, rank: int) -> str:
     """Returns a volume's name with the references to the rank substituted."""
-    return substitute(name, lambda *reference: str(rank) if reference in _RANK else None)
+    return substitute(name, lambda *reference: str(rank) if reference in RANK_REFERENCES else None)
 
 
 def _volume_name(value: Any) -> str:

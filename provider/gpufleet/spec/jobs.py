@@ -22,7 +22,6 @@ from gpufleet.spec.parsers import (
     OR_ONE,
     AbsolutePath,
     Flag,
-    Id,
     Text,
     choice,
     form,
@@ -31,7 +30,7 @@ from gpufleet.spec.parsers import (
 )
 from gpufleet.spec.provisioning import ProvisioningSpec
 from gpufleet.spec.unknown import holds_unknown
-from gpufleet.spec.variables import Env, references
+from gpufleet.spec.variables import Env, references, substitute
 
 _STOP_DURATION = 300
 
@@ -47,6 +46,12 @@ def _entrypoint(value: Any) -> tuple[str, ...]:
     if not words:
         raise ValueError("is empty. Name a program, or remove the key.")
     return tuple(words)
+
+
+def _image(value: Any) -> str:
+    written = parsers.text(value).strip()
+    parsers.identifier(substitute(written, lambda space, name: name if space == "env" else None))
+    return written
 
 
 def _shell(value: Any) -> str:
@@ -91,7 +96,9 @@ class JobSpec(ProvisioningSpec):
 
     type: Annotated[str, choice("task")] | None = key("`task`. Needed only in a file of its own.")
     commands: Annotated[tuple[Text, ...], OR_ONE, MANY] = key("Run in one shell, until one fails.", ())
-    image: Id | None = key("A container image. Without one, the job is a process on the host.")
+    image: Annotated[str, form(_image, parsers.NUMERIC)] | None = key(
+        "A container image, which may hold `${{ env.NAME }}`. Without one, the job is a process on the host."
+    )
     entrypoint: Annotated[tuple[str, ...], form(_entrypoint, {"type": ["string", "array"]})] | None = key(
         "A program to run in place of the shell. `commands` become its arguments."
     )
@@ -113,7 +120,9 @@ class JobSpec(ProvisioningSpec):
     repos: Annotated[tuple[RepoSpec, ...], OR_ONE, MANY] = key(
         "One local folder of code: `LOCAL[:REMOTE]`.", ()
     )
-    revision: Text | None = key("Any text. Changing it starts the job again.")
+    revision: Text | None = key(
+        "Any text, which may hold `${{ env.NAME }}`. Changing it starts the job again."
+    )
     nodes: Annotated[int, integer_form(1, parsers.MAX_NODES)] = key(
         "Above 1, takes whole hosts of a cluster.", 1
     )
@@ -174,6 +183,11 @@ class JobSpec(ProvisioningSpec):
                 elif space in ("groups", "dstack", "run"):
                     advice = "Use a variable such as $DSTACK_NODE_RANK or $DSTACK_NODES_IPS."
                     yield Diagnostic(path, f"a reference to {space} is not supported in commands. {advice}")
+                else:
+                    advice = "Set a variable under env, and use that. For plain text, write $${{."
+                    yield warning(
+                        path, f"{reference} is not expanded here, and counts as plain text. {advice}"
+                    )
 
     def _target_diagnostics(self, *, all_known: bool) -> Iterator[Diagnostic]:
         """Yields the diagnostics of `fleets` and `instances`."""

@@ -274,12 +274,13 @@ name = pattern_parser(
     "is not a name. Use up to 41 lower-case letters, digits and hyphens, starting with a letter.",
 )
 _ONE_WORD = r"[^\s,\x00-\x1f]+", "is not one word. Remove spaces and commas; write several values as [a, b]."
+identifier = pattern_parser(*_ONE_WORD, may_be_unknown=True)
 _BOUNDS = {"properties": {"min": NUMERIC, "max": NUMERIC}, "additionalProperties": False}
 RANGE_SCHEMA = {"type": ["string", "number", "object"], **_BOUNDS}
 
 Text = Annotated[str, form(text)]
 Name = Annotated[str, form(name, {"type": "string", "pattern": f"^{NAME_PATTERN}$"})]
-Id = Annotated[str, form(pattern_parser(*_ONE_WORD, may_be_unknown=True), NUMERIC)]
+Id = Annotated[str, form(identifier, NUMERIC)]
 Word = Annotated[str, form(pattern_parser(*_ONE_WORD), NUMERIC)]  # an UNKNOWN one falls back to its default
 Flag = Annotated[bool, form(flag, {"anyOf": [{"type": "boolean"}, any_case(*_FLAGS)]})]
 PortNumber = Annotated[int, integer_form(1, 65535)]

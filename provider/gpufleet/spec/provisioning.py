@@ -43,6 +43,7 @@ class ProvisioningSpec(Section):
     usable_backends: ClassVar[tuple[str, ...]] = ()  # besides the clouds
 
     name: Name | None = key("Needed only in a file of its own. In a stack, the key is the name.")
+    renamed_from: Name | None = key("Its former name. A fleet then keeps its nodes, and a job its run.")
     resources: ResourcesSpec | None = key("What a machine must have.")
     backends: Annotated[tuple[BackendName, ...], OR_ONE, MANY] | None = key(
         "Allowed backends.", written="any"

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from gpufleet.spec import parsers
 from gpufleet.spec.backends import CLOUDS, cloud_name
 from gpufleet.spec.base import PREVIEW, Section
-from gpufleet.spec.cross_checks import DeclaredNames, check_repeated_hosts, cross_check
+from gpufleet.spec.cross_checks import DeclaredNames, check_renames, check_repeated_hosts, cross_check
 from gpufleet.spec.diagnostics import (
     Diagnostic,
     SpecError,
@@ -26,6 +26,7 @@ from gpufleet.spec.diagnostics import (
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.stack import Origin, StackKeys, StackSpec, TimeoutsSpec
+from gpufleet.spec.stray_references import stray_references, with_strays_unknown
 from gpufleet.spec.unknown import holds_unknown, is_unknown
 from gpufleet.spec.volumes import VolumeSpec
 from gpufleet.spec.yaml_file import read_yaml
@@ -152,7 +153,7 @@ class Reader:
         try:
             entry = model.model_validate(value, context=context)
         except ValidationError as failure:
-            self.report(sorted(diagnostics_of(failure), key=_key_order), where)
+            self.report(sorted(_with_stray_references(model, value, failure), key=_key_order), where)
             if not isinstance(value, Mapping):
                 return None
             invalid = {error["loc"][0] for error in failure.errors() if error["loc"]}
@@ -162,6 +163,8 @@ class Reader:
                 )
             except ValidationError:
                 return None
+        else:
+            self.report((stray.diagnostic(fatal=False) for stray in stray_references(model, value)), where)
         self.report(
             entry.diagnostics({name: item for name, item in value.items() if item is not None}), where
         )
@@ -179,11 +182,13 @@ class Reader:
             budget=keys.budget,
             catalog=self.top.path(keys.catalog) if keys.catalog else None,
             timeouts=keys.timeouts or TimeoutsSpec(),
+            outputs=keys.outputs,
             origins=self._origins,
             **{section: dict(sorted(entries.items())) for section, entries in self._entries.items()},  # type: ignore[arg-type]
         )
         if whole_stack:
             self.report(cross_check(spec, self._declared_names(other_fleets), self._cloud_fleets))
+        self.report(check_renames(spec))
         self.report(check_repeated_hosts(spec, self._fleets_with_unknowns))
         return replace(spec, warnings=self.warnings)
 
@@ -194,6 +199,20 @@ class Reader:
         names["fleets"].update(other_fleets)
         names["secrets"] = set(self._keys.secrets or ())
         return DeclaredNames({section: frozenset(names[section]) for section in names.keys() - self._unread})
+
+
+def _with_stray_references(model: type[Section], value: Any, failure: ValidationError) -> list[Diagnostic]:
+    """Returns the failure's diagnostics, where those that a stray reference caused say so."""
+    strays = stray_references(model, value)
+    if not strays:
+        return list(diagnostics_of(failure))
+    invalid = {error["loc"][0] for error in failure.errors() if error["loc"]}
+    diagnostics = [stray.diagnostic(fatal=stray.steps[0] in invalid) for stray in strays]
+    try:  # what is wrong whatever those values are
+        model.model_validate(with_strays_unknown(value, strays), context=PREVIEW)
+    except ValidationError as rest:
+        diagnostics += diagnostics_of(rest)
+    return diagnostics
 
 
 def _key_order(diagnostic: Diagnostic) -> list[Any]:

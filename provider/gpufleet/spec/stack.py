@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from gpufleet.spec import parsers
 from gpufleet.spec.backends import BackendSpec
@@ -13,7 +13,7 @@ from gpufleet.spec.diagnostics import join_path
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.login import Login
-from gpufleet.spec.parsers import MANY, OR_ONE, LocalPath, form
+from gpufleet.spec.parsers import MANY, OR_ONE, LocalPath, choice, form
 from gpufleet.spec.ssh import Credentials, JumpSpec, SshConfig, bare_host_key
 from gpufleet.spec.unknown import UNKNOWN, is_unknown
 from gpufleet.spec.variables import Secrets, substitute
@@ -32,6 +32,7 @@ def _known_path(value: Any) -> str:
     return parsers.local_path(value)
 
 
+Outputs = Literal["full", "summary"]
 _Timeout = Annotated[int, form(_timeout, parsers.NUMERIC)]
 _KnownPath = Annotated[LocalPath, form(_known_path)]
 _Budget = Annotated[float, form(lambda value: parsers.price(value, allow_zero=True), parsers.NUMERIC)]
@@ -66,6 +67,9 @@ class StackKeys(Section):
         "A folder of gpuhunt CSV files.", written="gpuhunt's own, cached on disk"
     )
     timeouts: TimeoutsSpec | None = key("How long to wait for hosts and clouds.")
+    outputs: Annotated[Outputs, choice("full", "summary")] = key(
+        "`full` lists every node and job in the stack's outputs. `summary` gives totals and counts.", "full"
+    )
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,7 @@ class StackSpec:
     budget: float | None = None
     catalog: Path | None = None
     timeouts: TimeoutsSpec = field(default_factory=TimeoutsSpec)
+    outputs: Outputs = "full"
     origins: dict[tuple[str, str], Origin] = field(default_factory=dict, repr=False)  # by ("jobs", name)
     warnings: list[str] = field(default_factory=list)
 

@@ -1,4 +1,5 @@
 config:
+  gpufleet:outputs: summary  # totals and counts; `full` lists every node and job
   gpufleet:backends:  # credentials come from each SDK's usual chain
     aws: {regions: [us-east-1]}
     # gcp: {project: my-project, regions: [us-central1]}

@@ -1,4 +1,5 @@
 config:
+  gpufleet:outputs: summary  # totals and counts; `full` lists every node and job
   gpufleet:fleets:
     here:
       local: true

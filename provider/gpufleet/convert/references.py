@@ -1,0 +1,70 @@
+"""Expands references to the stack's secrets and to the caller's environment."""
+
+from collections.abc import Mapping
+
+from gpufleet.spec import parsers
+from gpufleet.spec.diagnostics import SpecError, format_value
+from gpufleet.spec.jobs import JobSpec
+from gpufleet.spec.stack import Origin, StackSpec
+from gpufleet.spec.variables import references, substitute
+
+
+class Resolver:
+    """Resolves references.
+
+    It collects the variables that the caller's environment lacks, to report them together.
+    """
+
+    def __init__(self, spec: StackSpec, environ: Mapping[str, str]) -> None:
+        self.spec, self.environ = spec, environ
+        self.errors: list[str] = []
+
+    def text(self, template: str, path: str, own: Mapping[str, str]) -> str:
+        """Returns the template with its references resolved. `own` beats the caller's environment."""
+
+        def lookup(space: str, name: str) -> str:
+            if space == "secrets":
+                return self.spec.secret(name)
+            return own[name] if name in own else self._variable(name, path)
+
+        return substitute(template, lookup)
+
+    def env(self, env: Mapping[str, str] | None, origin: Origin) -> dict[str, str]:
+        return {name: self.text(value, origin.key(f"env.{name}"), {}) for name, value in (env or {}).items()}
+
+    def job(self, name: str) -> JobSpec:
+        """Returns the job with the caller's variables expanded in its `image` and `revision`."""
+        job, origin = self.spec.jobs[name], self.spec.origins["jobs", name]
+        expanded = {}
+        for key, template in (("image", job.image), ("revision", job.revision)):
+            # Any other text stays exactly as written, since it is in stored fingerprints that way.
+            if template and any(space == "env" for space, _ in references(template)):
+                expanded[key] = self._with_variables(template, origin.key(key))
+        if "image" in expanded and not self._lacks_variables(job.image or ""):
+            try:
+                expanded["image"] = parsers.identifier(expanded["image"])
+            except ValueError:
+                self.errors.append(
+                    f"{origin.key('image')}: {format_value(job.image)} does not expand to one word. "
+                    "Give its variables values that are not empty, and have no spaces or commas."
+                )
+        return job.model_copy(update=expanded) if expanded else job
+
+    def finish(self) -> None:
+        if self.errors:
+            raise SpecError(self.errors)
+
+    def _with_variables(self, template: str, path: str) -> str:
+        return substitute(
+            template, lambda space, name: self._variable(name, path) if space == "env" else None
+        )
+
+    def _lacks_variables(self, template: str) -> bool:
+        return any(space == "env" and name not in self.environ for space, name in references(template))
+
+    def _variable(self, name: str, path: str) -> str:
+        if name not in self.environ:
+            self.errors.append(
+                f"{path}: {name} is not set in this environment. Export it, or give it a value."
+            )
+        return self.environ.get(name, "")
