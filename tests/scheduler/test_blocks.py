@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from gpufleet.model.placement import UsedShare
 from gpufleet.model.requirements import Requirements, Span
 from gpufleet.model.tasks import Share
 from gpufleet.scheduler.blocks import block_count, blocks_needed, busy_blocks, divisible
+from gpufleet.shim.rules import conflict
 from tests.scheduler.build import GB, host, job, plan, shape
 
 
@@ -67,11 +69,36 @@ def test_editing_blocks_under_a_running_job_gives_nothing_away_twice(before, aft
         assert len(owned) == len(set(owned))
 
 
+@settings(max_examples=100, derandomize=True)
+@given(st.sampled_from([0, 8]), st.sampled_from([4, 24]), st.data())
+def test_after_any_edits_of_blocks_the_shim_accepts_every_share_that_is_placed(gpus, real_cpus, data):
+    hardware = shape(gpus, cpus=24)
+    # With fewer CPUs than its offer said, a host pins nobody.
+    facts = HostFacts(hardware, tuple(map(Cpu, range(real_cpus))))
+    counts = st.sampled_from([count for count in range(1, 25) if divisible(hardware, count)])
+    held = []
+    for edit, blocks in enumerate(data.draw(st.lists(counts, min_size=2, max_size=4))):
+        node = replace(host("a", blocks=blocks, hardware=hardware, facts=facts), held=tuple(held))
+        cpus = data.draw(st.lists(st.sampled_from([1, 3, 6, 12, 24]), min_size=1, max_size=4))
+        jobs = [job(f"j{edit}-{n}", 0, needs={"cpus": Span(least)}) for n, least in enumerate(cpus)]
+        held += [UsedShare(name, ranks[0].share) for name, ranks in plan(jobs, [node]).placements.items()]
+        assert not any(conflict(vars(a.share), vars(b.share)) for a, b in combinations(held, 2))
+        held = [used for used in held if data.draw(st.booleans())]
+
+
+def test_a_block_number_from_before_an_edit_holds_only_its_own_gpus():
+    edited = replace(host("a", running={"old": {1}}), blocks=2)
+    (placed,) = plan([job("new", 4)], [edited]).placements["new"]
+    assert (placed.share.blocks, placed.share.gpus) == ((1,), (4, 5, 6, 7))
+    assert conflict(vars(placed.share), vars(edited.held[0].share)) is None
+
+
 def test_a_share_holds_the_blocks_of_its_gpus_and_enough_for_its_memory():
     def busy(share):
         return busy_blocks(replace(host("a"), held=(UsedShare("other", share),)))
 
     assert busy(Share((), (5,), (), 0)) == {5}
+    assert busy(Share((9,), (), (), 0)) == {0}  # in no block, but the host is no longer whole
     assert busy(Share((0,), (5,), (), 130 * GB)) == {0, 1, 5}
 
 

@@ -54,24 +54,32 @@ class ShimClient:
 
         A known id never restarts: its program and files are kept for a retry, and its limits apply now.
         """
-        record = json.loads(encode(task, defaults=True))
-        if files is None:
-            result = self._call("start", _CHANGE_SECONDS, task=record, size=None)
-        else:
-            with tempfile.TemporaryFile() as stdin:
-                # The size lets the shim tell a broken upload from a whole one.
-                start = files.tell()
-                size = files.seek(0, os.SEEK_END) - start
-                files.seek(start)
-                stdin.write(self._request("start", task=record, size=size))
-                shutil.copyfileobj(files, stdin)
-                stdin.seek(0)
-                result = self._send(cast(BinaryIO, stdin), _CHANGE_SECONDS)
-        return decode(json.dumps(result), TaskReport)
+        request = self._request("start", **_start_request(task, files))
+        return decode(json.dumps(self._upload(request, [files] if files else [])), TaskReport)
 
-    def stop(self, owner: str, task_ids: Iterable[str]) -> None:
-        """Stops the tasks, and returns when nothing of them runs. Their records and logs stay."""
-        self._call("stop", _STOP_SECONDS, owner=owner, ids=list(task_ids))
+    def start_all(self, tasks: Sequence[tuple[Task, BinaryIO | None]]) -> dict[str, TaskReport | str]:
+        """Starts the tasks, with their files, in one call. Returns each id's report, or why it was refused.
+
+        A known id never restarts: its program and files are kept for a retry, and its limits apply now.
+        """
+        request = self._request("start_all", tasks=[_start_request(task, files) for task, files in tasks])
+        replies = self._upload(request, [files for _, files in tasks if files])
+        return {
+            task_id: reply["error"] if "error" in reply else decode(json.dumps(reply["report"]), TaskReport)
+            for task_id, reply in replies.items()
+        }
+
+    def stop(self, owner: str, task_ids: Iterable[str]) -> HostReport | None:
+        """Stops the tasks, and returns the report once nothing of them runs. Their records and logs stay."""
+        report = self._call("stop", _STOP_SECONDS, owner=owner, ids=list(task_ids))
+        return None if report is None else decode(json.dumps(report), HostReport)
+
+    def vacate(self, owner: str | None = None) -> HostReport:
+        """Stops the tasks of an owner, or of all, unmounts their volumes, and returns the report after that.
+
+        It is for a machine that is about to go. Records and logs stay, and it needs no installed shim.
+        """
+        return decode(json.dumps(self._call("vacate", _STOP_SECONDS, owner=owner)), HostReport)
 
     def remove(self, owner: str, task_ids: Iterable[str]) -> None:
         """Stops the tasks, and deletes their records, logs and work folders."""
@@ -113,6 +121,19 @@ class ShimClient:
     def _call(self, call: str, timeout: float, **arguments: Any) -> Any:
         return self._send(self._request(call, **arguments), timeout)
 
+    def _upload(self, request: bytes, archives: Sequence[BinaryIO]) -> Any:
+        """Sends a request, and then the rest of each archive."""
+        if not archives:
+            return self._send(request, _CHANGE_SECONDS)
+        with tempfile.TemporaryFile() as stdin:
+            stdin.write(request)
+            for archive in archives:
+                start = archive.tell()
+                shutil.copyfileobj(archive, stdin)
+                archive.seek(start)  # several tasks may share it
+            stdin.seek(0)
+            return self._send(cast(BinaryIO, stdin), _CHANGE_SECONDS)
+
     def _send(self, stdin: bytes | BinaryIO, timeout: float) -> Any:
         done = self._transport.run(list(bundle.RUN_FROM_STDIN), stdin=stdin, timeout=timeout)
         reply, complete, _ = done.stdout.partition(REPLY)[2].partition(b"\n")
@@ -131,3 +152,13 @@ class ShimClient:
         if "error" in reply:
             raise HostError(f"{self._transport.name}: {reply['error']}")
         return reply["result"]
+
+
+def _start_request(task: Task, files: BinaryIO | None) -> dict[str, Any]:
+    """Returns a task with the size of its archive, by which the shim tells a broken upload from a whole."""
+    size = None
+    if files:
+        start = files.tell()
+        size = files.seek(0, os.SEEK_END) - start
+        files.seek(start)
+    return {"task": json.loads(encode(task, defaults=True)), "size": size}

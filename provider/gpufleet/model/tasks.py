@@ -98,10 +98,12 @@ class TaskReport:
     labels: dict[str, str] = field(default_factory=dict)
     exit_code: int | None = None
     reason: str = ""
-    starts: int = 0
+    starts: int = 0  # its attempts so far
     started_at: float | None = None
     ended_at: float | None = None
     ports: tuple[Port, ...] = ()  # as published
+    stopped_by: Literal["deploy", "max_duration"] | None = None  # set when, and only when, it is `stopped`
+    retrying: bool = False  # it is `starting` after an attempt that failed or was lost
 
     @property
     def active(self) -> bool:
@@ -154,3 +156,4 @@ class HostReport:
     idle_seconds: float = 0.0  # since the last task ended, or the install
     health: HealthCheck = HealthCheck()
     health_history: tuple[HealthCheck, ...] = ()  # changes only, oldest first, bounded
+    service_outdated: bool = False  # the shim runs detached, and an install would now move it to systemd

@@ -6,7 +6,6 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.hardware import Shape
 from gpufleet.model.placement import Host
 from gpufleet.model.requirements import Blocks, Requirements, Span
-from gpufleet.model.tasks import Share
 from gpufleet.scheduler.matching import (
     Mismatch,
     disk_mismatch,
@@ -14,7 +13,8 @@ from gpufleet.scheduler.matching import (
     nominal_memory_mib,
     size_mismatch,
 )
-from gpufleet.scheduler.topology import Layout, lay_out
+from gpufleet.scheduler.topology import lay_out
+from gpufleet.shim.rules import conflict
 
 
 def is_tpu(shape: Shape) -> bool:
@@ -87,24 +87,11 @@ def busy_blocks(host: Host) -> set[int]:
     if not host.held:
         return set()
     layout = lay_out(host.shape, host.facts, host.blocks)
-    busy: set[int] = set()
-    for held in host.held:
-        if held.share.whole_host:
-            return set(range(host.blocks))
-        busy |= _overlapped(layout, held.share)
+    shares = [vars(held.share) for held in host.held]
+    blocks = (vars(layout.share([number])) for number in range(host.blocks))
+    busy = {number for number, block in enumerate(blocks) if any(conflict(block, share) for share in shares)}
     memory = sum(held.share.memory_mib for held in host.held)
-    # Each block's memory was rounded down, by less than 1 MiB.
-    needed = -(-memory // (layout.block_memory_mib + 1))
+    # Each block's memory was rounded down, by less than 1 MiB. Any task at all rules out the whole host.
+    needed = max(1, -(-memory // (layout.block_memory_mib + 1)))
     spare = [block for block in range(host.blocks) if block not in busy]
     return busy | set(spare[: max(0, needed - len(busy))])
-
-
-def _overlapped(layout: Layout, share: Share) -> set[int]:
-    """Returns the blocks with any of the share's GPUs or CPUs, or else those with its block numbers."""
-    gpus, cpus = set(share.gpus), set(share.cpus)
-    by_device = {
-        number
-        for number, block in enumerate(layout.blocks)
-        if not (gpus.isdisjoint(block.gpus) and cpus.isdisjoint(block.cpus))
-    }
-    return by_device or {number for number in share.blocks if number < len(layout.blocks)}

@@ -34,9 +34,7 @@ def answer(source: bytes) -> None:
 def _dispatch(folder: Folder, request: Json, source: bytes) -> Any:
     call = request["call"]
     if call == "observe":
-        from .observe import observe
-
-        return observe(folder)
+        return _observe(folder)
     if call in ("install", "uninstall"):
         from .install import install, uninstall
 
@@ -51,12 +49,32 @@ def _dispatch(folder: Folder, request: Json, source: bytes) -> Any:
         return unmount(folder, request["owner"], request["volume"])
     if call in ("logs", "exec"):
         return _locate(folder, request)
+    return _control(folder, request)
+
+
+def _control(folder: Folder, request: Json) -> Any:
     from . import control
 
+    call = request["call"]
+    if call == "start_all":
+        return control.start_all(folder, request["tasks"], sys.stdin.buffer)
     if call == "start":
-        return control.start(folder, request["task"], sys.stdin.buffer, request["size"])
+        (reply,) = control.start_all(folder, [request], sys.stdin.buffer).values()
+        if "error" in reply:
+            raise Refusal(reply["error"])
+        return reply["report"]
+    if call == "vacate":
+        control.vacate(folder, request["owner"])
+        return _observe(folder)
     tasks = [Task.named(folder, request["owner"], task_id) for task_id in request["ids"]]
-    return {"stop": control.stop, "remove": control.remove}[call](tasks)
+    {"stop": control.stop, "remove": control.remove}[call](tasks)
+    return _observe(folder) if call == "stop" else None
+
+
+def _observe(folder: Folder) -> Json:
+    from .observe import observe
+
+    return observe(folder)
 
 
 def _locate(folder: Folder, request: Json) -> list[str]:

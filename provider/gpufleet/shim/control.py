@@ -6,11 +6,11 @@ import os
 import signal
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Callable, Iterator
 
-from . import commands, inventory, processes
+from . import commands, inventory, processes, rules
 from .errors import Refusal
 from .folder import Folder, Json, delete_tree, load, locked, reserve_room, save
 from .tasks import ACTIVE, Task, why_lost
@@ -20,105 +20,182 @@ KILL_SECONDS = 600
 _DAEMON_SECONDS = 10
 
 
-def start(folder: Folder, definition: Json, files: BinaryIO, size: int | None) -> Json:
-    """Records a task, makes sure that it has a supervisor, and returns its report."""
-    settings = folder.require_settings()
-    task = Task.named(folder, definition["owner"], definition["id"])
-    definition = {**definition, "environment": commands.login_environment()}
+def start_all(folder: Folder, requests: list[Json], files: BinaryIO) -> Json:
+    """Records the tasks, and makes sure that each has a supervisor. Returns each id's report or error.
+
+    A request has a `task`, and the `size` of its archive in `files`, or None.
+    """
+    settings, environment = folder.require_settings(), commands.login_environment()
+    starts = [_Start(folder, {**request["task"], "environment": environment}) for request in requests]
     with tempfile.TemporaryDirectory(dir=folder.path, prefix=".upload-") as staging:
-        archive = None if size is None else _receive(files, size, Path(staging) / "files.tar")
+        for number, (start, request) in enumerate(zip(starts, requests)):
+            if request["size"] is not None:
+                with start.noting_errors():
+                    start.archive = _receive(files, request["size"], Path(staging, f"{number}.tar"))
         with locked(folder.path):
-            is_new = _record(task, definition, archive)
-            if task.needs_supervisor():
-                _start_supervisor(task, settings)
-            refusal = task.status().get("refused")
-            if is_new and refusal:
-                remove([task])
-                raise Refusal(f"job {definition['job']} cannot start: {refusal}")
-    processes.wait_until(lambda: _has_started(task), START_SECONDS)
-    report = task.report()
-    if report is None:
-        raise Refusal(f"job {definition['job']} was removed while it started")
-    return report
+            _record_all(folder, _unrefused(starts))
+            _supervise_all(folder, _unrefused(starts), settings)
+    _await_each(_unrefused(starts), _has_started, START_SECONDS)
+    return {start.definition["id"]: start.reply() for start in starts}
+
+
+class _Start:
+    """One task on its way through `start_all`."""
+
+    def __init__(self, folder: Folder, definition: Json) -> None:
+        self.definition = definition
+        self.task = Task.named(folder, definition["owner"], definition["id"])
+        self.archive: Path | None = None
+        self.is_new = False
+        self.error: str | None = None
+
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """Keeps a failure as this task's reply, so that the others go on."""
+        try:
+            yield
+        except Refusal as refusal:
+            self.error = str(refusal)
+        except OSError as error:
+            self.error = f"job {self.definition['job']} cannot start: {error}"
+
+    def reply(self) -> Json:
+        report = None if self.error else self.task.report()
+        if report:
+            return {"report": report}
+        return {"error": self.error or f"job {self.definition['job']} was removed while it started"}
+
+
+def _unrefused(starts: list[_Start]) -> list[_Start]:
+    return [start for start in starts if not start.error]
 
 
 def _receive(files: BinaryIO, size: int, path: Path) -> Path:
-    with path.open("wb") as archive:
-        while size:
-            chunk = files.read(min(size, 1 << 20))
-            if not chunk:
-                raise Refusal("the job's files arrived incomplete")
-            size -= archive.write(chunk)
+    """Saves the next `size` bytes. It reads them all even if it fails, since the next archive follows."""
+    chunks = _read(files, size)
+    try:
+        with path.open("wb") as archive:
+            archive.writelines(chunks)
+    except OSError:
+        path.unlink(missing_ok=True)
+        for _ in chunks:
+            pass
+        raise
     return path
 
 
-def _record(task: Task, definition: Json, archive: Path | None) -> bool:
+def _read(files: BinaryIO, size: int) -> Iterator[bytes]:
+    while size:
+        chunk = files.read(min(size, 1 << 20))
+        if not chunk:
+            raise Refusal("the job's files arrived incomplete")
+        size -= len(chunk)
+        yield chunk
+
+
+def _record_all(folder: Folder, starts: list[_Start]) -> None:
+    """Records the tasks in order. It reads the host's other tasks and lists its GPUs once for them all."""
+    new = [start.definition for start in starts if not start.task.spec_file.exists()]
+    holders = _holders(folder) if new else []
+    if any(definition["share"]["gpus"] for definition in new):
+        gpus = inventory.take(folder).gpus
+    else:
+        gpus = (load(folder.gpus) or {}).get("gpus", [])
+    for start in starts:
+        with start.noting_errors():
+            start.is_new = _record(start, holders, gpus)
+            if start.is_new:
+                holders.append(start.definition)
+
+
+def _holders(folder: Folder) -> list[Json]:
+    """Returns the reports of the tasks that hold their shares. It first ends those that were lost."""
+    active = [(task, report) for task in Task.all(folder) if task.is_active() and (report := task.report())]
+    with suppress(Refusal):  # one that cannot be ended keeps its share, and blocks nothing else
+        # Their processes may have outlived their supervisors.
+        stop([task for task, report in active if report["state"] == "lost"])
+    return [report for task, report in active if task.is_active()]
+
+
+def _record(start: _Start, holders: list[Json], gpus: list[Json]) -> bool:
     """Saves a task's definition and files, and returns whether it is new. One that is not keeps its share."""
+    task, definition = start.task, start.definition
     earlier = task.definition()
     if earlier:
         definition.update(share=earlier["share"], gpus=earlier["gpus"], host_vendor=earlier["host_vendor"])
     else:
-        _refuse_overlap(task.folder, definition)
-        definition.update(_devices(task.folder, definition))
+        _refuse_overlap(definition, holders)
+        definition.update(_devices(definition, gpus))
         delete_tree(task.path)  # what an interrupted removal left
         task.path.mkdir(parents=True)
         reserve_room(task.path)
-    if archive:
-        archive.replace(task.archive)
+    if start.archive:
+        start.archive.replace(task.archive)
     if definition != earlier:
         save(task.spec_file, definition)
         processes.notify(task.status().get("supervisor"), signal.SIGHUP)
     return not earlier
 
 
-def _refuse_overlap(folder: Folder, definition: Json) -> None:
-    for other in Task.all(folder):
-        held = other.report()
-        if not held or not other.is_active():
-            continue
-        if held["state"] == "lost":
-            stop([other])  # its processes may have outlived their supervisor
-            continue
-        whose = f"job {held['job']}" + (
-            "" if held["owner"] == definition["owner"] else f" of stack {held['owner']}"
-        )
-        for key, word in (("gpus", "GPU"), ("blocks", "block"), ("cpus", "CPU")):
-            shared = set(definition["share"][key]) & set(held["share"][key])
-            if shared:
-                raise Refusal(
-                    f"job {definition['job']} cannot start: {word} {min(shared)} is held by {whose}"
-                )
-        if definition["share"]["whole_host"] or held["share"]["whole_host"]:
-            raise Refusal(
-                f"job {definition['job']} cannot share the host with {whose}: one of them takes all of it"
-            )
+def _refuse_overlap(definition: Json, holders: list[Json]) -> None:
+    for holder in holders:
+        shared = rules.conflict(definition["share"], holder["share"])
+        if shared:
+            stack = "" if holder["owner"] == definition["owner"] else f" of stack {holder['owner']}"
+            whose = f"job {holder['job']}{stack}"
+            if definition["share"]["whole_host"]:
+                raise Refusal(f"job {definition['job']} cannot have the whole host: {whose} is on it")
+            raise Refusal(f"job {definition['job']} cannot start: {shared} is held by {whose}")
 
 
-def _devices(folder: Folder, definition: Json) -> Json:
+def _devices(definition: Json, found: list[Json]) -> Json:
     """Returns the definition's entries for the GPUs of its share and the host's vendor."""
-    wanted = definition["share"]["gpus"]
-    remembered = (load(folder.gpus) or {}).get("gpus", [])
-    gpus = {gpu["index"]: gpu for gpu in (inventory.take(folder).gpus if wanted else remembered)}
+    wanted, gpus = definition["share"]["gpus"], {gpu["index"]: gpu for gpu in found}
     for index in wanted:
         if index not in gpus:
             raise Refusal(f"job {definition['job']} was given GPU {index}, but the host has {len(gpus)} GPUs")
-    vendor = next((gpu["vendor"] for gpu in gpus.values()), None)
-    return {"gpus": [gpus[index] for index in wanted], "host_vendor": vendor}
+    return {"gpus": [gpus[index] for index in wanted], "host_vendor": found[0]["vendor"] if found else None}
 
 
-def _start_supervisor(task: Task, settings: Json) -> None:
-    def is_supervised() -> bool:
+def _supervise_all(folder: Folder, starts: list[_Start], settings: Json) -> None:
+    """Gets each task a supervisor, and removes a new one whose supervisor cannot claim its GPUs."""
+
+    def is_supervised(task: Task) -> bool:
         return not task.needs_supervisor()
 
-    daemon = load(task.folder.daemon)
-    if settings["service"] != "detached" and processes.is_alive(daemon):
-        # As the daemon's child it is outside the login session, which systemd may empty at logout.
+    waiting = [start for start in starts if start.task.needs_supervisor()]
+    daemon = load(folder.daemon)
+    if waiting and settings["service"] != "detached" and processes.is_alive(daemon):
+        # As the daemon's children they are outside the login session, which systemd may empty at logout.
         processes.notify(daemon, signal.SIGUSR1)
-        if processes.wait_until(is_supervised, _DAEMON_SECONDS):
-            return
-    processes.detach(task.folder.command("supervise", task.path.name))
-    if not processes.wait_until(is_supervised, START_SECONDS):
-        raise Refusal(f"the job's supervisor did not start: see {task.folder.log}")
+        waiting = _await_each(waiting, is_supervised, _DAEMON_SECONDS)
+    for start in waiting:
+        with start.noting_errors():
+            processes.detach(folder.command("supervise", start.task.path.name))
+    for start in _await_each(_unrefused(waiting), is_supervised, START_SECONDS):
+        start.error = f"the supervisor of job {start.definition['job']} did not start: see {folder.log}"
+    for start in starts:
+        with start.noting_errors():
+            refusal = start.is_new and start.task.status().get("refused")
+            if refusal:
+                remove([start.task])
+                raise Refusal(f"job {start.definition['job']} cannot start: {refusal}")
+
+
+def _await_each(starts: list[_Start], is_ready: Callable[[Task], bool], seconds: float) -> list[_Start]:
+    """Waits until all are ready, or `seconds` pass in which none becomes so. Returns those that are not."""
+    waiting = list(starts)
+
+    def made_progress() -> bool:
+        count = len(waiting)
+        # In order, so that a poll reads one task that is not ready, however many there are.
+        while waiting and is_ready(waiting[0].task):
+            del waiting[0]
+        return len(waiting) < count
+
+    while waiting and processes.wait_until(made_progress, seconds):
+        pass
+    return [start for start in waiting if not is_ready(start.task)]
 
 
 def _has_started(task: Task) -> bool:
@@ -159,12 +236,38 @@ def _try_to_stop(task: Task) -> bool:
         if not unsupervised:
             processes.notify(supervisor, signal.SIGUSR1)
             return False
-        from .supervisor import kill_orphans
+        from .supervisor import STOPPED_ON_REQUEST, Outcome, kill_orphans
 
         kill_orphans(task, definition)
-        state, reason = ("lost", why_lost(supervisor)) if supervisor else ("stopped", "stopped on request")
-        task.update(state=state, reason=reason, ended_at=time.time(), ports=[])
+        outcome = Outcome("lost", why_lost(supervisor)) if supervisor else STOPPED_ON_REQUEST
+        task.update(
+            state=outcome.state,
+            reason=outcome.reason,
+            stopped_by=outcome.stopped_by,
+            ended_at=time.time(),
+            ports=[],
+        )
         return True
+
+
+def vacate(folder: Folder, owner: str | None) -> None:
+    """Stops the tasks of an owner, or of all, and unmounts their volumes. Tasks' records and logs stay."""
+    from . import volumes
+
+    failures = []
+    try:
+        stop([task for task in Task.all(folder) if owner in (None, (task.definition() or {}).get("owner"))])
+    except Refusal as refusal:
+        failures.append(str(refusal))
+    # The machine goes whatever fails here, so every volume that can be is unmounted.
+    for mount in volumes.reports(folder):
+        try:
+            if owner in (None, mount["owner"]):
+                volumes.unmount(folder, mount["owner"], mount["volume"])
+        except Refusal as refusal:
+            failures.append(str(refusal))
+    if failures:
+        raise Refusal("; ".join(failures))
 
 
 def remove(tasks: list[Task]) -> None:

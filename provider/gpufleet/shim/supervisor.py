@@ -11,7 +11,7 @@ import subprocess
 import time
 from typing import NamedTuple
 
-from . import claims, commands, logs, processes
+from . import claims, commands, logs, processes, rules
 from .alarm import Alarm
 from .driver import Driver
 from .errors import JobError, Refusal
@@ -19,7 +19,6 @@ from .folder import Json, locked
 from .tasks import Task, retries, why_lost
 
 LONGEST_PAUSE = 60
-STEADY_SECONDS = 600  # an attempt this long shows that the job works, so its failure opens a new retry window
 BACKGROUND_SECONDS = 10
 _SET_CHILD_SUBREAPER = 36
 
@@ -28,6 +27,10 @@ class Outcome(NamedTuple):
     state: str
     reason: str = ""
     exit_code: int | None = None
+    stopped_by: str | None = None
+
+
+STOPPED_ON_REQUEST = Outcome("stopped", "stopped on request", stopped_by="deploy")
 
 
 class Interrupted(Exception):
@@ -76,13 +79,15 @@ class Supervisor:
         if earlier:
             kill_orphans(self.task, self.definition)
         outcome = Outcome("lost", why_lost(earlier)) if earlier else None
-        if outcome and (self._reason_to_end() or not retries(self.definition, "interruption")):
+        if outcome and (self._reason_to_end() or not retries(self.definition, "lost")):
             return self._finish(outcome)
         try:
             held = claims.take(self.definition["gpus"], self.definition["owner"])
         except Refusal as refusal:
             return self._finish(Outcome("failed", str(refusal)), refused=str(refusal))
-        self.task.update(supervisor=processes.own_identity(), state="starting", reason="")
+        self.task.update(
+            supervisor=processes.own_identity(), state="starting", reason="", retrying=bool(earlier)
+        )
         outcome = self._run_with_retries()
         claims.release(held)
         if signal.SIGTERM in self.alarm.received and outcome.state == "lost" and self._may_retry(outcome):
@@ -95,13 +100,13 @@ class Supervisor:
             self.running_since = None
             outcome = self._reason_to_end() or self._attempt()
             now = time.monotonic()
-            if window_opened is None or (self.running_since and now - self.running_since > STEADY_SECONDS):
-                window_opened, pause = now, 1
+            window_opened = rules.retry_window_start(window_opened, now - (self.running_since or now), now)
+            if window_opened == now:
+                pause = 1
             if self._reason_to_end() or not self._may_retry(outcome) or outcome.state == "lost":
                 return outcome
-            self._record(
-                state="starting", exit_code=outcome.exit_code, reason=f"will retry: {outcome.reason}"
-            )
+            reason = f"will retry: {outcome.reason}"
+            self._record(state="starting", exit_code=outcome.exit_code, reason=reason, retrying=True)
             while self._may_retry(outcome) and not self._reason_to_end():
                 closes = window_opened + self.definition["program"]["retry"]["duration"]
                 left = min(now + pause, max(now, closes)) - time.monotonic()
@@ -110,13 +115,13 @@ class Supervisor:
                 self.alarm.sleep(left)
             if not self._may_retry(outcome):
                 return outcome
-            if now > window_opened + self.definition["program"]["retry"]["duration"]:
+            if not rules.should_retry(self.definition["program"]["retry"], outcome.state, window_opened, now):
                 return outcome._replace(reason=f"{outcome.reason}, and its retry duration is over")
             pause = min(pause * 2, LONGEST_PAUSE)
 
     def _may_retry(self, outcome: Outcome) -> bool:
         self._reload()
-        return retries(self.definition, {"failed": "error", "lost": "interruption"}.get(outcome.state, ""))
+        return retries(self.definition, outcome.state)
 
     def _reload(self) -> None:
         if signal.SIGHUP in self.alarm.received:
@@ -127,7 +132,7 @@ class Supervisor:
         """Returns why the job must end now, or None if it need not."""
         # Path.exists raises when a network home is briefly unreadable, and that would end the job.
         if signal.SIGUSR1 in self.alarm.received or os.path.exists(self.task.stop_request):
-            return Outcome("stopped", "stopped on request")
+            return STOPPED_ON_REQUEST
         if signal.SIGTERM in self.alarm.received:
             return Outcome("lost", "the host shut down, or its supervisor was told to end")
         return None
@@ -143,7 +148,7 @@ class Supervisor:
             self._record(state="running", reason="", started_at=time.time(), ports=driver.ports)
             return self._watch(driver, child)
         except Interrupted:
-            return self._reason_to_end() or Outcome("stopped")
+            return self._reason_to_end() or STOPPED_ON_REQUEST
         except (JobError, Refusal, OSError, ValueError) as error:
             return Outcome("failed", commands.one_line(str(error)))
         finally:
@@ -176,7 +181,9 @@ class Supervisor:
             left = 60 if limit is None else limit - (time.monotonic() - (self.running_since or 0))
             cause = self._reason_to_end()
             if not cause and left <= 0:
-                cause = Outcome("stopped", f"reached its max_duration of {limit} s")
+                cause = Outcome(
+                    "stopped", f"reached its max_duration of {limit} s", stopped_by="max_duration"
+                )
             if not cause:
                 self._copy_output(output, min(left, 60))
             if child.poll() is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from . import kernel, processes
+from . import kernel, processes, rules
 from .folder import Folder, Json, digest, entry_name, load, save
 
 ACTIVE = ("starting", "running")
@@ -73,10 +73,15 @@ class Task:
         if supervisor and status["state"] in ACTIVE and not processes.is_alive(supervisor):
             status = self.status()  # it may have ended in good order just now
             if status["state"] in ACTIVE and status["supervisor"] == supervisor:
-                again = retries(definition, "interruption") and not self.stop_request.exists()
-                status.update(state="starting" if again else "lost", reason=why_lost(supervisor), ports=[])
-        identity = {key: definition[key] for key in ("id", "owner", "job", "share", "labels")}
-        return {**identity, **{key: status[key] for key in NEW_STATUS}}
+                again = retries(definition, "lost") and not self.stop_request.exists()
+                state = "starting" if again else "lost"
+                status.update(state=state, reason=why_lost(supervisor), ports=[], retrying=again)
+        return {
+            **{key: definition[key] for key in ("id", "owner", "job", "share", "labels")},
+            **{key: status[key] for key in NEW_STATUS},
+            "stopped_by": _stopped_by(status) if status["state"] == "stopped" else None,
+            "retrying": status["state"] == "starting" and _follows_an_attempt(status),
+        }
 
     def volumes(self, owner: str) -> list[Json]:
         """Returns the binds of that owner's volumes that it has now or will have at its next start."""
@@ -88,10 +93,27 @@ class Task:
         ]
 
 
-def retries(definition: Json, event: str) -> bool:
-    """Returns whether a task's `retry` covers the event."""
-    retry = definition["program"]["retry"]
-    return bool(retry) and event in retry["events"]
+def _stopped_by(status: Json) -> str:
+    """Returns what stopped a task.
+
+    The first release's supervisors record it only in their reason, whose words can no longer change. The stop
+    request would not tell: a full disk may have no room for it, and it may come after `max_duration`.
+    """
+    at_limit = status["reason"].startswith("reached its max_duration")
+    return status.get("stopped_by") or ("max_duration" if at_limit else "deploy")
+
+
+def _follows_an_attempt(status: Json) -> bool:
+    """Returns whether a starting task has had an attempt that ended."""
+    if status.get("retrying"):
+        return True
+    # The first release's supervisors do not record it.
+    return status["starts"] > 1 or bool(status["started_at"]) or status["reason"].startswith("will retry")
+
+
+def retries(definition: Json, state: str) -> bool:
+    """Returns whether a task's `retry` covers a first attempt that ends in this state."""
+    return rules.should_retry(definition["program"]["retry"], state, opened=0, now=0)
 
 
 def why_lost(supervisor: Json) -> str:

@@ -1,0 +1,35 @@
+"""The rules that the shim and the planner share. They do no I/O, and read no clock."""
+
+from __future__ import annotations
+
+from typing import Any, Dict
+
+Json = Dict[str, Any]  # not folder.py's, whose imports the planner may not have
+
+STEADY_SECONDS = 600  # an attempt this long shows that the job works
+
+
+def conflict(one: Json, other: Json) -> str | None:
+    """Returns something that both shares hold, such as "GPU 1", or None if they can run side by side."""
+    comparable = [(key, word) for key, word in (("gpus", "GPU"), ("cpus", "CPU")) if one[key] and other[key]]
+    # Block numbers change their meaning when `blocks` is edited, so they count only for want of devices.
+    for key, word in comparable or [("blocks", "block")]:
+        shared = set(one[key]).intersection(other[key])
+        if shared:
+            return f"{word} {min(shared)}"
+    return "the whole host" if one["whole_host"] or other["whole_host"] else None
+
+
+def retry_event(state: str) -> str | None:
+    """Returns the `retry` event of an attempt that ended in this state, or None if it is never retried."""
+    return {"failed": "error", "lost": "interruption"}.get(state)
+
+
+def retry_window_start(opened: float | None, ran_for: float, now: float) -> float:
+    """Returns when the window of failures began, given a failure now of an attempt of `ran_for` seconds."""
+    return now if opened is None or ran_for >= STEADY_SECONDS else opened
+
+
+def should_retry(retry: Json | None, state: str, opened: float, now: float) -> bool:
+    """Returns whether an attempt that ended now in this state gets another, in a window begun at `opened`."""
+    return retry is not None and retry_event(state) in retry["events"] and now - opened <= retry["duration"]
