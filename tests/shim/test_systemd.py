@@ -1,3 +1,4 @@
+import json
 import shlex
 from contextlib import contextmanager
 
@@ -85,6 +86,73 @@ def test_a_lingering_user_gets_a_user_unit(server):
         host.uninstall(HOLDER)
         assert host.shell("find ~ -name '*gpufleet*'") == ""
         root.shell(f"loginctl disable-linger {server.plain_user}")
+
+
+@contextmanager
+def detached_shim(server):
+    """Yields the login of a user whose shim was installed with no linger, under a job with `retry`."""
+    user = server.plain_user
+    with login(server, user) as host:
+        assert not host.install(HOLDER).service_outdated
+        assert '"service": "detached"' in host.shell("cat ~/.gpufleet/shim.json")
+        host.start(task("a", "echo up", "sleep 600", retry=Retry(("interruption",), 60)))
+        yield host
+    with login(server) as root, login(server, user) as host:
+        host.uninstall(HOLDER)
+        assert host.shell("find ~ -name '*gpufleet*'") == ""
+        assert "Linger=yes" in root.shell(f"loginctl show-user {user}")  # not ours to undo
+        root.shell(f"loginctl disable-linger {user}")
+
+
+def enable_linger(server):
+    with login(server) as root:
+        root.shell(f"loginctl enable-linger {server.plain_user}")
+
+
+def progress(report):
+    return [(t.state, t.starts, t.retrying) for t in report.tasks]
+
+
+def daemons(host):
+    return host.shell("cat /proc/[0-9]*/cmdline 2>/dev/null; true").count("shim.py\0daemon\0")
+
+
+def test_linger_that_comes_later_moves_the_shim_to_a_unit_under_a_running_job(server):
+    with detached_shim(server) as host:
+        enable_linger(server)
+        assert host.observe().service_outdated
+        report = host.install(HOLDER)
+        assert report.shim_running and not report.service_outdated and daemons(host) == 1
+        assert "gpufleet-shim-" in host.shell(f"systemctl --user list-units --state=running {UNITS}")
+        assert progress(host.observe()) == [("running", 1, False)]
+        server.restart(orderly=True)
+        with login(server, server.plain_user) as host:
+            host.await_log("a", "up\nup")
+            assert progress(host.observe()) == [("running", 2, False)]
+
+
+def test_a_job_waits_for_a_detached_shim_after_a_reboot_and_returns_under_a_unit(server):
+    with detached_shim(server):
+        server.restart()
+        with login(server, server.plain_user) as host:
+            report = host.observe()
+            assert not report.shim_running and progress(report) == [("starting", 1, True)]
+            enable_linger(server)
+            host.install(HOLDER)
+            host.await_log("a", "up\nup")
+            supervisor = json.loads(host.shell("cat ~/.gpufleet/tasks/*/status.json"))["supervisor"]
+            assert "gpufleet-shim-" in host.shell(f"cat /proc/{supervisor['pid']}/cgroup")
+
+
+def test_a_shim_whose_unit_cannot_start_stays_detached_and_asks_for_no_other_install(server):
+    with detached_shim(server) as host:
+        enable_linger(server)
+        host.shell("mkdir -p ~/.config && rm -rf ~/.config/systemd && touch ~/.config/systemd")
+        report = host.install(HOLDER)
+        host.shell("rm ~/.config/systemd")
+        assert report.shim_running and not report.service_outdated and daemons(host) == 1
+        assert '"service": "detached"' in host.shell("cat ~/.gpufleet/shim.json")
+        assert progress(report) == [("running", 1, False)]
 
 
 def test_a_user_with_sudo_gets_a_system_unit_scopes_and_mounts(server):

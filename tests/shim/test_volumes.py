@@ -62,6 +62,20 @@ def mount_point(host):
     return next(host.state.glob("volumes/*/data"))
 
 
+def test_vacating_unmounts_the_owners_volumes_once_their_jobs_have_ended(disk, host, tmp_path):
+    host.mount(disk.mount)
+    host.start(
+        using("a", "trap 'echo saved | tee file; exit' TERM; echo up; sleep 60 & wait", at=tmp_path / "at")
+    )
+    host.await_log("a", "up")
+    assert host.vacate("stack-b").mounts == (MountReport(OWNER, "data", True),)
+    report = host.vacate(OWNER)
+    assert (report.mounts, [t.state for t in report.tasks]) == ((), ["stopped"])
+    assert host.log("a") == "up\nsaved\n"
+    host.mount(disk.mount)
+    assert (mount_point(host) / "file").read_text() == "saved\n"
+
+
 def test_data_outlives_a_reboot_and_the_shim_and_reaches_another_host(disk, own_host, new_host, tmp_path):
     host = own_host
     host.mount(disk.mount)

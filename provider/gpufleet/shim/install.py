@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from . import commands, control, inventory, service, volumes
+from . import commands, control, inventory, kernel, service, volumes
 from .errors import Refusal
 from .folder import FORMAT, Folder, Json, delete_tree, locked, replace, reserve_room, save, version_of
 from .observe import observe
@@ -38,7 +38,7 @@ def _install(folder: Folder, holder: str, source: bytes) -> inventory.Inventory:
     found = inventory.take(folder)
     inventory.remember(folder, found)
     outdated = folder.installed_version() != version_of(source)
-    if outdated or not service.is_running(folder):
+    if outdated or not service.is_running(folder) or service.is_outdated(settings):
         reserve_room(folder.path)
         settings["environment"] = commands.login_environment()
         save(folder.settings, settings)
@@ -52,17 +52,26 @@ def _install(folder: Folder, holder: str, source: bytes) -> inventory.Inventory:
 
 
 def _start(folder: Folder, settings: Json) -> None:
+    """Starts the daemon anew, under systemd if it was detached and need no longer be."""
+    is_new_service = not settings["holders"]
+    if service.is_outdated(settings):
+        service.remove(folder, settings)  # only the daemon ends: supervisors have sessions of their own
+        settings.update(service.choose())
+        save(folder.settings, settings)
+        is_new_service = True
     try:
         service.restart(folder, settings["service"])
     except Refusal:
-        if settings["service"] == "detached" or settings["holders"]:
+        if settings["service"] == "detached" or not is_new_service:
             raise
-        # On a first install: systemd is there, but will not run our unit.
+        # systemd is there, but will not run our unit.
         with suppress(Refusal):
             service.remove(folder, settings)
         settings.update(service="detached", enabled_linger=False)
         save(folder.settings, settings)
         service.restart(folder, "detached")
+        settings["unit_failed_boot"] = kernel.boot_id()  # only now is it known that the program works
+        save(folder.settings, settings)
 
 
 def _upgrade(folder: Folder, settings: Json, source: bytes) -> None:

@@ -25,6 +25,7 @@ def observe(folder: Folder, found: inventory.Inventory | None = None) -> Json:
         "now": time.time(),
         "shim_version": folder.installed_version() if settings else None,
         "shim_running": service.is_running(folder),
+        "service_outdated": service.is_outdated(settings),
         "holders": settings.get("holders", []),
         "shim_id": facts.shim_id(folder),
         "tasks": reports,
