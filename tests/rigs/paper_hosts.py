@@ -1,104 +1,333 @@
-"""Shims that only keep books, behind an emulated cloud's machines. For tests too many to have real hosts."""
+"""Shims that only keep books, on a cloud's machines and on own hosts. For tests too many to have real hosts.
+
+They take their rules from the real shim, and their time from the test's clock.
+"""
 
 import json
-import time
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 
+from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.hosts.bundle import shim_version
-from gpufleet.hosts.errors import HostError, Unreachable
+from gpufleet.hosts.errors import HostKeyChanged, Unreachable
 from gpufleet.hosts.transport import Completed
 from gpufleet.model.codec import decode, encode
-from gpufleet.model.hardware import Cpu, HostFacts
+from gpufleet.model.hardware import Cpu, HostFacts, Shape
 from gpufleet.model.tasks import HostReport, MountReport, Task, TaskReport
+from gpufleet.shim import rules
 from gpufleet.shim.calls import REPLY
 
 
-class PaperHosts:
-    """`connect` is a session's `open_transport`."""
+def _nothing(*_):
+    pass
 
-    def __init__(self, rig):
-        self.rig = rig
+
+class PaperHosts:
+    """The hosts of an emulated cloud, if one is given, and those that are added.
+
+    `connect` is a session's `open_transport`.
+    """
+
+    def __init__(self, rig=None, clock=SYSTEM_CLOCK):
+        self.rig, self.clock = rig, clock
         self.shims = {}  # by machine, not by id: a cloud may give a new machine an old one's
-        self.started = []  # the job of each task that was ever started
+        self.history = []  # each task that was ever started
+        self.refusals = []  # why each task that could not start was refused
         self.is_cut_off = lambda: False
+        self.before_call = self.after_call = _nothing  # they get the shim and the call's name, and may raise
+        self.on_start = self.on_end = _nothing  # they get the task
+
+    @property
+    def started(self):
+        """The job of each task that was ever started."""
+        return [task.job for task in self.history]
+
+    def add_host(self, address, shape, **more):
+        """Adds a host that the emulated cloud doesn't know, and returns its shim."""
+        host = Host(address, address, address)
+        self.shims[host] = Shim(self, host, shape, **more)
+        return self.shims[host]
 
     def connect(self, route, keyring, timeout):
-        machine = next((m for m in self.rig.machines() if m.address == route.target.hostname), None)
-        if machine is None or machine.state != "running" or self.is_cut_off():
+        shim = self._shim_at(route.target.hostname)
+        if shim is None or not shim.answers() or self.is_cut_off():
             raise Unreachable(f"{route.identity} does not answer.")
-        host_key = f"key of {machine.address}"
+        host_key = f"{shim.host_key} of {shim.machine.address}"
         if route.target.pinned_key not in (None, host_key):
-            raise HostError(f"The host key of {route.identity} has changed.")
-        route = replace(route, target=replace(route.target, pinned_key=host_key))
-        return _Connection(route, self.shims.setdefault(machine, _Shim(self, machine)))
+            raise HostKeyChanged(f"The host key of {route.identity} has changed.")
+        return _Connection(replace(route, target=replace(route.target, pinned_key=host_key)), shim)
 
     def running(self):
         """Returns the machine and the job of each task that runs."""
-        shims = [self.shims[machine] for machine in self.rig.machines() if machine in self.shims]
-        return [(shim.machine.id, task.job) for shim in shims for task in shim.tasks.values() if task.active]
+        self.catch_up()
+        machines = [*(self.rig.machines() if self.rig else ()), *self._added()]
+        shims = [self.shims[machine] for machine in machines if machine in self.shims]
+        return [(shim.machine.id, task.job) for shim in shims for task in shim.active_tasks()]
+
+    def catch_up(self):
+        """Does what the shims would have done by now."""
+        for shim in list(self.shims.values()):
+            shim.catch_up()
+
+    def _added(self):
+        return [machine for machine in list(self.shims) if isinstance(machine, Host)]
+
+    def _shim_at(self, address):
+        if host := next((host for host in self._added() if host.address == address), None):
+            return self.shims[host]
+        rig = self.rig
+        machine = rig and next((machine for machine in rig.machines() if machine.address == address), None)
+        if not machine or machine.state != "running":
+            return None
+
+        def devices():
+            attachments = filter(None, (disk.attachments.get(machine.id) for disk in rig.disks()))
+            return {link for item in attachments if item.state == "attached" for link in item.links}
+
+        shape = rig.offer(rig.types[machine.instance_type]).shape
+        return self.shims.setdefault(machine, Shim(self, machine, shape, devices=devices))
+
+
+@dataclass(frozen=True)
+class Host:
+    id: str
+    address: str
+    private_address: str
+
+
+class PaperTask:
+    """A task on a shim. It has the attributes of its `report`."""
+
+    def __init__(self, shim, definition):
+        self.shim, self.definition = shim, definition
+        self.report = TaskReport(
+            definition.id, definition.owner, definition.job, definition.share, "starting", definition.labels
+        )
+        self._window_opened = self._retry_at = None
+
+    def __getattr__(self, name):
+        return getattr(self.report, name)
+
+    def __repr__(self):
+        return f"{self.id} on {self.shim.machine.id}"
+
+    @property
+    def exists(self):
+        """Whether its host still has its record and its log."""
+        return self.shim.tasks.get((self.owner, self.id)) is self
+
+    def attempt(self, now):
+        self._set(state="running", starts=self.starts + 1, started_at=now, reason="", retrying=False)
+
+    def exit(self, status=0):
+        """Ends this attempt as its commands would."""
+        assert self.state == "running", self.report
+        if status:
+            self.fail("failed", f"exited with status {status}", exit_code=status)
+        else:
+            self.finish("done", "", exit_code=0)
+
+    def fail(self, state, reason, **more):
+        """Ends this attempt, and the task too unless its `retry` gives it another."""
+        now, retry = self.shim.hosts.clock.now(), self.definition.program.retry
+        self._window_opened = rules.retry_window_start(self._window_opened, now - self.started_at, now)
+        if rules.should_retry(retry and asdict(retry), state, self._window_opened, now):
+            self._retry_at = now + 1
+            self._set(state="starting", reason=f"will retry: {reason}", retrying=True, **more)
+        else:
+            self.finish(state, reason, **more)
+
+    def finish(self, state, reason, at=None, **more):
+        if self.active:
+            ended_at = self.shim.hosts.clock.now() if at is None else at
+            self._set(state=state, reason=reason, ended_at=ended_at, retrying=False, **more)
+            self.shim.last_busy = max(self.shim.last_busy, ended_at)
+            self.shim.hosts.on_end(self)
+
+    def stop(self):
+        self.finish("stopped", "stopped on request", stopped_by="deploy")
+
+    def catch_up(self, now):
+        if self.retrying and now >= self._retry_at:
+            self.attempt(max(self._retry_at, self.shim.booted_at))
+        limit = self.definition.program.max_duration
+        if self.state == "running" and limit is not None and now >= self.started_at + limit:
+            reason = f"reached its max_duration of {limit} s"
+            self.finish("stopped", reason, self.started_at + limit, stopped_by="max_duration")
+
+    def _set(self, **changes):
+        self.report = replace(self.report, **changes)
 
 
 class _Refusal(Exception):
     pass
 
 
-@dataclass
-class _Shim:
+@dataclass(eq=False)
+class Shim:
+    """One host. The methods from `observe` on are the calls that its client makes."""
+
     hosts: PaperHosts
     machine: object
+    shape: Shape
+    devices: Callable = set  # returns the links of the disks that are attached
+    has_booted: Callable = lambda: True
+    silent: bool = False  # it doesn't answer, and its tasks go on
+    powered: bool = True
+    host_key: str = "key"
     holders: set = field(default_factory=set)
-    tasks: dict = field(default_factory=dict)
-    mounts: dict = field(default_factory=dict)
+    tasks: dict = field(default_factory=dict)  # by owner and id
+    mounts: dict = field(default_factory=dict)  # by owner and volume
+    last_busy: float = 0.0
+    booted_at: float = 0.0
+
+    def __repr__(self):
+        return self.machine.id
+
+    def answers(self):
+        return self.powered and not self.silent and self.has_booted()
+
+    def active_tasks(self):
+        return [task for task in self.tasks.values() if task.active]
+
+    def idle_seconds(self):
+        return self.hosts.clock.now() - self.last_busy if self.holders and not self.active_tasks() else 0.0
+
+    def catch_up(self):
+        for task in self.active_tasks() if self.powered else ():
+            task.catch_up(self.hosts.clock.now())
+
+    def shut_down(self):
+        self.catch_up()
+        self.powered = False
+        for task in self.active_tasks():
+            if task.state == "running":
+                task.fail("lost", "the host shut down")
+
+    def boot(self):
+        self.powered, self.booted_at = True, self.hosts.clock.now()
+
+    def reboot(self):
+        self.shut_down()
+        self.boot()
+
+    def vanish(self):
+        """Ends an added host for good, with all that is on it."""
+        self.catch_up()
+        tasks, self.powered, self.tasks = self.active_tasks(), False, {}
+        del self.hosts.shims[self.machine]
+        for task in tasks:
+            task.finish("lost", "the host is gone")
 
     def observe(self):
-        rig = self.hosts.rig
-        shape = rig.offer(rig.types[self.machine.instance_type]).shape
-        return HostReport(
-            HostFacts(shape, tuple(map(Cpu, range(shape.cpus))), (self.machine.private_address,)),
-            time.time(),
-            shim_version=shim_version() if self.holders else None,
-            shim_running=bool(self.holders),
-            holders=tuple(self.holders),
-            shim_id=self.machine.id,
-            tasks=tuple(self.tasks.values()),
-            mounts=tuple(self.mounts.values()),
-        )
+        return self._report()
 
     def install(self, holder):
+        if not self.holders:
+            self.last_busy = self.hosts.clock.now()
         self.holders.add(holder)
-        return self.observe()
+        return self._report()
 
-    def uninstall(self, **_):
-        self.holders, self.tasks, self.mounts = set(), {}, {}
+    def uninstall(self, holder, **_):
+        self.holders.discard(holder)
+        staying = {other.partition("/")[0] for other in self.holders}
+        for owner in {owner for owner, _ in [*self.tasks, *self.mounts]} - staying:
+            if not staying or owner == holder.partition("/")[0]:
+                self._vacate(owner)
+                self.tasks = {key: task for key, task in self.tasks.items() if task.owner != owner}
 
     def start(self, task, **_):
-        task = decode(json.dumps(task), Task)
-        if task.id not in self.tasks:
-            taken = {gpu for other in self.tasks.values() if other.active for gpu in other.share.gpus}
-            unmounted = {bind.volume for bind in task.program.binds if bind.volume} - self.mounts.keys()
-            if not self.holders or taken & set(task.share.gpus) or unmounted:
-                raise _Refusal(f"{task.id} lacks the shim, its GPUs or a mount")
-            self.tasks[task.id] = TaskReport(
-                task.id, task.owner, task.job, task.share, "running", task.labels
-            )
-            self.hosts.started.append(task.job)
-        return self.tasks[task.id]
+        self._require_shim()
+        definition = decode(json.dumps(task), Task)
+        key = definition.owner, definition.id
+        if known := self.tasks.get(key):
+            known.definition = replace(definition, share=known.share)
+            return known.report
+        if obstacle := self._obstacle_to(definition):
+            self.hosts.refusals.append(f"job {definition.job} cannot start: {obstacle}")
+            raise _Refusal(self.hosts.refusals[-1])
+        started = self.tasks[key] = PaperTask(self, definition)
+        started.attempt(self.hosts.clock.now())
+        self.hosts.history.append(started)
+        self.hosts.on_start(started)
+        return started.report
 
-    def stop(self, ids, **_):
-        self.tasks |= {id_: replace(self.tasks[id_], state="stopped") for id_ in ids if id_ in self.tasks}
+    def start_all(self, tasks):
+        self._require_shim()
+        replies = {}
+        for request in tasks:
+            try:
+                replies[request["task"]["id"]] = {"report": _as_json(self.start(**request))}
+            except _Refusal as refusal:
+                replies[request["task"]["id"]] = {"error": str(refusal)}
+        return replies
 
-    def remove(self, ids, **_):
-        self.tasks = {id_: task for id_, task in self.tasks.items() if id_ not in ids}
+    def stop(self, owner, ids):
+        for task in self.active_tasks():
+            if task.owner == owner and task.id in ids:
+                task.stop()
+        return self._report()
+
+    def vacate(self, owner):
+        self._vacate(owner)
+        return self._report()
+
+    def remove(self, owner, ids):
+        for id_ in ids:
+            if task := self.tasks.get((owner, id_)):
+                task.stop()
+                del self.tasks[owner, id_]
 
     def mount(self, mount):
-        attachments = [disk.attachments.get(self.machine.id) for disk in self.hosts.rig.disks()]
-        links = {link for item in attachments if item and item.state == "attached" for link in item.links}
-        if links.isdisjoint(mount["device"]["links"]):
+        self._require_shim()
+        if self.devices().isdisjoint(mount["device"]["links"]):
             raise _Refusal(f"no device for volume {mount['volume']}")
-        self.mounts[mount["volume"]] = MountReport(mount["owner"], mount["volume"], True, mount["read_only"])
+        key = mount["owner"], mount["volume"]
+        self.mounts[key] = MountReport(*key, True, mount["read_only"])
 
-    def unmount(self, volume, **_):
-        self.mounts.pop(volume, None)
+    def unmount(self, owner, volume):
+        for task in self.active_tasks():
+            if task.owner == owner and volume in _volumes_of(task.definition):
+                raise _Refusal(f"cannot unmount volume {volume}: job {task.job} is using it")
+        self.mounts.pop((owner, volume), None)
+
+    def _require_shim(self):
+        if not self.holders:
+            raise _Refusal("no shim is installed")
+
+    def _obstacle_to(self, definition):
+        for other in self.active_tasks():
+            if shared := rules.conflict(asdict(definition.share), asdict(other.share)):
+                return f"{shared} is held by job {other.job}"
+        unmounted = [name for name in _volumes_of(definition) if (definition.owner, name) not in self.mounts]
+        return unmounted and f"volume {unmounted[0]} is not mounted"
+
+    def _vacate(self, owner):
+        for task in self.active_tasks():
+            if owner in (None, task.owner):
+                task.stop()
+        self.mounts = {key: mount for key, mount in self.mounts.items() if owner not in (None, mount.owner)}
+
+    def _report(self):
+        return HostReport(
+            HostFacts(self.shape, tuple(map(Cpu, range(self.shape.cpus))), (self.machine.private_address,)),
+            self.hosts.clock.now(),
+            shim_version=shim_version() if self.holders else None,
+            shim_running=bool(self.holders),
+            holders=tuple(sorted(self.holders)),
+            shim_id=self.machine.id,
+            tasks=tuple(task.report for task in self.tasks.values()),
+            mounts=tuple(self.mounts.values()),
+            idle_seconds=self.idle_seconds(),
+        )
+
+
+def _volumes_of(definition):
+    return [bind.volume for bind in definition.program.binds if bind.volume]
+
+
+def _as_json(result):
+    return result if result is None or isinstance(result, dict) else json.loads(encode(result))
 
 
 class _Connection:
@@ -112,10 +341,21 @@ class _Connection:
         pass
 
     def run(self, argv, stdin, timeout):
-        request = json.loads(stdin[stdin.rindex(b'{"call"') :])
+        stream = stdin if isinstance(stdin, bytes) else stdin.read()
+        size, _, rest = stream.partition(b"\n")  # the shim's code comes first, and any files last
+        request = json.loads(rest[int(size) :].partition(b"\n")[0])
+        shim, hosts, call = self._shim, self._shim.hosts, request.pop("call")
+        hosts.before_call(shim, call)
+        self._require_answer()
+        shim.catch_up()
         try:
-            result = getattr(self._shim, request.pop("call"))(**request)
-            reply = {"result": result and json.loads(encode(result))}
+            reply = {"result": _as_json(getattr(shim, call)(**request))}
         except _Refusal as refusal:
             reply = {"error": str(refusal)}
+        hosts.after_call(shim, call)
+        self._require_answer()
         return Completed(0, REPLY + json.dumps(reply).encode() + b"\n", b"")
+
+    def _require_answer(self):
+        if not self._shim.answers():
+            raise Unreachable(f"{self.name} does not answer.")
