@@ -1,0 +1,93 @@
+"""A project on the in-process engine with paper clouds and paper hosts, where an operation is cheapest."""
+
+from concurrent.futures import Executor, Future
+from unittest.mock import patch
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from gpufleet.hosts.ssh.keys import openssh_text
+from gpufleet.model.hardware import Gpu, Shape
+from tests.rigs.engine import PROGRAM
+from tests.rigs.in_process_project import InProcessProject
+from tests.rigs.memory_cloud import FakeClock
+from tests.rigs.paper_cloud import PaperCloud
+from tests.rigs.paper_hosts import PaperHosts
+
+# It reads the same keys as `from_config()`, and has the same outputs but for volumes and the cost.
+COMPONENTS = """\
+import pulumi
+
+from pulumi_gpufleet import Fleet, Scheduler, ShimDeploy
+
+config = pulumi.Config("gpufleet")
+clouds = {"backends": config.get_object("backends"), "catalog": config.get("catalog")}
+fleets = {
+    name: Fleet(name, keys, **clouds) if "nodes" in keys else ShimDeploy(name, keys)
+    for name, keys in config.get_object("fleets").items()
+}
+work = Scheduler("work", fleets=list(fleets.values()), jobs=config.get_object("jobs"))
+pulumi.export("fleets", {name: {"nodes": fleet.nodes} for name, fleet in fleets.items()})
+pulumi.export("jobs", work.jobs)
+"""
+PROGRAMS = {"Deployment": PROGRAM, "Scheduler": COMPONENTS}
+MODES = tuple(PROGRAMS)
+HOUR = 3600
+
+
+class PaperStack(InProcessProject):
+    """`mode` names the component that has the jobs. Time passes only by waiting, and calls have one order."""
+
+    def __init__(self, folder, mode, backends=("aws",), random=None):
+        self.hosts = PaperHosts(clock=FakeClock())
+        self.clouds = {backend: PaperCloud(self.hosts, backend) for backend in backends}
+        self.mode, self.cloud = mode, self.clouds[backends[0]]
+        super().__init__(
+            folder,
+            program=PROGRAMS[mode],
+            clock=self.hosts.clock,
+            connect=lambda account: self.clouds[account.backend],
+            open_transport=self.hosts.connect,
+            random=random,
+        )
+        self.env = {"HOME": str(self.home)}  # each variable is set and unset at every operation
+        (self.root / "key").write_text(openssh_text(Ed25519PrivateKey.generate()))
+        for cloud in self.clouds.values():
+            cloud.write_catalog(self.folder)
+        self.config |= {
+            "backends": {backend: {"regions": [cloud.region]} for backend, cloud in self.clouds.items()},
+            "catalog": str(self.folder),
+            "fleets": {},
+            "jobs": {},
+        }
+
+    def add_own_host(self, gpus=4):
+        """Returns the shim of a new host, for `ssh_fleet`."""
+        number = 1 + sum(shim.machine.address.startswith("192.0.2.") for shim in self.hosts.shims.values())
+        shape = Shape(8 * gpus, 32768 * gpus, tuple(Gpu("nvidia", "A10", 24576, i) for i in range(gpus)))
+        return self.hosts.add_host(f"192.0.2.{number}", shape)
+
+    def pass_time(self, seconds):
+        super().pass_time(seconds)
+        self.hosts.catch_up()
+
+    def _operate(self, command, *flags):
+        with patch("gpufleet.parallel.ThreadPoolExecutor", _OneAtATime):
+            return super()._operate(command, *flags)
+
+
+def ssh_fleet(*shims, **keys):
+    hosts = [shim.machine.address for shim in shims]
+    return {"ssh_config": {"user": "me", "identity_file": "key", "hosts": hosts}, **keys}
+
+
+class _OneAtATime(Executor):
+    def __init__(self, *_, **__):
+        pass
+
+    def submit(self, function, /, *args, **keywords):
+        future = Future()
+        try:
+            future.set_result(function(*args, **keywords))
+        except Exception as error:
+            future.set_exception(error)
+        return future
