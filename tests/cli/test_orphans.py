@@ -6,6 +6,7 @@ Each test can run alone. Together they run in this order, as the stack goes from
 import json
 import os
 import re
+import shutil
 from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest import mock
@@ -170,12 +171,25 @@ def test_nothing_is_deleted_during_an_up(stack, held_up, gpufleet):
 
 
 @slow
+def test_an_up_is_seen_by_a_pulumi_whose_previews_take_no_lock(stack, held_up, gpufleet, tmp_path):
+    path, before = stack.project.env["PATH"], ids(stack.rigs)
+    newer, real = tmp_path / "pulumi", shutil.which("pulumi", path=path)
+    newer.write_text(f'#!/bin/sh\ncase "$*" in *--preview-only*) exit 0;; esac\nexec {real} "$@"\n')
+    newer.chmod(0o755)
+    ran = gpufleet("orphans", "--delete", "--yes", on=stack.project, PATH=f"{tmp_path}{os.pathsep}{path}")
+    assert (ran.status, ids(stack.rigs)) == (1, before)
+    assert "locked" in ran.err
+
+
+@slow
 def test_after_an_interrupted_up_all_is_deleted_but_the_volumes_not_named(stack, planted, held_up, gpufleet):
     held_up.kill()
+    recorded = {item["urn"]: item.get("id") for item in stack.project.state}
     volumes = [f"--volume={orphans.named}" for orphans in planted.values()]
     ran = gpufleet("orphans", "--delete", "--yes", *volumes, on=stack.project)
     assert ran.status == 0, ran.err
     assert "interrupted" in ran.err
+    assert {item["urn"]: item.get("id") for item in stack.project.state} == recorded
     for backend, orphans in planted.items():
         assert f"Deleted machine {held_up.bought[backend]}." in ran.out
         assert f"--volume {orphans.unnamed}" in ran.err

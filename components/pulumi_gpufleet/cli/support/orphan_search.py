@@ -154,9 +154,10 @@ class OrphanSearch:
         A resource that is stuck joins `errors`, and doesn't leave the others billing.
         """
         self.check_safe_to_delete(chosen)
-        self._state = State(self._pulumi.export())
+        # As first read, since checking the lock clears Pulumi's record of an interrupted update.
         if self._state.interrupted:
             warn("an earlier `pulumi up` was interrupted. The next one buys again what it still needs.")
+        self._state = State(self._pulumi.export())
         deleted = in_parallel(lambda found: self._delete_in_region(*found, chosen), self._listings)
         return [resource for resources in deleted for resource in resources]
 

@@ -53,12 +53,16 @@ class PulumiCli:
         """Raises unless it is certain that no operation holds the stack.
 
         Pulumi Cloud lists what is in progress. The other backends show their lock only to a command that
-        wants it, and a previewed refresh of the root resource alone is the one that then does nothing.
+        takes it. A refresh of the root resource alone changes no resource, yet every version must lock for
+        it, since it writes the state. Its preview takes no lock from Pulumi 3.229 on.
         """
         if any(listed.get("updateInProgress") and self.is_this_stack(listed) for listed in self.stacks()):
             raise GpufleetError("pulumi: an update of the stack is in progress.")
         self._run(
-            "refresh", "--preview-only", *(("--target", root_urn) if root_urn else ()), *self._stack_option
+            *("refresh", "--yes", "--skip-preview", "--skip-pending-creates"),
+            "--message=gpufleet orphans checks the lock",
+            *(("--target", root_urn) if root_urn else ()),
+            *self._stack_option,
         )
 
     def project(self) -> dict[str, Any]:
