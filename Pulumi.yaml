@@ -5,4 +5,5 @@ stackConfigDir: stacks/
 runtime:
   name: python
   options:
+    toolchain: pip
     virtualenv: .venv

@@ -8,7 +8,7 @@ workflow:
     - if: $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH
 
 variables:
-  STACK: prod
+  STACK: dev # the name that `gpufleet init` gives; a project variable beats this
 
 default:
   image:
@@ -64,7 +64,7 @@ up:
   stage: deploy
   rules:
     - if: $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH && $CI_COMMIT_REF_PROTECTED == "true"
-  resource_group: gpufleet-deploy-prod # one deploy at a time
+  resource_group: gpufleet-deploy # one deploy at a time
   interruptible: false
   timeout: 3h # keep it well above any fleet's `retry` duration
   environment: gpufleet-deploy

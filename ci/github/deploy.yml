@@ -11,11 +11,11 @@ on:
 permissions: {}
 
 concurrency: # one deploy at a time, and none is cancelled once it has begun
-  group: gpufleet-deploy-prod
+  group: gpufleet-deploy
   cancel-in-progress: false
 
 env:
-  STACK: prod
+  STACK: ${{ vars.STACK || 'dev' }} # dev is the name that `gpufleet init` gives
 
 jobs:
   up:

@@ -14,7 +14,7 @@ defaults:
     shell: bash
 
 env:
-  STACK: prod
+  STACK: ${{ vars.STACK || 'dev' }} # dev is the name that `gpufleet init` gives
 
 jobs:
   # This needs no credentials, so forks get it too.

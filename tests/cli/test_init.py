@@ -1,9 +1,15 @@
 """`gpufleet init`, and the demo that starts from it. tests/packaging/ deploys the project as written."""
 
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import yaml
+
+from tests.engine.test_ci_workflows import GITHUB, GITLAB, github_script
+from tests.rigs.engine import Project
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,6 +27,44 @@ def test_nothing_is_written_beside_a_file_that_is_in_the_way(gpufleet, tmp_path)
     ran = gpufleet("init", tmp_path)
     assert ran.status == 1 and "has __main__.py already" in ran.err
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"__main__.py": "mine"}
+
+
+def test_the_folders_own_files_and_environment_are_kept(gpufleet, tmp_path):
+    (tmp_path / "requirements.txt").write_text("torch\n")
+    (tmp_path / ".venv").mkdir()
+    ran = gpufleet("init", tmp_path, "--kind", "cloud")
+    assert ran.status == 0 and "make sure that requirements.txt has: pulumi-gpufleet[aws]" in ran.out
+    assert (tmp_path / "requirements.txt").read_text() == "torch\n"
+    options = yaml.safe_load((tmp_path / "Pulumi.yaml").read_text())["runtime"]["options"]
+    assert options == {"toolchain": "pip", "virtualenv": sys.prefix}
+
+
+@pytest.mark.slow
+def test_a_checkout_of_the_project_runs_the_workflows_commands(gpufleet, tmp_path):
+    written, stack = tmp_path / "written", GITLAB["variables"]["STACK"]
+    assert {each["env"]["STACK"] for each in GITHUB.values()} == {f"${{{{ vars.STACK || '{stack}' }}}}"}
+    assert gpufleet("init", written).status == 0
+    assert (written / ".venv").samefile(sys.prefix)
+    with Project(tmp_path / "runner", env={"STACK": stack, "PULUMI_PYTHON_CMD": ""}) as runner:
+        runner.root = tmp_path / "checkout"
+        for words in (["init"], ["add", "--all"], ["checkout-index", "--all", f"--prefix={runner.root}/"]):
+            subprocess.run(["git", *words], cwd=written, check=True, capture_output=True)
+        assert not os.path.lexists(runner.root / ".venv")
+        assert (runner.root / "requirements.txt").read_text().startswith("pulumi-gpufleet")
+        assert sys.prefix not in (runner.root / "Pulumi.yaml").read_text()
+        (runner.root / ".venv").symlink_to(sys.prefix)  # in place of the install, which tests/packaging/ does
+        runner.pulumi("stack", "init", stack)
+        script = [
+            'export PATH="$PWD/.venv/bin:$PATH"',
+            GITHUB["preview"]["jobs"]["validate"]["steps"][-1]["run"],
+            github_script("preview", "preview"),
+            github_script("deploy", "up"),
+            "gpufleet logs hello --follow",
+        ]
+        command = ["bash", "-eo", "pipefail", "-c", "\n".join(script)]
+        done = subprocess.run(command, cwd=runner.root, env=runner.env, capture_output=True, text=True)
+    assert done.returncode == 0 and "Hello from hello" in done.stdout, done.stdout + done.stderr
+    assert "`hello`" in (runner.root / "cost.md").read_text()
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def test_gitlab_scripts_pass_shellcheck(job):
 
 
 def test_deploys_run_one_at_a_time_to_their_end():
-    assert GITHUB["deploy"]["concurrency"] == {"group": "gpufleet-deploy-prod", "cancel-in-progress": False}
+    assert GITHUB["deploy"]["concurrency"] == {"group": "gpufleet-deploy", "cancel-in-progress": False}
     assert GITLAB["up"]["resource_group"] and GITLAB["up"]["interruptible"] is False
 
 

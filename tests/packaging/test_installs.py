@@ -109,6 +109,9 @@ def test_from_a_git_url_the_project_that_init_writes_deploys_as_written(uv, repo
     project.root = project.folder / "first fleet"
     del project.env["PULUMI_PYTHON_CMD"]
     run(command, "init", project.root, env=project.env)
+    commit = run("git", "rev-parse", "HEAD", cwd=repository).stdout
+    requirement = f"pulumi-gpufleet @ git+{repository.as_uri()}@{commit}"
+    assert (project.root / "requirements.txt").read_text() == requirement
     project.pulumi("stack", "init", STACK)
 
     def gpufleet(*args, status=0):
