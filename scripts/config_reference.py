@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpufleet.spec import yaml_file
+from gpufleet.spec import config_size, yaml_file
 from gpufleet.spec.backends import CLOUDS, BackendSpec, NetworkIds
 from gpufleet.spec.base import Section
 from gpufleet.spec.fleets import CLOUD_KEYS, FleetSpec
@@ -243,8 +243,14 @@ A fleet with no `resources` has no minimums. Otherwise, and for every job, these
 |---|---|
 | A file | {yaml_file.MAX_BYTES >> 20} MiB, and one YAML document |
 | A file with its aliases expanded | {yaml_file.MAX_VALUES:,} values and {yaml_file.MAX_CHARACTERS >> 20} MiB |
+| All of `config:`, on Linux | {config_size.MAX_BYTES:,} bytes as Pulumi encodes it |
 | Nesting | {yaml_file.MAX_DEPTH} levels |
 | `nodes` | {MAX_NODES:,} |
+
+Pulumi passes all of `config:` to the program in one environment variable, as JSON within JSON. Past Linux's limit the
+program never starts, and `pulumi up` says "argument list too long". `gpufleet validate` and `gpufleet plan` give the
+size of such a file, less its encrypted values. The contents of `gpufleet:include` files don't count, nor do jobs that a
+[Python program](python.md) declares.
 """  # noqa: E501
 
 

@@ -1,7 +1,11 @@
 import json
+import re
+import sys
 
 import pytest
 
+from gpufleet.spec.config_size import MAX_BYTES
+from tests.rigs.engine import Project
 from tests.spec.stacks import SAMPLES
 
 
@@ -23,3 +27,25 @@ def test_every_file_is_checked(gpufleet):
     )
     assert status == 1
     assert [(row["valid"], len(row["faults"])) for row in json.loads(out)] == [(False, 1)] * 3 + [(True, 0)]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+def test_a_stack_is_valid_up_to_the_last_byte_that_pulumi_can_pass_on(gpufleet, tmp_path):
+    command = 'python train.py --name "é" && echo done > out'
+    jobs = {f"job-{n}": {"commands": [command], "resources": {"gpu": 1}} for n in range(700)}
+    with Project(tmp_path, {"jobs": jobs, "budget": 5}, program="") as project:
+
+        def validate(padding):
+            jobs["job-0"]["revision"] = "x" * padding
+            project.write_config()
+            return gpufleet("validate", project.stack_file)
+
+        size = re.search(r"error: config: takes ([\d,]+) bytes .* gpufleet:include", validate(MAX_BYTES).out)[
+            1
+        ]
+        room = 2 * MAX_BYTES - int(size.replace(",", ""))
+        assert validate(room).status == 0
+        project.preview()
+        assert validate(room + 1).status == 1
+        assert "argument list too long" in project.preview(fails=True).text

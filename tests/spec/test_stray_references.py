@@ -57,6 +57,13 @@ def test_other_errors_are_still_reported():
     ]
 
 
+@pytest.mark.parametrize("text", ["${{ SHA }}", "${{ env.SHA", "${{ env:SHA }}"])
+def test_a_malformed_one_gets_the_right_form(text):
+    (warning,), (error,) = stack(**with_job(revision=text)).warnings, errors(**with_job(image=text))
+    assert warning.replace("revision", "image") == error
+    assert error.endswith("starts no reference. For a variable, write ${{ env.NAME }}.")
+
+
 def test_those_that_work_get_no_warning():
     keys = with_job(image=f"app:{SHA}", revision=SHA, volumes=["data-${{ dstack.node_rank }}:/d"], env=["A"])
     assert stack(**keys).warnings == []

@@ -30,9 +30,10 @@ from gpufleet.spec.parsers import (
 )
 from gpufleet.spec.provisioning import ProvisioningSpec
 from gpufleet.spec.unknown import holds_unknown
-from gpufleet.spec.variables import Env, references, substitute
+from gpufleet.spec.variables import Env, has_malformed_reference, references, substitute
 
 _STOP_DURATION = 300
+_MALFORMED = "has a ${{ that starts no reference. For a variable, write ${{ env.NAME }}."
 
 
 def _entrypoint(value: Any) -> tuple[str, ...]:
@@ -50,6 +51,8 @@ def _entrypoint(value: Any) -> tuple[str, ...]:
 
 def _image(value: Any) -> str:
     written = parsers.text(value).strip()
+    if has_malformed_reference(written):
+        raise ValueError(_MALFORMED)
     parsers.identifier(substitute(written, lambda space, name: name if space == "env" else None))
     return written
 
@@ -159,6 +162,8 @@ class JobSpec(ProvisioningSpec):
             yield Diagnostic(
                 "repos", f"has {len(self.repos)} entries. Keep one, and list the others under files."
             )
+        if self.revision and has_malformed_reference(self.revision):
+            yield warning("revision", f"{format_value(self.revision)} {_MALFORMED}")
         yield from self._command_diagnostics()
         yield from self._target_diagnostics(all_known=not holds_unknown(written.get("instances")))
         for index, mount in enumerate(self.volumes):

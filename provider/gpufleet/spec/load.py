@@ -1,10 +1,12 @@
 """The entry points: for a configuration as Pulumi hands it over, a stack file, or any file to check."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from gpufleet.spec.config_size import check_config_size
 from gpufleet.spec.cross_checks import credentials
 from gpufleet.spec.diagnostics import Diagnostic, SpecError, format_key, suggest, warning
 from gpufleet.spec.reader import Reader
@@ -34,7 +36,7 @@ def parse_stack(config: Mapping[str, Any], base_dir: Path, *, other_fleets: Iter
 def load_stack_file(path: Path | str, *, other_fleets: Iterable[str] = ()) -> StackSpec:
     """Reads a Pulumi.<stack>.yaml with no engine, so each `secure:` value is UNKNOWN."""
     reader, label = Reader(Path(path).parent), f"{path}: "
-    _read_stack_file(reader, _read_as_pulumi(reader, Path(path), label), label)
+    _read_stack_file(reader, _read_as_pulumi(reader, Path(path), label), label, must_fit=False)
     return _valid_or_raise(reader, reader.finish(other_fleets=other_fleets))
 
 
@@ -46,7 +48,7 @@ def check_file(path: Path | str) -> tuple[list[str], list[str]]:
         content = _read_as_pulumi(reader, path, "")
         whole_stack = _is_stack_file(path, content)
         if whole_stack:
-            _read_stack_file(reader, content, "")
+            _read_stack_file(reader, content, "", must_fit=sys.platform == "linux")
         else:
             reader = Reader(path.parent)
             reader.include(path, "")
@@ -91,7 +93,8 @@ def _read_as_pulumi(reader: Reader, path: Path, label: str) -> Any:
     return content
 
 
-def _read_stack_file(reader: Reader, content: Any, label: str) -> None:
+def _read_stack_file(reader: Reader, content: Any, label: str, *, must_fit: bool) -> None:
+    """Reads a stack file's content. One that Pulumi can't pass on is an error only with `must_fit`."""
     if not isinstance(content, dict) or "type" in content:
         what = "is empty" if content is None else "is not a stack file"
         advice = "A stack file has `config:` at its top level, and names dstack files under gpufleet:include."
@@ -103,8 +106,11 @@ def _read_stack_file(reader: Reader, content: Any, label: str) -> None:
             [*reader.errors, f"{label}config: is not a map. Indent gpufleet:fleets and the like under it."]
         )
     reader.report(_unprefixed_keys(config), label)
+    # An encrypted value counts as empty, so that no file that works is refused.
+    plain = {name: _without_ciphertext(value, "") for name, value in config.items()}
+    reader.report(check_config_size(plain, fatal=must_fit), label)
     ours = {name.removeprefix(PREFIX): value for name, value in config.items() if name.startswith(PREFIX)}
-    readable = {name: _without_ciphertext(value) for name, value in ours.items()}
+    readable = {name: _without_ciphertext(value, UNKNOWN) for name, value in ours.items()}
     reader.read_stack(readable, partial="environment" in content)  # Pulumi adds an environment's keys
 
 
@@ -149,12 +155,12 @@ def _is_ciphertext(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() == {"secure"}
 
 
-def _without_ciphertext(value: Any) -> Any:
+def _without_ciphertext(value: Any, stand_in: str) -> Any:
     if _is_ciphertext(value):
-        return UNKNOWN
+        return stand_in
     if isinstance(value, dict):
-        return {name: _without_ciphertext(item) for name, item in value.items()}
-    return [_without_ciphertext(item) for item in value] if isinstance(value, list) else value
+        return {name: _without_ciphertext(item, stand_in) for name, item in value.items()}
+    return [_without_ciphertext(item, stand_in) for item in value] if isinstance(value, list) else value
 
 
 def _missing_files(spec: StackSpec) -> Iterator[Diagnostic]:

@@ -36,6 +36,11 @@ def substitute(template: str, lookup: Callable[[str, str], str | None]) -> str:
     return _REFERENCE.sub(replace, template)
 
 
+def has_malformed_reference(template: str) -> bool:
+    """Returns whether the text opens a reference that is not one, such as `${{ SHA }}`."""
+    return bool(re.search(r"(?<!\$)\$\{\{", _REFERENCE.sub("", template)))
+
+
 def normalize_references(template: str) -> str:
     """Returns the same text however its references are spaced."""
     return _REFERENCE.sub(lambda m: m[0] if m[1] else f"${{{{ {m[2]}{m[3]} }}}}", template)
