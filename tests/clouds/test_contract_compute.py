@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gpufleet.clouds.backend_tags import retag_shared
 from gpufleet.clouds.errors import (
     AccessDenied,
     CloudError,
@@ -18,7 +19,9 @@ from gpufleet.clouds.errors import (
     TokenSpent,
 )
 from gpufleet.clouds.registry import connect
-from tests.rigs.cloud_user import OWNER, STACK, STRANGER, public_key
+from gpufleet.model.capacity import AccountRegions
+from gpufleet.model.cloud import OWNER_TAG
+from tests.rigs.cloud_user import OWNER, STACK, STRANGER, CloudUser, public_key
 
 
 def refs(machines):
@@ -202,6 +205,46 @@ def test_retagging_leaves_other_tags_alone(rig, cloud, user):
     tags = rig.machines()[0].tags
     assert [tags.get(key) for key in ("keep", "edit", "add", "drop")] == ["1", "2", "2", None]
     assert user.live() == before
+
+
+def tagged_things(rig):
+    """Returns all that the cloud holds and that can carry tags, with the parts of machines."""
+    if rig.backend == "gcp":
+        return [*rig.machines(), *rig.boot_disks()]
+    parts = [
+        part
+        for m in rig.machines()
+        if rig.backend == "aws"
+        for part in (m.extra["root"], *m.extra["interfaces"])
+    ]
+    return [*rig.everything(), *parts]
+
+
+def test_edited_tags_reach_all_that_got_them_at_creation_and_nothing_else(rig, shared_login):
+    def tags_of(owner):
+        things = [thing for thing in tagged_things(rig) if thing.tags.get(OWNER_TAG) == owner]
+        keys = ("edit", "drop", "add", "fleet")
+        return {(thing.id, type(thing)): tuple(thing.tags.get(key) for key in keys) for thing in things}
+
+    old, new = rig.account(tags={"edit": "1", "drop": "1"}), rig.account(tags={"edit": "2", "add": "2"})
+    user = CloudUser(rig, connect(old))
+    machines = user.boot(2, tags={"fleet": "1"}, **user.cluster())
+    user.boot(owner=STRANGER)
+    before, theirs = tags_of(OWNER), tags_of(STRANGER)
+    assert len(before) == {"aws": 2 * 35 + 2, "gcp": 4, "azure": 2 * 4 + 4}[rig.backend]
+    assert {tags[:3] for tags in before.values()} == {("1", "1", None)}
+
+    connect(new).retag(refs(machines), {"fleet": "2", **new.tags}, ["drop"])
+    retag_shared(connect, OWNER, *([AccountRegions(account, (rig.region,))] for account in (old, new)))
+    assert tags_of(OWNER) == {key: ("2", None, "2", tags[3] and "2") for key, tags in before.items()}
+    assert tags_of(STRANGER) == theirs
+
+
+def test_no_call_is_made_where_a_backends_tags_are_as_they_were(rig):
+    used = AccountRegions(rig.account(tags={"a": "1"}), (rig.region,))
+    retag_shared(connect, OWNER, [used], [used])
+    retag_shared(connect, OWNER, [], [used])
+    assert rig.calls == []
 
 
 def test_terminating_ends_only_those_named_even_if_some_are_gone(rig, cloud, user):

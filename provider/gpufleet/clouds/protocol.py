@@ -61,7 +61,10 @@ class Compute(Protocol):
         """Returns those that the cloud's own checks call broken."""
 
     def retag(self, refs: Sequence[Ref], tags: Mapping[str, str], remove: Sequence[str]) -> None:
-        """Changes machines' tags in place, leaving the others alone."""
+        """Changes the tags of machines, and of the parts that got those at launch, leaving others alone."""
+
+    def retag_shared(self, region: str, owner: str, tags: Mapping[str, str], remove: Sequence[str]) -> None:
+        """Does the same for what gets only the backend's tags: groups and most auxiliary resources."""
 
     def terminate(self, refs: Sequence[Ref]) -> None:
         """Starts terminating the machines that are not gone. Root disks go with them; volumes never do."""

@@ -65,6 +65,7 @@ def tour(scene, rig):
     machines = cloud.launch(request) + scene.launch(1, rig.offer(reservation=reservation))
     refs = [machine.ref for machine in machines + scene.launch(1, rig.offer(spot=True))]
     cloud.retag(refs, {"team": "a"}, [])
+    cloud.retag_shared(rig.region, scene.owner, {"team": "a"}, [])
     assert cloud.impaired(refs) == []
     disk = scene.disk(iops=4000, multi_attach=True)
     cloud.grow_disk(disk.ref, 200)

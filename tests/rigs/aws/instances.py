@@ -138,9 +138,14 @@ class Instances:
         yield from (("elastic-ip", address) for address in self.helpers_in(region, "address"))
 
     def _resources(self, region, params):
+        if params["Resources"][0].startswith("pg-"):  # tagged by its id, where other calls take its name
+            groups = {group.extra["id"]: group for group in self.placement_groups(region)}
+            return [groups[name] for name in params["Resources"]]
         code = "InvalidInstanceID" if params["Resources"][0].startswith("i-") else "InvalidVolume"
         return named(
-            [resource for _, resource in self._taggable(region)], params["Resources"], f"{code}.NotFound"
+            [resource for kind, resource in self._taggable(region) if kind != "placement-group"],
+            params["Resources"],
+            f"{code}.NotFound",
         )
 
     @action("retag")

@@ -191,7 +191,9 @@ class Networks:
         name = params["GroupName"]
         if name in self.group_by_id:
             raise invalid("InvalidPlacementGroup.Duplicate", f"{name} already exists")
-        self.group_by_id[name] = RigThing(name, region, tags=tags_for(params, "placement-group"))
+        self.group_by_id[name] = RigThing(
+            name, region, tags=tags_for(params, "placement-group"), extra={"id": f"pg-{self.serial():017x}"}
+        )
         return {"PlacementGroup": _placement_group(self.group_by_id[name])}
 
     @action("groups")
@@ -205,4 +207,5 @@ class Networks:
 
 
 def _placement_group(group):
-    return {"GroupName": group.id, "State": "available", "Strategy": "cluster", "Tags": tag_list(group.tags)}
+    names = {"GroupName": group.id, "GroupId": group.extra["id"]}
+    return {**names, "State": "available", "Strategy": "cluster", "Tags": tag_list(group.tags)}

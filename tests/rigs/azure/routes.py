@@ -36,7 +36,7 @@ _COMPUTE = "Microsoft.Compute"
 _VMS = f"{_COMPUTE}/virtualMachines"
 _HELD = f"{_COMPUTE}/capacityReservationGroups"
 _GROUPS = "Microsoft.Resources/subscriptions/resourceGroups"
-_TAGS = f"{_GROUP}/.+/providers/Microsoft.Resources/tags/default"
+_TAGS = f"{_GROUP}(?:/.+)?/providers/Microsoft.Resources/tags/default"
 _HEALTH = "Microsoft.ResourceHealth/availabilityStatuses"
 _HELPER = {"LIST": ("list_helpers", "helpers"), "DELETE": ("delete_helper", "delete_helper")}
 

@@ -17,6 +17,11 @@ class Disks:
                 return disk
         raise wire.missing(f"zones/{zone}/disks/{name}")
 
+    def boot_disks(self):
+        for vm in self.live_vms():
+            labels = vm.extra["properties"]["disks"][0]["initializeParams"].get("labels", {})
+            yield vm.extra.setdefault("root", RigDisk(vm.id, vm.region, vm.zone, vm.disk_gb, tags=labels))
+
     def disk_link(self, disk):
         return wire.url(f"zones/{disk.zone}/disks/{disk.id}")
 
@@ -88,11 +93,8 @@ class Disks:
 
     @route("disks.aggregated_list", "disks", "GET /aggregated/disks", "compute.disks.list")
     def list_disks(self, request):
-        boot_disks = []
-        for vm in self.live_vms():
-            labels = vm.extra["properties"]["disks"][0]["initializeParams"].get("labels", {})
-            boot_disks.append(RigDisk(vm.id, vm.region, vm.zone, vm.disk_gb, tags=labels))
-        return self.aggregated(request, "disks", map(self._disk, [*self.disk_by_id.values(), *boot_disks]))
+        disks = [*self.disk_by_id.values(), *self.boot_disks()]
+        return self.aggregated(request, "disks", map(self._disk, disks))
 
     @route("disks.get", "disks", f"GET {_DISK}", "compute.disks.get")
     def get_disk(self, request):
@@ -107,7 +109,8 @@ class Disks:
 
     @route("disks.set_labels", "retag_disk", f"POST {_DISK}/setLabels", "compute.disks.setLabels")
     def label_disk(self, request):
-        wire.set_labels(self.disk_at(request.zone, request.name), request.body)
+        boot = next((d for d in self.boot_disks() if (d.zone, d.id) == (request.zone, request.name)), None)
+        wire.set_labels(boot or self.disk_at(request.zone, request.name), request.body)
         return self._changed(request, "setLabels", request.name)
 
     @route("disks.delete", "delete_disk", f"DELETE {_DISK}", "compute.disks.delete")

@@ -13,6 +13,12 @@ from gpufleet.model.offers import Offer
 
 ADDRESS, SECURITY_GROUP = "address", "security-group"
 VISIBLE_WITHIN_SECONDS = 300
+_SHARED_GONE = (
+    "InvalidAllocationID.NotFound",
+    "InvalidGroup.NotFound",
+    "InvalidPlacementGroupId.NotFound",
+    "InvalidPlacementGroup.Unknown",
+)
 
 
 class AwsCompute:
@@ -62,6 +68,16 @@ class AwsCompute:
             ]
             change_tags(self.api, region, resource_ids, tags, remove)
 
+    def retag_shared(self, region: str, owner: str, tags: Mapping[str, str], remove: Sequence[str]) -> None:
+        ids = [
+            *(address["AllocationId"] for address in addresses.our_addresses(self.api, region, owner)),
+            *(group["GroupId"] for group in network.our_security_groups(self.api, region, owner)),
+            *(group["GroupId"] for group in self._placement_groups(region, owner)),
+        ]
+        for resource_id in ids:  # one by one, since an id that has just gone fails the call for all
+            with ignoring(*_SHARED_GONE):
+                change_tags(self.api, region, [resource_id], tags, remove)
+
     def terminate(self, refs: Sequence[Ref]) -> None:
         for region, ids in ids_by_region(refs).items():
             for chunk in chunks(ids, 1000):
@@ -82,6 +98,9 @@ class AwsCompute:
         return Group(Ref("aws", offer.region, zone, name), owner, fleet)
 
     def groups(self, region: str, owner: str | None) -> list[Group]:
+        return [_to_group(region, group) for group in self._placement_groups(region, owner)]
+
+    def _placement_groups(self, region: str, owner: str | None) -> list[Json]:
         # Asking for tags first lets a stack with no cluster do without the placement group API.
         filters = [where("resource-type", "placement-group"), where("key", OWNER_TAG)]
         tagged = self.api.items(region, "DescribeTags", "Tags", Filters=filters, MaxResults=1000)
@@ -90,7 +109,7 @@ class AwsCompute:
         found = self.api.items(
             region, "DescribePlacementGroups", "PlacementGroups", Filters=[owned_by(owner)]
         )
-        return [_to_group(region, group) for group in found if group["State"] not in ("deleting", "deleted")]
+        return [group for group in found if group["State"] not in ("deleting", "deleted")]
 
     def delete_group(self, ref: Ref) -> None:
         with ignoring("InvalidPlacementGroup.Unknown"):

@@ -1,5 +1,6 @@
 """Finds the auxiliary resources of launches, by tag across the subscription, and deletes them."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from gpufleet.clouds.azure import names
@@ -11,7 +12,7 @@ from gpufleet.clouds.azure.placement import delete_scale_set, scale_sets_in_use
 from gpufleet.clouds.azure.resource_groups import own_group_name
 from gpufleet.clouds.azure.storage import delete_disk, list_disks
 from gpufleet.clouds.errors import InUse
-from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, VOLUME_TAG, AuxResource
+from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, VOLUME_TAG, AuxResource, Ref
 
 RESOURCES_API = "2025-04-01"
 
@@ -20,8 +21,7 @@ def find_all(api: Api, region: str, owner: str | None) -> list[AuxResource]:
     """Returns the owner's auxiliary resources, or any owner's, in an order in which they can be deleted."""
 
     def list_ours(kind: str, api_version: str = NETWORK_API) -> list[Json]:
-        listed = api.items(f"{api.scope}/{kind}", api_version, f"list {kind.rsplit('/', 1)[-1]}")
-        return names.owned_by(listed, region, owner)
+        return names.owned_by(_list(api, kind, api_version), region, owner)
 
     vms = list_vms(api, api.scope)
     # A VM that is being made may not own its interface, address and disk yet. They have its token and slot.
@@ -50,13 +50,39 @@ def find_all(api: Api, region: str, owner: str | None) -> list[AuxResource]:
     return found + _resource_groups(api, region, owner, groups_with_vms)
 
 
+def parts_of(api: Api, machines: Sequence[Ref]) -> list[str]:
+    """Returns the ids of the machines' interfaces, addresses and OS disks."""
+    wanted = {canonical(ref.id) for ref in machines}
+    vms = [vm for vm in list_vms(api, api.scope) if canonical(vm["id"]) in wanted]
+    keys = {key for vm in vms if all(key := _launch_key(vm))}
+    disks = [disk for disk in list_disks(api, api.scope) if _launch_key(disk) in keys and _is_os_disk(disk)]
+    network = [*_list(api, names.INTERFACES), *_list(api, names.ADDRESSES)]
+    return [part["id"] for part in (*network, *disks) if _launch_key(part) in keys]
+
+
+def shared(api: Api, region: str, owner: str) -> list[str]:
+    """Returns the ids of the owner's security groups, scale sets and resource groups."""
+    found = names.owned_by(
+        [*_list(api, names.SECURITY_GROUPS), *_list(api, names.SCALE_SETS, COMPUTE_API)], region, owner
+    )
+    return [resource["id"] for resource in (*found, *_own_groups(api, region, owner))]
+
+
+def _list(api: Api, kind: str, api_version: str = NETWORK_API) -> list[Json]:
+    return api.items(f"{api.scope}/{kind}", api_version, f"list {kind.rsplit('/', 1)[-1]}")
+
+
+def _own_groups(api: Api, region: str, owner: str | None) -> list[Json]:
+    listed = api.items(f"{api.scope}/resourcegroups", RESOURCES_API, "list resource groups")
+    return [group for group in names.owned_by(listed, region, owner) if _is_own_group(group)]
+
+
 def _resource_groups(
     api: Api, region: str, owner: str | None, groups_with_vms: set[str]
 ) -> list[AuxResource]:
     """Returns our resource groups, but for those that hold a volume or something of the user's."""
-    listed = api.items(f"{api.scope}/resourcegroups", RESOURCES_API, "list resource groups")
     found = []
-    for group in filter(_is_own_group, names.owned_by(listed, region, owner)):
+    for group in _own_groups(api, region, owner):
         # The index can still show a volume that was deleted a moment ago.
         contents = [
             resource

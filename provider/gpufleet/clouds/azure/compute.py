@@ -28,7 +28,15 @@ class AzureCompute:
         return [ref for ref, is_broken in zip(refs, broken, strict=True) if is_broken]
 
     def retag(self, refs: Sequence[Ref], tags: Mapping[str, str], remove: Sequence[str]) -> None:
-        in_parallel(lambda ref: change_tags(self.api, ref.id, tags, remove), refs, MAX_THREADS)
+        ids = [*(ref.id for ref in refs), *aux_resources.parts_of(self.api, refs)]
+        in_parallel(lambda resource_id: change_tags(self.api, resource_id, tags, remove), ids, MAX_THREADS)
+
+    def retag_shared(self, region: str, owner: str, tags: Mapping[str, str], remove: Sequence[str]) -> None:
+        ids = [
+            *(group.ref.id for group in self.groups(region, owner)),
+            *aux_resources.shared(self.api, region, owner),
+        ]
+        in_parallel(lambda resource_id: change_tags(self.api, resource_id, tags, remove), ids, MAX_THREADS)
 
     def terminate(self, refs: Sequence[Ref]) -> None:
         in_parallel(lambda ref: instances.terminate(self.api, ref), refs, MAX_THREADS)

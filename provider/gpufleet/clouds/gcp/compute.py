@@ -60,6 +60,10 @@ class GcpCompute:
 
     def retag(self, refs: Sequence[Ref], tags: Mapping[str, str], remove: Sequence[str]) -> None:
         in_parallel(lambda ref: _module_for(ref).retag(self.api, ref, tags, remove), refs, MAX_THREADS)
+        instances.retag_boot_disks(self.api, [ref for ref in refs if not is_tpu(ref)], tags, remove)
+
+    def retag_shared(self, region: str, owner: str, tags: Mapping[str, str], remove: Sequence[str]) -> None:
+        """Does nothing, since placement policies and firewall rules have no labels."""
 
     def terminate(self, refs: Sequence[Ref]) -> None:
         in_parallel(lambda ref: _module_for(ref).terminate(self.api, ref), refs, MAX_THREADS)

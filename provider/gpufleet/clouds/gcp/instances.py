@@ -8,7 +8,13 @@ from gpufleet.clouds.errors import InUse
 from gpufleet.clouds.gcp.api import MAX_THREADS, Api, is_done
 from gpufleet.clouds.gcp.errors import NotFound, check_operation
 from gpufleet.clouds.gcp.names import BACKEND, basename, machine_name, slot_of, unix_time, zonal_ref
-from gpufleet.clouds.gcp.tags import machine_fields, owner_filter, parse_description, updated_labels
+from gpufleet.clouds.gcp.tags import (
+    change_disk_labels,
+    machine_fields,
+    owner_filter,
+    parse_description,
+    updated_labels,
+)
 from gpufleet.model.cloud import LaunchRequest, Machine, Ref
 from gpufleet.parallel import in_parallel
 
@@ -128,6 +134,21 @@ def retag(api: Api, ref: Ref, tags: Mapping[str, str], remove: Sequence[str]) ->
         api.run_operation(
             "instances.set_labels", zone=ref.zone, instance=ref.id, instances_set_labels_request_resource=body
         )
+
+
+def retag_boot_disks(api: Api, vms: Sequence[Ref], tags: Mapping[str, str], remove: Sequence[str]) -> None:
+    """Changes the labels of the VMs' boot disks, each of which has its VM's name."""
+    if not vms:
+        return
+    # Listed, since a stack with no volumes needs no permission to get a disk.
+    regions, wanted = sorted({ref.region for ref in vms}), {(ref.zone, ref.id) for ref in vms}
+    listed = api.aggregated_items("disks.aggregated_list", regions, filter=owner_filter(None))
+
+    def change(disk: Any) -> None:
+        with suppress(NotFound):
+            change_disk_labels(api, disk, tags, remove)
+
+    in_parallel(change, [disk for disk in listed if (basename(disk.zone), disk.name) in wanted], MAX_THREADS)
 
 
 def terminate(api: Api, ref: Ref) -> None:

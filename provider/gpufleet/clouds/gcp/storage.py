@@ -12,11 +12,11 @@ from gpufleet.clouds.gcp.api import MAX_THREADS, Api
 from gpufleet.clouds.gcp.errors import AlreadyExists, NotFound
 from gpufleet.clouds.gcp.names import NAME, basename, digest, is_tpu, relative_path, slug, zonal_ref
 from gpufleet.clouds.gcp.tags import (
+    change_disk_labels,
     owner_filter,
     parse_description,
     to_description,
     to_labels,
-    updated_labels,
 )
 from gpufleet.model.cloud import OWNER_TAG, RETAIN_TAG, VOLUME_TAG, Attachment, Disk, DiskRequest, Ref
 from gpufleet.parallel import in_parallel
@@ -80,13 +80,7 @@ class GcpStorage:
             )
 
     def retag_disk(self, ref: Ref, tags: Mapping[str, str], remove: Sequence[str]) -> None:
-        disk = self._get(ref)
-        labels = updated_labels(disk.labels, tags, remove)
-        if labels != dict(disk.labels):
-            body = {"labels": labels, "label_fingerprint": disk.label_fingerprint}
-            self.api.run_operation(
-                "disks.set_labels", zone=ref.zone, resource=disk.name, zone_set_labels_request_resource=body
-            )
+        change_disk_labels(self.api, self._get(ref), tags, remove)
 
     def delete_disk(self, ref: Ref) -> None:
         with suppress(NotFound):

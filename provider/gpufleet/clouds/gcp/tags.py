@@ -11,6 +11,7 @@ from typing import Any
 
 from gpufleet.clouds.errors import CloudError
 from gpufleet.clouds.gcp import metadata
+from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.names import basename, log, slot_of
 from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, STACK_TAG, Account, LaunchRequest
 
@@ -115,3 +116,15 @@ def updated_labels(
     """Returns `labels` with `tags` set and the keys in `remove` deleted."""
     dropped = {_label_text(key) for key in remove}
     return {key: value for key, value in labels.items() if key not in dropped} | to_labels(tags)
+
+
+def change_disk_labels(api: Api, disk: Any, tags: Mapping[str, str], remove: Sequence[str]) -> None:
+    """Sets `tags` on the disk and deletes the keys in `remove`, leaving its other labels alone."""
+    if (labels := updated_labels(disk.labels, tags, remove)) != dict(disk.labels):
+        body = {"labels": labels, "label_fingerprint": disk.label_fingerprint}
+        api.run_operation(
+            "disks.set_labels",
+            zone=basename(disk.zone),
+            resource=disk.name,
+            zone_set_labels_request_resource=body,
+        )
