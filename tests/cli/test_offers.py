@@ -71,7 +71,7 @@ def test_groups_have_price_ranges(offers):
 @pytest.mark.parametrize(
     ("args", "status", "message"),
     [
-        ("--gpu B200", 1, "5 offers: 4 have the wrong GPU, 1 has no GPU"),
+        ("--gpu B200", 1, "5 offers: 4 have the wrong GPU (H100, L4), 1 has no GPU"),
         ("--gpu H100:L4", 2, "gives the name twice"),
         ("--group-by colour", 2, "'colour' is not one of gpu, count, backend, region"),
         ("--backend azure", 1, "has no azure.csv"),

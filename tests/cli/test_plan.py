@@ -72,7 +72,7 @@ def test_an_unschedulable_job_is_shown_in_the_whole_output_and_fails(plan):
         "odd": "unschedulable",
     }
     assert ran.status == 1
-    assert "jobs.odd fits nothing" in ran.err and "wrong GPU" in ran.err
+    assert "jobs.odd fits nothing" in ran.err and "wrong GPU (H100)" in ran.err
 
 
 def test_a_long_plan_keeps_the_rows_that_matter(plan):
@@ -94,6 +94,26 @@ def test_ssh_hosts_are_unknown_unless_entries_stand_for_them(plan):
     result = json.loads(ran.out)
     assert [(n["name"], n["total_blocks"]) for n in result["fleets"]["lab"]["nodes"]] == [("a", 2), ("b", 2)]
     assert (len(result["jobs"]["x"]["placements"]), ran.err) == (2, "")
+
+
+def test_a_plan_with_no_hosts_to_go_by_is_not_called_optimal(plan):
+    config = {"fleets": {"lab": LAB}, "jobs": {"x": job(8)}}
+    out = plan([], **config).out
+    assert "optimal" not in out and "leaves out the SSH hosts. Describe them with --inventory" in out
+    assert json.loads(plan([], "--json", **config).out)["optimal"] is False
+    assert "This plan is optimal." in plan([host("a", fleet="lab")], **config).out
+    out = plan([], jobs={"x": job(8)}).out
+    assert "optimal" not in out and "the plan has no nodes" in out
+
+
+def test_a_stack_that_is_too_large_for_pulumi_is_planned_with_a_warning(plan):
+    ran = plan([host("a")], jobs={"x": job(1, env={"A": "a" * 140_000})})
+    assert ran.status == 0 and "config: takes 140," in ran.err and "gpufleet:include" in ran.err
+
+
+def test_references_to_the_environment_are_not_read(plan):
+    ran = plan([host("a")], jobs={"x": job(1, revision="${{ env.UNSET }}", image="i:${{ env.UNSET }}")})
+    assert (ran.status, ran.err) == (0, "")
 
 
 def test_jobs_may_name_an_inventorys_fleets(plan):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.engine.buying import bare, ids, live, sell_out
@@ -76,7 +78,7 @@ def test_right_sizing_follows_what_failover_bought(aws, aws_hosts, cloud_project
     sell_out(aws, aws.dear_gpu_type, aws.cluster_type)
 
     text = project.up().text
-    assert "Trying aws us-east-1a p5.4xlarge (H100:1, $4.00/h) for f-0, f-1, f-2" in text
+    assert "Tried aws us-east-1a p5.4xlarge (H100:1, $4.00/h) for f-0, f-1, f-2" in text
     assert project.nodes == {} and project.outputs["hourly_cost"] == 0
     for job in project.jobs.values():
         assert job["status"] == "pending" and "no node could be bought for it" in job["reason"]
@@ -92,3 +94,12 @@ def test_right_sizing_follows_what_failover_bought(aws, aws_hosts, cloud_project
     aws.capacity.clear()
     jobs["d"] = sleeper(tmp_path, "d", "H100:1")
     assert project.preview().steps_of("Launch", "Instance", "Job") == {"create": ["Job d"]}
+
+
+@pytest.mark.real_engine
+def test_each_attempt_is_one_line_which_pulumi_repeats_at_the_end(aws, cloud_project):
+    aws.set_capacity(aws.zones[0], aws.gpu_type.name, 0)
+    live_part, _, diagnostics = cloud_project(aws, fleets={"f": bare(1)}).up().text.partition("Diagnostics:")
+    for part in (live_part, diagnostics):
+        attempts = re.findall(r"(\w*) ?aws (\S+) g6\.xlarge \(", part)
+        assert attempts == [("Tried", aws.zones[0]), ("Bought", aws.zones[1])]

@@ -106,6 +106,13 @@ def test_zones_that_are_not_known_yet_are_any():
     assert kind(filters_mismatch(Filters(zones=()), **offline)) == "zone"
 
 
+def test_wrong_gpus_are_counted_together_and_the_commonest_are_named():
+    names = ["T4", "L4", "L4", "A10G", "V100", "P100", "K80"]
+    counts = Counter(shape_mismatch(Requirements(gpu_names=("H100",)), shape(1, name)) for name in names)
+    tally = "7 offers: 7 have the wrong GPU (L4, A10G, K80, P100 and 2 more)"
+    assert describe_tally(7, "offer", counts) == tally
+
+
 def test_a_tally_is_in_order_of_count_and_agrees_in_number():
     counts = Counter({Mismatch("a", "are spot"): 1, Mismatch("b", "have no GPU", "try this"): 3})
     assert describe_tally(4, "offer", counts) == "4 offers: 3 have no GPU, 1 is spot (try this)"

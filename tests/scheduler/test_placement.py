@@ -125,7 +125,9 @@ def test_a_reason_counts_every_host():
     assert plan([wanted], hosts).unplaced["x"].status == "unschedulable"
     why = plan([wanted], [*hosts, host("big", running={"pretrain": range(8)})]).unplaced["x"]
     assert why.status == "pending"
-    assert why.reason == "12 hosts: 8 have the wrong GPU, 3 have too little memory, 1 is held by `pretrain`"
+    assert (
+        why.reason == "12 hosts: 8 have the wrong GPU (L4), 3 have too little memory, 1 is held by `pretrain`"
+    )
 
 
 def test_a_reason_names_a_few_of_many_blocking_jobs():

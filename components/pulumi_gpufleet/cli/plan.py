@@ -59,7 +59,7 @@ def command(
     """
     plan = _make_plan(stack_file, _read_inventory(inventory) if inventory else Inventory())
     if as_json:
-        print(json.dumps(plan.outputs))
+        print(json.dumps({**plan.outputs, "optimal": plan.outputs["optimal"] and not _lacks_hosts(plan)}))
     else:
         terminal.echo(_format_plan(plan, limit))
     if errors := unschedulable_errors(plan.capacity_plan.unplaced):
@@ -149,21 +149,31 @@ def _read_inventory(path: Path) -> Inventory:
 def _format_plan(plan: OfflinePlan, limit: int) -> list[str]:
     outputs, capacity_plan = plan.outputs, plan.capacity_plan
     jobs = job_rows(terminal.troubled_first(outputs["jobs"], limit))
-    proof = (
-        "This plan is optimal."
-        if capacity_plan.optimal
-        else f"This is the best plan found. None places more than {capacity_plan.gpu_bound:,} requested GPUs"
-        + (
-            f", or as many for less than {dollars(capacity_plan.cost_bound)}."
-            if capacity_plan.cost_bound
-            else "."
-        )
-    )
     return [
         *terminal.node_table(outputs, {node.name: node.shape for node in plan.nodes}, limit),
         *terminal.table(JOB_HEADER, jobs, limit),
         *terminal.volume_table(outputs["volumes"], limit),
         terminal.format_totals(outputs),
-        *([proof] if jobs else []),
+        *([_format_proof(plan)] if jobs else []),
         *map(printable, capacity_plan.notes),
     ]
+
+
+def _lacks_hosts(plan: OfflinePlan) -> bool:
+    """Returns whether the stack has jobs, and hosts whose hardware the plan doesn't know."""
+    return bool(plan.outputs["jobs"]) and any(node.shape is None for node in plan.nodes)
+
+
+def _format_proof(plan: OfflinePlan) -> str:
+    """Returns what is known about how good the plan is."""
+    capacity_plan = plan.capacity_plan
+    if _lacks_hosts(plan):
+        return "This plan leaves out the SSH hosts. Describe them with --inventory, or run `pulumi preview`."
+    if not plan.nodes:
+        return "No job is placed, since the plan has no nodes."
+    if capacity_plan.optimal:
+        return "This plan is optimal."
+    bound = f"None places more than {capacity_plan.gpu_bound:,} requested GPUs"
+    if capacity_plan.cost_bound:
+        bound += f", or as many for less than {dollars(capacity_plan.cost_bound)}"
+    return f"This is the best plan found. {bound}."

@@ -1,7 +1,8 @@
 """Checks whether a host or offer is what was asked for, and if not, says why in words that can be counted."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from gpufleet.model.hardware import Gpu, Shape
@@ -29,6 +30,7 @@ _CAPABILITIES = (
     (("k80",), (3, 7)),
 )
 _SINGULAR = {"have": "has", "are": "is", "do": "does", "cannot": "cannot", "would": "would"}
+_MAX_FOUND = 4
 
 
 @dataclass(frozen=True, order=True)
@@ -38,24 +40,40 @@ class Mismatch:
     kind: str  # for code: "gpu", "memory", "region", ...
     wording: str  # follows a plural count, and starts with its verb: "have the wrong GPU"
     hint: str = ""  # what to write, where a default or an exact size is the cause
+    found: str = ""  # what it has instead; reasons that differ only in this are counted together
 
     def describe(self, count: int) -> str:
-        """Returns the wording after a count, as in "1 has the wrong GPU"."""
+        """Returns the wording after a count, as in "1 has the wrong GPU (L4)"."""
         verb, _, rest = self.wording.partition(" ")
         if count == 1:
             verb = _SINGULAR.get(verb, verb + "s")
-        return f"{count} {verb} {rest}".rstrip()
+        return f"{count} {verb} {rest}".rstrip() + (f" ({self.found})" if self.found else "")
 
 
 def describe_tally(total: int, noun: str, counts: Mapping[Mismatch, int]) -> str:
-    """Returns "12 hosts: 8 have the wrong GPU, 4 have too little memory". `noun` is "host" or "hosts"."""
+    """Returns "12 hosts: 8 have the wrong GPU (L4), 4 have no GPU". `noun` is "host" or "hosts"."""
     noun = noun.removesuffix("s") + ("" if total == 1 else "s")
-    commonest = sorted((reason for reason in counts if counts[reason]), key=lambda r: (-counts[r], r))
+    counts = _merged(counts)
+    commonest = sorted(counts, key=lambda r: (-counts[r], r))
     if not commonest:
         return f"{total or 'no'} {noun}"
     hints = "; ".join(dict.fromkeys(reason.hint for reason in commonest if reason.hint))
     text = f"{total} {noun}: " + ", ".join(reason.describe(counts[reason]) for reason in commonest)
     return f"{text} ({hints})" if hints else text
+
+
+def _merged(counts: Mapping[Mismatch, int]) -> dict[Mismatch, int]:
+    """Returns the counts above zero, with one reason for all that differ only in what was found."""
+    alike: defaultdict[Mismatch, Counter[str]] = defaultdict(Counter)
+    for reason, count in counts.items():
+        if count:
+            alike[replace(reason, found="")][reason.found] += count
+    merged = {}
+    for reason, found in alike.items():
+        names = sorted(found, key=lambda name: (-found[name], name))
+        more = f" and {len(names) - _MAX_FOUND} more" if len(names) > _MAX_FOUND else ""
+        merged[replace(reason, found=", ".join(names[:_MAX_FOUND]) + more)] = found.total()
+    return merged
 
 
 @lru_cache(maxsize=256)
@@ -123,7 +141,7 @@ def disk_mismatch(requirements: Requirements, disk_gb: int | None) -> Mismatch |
 
 def _gpu_mismatch(requirements: Requirements, gpu: Gpu) -> Mismatch | None:
     if requirements.gpu_vendor not in (None, gpu.vendor) or not _is_allowed(gpu.name, requirements.gpu_names):
-        return Mismatch("gpu", "have the wrong GPU")
+        return Mismatch("gpu", "have the wrong GPU", found=gpu.name)
     memory = nominal_memory_mib(gpu.memory_mib)
     if memory not in requirements.gpu_memory_mib:
         return _range_mismatch(

@@ -176,7 +176,7 @@ class TestReservations:
         (fleet(max_price=4, zones=("east-a",)), None),
         (fleet(Requirements(disk_gb=Span(500), defaulted=("disk",))), None),
         (fleet(Requirements(disk_gb=Span(500))), "it has too little disk"),
-        (fleet(Requirements(gpu_names=("B200",))), "it has the wrong GPU"),
+        (fleet(Requirements(gpu_names=("B200",))), "it has the wrong GPU (H100)"),
         (fleet(zones=("east-b",)), "it is in another availability zone"),
         (fleet(spot_policy="spot"), "it is not spot"),
         (fleet(max_price=3), "it costs more than `max_price`"),

@@ -29,7 +29,7 @@ def test_many_nodes_take_one_launch_and_boot_together(cloud):
     assert cloud.calls.count("launch") == 1
     assert len(cloud.calls) <= 10
     assert cloud.clock.elapsed == pytest.approx(5, abs=1)
-    assert "Trying aws east-a big (H100:8, $4.00/h) for train-0" in cloud.messages[0]
+    assert "Bought aws east-a big (H100:8, $4.00/h) for train-0" in cloud.messages[0]
     assert (
         "still booting: train-0, train-1, train-2, train-3, train-4, train-5 and 58 more" in cloud.messages[1]
     )

@@ -35,7 +35,8 @@ class Launcher:
     def attempt(self, attempt: Attempt) -> None:
         """Holds what the candidate sells. A lack of capacity is recorded; any other error is raised."""
         state, candidate = self._state, attempt.candidate
-        state.log_once(f"Trying {candidate} for {format_node_names(state.order.fleet, attempt.slots)}")
+        # One line for each attempt, once it is over: Pulumi shows a line as it comes, and again at the end.
+        nodes = format_node_names(state.order.fleet, attempt.slots)
         shared = set(attempt.candidates)
         state.tried |= shared
         state.last_resorts.update(dict.fromkeys(shared.intersection(state.last_resorts), False))
@@ -45,7 +46,7 @@ class Launcher:
         except NoCapacity as error:
             if isinstance(error, NoQuota):
                 state.skip_offers(shared)
-            state.fail(candidate, str(error), "no-capacity")
+            state.fail(candidate, str(error), "no-capacity", nodes)
             return
         except CloudError as error:
             state.failures[f"{candidate}: {error}"] += 1
@@ -54,9 +55,11 @@ class Launcher:
         for machine in machines:
             state.hold(machine, by_slot[machine.slot])
         if (count := len({machine.slot for machine in machines})) < len(attempt.slots):
-            state.fail(candidate, f"got only {count} of {len(attempt.slots)} machines", "no-capacity")
+            state.fail(candidate, f"got only {count} of {len(attempt.slots)} machines", "no-capacity", nodes)
             if state.order.cluster:
                 terminate_nodes(state, list(state.nodes.values()))
+        else:
+            state.log_once(f"Bought {candidate} for {nodes}")
 
     def adopt(self) -> None:
         """Takes over what an interrupted `up` bought for this order, and terminates what doesn't suit it."""

@@ -91,11 +91,11 @@ class LaunchState:
             LaunchCandidate(p.batch, p.offer, zone) for p in candidates for zone in p.offer.zones or ()
         }
 
-    def fail(self, candidate: LaunchCandidate, cause: str, event: RetryEvent) -> None:
-        """Records why a candidate failed, and tells the user."""
+    def fail(self, candidate: LaunchCandidate, cause: str, event: RetryEvent, nodes: str = "") -> None:
+        """Records why a candidate failed, and tells the user. `nodes` names those that it was tried for."""
         self.failures[f"{candidate}: {cause}"] += 1
         self.events.add(event)
-        self.log_once(f"{candidate}: {cause}")
+        self.log_once(f"Tried {candidate} for {nodes}: {cause}" if nodes else f"{candidate}: {cause}")
 
     def log_once(self, text: str) -> None:
         """Shows a line the first time only, since a long `retry` would repeat it thousands of times."""
