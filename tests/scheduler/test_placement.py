@@ -8,6 +8,8 @@ import pytest
 from gpufleet.model.hardware import HostFacts
 from gpufleet.model.placement import Problem
 from gpufleet.model.requirements import Span
+from gpufleet.scheduler.job_classes import JobClassifier
+from gpufleet.scheduler.node_classes import node_classes_of
 from gpufleet.scheduler.solve import solve
 from tests.scheduler.build import GB, host, job, nodes_of, plan, shape
 
@@ -148,3 +150,12 @@ assert plan([], pools=[pool]).optimal and plan([job("x"), job("y")], pools=[pool
 assert "highspy" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_jobs_that_differ_only_in_names_and_digests_are_solved_as_one_class():
+    jobs = tuple(
+        replace(job(n), fingerprint=n, literal_fingerprint=n, key_digests={"env": n}, renamed_from=f"old-{n}")
+        for n in "ab"
+    )
+    problem = Problem(jobs=jobs, hosts=(host("h"),))
+    assert len(JobClassifier(problem, node_classes_of(problem)).job_classes()) == 1
