@@ -116,6 +116,9 @@ class PaperTask:
         """Whether its host still has its record and its log."""
         return self.shim.tasks.get((self.owner, self.id)) is self
 
+    def variable(self, name):
+        return self.definition.program.env.get(name)
+
     def attempt(self, now):
         self._set(state="running", starts=self.starts + 1, started_at=now, reason="", retrying=False)
 

@@ -32,6 +32,7 @@ pulumi.export("jobs", work.jobs)
 PROGRAMS = {"Deployment": PROGRAM, "Scheduler": COMPONENTS}
 MODES = tuple(PROGRAMS)
 HOUR = 3600
+ONE_UNTIL_IDLE = {"min": 0, "target": 1, "max": 1}  # as `nodes`, it buys one in either mode
 
 
 class PaperStack(InProcessProject):
@@ -66,6 +67,30 @@ class PaperStack(InProcessProject):
         shape = Shape(8 * gpus, 32768 * gpus, tuple(Gpu("nvidia", "A10", 24576, i) for i in range(gpus)))
         return self.hosts.add_host(f"192.0.2.{number}", shape)
 
+    def tasks(self, job):
+        """Returns the job's active tasks."""
+        return [task for task in self.hosts.history if task.job == job and task.active]
+
+    def finish(self, job):
+        """Has all of the job's ranks exit with 0."""
+        assert self.tasks(job), f"job {job} does not run"
+        for task in self.tasks(job):
+            task.exit()
+
+    def machines(self, fleet):
+        """Returns the shims of the fleet's machines that have not ended."""
+        clouds = self.clouds.values()
+        return [cloud.shims[vm.ref.id] for cloud in clouds for vm in cloud.live() if vm.fleet == fleet]
+
+    @property
+    def purchases(self):
+        """How many machines were ever bought."""
+        return sum(len(cloud.vms) for cloud in self.clouds.values())
+
+    @property
+    def statuses(self):
+        return {name: job["status"] for name, job in self.jobs.items()}
+
     def pass_time(self, seconds):
         super().pass_time(seconds)
         self.hosts.catch_up()
@@ -73,6 +98,14 @@ class PaperStack(InProcessProject):
     def _operate(self, command, *flags):
         with patch("gpufleet.parallel.ThreadPoolExecutor", _OneAtATime):
             return super()._operate(command, *flags)
+
+
+def job(gpu="1..", **keys):
+    return {"commands": ["train"], "resources": {"gpu": gpu}, **keys}
+
+
+def cloud_fleet(nodes, gpu="L4:1", **keys):
+    return {"nodes": nodes, "resources": {"gpu": gpu}, "idle_duration": HOUR, **keys}
 
 
 def ssh_fleet(*shims, **keys):
