@@ -1,20 +1,30 @@
 """The public components. Arguments take the forms of the stack file, and any value may be an Output."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pulumi
 
 from gpufleet.errors import GpufleetError
-from gpufleet.model.runs import JobPlan
+from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.runs import RunRecord
+from gpufleet.planning.capacity.provisioning import may_wait
+from gpufleet.planning.jobs.progress import without_removed_jobs
 from gpufleet.views import outputs
+from gpufleet.views.job_wording import job_notes
 from pulumi_gpufleet.summary import format_summary
-from pulumi_gpufleet.wiring.context import build_context
-from pulumi_gpufleet.wiring.register_fleets import RegisteredFleets, register_fleets
+from pulumi_gpufleet.wiring.context import Context, build_context
+from pulumi_gpufleet.wiring.faults import Faults
+from pulumi_gpufleet.wiring.register_fleets import RegisteredFleets, register_offers, start_fleets
+from pulumi_gpufleet.wiring.register_releases import register_releases
 from pulumi_gpufleet.wiring.registration import register_component, run_in_background
 from pulumi_gpufleet.wiring.secret_env import with_env_secrets_named
+
+if TYPE_CHECKING:
+    from pulumi_gpufleet.wiring.register_jobs import RegisteredJobs
 
 Section = Mapping[str, Any]
 
@@ -44,37 +54,70 @@ class Deployment(pulumi.ComponentResource):
         It has the stack file's keys without `gpufleet:`, such as `backends`, `fleets` and `jobs`.
         """
         super().__init__("gpufleet:index:Deployment", name, opts=opts)
+        faults = Faults.of_operation()
         deployed = run_in_background(self._deploy(name, config, Path(base_dir).absolute()), self)
+        faults.fail_after(deployed, self)
         _set_outputs(self, deployed, "hourly_cost", "fleets", "volumes", "jobs")
 
     async def _deploy(self, name: str, config: Section, base_dir: Path) -> dict[str, Any]:
         context = await build_context(self, name, await with_env_secrets_named(config), base_dir)
-        registered = await register_fleets(
-            context, lambda kind, fleet: register_component(kind, context.child_name(fleet), self)
-        )
-        desired, job_plan, volumes = context.desired, JobPlan(), {}
+        desired, jobs = context.desired, None
         if (
             desired.jobs
             or desired.volumes
             or desired.host_fleets
-            or any(fleet.shim for fleet in desired.cloud_fleets)
+            or any(f.shim for f in desired.cloud_fleets)
         ):
-            from pulumi_gpufleet.wiring.register_jobs import register_jobs
-
-            jobs = await register_jobs(
-                context, register_component("Scheduler", name, self), [registered], registered.plan
-            )
-            job_plan = jobs.job_plan
-            volumes = outputs.volume_outputs(desired.volumes, jobs.disks, job_plan, jobs.devices)
+            apart = [fleet.name for fleet in desired.cloud_fleets if may_wait(fleet, desired.jobs)]
+            jobs = await _open_jobs(context, register_component("Scheduler", name, self), apart)
+        saved = context.memory.plan
+        fleets = await register_offers(context, RunRecord() if not jobs else saved.record if saved else None)
+        if jobs:
+            await jobs.save_observed([fleets], fleets.plan)
+        start_fleets(fleets, lambda kind, fleet: register_component(kind, context.child_name(fleet), self))
+        releases = asyncio.ensure_future(register_releases(fleets, [jobs or _NoJobs()]))
+        await asyncio.gather(releases, *([jobs.register()] if jobs else []))
+        plan, notes = await _close(context, jobs)
+        nodes = [*fleets.nodes, *releases.result()]
         result = {
-            "hourly_cost": outputs.hourly_cost(registered.nodes),
-            "fleets": outputs.fleet_outputs(context.envs, registered.nodes, job_plan),
-            "volumes": volumes,
-            "jobs": outputs.job_outputs(job_plan),
+            "hourly_cost": outputs.hourly_cost(nodes),
+            "fleets": outputs.fleet_outputs(context.envs, nodes, plan),
+            "volumes": outputs.volume_outputs(desired.volumes, jobs.volumes.disks, plan, jobs.volumes.devices)
+            if jobs
+            else {},
+            "jobs": outputs.job_outputs(plan),
         }
-        notes = [*registered.plan.notes, *job_plan.notes]
-        pulumi.log.info(format_summary(result, registered.nodes, notes), self)
+        pulumi.log.info(format_summary(result, nodes, [*fleets.plan.notes, *notes]), self)
         return result
+
+
+class _NoJobs:
+    """Stands for the jobs of a Deployment that can have none."""
+
+    async def busy_nodes(self, fleets: Collection[str]) -> set[str]:
+        return set()
+
+
+async def _open_jobs(context: Context, parent: pulumi.Resource, may_wait: Sequence[str]) -> "RegisteredJobs":
+    """Returns a component's jobs and their saved plan. `may_wait` has the fleets that may wait to buy."""
+    from pulumi_gpufleet.wiring.register_jobs import RegisteredJobs
+
+    jobs = RegisteredJobs(context, parent, may_wait if len(context.envs) > 1 else ())
+    await jobs.open()
+    return jobs
+
+
+async def _close(context: Context, jobs: "RegisteredJobs | None") -> tuple[JobPlan, list[str]]:
+    """Saves the component's memory for the last time, and returns its job plan with the notes on that."""
+    if jobs is None:
+        await context.memory.close(context.identity, None)
+        return JobPlan(), []
+    # An update that fails deletes nothing, so a job that is put back then finds its run again.
+    await context.memory.close(
+        context.identity, jobs.plan if context.faults.any else without_removed_jobs(jobs.plan)
+    )
+    plan = replace(jobs.plan, changes=jobs.changes, restarts=jobs.restarts)
+    return plan, [*jobs.notes, *job_notes(plan, context.upload_digests)]
 
 
 class _OneFleet(pulumi.ComponentResource):
@@ -86,8 +129,12 @@ class _OneFleet(pulumi.ComponentResource):
     def __init__(self, kind: str, name: str, config: Section, opts: pulumi.ResourceOptions | None) -> None:
         super().__init__(f"gpufleet:index:{kind}", name, opts=opts)
         self._config = config
+        self._schedulers: list[Scheduler] = []
+        faults = Faults.of_operation()
         self._registration = run_in_background(self._register(kind, name), self)
+        # A Scheduler's configuration may use the outputs, so those can't wait for it as releasing nodes does.
         _set_outputs(self, run_in_background(self._summarize(name), self), "nodes", "hourly_cost")
+        faults.fail_after(run_in_background(self._release(), self), self)
 
     async def _register(self, kind: str, name: str) -> RegisteredFleets:
         context = await build_context(self, name, self._config, Path.cwd())
@@ -96,7 +143,15 @@ class _OneFleet(pulumi.ComponentResource):
                 f"{name}: a Fleet has `nodes`, and a ShimDeploy has `ssh_config` or `local: true`."
             )
         context = replace(context, desired=replace(context.desired, jobs_elsewhere=True))
-        return await register_fleets(context, lambda _kind, _fleet: self)
+        fleets = await register_offers(context, RunRecord())
+        start_fleets(fleets, lambda _kind, _fleet: self)
+        return fleets
+
+    async def _release(self) -> None:
+        fleets = await self._registered_fleets()
+        await asyncio.gather(*fleets.ready.values())
+        await register_releases(fleets, [await scheduler._opened_jobs() for scheduler in self._schedulers])
+        await _close(fleets.context, None)
 
     async def _registered_fleets(self) -> RegisteredFleets:
         registered = await self._registration.future()
@@ -106,6 +161,7 @@ class _OneFleet(pulumi.ComponentResource):
     async def _summarize(self, name: str) -> dict[str, Any]:
         """Prints the plan, and returns the component's outputs."""
         registered = await self._registered_fleets()
+        await asyncio.gather(*registered.ready.values())
         fleets = outputs.fleet_outputs([name], registered.nodes, JobPlan())
         result = {"hourly_cost": outputs.hourly_cost(registered.nodes), "fleets": fleets}
         pulumi.log.info(format_summary(result, registered.nodes, registered.plan.notes), self)
@@ -175,27 +231,40 @@ class Scheduler(pulumi.ComponentResource):
         for fleet in fleets:
             for key in ("backends", "fleets", "secrets"):
                 config[key] = {**(fleet._config.get(key) or {}), **config.get(key, {})}
-        _set_outputs(self, run_in_background(self._schedule(name, config, fleets), self), "jobs")
+            fleet._schedulers.append(self)
+        faults = Faults.of_operation()
+        self._jobs = run_in_background(self._open(name, config), self)
+        scheduled = run_in_background(self._schedule(fleets), self)
+        faults.fail_after(scheduled, self)
+        _set_outputs(self, scheduled, "jobs")
 
-    async def _schedule(self, name: str, config: Section, fleets: Sequence[_OneFleet]) -> dict[str, Any]:
-        from pulumi_gpufleet.wiring.register_jobs import register_jobs
+    async def _open(self, name: str, config: Section) -> "RegisteredJobs":
+        context = await build_context(
+            self, name, await with_env_secrets_named(config), Path.cwd(), buys=False
+        )
+        # A Fleet buys without knowing the jobs, so their `retry` makes it wait for nothing.
+        return await _open_jobs(
+            context, self, [f.name for f in context.desired.cloud_fleets if may_wait(f, ())]
+        )
 
-        config = await with_env_secrets_named(config)
-        context = await build_context(self, name, config, Path.cwd(), buys=False)
-        registered = [await fleet._registered_fleets() for fleet in fleets]
-        jobs = await register_jobs(context, self, registered, None)
-        result = {"jobs": outputs.job_outputs(jobs.job_plan)}
-        pulumi.log.info(format_summary(result, [], jobs.job_plan.notes), self)
+    async def _opened_jobs(self) -> "RegisteredJobs":
+        jobs = await self._jobs.future()
+        assert jobs
+        return jobs
+
+    async def _schedule(self, fleets: Sequence[_OneFleet]) -> dict[str, Any]:
+        jobs = await self._opened_jobs()
+        await jobs.save_observed([await fleet._registered_fleets() for fleet in fleets], None)
+        await jobs.register()
+        plan, notes = await _close(jobs.context, jobs)
+        result = {"jobs": outputs.job_outputs(plan)}
+        pulumi.log.info(format_summary(result, [], notes), self)
         return result
 
 
 def _set_outputs(
     component: pulumi.ComponentResource, values: pulumi.Output[dict[str, Any]], *keys: str
 ) -> None:
-    """Sets an attribute of the component for each key.
-
-    They are not registered as its outputs too, which would store a large fleet's twice.
-    """
+    """Sets an attribute of the component for each key. Its registered outputs are its memory instead."""
     for key in keys:
         setattr(component, key, values[key])
-    component.register_outputs({})

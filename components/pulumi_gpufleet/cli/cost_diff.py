@@ -14,9 +14,9 @@ import typer
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import CapacityPlan
+from gpufleet.model.job_plan import JobChange, JobPlan
 from gpufleet.model.nodes import Node
-from gpufleet.model.runs import JobPlan, Run
-from gpufleet.text import dollars
+from gpufleet.text import dollars, natural_key
 from gpufleet.views.outputs import hourly_cost
 from pulumi_gpufleet.cli.support.options import AsJson
 from pulumi_gpufleet.tables import format_hardware, printable
@@ -99,11 +99,7 @@ def changes_in(preview: Mapping[str, Any]) -> Changes:
             *map(_node_row, leaving),
         ]
     changes.hourly_cost_before, changes.hourly_cost_after = hourly_cost(before), hourly_cost(after)
-    for step in _of_kind("Schedule", steps):
-        old, new = (
-            _read_prop(step, side, "decision", JobPlan) or JobPlan() for side in ("oldState", "newState")
-        )
-        changes.jobs += _job_rows(old, new)
+    changes.jobs = _job_rows(_of_kind("Schedule", steps))
     changes.volumes = [row for step in _of_kind("Volume", steps) for row in _volume_rows(step)]
     changes.other_resources = dict(
         Counter(
@@ -166,36 +162,35 @@ def _node_row(node: Node, bought: bool = False) -> Row:
     }
 
 
-def _job_rows(old: JobPlan, new: JobPlan) -> Iterator[Row]:
-    """Yields a row for each job that starts, stops or waits."""
-    stopped = {task for tasks in new.stops.values() for task in tasks}
-    reachable = {node.uid for node in new.nodes if node.reachable}
+def _job_rows(steps: Sequence[Step]) -> list[Row]:
+    """Returns a row for each job that these steps of Schedules start, stop or leave waiting."""
+    from gpufleet.resources.schedule import ScheduleArgs
+    from gpufleet.resources.support.base import Props
+    from gpufleet.resources.support.format_1 import stored_job_plan
 
-    def was_running(run: Run) -> bool:
-        """Returns whether the run is taken to be running still.
+    rows: dict[tuple[str, str], Row] = {}
+    for step in steps:
+        props = Props((step.get("newState") or step["oldState"])["inputs"], ScheduleArgs)
+        plan = stored_job_plan(props) if step.get("newState") else _without_jobs(stored_job_plan(props))
+        for name in {*plan.changes, *plan.unplaced}:
+            key, unplaced = (props.args.agenda.owner, name), plan.unplaced.get(name)
+            run = plan.record.latest(name) if name in plan.changes else None
+            if name in plan.changes or key not in rows:
+                rows[key] = {
+                    "name": name,
+                    "change": plan.changes.get(name, "wait"),
+                    "nodes": ", ".join(allocation.node for allocation in run.ranks) if run else "",
+                    "reason": unplaced.reason if unplaced else "",
+                }
+    return sorted(rows.values(), key=lambda row: natural_key(row["name"]))
 
-        It may have ended since the last `up`. A host that answered has said so.
-        """
-        return any(
-            run.task_id(rank) in stopped
-            or (allocation.active and not run.finished and allocation.place not in reachable)
-            for rank, allocation in enumerate(run.ranks)
-        )
 
-    for name in sorted({*old.runs, *new.runs, *new.unplaced}):
-        before, after, unplaced = old.runs.get(name), new.runs.get(name), new.unplaced.get(name)
-        if before and after and before.serial == after.serial:
-            continue
-        stops = before and was_running(before)
-        if after:
-            change = "restart" if stops else "start again" if before else "start"
-        elif unplaced:
-            change = "stop and wait" if stops else "wait"
-        else:
-            change = "stop" if stops else "forget"
-        run = after or before
-        nodes = ", ".join(allocation.node for allocation in run.ranks) if run else ""
-        yield {"name": name, "change": change, "nodes": nodes, "reason": unplaced.reason if unplaced else ""}
+def _without_jobs(plan: JobPlan) -> JobPlan:
+    """Returns what deleting a Schedule does. It makes no plan, so a job may have ended since it last did."""
+    changes: dict[str, JobChange] = {
+        job: "forget" if run.outcome else "stop" for job, run in plan.runs.items()
+    }
+    return JobPlan(record=plan.record, changes=changes)
 
 
 def _volume_rows(step: Step) -> Iterator[Row]:

@@ -23,7 +23,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.desired import DesiredState
 from gpufleet.model.hardware import HostFacts
 from gpufleet.model.nodes import Node
-from gpufleet.planning.jobs.plan import unschedulable_errors
+from gpufleet.planning.capacity.edits import unschedulable_faults
 from gpufleet.planning.nodes.discovery import own_nodes
 from gpufleet.spec import load_stack_file
 from gpufleet.spec.diagnostics import format_value
@@ -62,7 +62,7 @@ def command(
         print(json.dumps({**plan.outputs, "optimal": plan.outputs["optimal"] and not _lacks_hosts(plan)}))
     else:
         terminal.echo(_format_plan(plan, limit))
-    if errors := unschedulable_errors(plan.capacity_plan.unplaced):
+    if errors := unschedulable_faults(plan.capacity_plan.unplaced, edited=()):
         raise GpufleetError("\n".join(map(printable, errors)))
 
 

@@ -14,13 +14,15 @@ from gpufleet.convert import FleetEnv, desired_state_of, offline_route, programs
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring, Route, stack_key
 from gpufleet.model.cloud import STACK_TAG, Account, Network
-from gpufleet.model.desired import DesiredState
+from gpufleet.model.desired import DesiredState, Job
 from gpufleet.model.tasks import Program
 from gpufleet.resources.claim import Claim, ClaimArgs, StackIdentity
 from gpufleet.resources.support.base import unpack
 from gpufleet.spec import Login, SpecError, parse_stack
 from gpufleet.spec.unknown import holds_unknown
 from pulumi_gpufleet.project import stack_label
+from pulumi_gpufleet.wiring.faults import Faults
+from pulumi_gpufleet.wiring.memory import Memory
 from pulumi_gpufleet.wiring.registration import child_of, resolve
 
 
@@ -31,7 +33,9 @@ class Context:
     root: pulumi.ComponentResource
     name: str
     claim: Claim
-    owner: str
+    identity: StackIdentity
+    memory: Memory
+    faults: Faults
     desired: DesiredState
     catalog: Path | None
     keyring: Keyring
@@ -39,6 +43,10 @@ class Context:
     upload_digests: dict[str, str]  # by job
     envs: dict[str, FleetEnv]
     sources: tuple[pulumi.Resource, ...]  # the resources that the configuration came from
+
+    @property
+    def owner(self) -> str:
+        return self.identity.owner
 
     @property
     def env_fingerprints(self) -> dict[str, str]:
@@ -66,7 +74,7 @@ async def build_context(
         pulumi.log.warn(warning, root)
     keyring: Keyring = {}
     routes = _RouteResolver(keyring)
-    desired = desired_state_of(spec, routes)
+    desired = desired_state_of(spec, routes, os.environ)
     if routes.diagnostics:
         raise SpecError(list(routes.diagnostics))
     programs, envs = programs_of(spec, os.environ, Path.cwd()), resolve_fleet_envs(spec, os.environ)
@@ -77,7 +85,9 @@ async def build_context(
     args = ClaimArgs(
         buys and bool(desired.cloud_fleets), pulumi.runtime.is_dry_run(), _backends_to_buy_from(desired)
     )
-    claim = Claim(name, args, child_of(root), payload="")
+    memory = Memory(root, name)
+    await memory.open()
+    claim = Claim(name, args, child_of(root), payload="", given=memory.identity)
     identity = unpack(await claim.payload.future() or "", StackIdentity)
     if identity.private_key:
         keyring[stack_key(identity.owner)] = identity.private_key
@@ -91,14 +101,22 @@ async def build_context(
             fingerprint and hmac.new(identity.salt.encode(), fingerprint.encode(), "sha256").hexdigest()[:24]
         )
 
+    def with_salt(job: Job) -> Job:
+        return replace(
+            job,
+            fingerprint=salted(job.fingerprint),
+            literal_fingerprint=salted(job.literal_fingerprint),
+            key_digests={key: salted(digest)[:8] for key, digest in job.key_digests.items()},
+        )
+
     return Context(
         root=root,
         name=name,
         claim=claim,
-        owner=identity.owner,
-        desired=replace(
-            desired, jobs=tuple(replace(job, fingerprint=salted(job.fingerprint)) for job in desired.jobs)
-        ),
+        identity=identity,
+        memory=memory,
+        faults=Faults.of_operation(),
+        desired=replace(desired, jobs=tuple(map(with_salt, desired.jobs))),
         catalog=spec.catalog,
         keyring=keyring,
         programs=programs,

@@ -9,20 +9,26 @@ from dataclasses import dataclass, field, replace
 
 import pulumi
 
-from gpufleet.model.access import Keyring, Route
+from gpufleet.model.access import Route
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Account, Ref
 from gpufleet.model.desired import CloudFleet
-from gpufleet.model.nodes import Node
+from gpufleet.model.nodes import Node, ProbeFailed
 from gpufleet.model.orders import Order
-from gpufleet.planning.capacity.provisioning import nodes_after_launch
-from gpufleet.planning.capacity.termination import terminated_by_launch, vacated_regions
+from gpufleet.model.runs import RunRecord
+from gpufleet.model.tasks import HostTasks
+from gpufleet.planning.capacity.provisioning import may_wait, nodes_after_launch
+from gpufleet.planning.capacity.termination import (
+    nodes_released_first,
+    terminated_by_launch,
+    terminated_by_offers,
+)
 from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.routes import known_pins, with_pins
 from gpufleet.planning.offers.filter import takes_group
 from gpufleet.resources.instance import Instance, InstanceArgs
 from gpufleet.resources.launch import Launch, LaunchArgs, LaunchResult
-from gpufleet.resources.offers import Offers, OffersArgs
+from gpufleet.resources.offers import Offers, OffersArgs, OffersResult
 from gpufleet.resources.placement_group import PlacementGroup, PlacementGroupArgs
 from gpufleet.resources.support.session import login_only
 from pulumi_gpufleet.wiring.context import Context, stack_tag
@@ -34,49 +40,73 @@ ParentOf = Callable[[str, str], pulumi.Resource]
 
 @dataclass
 class RegisteredFleets:
-    """The fleets of one component once they are registered, with what their jobs need of them."""
+    """The fleets of one component. Each has its kept nodes at first, and the rest once it is ready."""
 
-    owner: str
+    context: Context
     offers: Offers
     plan: CapacityPlan
     accounts: dict[str, Account]
-    keyring: Keyring
-    nodes: list[Node] = field(default_factory=list)
+    last_reports: HostTasks  # of the nodes that were vacated for a launch
+    ended: set[str]  # the uids of the leaving machines that have been terminated
+    nodes_by_fleet: dict[str, list[Node]]
+    short: set[str]  # the fleets that have not got all the nodes that they need
+    ready: dict[str, asyncio.Task[None]] = field(default_factory=dict)  # by fleet
     # What each node's jobs depend on, by its name. Its Shim comes last.
     resources: dict[str, list[pulumi.Resource]] = field(default_factory=dict)
 
+    @property
+    def nodes(self) -> list[Node]:
+        return sort_nodes(node for nodes in self.nodes_by_fleet.values() for node in nodes)
 
-async def register_fleets(context: Context, parent_of: ParentOf) -> RegisteredFleets:
-    """Registers Offers, awaits its capacity plan, and registers each fleet's resources by that plan."""
+    @property
+    def fleets_that_may_wait(self) -> list[str]:
+        """Returns the fleets whose launches may wait for capacity, in this operation or another."""
+        desired = self.context.desired
+        return [fleet.name for fleet in desired.cloud_fleets if may_wait(fleet, desired.jobs)]
+
+    def is_waiting(self, fleet: str) -> bool:
+        """Returns whether the fleet's launch in this operation may wait for capacity."""
+        return fleet in self.fleets_that_may_wait and fleet in self.plan.orders
+
+
+async def register_offers(context: Context, record: RunRecord | None) -> RegisteredFleets:
+    """Registers Offers, and awaits its capacity plan. `record` is None if none was ever saved."""
+    desired = context.desired
     catalog = os.path.relpath(context.catalog) if context.catalog else None
-    args = OffersArgs(context.owner, context.desired, context.env_fingerprints, catalog)
+    args = OffersArgs(context.owner, desired, context.env_fingerprints, catalog)
     opts = child_of(context.root, context.claim, *context.sources)
     offers, plan = await register_planner(
-        lambda file: Offers(context.name, args, opts, keys=context.keyring, decision_file=file), CapacityPlan
+        lambda file: Offers(context.name, args, opts, keys=context.keyring, given=record, decision_file=file),
+        CapacityPlan,
     )
     for warning in plan.warnings:
         pulumi.log.warn(warning, context.root)
+    context.faults.add(context.root, *plan.faults)
+    await context.faults.add_from(context.root, offers)
+    expected = OffersResult(tuple(node.uid for node in terminated_by_offers(plan, desired)))
+    result = await result_of(offers, OffersResult) or expected
 
     pins = known_pins(node.route for node in plan.nodes)
     accounts = {each.account.backend: each.account for each in plan.territories}
     accounts = {name: replace(a, jump=with_pins(Route(a.jump), pins).target) for name, a in accounts.items()}
-    fleets = RegisteredFleets(context.owner, offers, plan, accounts, context.keyring)
+    ended = {node.uid for node in plan.leaving if node.status == "terminated" or node.uid in result.ended}
+    names = [*(fleet.name for fleet in desired.host_fleets), *(fleet.name for fleet in desired.cloud_fleets)]
+    nodes = {name: _nodes_of(name, plan.nodes) for name in names}
+    short = set(plan.blocked_fleets)
+    return RegisteredFleets(context, offers, plan, accounts, result.last_reports, ended, nodes, short)
 
-    work = [
-        _register_shims(
-            context, fleets, parent_of("ShimDeploy", fleet.name), _nodes_of(fleet.name, plan.nodes)
-        )
-        for fleet in context.desired.host_fleets
-    ]
+
+def start_fleets(fleets: RegisteredFleets, parent_of: ParentOf) -> None:
+    """Starts to register each fleet's resources by the capacity plan, and fills `fleets.ready`."""
+    desired, plan = fleets.context.desired, fleets.plan
+    for host_fleet in desired.host_fleets:
+        work = _register_shims(fleets, parent_of("ShimDeploy", host_fleet.name), host_fleet.name)
+        fleets.ready[host_fleet.name] = asyncio.ensure_future(work)
     # Under a budget, launches run in turn, and each may spend what the others leave.
-    budget = _Budget(context.desired.budget, [*plan.nodes, *plan.planned])
-    work += [
-        _register_cloud_fleet(context, fleets, parent_of("Fleet", f.name), f, budget)
-        for f in context.desired.cloud_fleets
-    ]
-    await asyncio.gather(*work)
-    fleets.nodes = sort_nodes(fleets.nodes)
-    return fleets
+    budget = _Budget(desired.budget, [*plan.nodes, *plan.planned])
+    for fleet in sorted(desired.cloud_fleets, key=lambda fleet: fleets.is_waiting(fleet.name)):
+        work = _register_cloud_fleet(fleets, parent_of("Fleet", fleet.name), fleet, budget)
+        fleets.ready[fleet.name] = asyncio.ensure_future(work)
 
 
 def _nodes_of(fleet: str, nodes: Sequence[Node]) -> list[Node]:
@@ -92,12 +122,13 @@ class _Budget:
 
 
 async def _register_cloud_fleet(
-    context: Context, fleets: RegisteredFleets, parent: pulumi.Resource, fleet: CloudFleet, budget: _Budget
+    fleets: RegisteredFleets, parent: pulumi.Resource, fleet: CloudFleet, budget: _Budget
 ) -> None:
     """Registers the fleet's Launch, and then the resources of the nodes that it keeps or buys."""
+    context = fleets.context
     async with budget.lock or nullcontext():
-        launch, nodes = await _register_launch(context, fleets, parent, fleet, budget)
-    timeouts = context.desired.timeouts
+        launch = await _register_launch(fleets, parent, fleet, budget)
+    nodes, timeouts = fleets.nodes_by_fleet[fleet.name], context.desired.timeouts
     groups: dict[Ref | None, pulumi.Resource] = {}
     planned = next((node for node in nodes if node.cluster and not node.machine), None)
     needs_group = bool(planned and planned.offer and takes_group(planned.offer))
@@ -117,7 +148,9 @@ async def _register_cloud_fleet(
             context.child_name(node.name), args, child_of(parent, fleets.offers, launch, groups.get(ref))
         )
         fleets.resources[node.name] = [instance]
-    await _register_shims(context, fleets, parent, nodes)
+    await _register_shims(fleets, parent, fleet.name)
+    for node in nodes:
+        await fleets.resources[node.name][0].urn.future()
 
 
 def _group_to_reuse(planned: Node, others: Sequence[Node]) -> Ref | None:
@@ -137,58 +170,74 @@ def _group_to_reuse(planned: Node, others: Sequence[Node]) -> Ref | None:
 
 
 async def _register_launch(
-    context: Context, fleets: RegisteredFleets, parent: pulumi.Resource, fleet: CloudFleet, budget: _Budget
-) -> tuple[Launch, list[Node]]:
-    """Registers the fleet's Launch, and returns it with the fleet's nodes after it.
+    fleets: RegisteredFleets, parent: pulumi.Resource, fleet: CloudFleet, budget: _Budget
+) -> Launch:
+    """Registers the fleet's Launch, and notes in `fleets` what came of it.
 
     In a preview, the planned nodes stand for those that it would buy.
     """
-    plan = fleets.plan
+    context, plan = fleets.context, fleets.plan
     kept, planned = _nodes_of(fleet.name, plan.nodes), _nodes_of(fleet.name, plan.planned)
     order = replace(plan.orders.get(fleet.name, Order(fleet.name)), tags={**fleet.tags, **stack_tag()})
     if budget.remaining is not None and planned:
         order = replace(order, spend_limit=round(budget.remaining + sum(node.price for node in planned), 6))
-    to_terminate = terminated_by_launch(plan, fleet.name)
+    reserved = any(node.offer and node.offer.reservation for node in planned)
     args = LaunchArgs(
         owner=context.owner,
         order=order,
         accounts=fleets.accounts,
         kept=tuple(node.machine.ref for node in kept if node.machine),
-        booting=tuple(node for node in kept if node.status == "provisioning"),
-        strays=tuple(to_terminate),
-        vacated=vacated_regions(plan, to_terminate),
+        booting=tuple(
+            n for n in kept if n.status == "provisioning" and n.backend not in plan.failed_backends
+        ),
+        strays=tuple(terminated_by_launch(plan, fleet.name)),
+        release_first=tuple(nodes_released_first(plan) if reserved else ()),
         max_offers=fleet.max_offers,
         timeouts=context.desired.timeouts,
     )
     launch = Launch(
         context.child_name(fleet.name), args, child_of(parent, fleets.offers), keys=context.keyring
     )
-    result = await result_of(launch, LaunchResult)
+    failed = await context.faults.add_from(context.root, launch)
+    result = await result_of(launch, LaunchResult) or (LaunchResult() if failed else None)
+    to_end = {node.uid for node in (*args.strays, *args.release_first)}
     if result is None:
-        return launch, sort_nodes([*kept, *planned])
+        fleets.ended |= to_end
+        fleets.nodes_by_fleet[fleet.name] = sort_nodes([*kept, *planned])
+        return launch
     # With nothing to buy, the result is an earlier operation's, and must not revive an unreachable node.
     bought = [item for item in result.bought if planned or item.machine.ref in result.awaited]
-    nodes = nodes_after_launch(fleet, kept, planned, bought)
+    fleets.ended |= to_end.intersection(result.ended)
+    fleets.nodes_by_fleet[fleet.name] = nodes = nodes_after_launch(fleet, kept, planned, bought)
+    if len(nodes) < len(kept) + len(planned):
+        fleets.short.add(fleet.name)
     if budget.remaining is not None:
         budget.remaining -= sum(node.price for node in nodes) - sum(node.price for node in (*kept, *planned))
-    return launch, nodes
+    return launch
 
 
-async def _register_shims(
-    context: Context, fleets: RegisteredFleets, parent: pulumi.Resource, nodes: Sequence[Node]
-) -> None:
-    """Adds the nodes to `fleets`, and registers a Shim for each unless all have `shim: false`."""
-    fleets.nodes += nodes
+async def _register_shims(fleets: RegisteredFleets, parent: pulumi.Resource, fleet: str) -> None:
+    """Registers a Shim for each of the fleet's nodes, and marks as unreachable those where it fails."""
+    context, nodes = fleets.context, fleets.nodes_by_fleet[fleet]
     if all(node.bare for node in nodes):
         return
     from gpufleet.resources.shim import Shim, ShimArgs
     from gpufleet.resources.support.shim_access import handle_of, keys_for
 
-    for node in nodes:
+    async def with_shim(node: Node) -> Node:
         handle = handle_of(node, context.owner, fleets.accounts.get(node.backend), context.desired.timeouts)
         dependencies = fleets.resources.setdefault(node.name, [])
         opts = child_of(parent, fleets.offers, *dependencies, *context.sources)
         keys = keys_for(node.route, context.keyring)
-        dependencies.append(
-            Shim(context.child_name(node.name), ShimArgs(handle, node.needs_shim), opts, keys=keys)
-        )
+        shim = Shim(context.child_name(node.name), ShimArgs(handle, node.needs_shim), opts, keys=keys)
+        dependencies.append(shim)
+        if await context.faults.add_from(context.root, shim):
+            return replace(node, reachable=False, reason="its shim could not be installed")
+        if node.needs_shim and (failure := await result_of(shim, ProbeFailed)):
+            pulumi.log.warn(
+                f"{node.name} is unreachable, and gets no new jobs: {failure.reason}", context.root
+            )
+            return replace(node, reachable=False, reason=failure.reason)
+        return node
+
+    fleets.nodes_by_fleet[fleet] = await asyncio.gather(*map(with_shim, nodes))

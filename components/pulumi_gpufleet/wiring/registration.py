@@ -60,7 +60,7 @@ async def register_planner(register: Callable[[Path], R], kind: type[T]) -> tupl
     with tempfile.TemporaryDirectory(prefix="gpufleet-") as folder:
         decision_file = Path(folder, "decision")
         resource = register(decision_file)
-        stored = await resource.decision.future()
+        stored = await resource.output("decision")
         # The engine skips `check` for a resource that --target leaves out.
         text = decision_file.read_text() if decision_file.exists() else stored
     if not text:
@@ -69,9 +69,9 @@ async def register_planner(register: Callable[[Path], R], kind: type[T]) -> tupl
 
 
 async def result_of(resource: Resource, kind: type[T]) -> T | None:
-    """Returns the resource's result, or None in the preview of a create or an update."""
-    text = await resource.result.future()
-    return unpack(text, kind) if text else None
+    """Returns the resource's result, or None if its step did nothing or is only being previewed."""
+    text = await resource.output("result")
+    return unpack(text, kind) if text and not await resource.output("unapplied") else None
 
 
 def child_of(parent: pulumi.Resource, *depends_on: pulumi.Resource | None) -> pulumi.ResourceOptions:

@@ -69,10 +69,10 @@ class ShimClient:
             for task_id, reply in replies.items()
         }
 
-    def stop(self, owner: str, task_ids: Iterable[str]) -> HostReport | None:
+    def stop(self, owner: str, task_ids: Iterable[str]) -> HostReport:
         """Stops the tasks, and returns the report once nothing of them runs. Their records and logs stay."""
         report = self._call("stop", _STOP_SECONDS, owner=owner, ids=list(task_ids))
-        return None if report is None else decode(json.dumps(report), HostReport)
+        return decode(json.dumps(report), HostReport)
 
     def vacate(self, owner: str | None = None) -> HostReport:
         """Stops the tasks of an owner, or of all, unmounts their volumes, and returns the report after that.

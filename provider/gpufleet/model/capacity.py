@@ -6,8 +6,8 @@ from gpufleet.model.cloud import Account, Disk, Ref
 from gpufleet.model.desired import Volume
 from gpufleet.model.nodes import Event, Node, Probes
 from gpufleet.model.orders import Order
-from gpufleet.model.placement import Unplaced
-from gpufleet.model.runs import Run
+from gpufleet.model.placement import Placement, Unplaced
+from gpufleet.model.runs import RunRecord
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Observation:
     impaired: frozenset[Ref] = frozenset()
     disks: dict[str, Disk] = field(default_factory=dict)  # by volume name
     shim_version: str = ""  # ours
+    # Why each cloud could not be asked. Its nodes and disks are then as the previous plan had them.
+    failed_backends: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -40,25 +42,30 @@ class FleetProgress:
 
 @dataclass(frozen=True)
 class CapacityPlan:
-    """Which nodes stay, go and are bought. It is stored, and is all that the next plan knows of the past."""
+    """Which nodes stay, go and are bought. It is stored, as the next plan's memory of the nodes."""
 
     nodes: tuple[Node, ...] = ()  # those that stay
     planned: tuple[Node, ...] = ()  # those to buy
     leaving: tuple[Node, ...] = ()
     orders: dict[str, Order] = field(default_factory=dict)  # by fleet
     release_first: tuple[str, ...] = ()  # uids of nodes whose reservation slots an order needs
-    runs: dict[str, Run] = field(default_factory=dict)  # by job
+    blocked_fleets: tuple[str, ...] = ()  # those that a fault keeps from buying
+    failed_backends: tuple[str, ...] = ()  # the clouds that could not be asked
+    record: RunRecord = RunRecord()  # with what the hosts have just reported, for the program to save
+    placements: dict[str, tuple[Placement, ...]] = field(default_factory=dict)  # of the waiting jobs
     unplaced: dict[str, Unplaced] = field(default_factory=dict)
     optimal: bool = True  # this and the two bounds are those of `Solution`
     gpu_bound: int = 0
     cost_bound: float = 0.0
     volumes: tuple[Volume, ...] = ()
     disks: dict[str, Disk] = field(default_factory=dict)
+    lost_volumes: tuple[str, ...] = ()  # their disks no longer exist
     spare_zones: dict[str, str] = field(default_factory=dict)  # for zoneless volumes that no job uses
     fleets: dict[str, FleetProgress] = field(default_factory=dict)
     territories: tuple[AccountRegions, ...] = ()  # the regions that were planned for
     abandoned: tuple[AccountRegions, ...] = ()  # no longer configured and empty: to sweep and forget
-    retiring: tuple[AccountRegions, ...] = ()  # no longer configured: to sweep once their nodes are replaced
+    retiring: tuple[AccountRegions, ...] = ()  # no longer configured: to sweep once their nodes are released
     events: tuple[Event, ...] = ()
+    faults: tuple[str, ...] = ()  # warnings in a preview, with which an update fails at its end
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

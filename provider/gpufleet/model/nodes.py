@@ -35,6 +35,9 @@ class Node:
     health_reason: str = ""
     registered: bool = False  # it answered, and its shim knows this stack
     needs_shim: bool = False  # it answered, and ours is missing, of another version or down
+    has_tasks: bool = False  # it answered, and has some owner's task, active or not
+    awaits_successor: bool = False  # it is leaving, and still of use until another has been bought
+    was_stopped: bool = False  # in the cloud, and its fleet has been over its `max` since it was started
 
     @property
     def uid(self) -> str:
@@ -99,13 +102,6 @@ class ProbeFailed:
     reason: str
     locked_out: bool = False  # our key was refused, or its host key has changed
     broken: bool = False  # we got in, but the shim didn't run
-
-    def stops_deploy(self, node: Node) -> bool:
-        """Returns whether the failure is an error that stops the operation.
-
-        A host that breaks is only marked, but one of the user's that never worked is set up wrongly.
-        """
-        return self.locked_out or (self.broken and not node.facts and not node.machine)
 
 
 # By `Node.uid`. A node that was not probed has no entry.

@@ -17,6 +17,7 @@ class UsedShare:
     job: str  # named in the reasons why other jobs wait
     share: Share
     host_ports: tuple[int, ...] = ()  # those that it has published
+    master_port: int | None = None
 
 
 @dataclass(frozen=True)

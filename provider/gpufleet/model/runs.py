@@ -1,19 +1,17 @@
-"""The job plan: which job runs where, and what must happen on the hosts to make it so."""
+"""Runs, and the one record that a stack keeps of them."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpufleet.model.desired import Volume
-from gpufleet.model.nodes import Node
-from gpufleet.model.placement import Unplaced
 from gpufleet.model.tasks import Port, Share
 
-AllocationState = Literal["assigned", "running", "done", "failed", "stopped", "lost"]
+AllocationState = Literal["assigned", "running", "retrying", "done", "failed", "stopped", "lost"]
+Outcome = Literal["done", "failed"]
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """One rank of a run on its node."""
+    """One rank of a run on its node. From `state` on, it is as the host last reported it."""
 
     node: str
     place: str  # the node's uid
@@ -21,76 +19,69 @@ class Allocation:
     volumes: tuple[str, ...] = ()  # one for each of the job's mounts
     address: str | None = None
     fleet_env: str = ""  # the fingerprint of what its fleet adds to `env`
-    state: AllocationState = "assigned"  # as last seen
-    reason: str = ""
+    state: AllocationState = "assigned"  # which means never reported
+    reason: str = ""  # in the shim's words
     exit_code: int | None = None
     ports: tuple[Port, ...] = ()
+    attempts: int = 0
+    stopped_by: Literal["deploy", "max_duration"] | None = None
+    started_at: float | None = None  # of the latest attempt, by the host's clock
+    ended_at: float | None = None
 
     @property
     def active(self) -> bool:
-        return self.state in ("assigned", "running")
+        return self.state in ("assigned", "running", "retrying")
+
+    @property
+    def failed(self) -> bool:
+        """Returns whether it ended without success, and not because a deploy stopped it."""
+        return not self.active and self.state != "done" and self.stopped_by != "deploy"
 
 
 @dataclass(frozen=True)
 class Run:
     """One start of a job."""
 
-    job: str
+    job: str  # the name that it started under, which a later `renamed_from` leaves alone
     fingerprint: str
     ranks: tuple[Allocation, ...]  # in rank order
-    # Counts up through the stack's life, so no two runs of a job share task ids.
-    serial: int = 0
-    # Offers places jobs only to know what to buy. Such a run has the serial of the one before it.
-    forecast: bool = False
-    status: Literal["assigned", "running", "done", "failed"] = "assigned"
-    reason: str = ""
+    serial: int = 0  # counts up through the stack's life, so no two runs of a job share task ids
+    outcome: Outcome | None = None  # None until it ends by itself, and for good if it is cut short
     first_failed_at: float | None = None  # of the chain of retries that this run belongs to
-
-    @property
-    def finished(self) -> bool:
-        return self.status in ("done", "failed")
+    key_digests: dict[str, str] = field(default_factory=dict)  # the parts of its fingerprint
+    files: str = ""  # a digest of the uploads that it started with
+    master_port: int | None = None  # only where its usual one was taken
 
     def task_id(self, rank: int) -> str:
         """Returns the id under which the shim knows one rank of this run."""
         return f"{self.job}-{self.serial}-{rank}"
 
-
-@dataclass(frozen=True)
-class Mount:
-    """One volume on one node."""
-
-    volume: str
-    node: str
-    place: str  # the node's uid
-    read_only: bool = False
-    ready: bool = False  # nothing says that it still has to be attached and mounted
+    @property
+    def task_ids(self) -> list[str]:
+        return [self.task_id(rank) for rank in range(len(self.ranks))]
 
 
 @dataclass(frozen=True)
-class DiskLocation:
-    """Where a volume's disk is, or is to be made."""
+class RunRecord:
+    """All that a stack knows of its runs, by job. Facts are kept apart from plans."""
 
-    zone: str
-    type: str | None = None
-    region: str = ""
+    started: dict[str, Run] = field(default_factory=dict)  # each job's last run that a host has reported
+    assigned: dict[str, Run] = field(default_factory=dict)  # newer runs, which hosts may have been sent
+    serial: int = 0  # the highest that was used
+
+    def latest(self, job: str) -> Run | None:
+        return self.assigned.get(job) or self.started.get(job)
+
+    @property
+    def runs(self) -> list[Run]:
+        return [*self.started.values(), *self.assigned.values()]
 
 
 @dataclass(frozen=True)
-class JobPlan:
-    """Which jobs run where, and what to stop and release for that.
+class Restart:
+    """Why a job that has a run must start again, and what that is waiting for."""
 
-    Schedule stores it for the next operation.
-    """
-
-    nodes: tuple[Node, ...] = ()
-    runs: dict[str, Run] = field(default_factory=dict)  # by job
-    unplaced: dict[str, Unplaced] = field(default_factory=dict)
-    mounts: tuple[Mount, ...] = ()
-    disks: dict[str, DiskLocation] = field(default_factory=dict)  # by volume
-    busy_blocks: dict[str, int] = field(default_factory=dict)  # by node, other stacks' included
-    serial: int = 0
-    departed: tuple[Node, ...] = ()  # no longer the stack's, but with something still to release
-    stops: dict[str, tuple[str, ...]] = field(default_factory=dict)  # task ids by uid
-    releases: tuple[Mount, ...] = ()
-    volumes: tuple[Volume, ...] = ()  # also the dropped ones that a node still holds
-    notes: tuple[str, ...] = ()
+    cause: Literal["node-gone", "edited", "stopped", "fleet-env", "no-record", "retry"]
+    subjects: tuple[str, ...] = ()  # the nodes, the job's keys or the fleets that the cause is about
+    silent_nodes: tuple[str, ...] = ()  # where the old run may be going on unseen
+    lacks_node: bool = False  # the old run goes on, since the node for the new one has not come

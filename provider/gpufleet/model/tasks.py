@@ -110,6 +110,9 @@ class TaskReport:
         return self.state in ("starting", "running")
 
 
+HostTasks = dict[str, tuple[TaskReport, ...]]  # by `Node.uid`, for the nodes that answered
+
+
 @dataclass(frozen=True)
 class VolumeMount:
     """A request that the shim mount an attached disk."""

@@ -25,14 +25,13 @@ class StackIdentity:
 
 class ClaimProvider(Provider[ClaimArgs]):
     args_type = ClaimArgs
+    is_essential = True
 
     def decide(self, old: Props[ClaimArgs] | None, new: Props[ClaimArgs]) -> dict[str, str]:
-        identity = (
-            old.need("payload", StackIdentity)
-            if old
-            else StackIdentity(secrets.token_hex(6), secrets.token_hex(16))
-        )
-        if old:
+        # `--replace` hides the old one, and a new id would orphan the stack's machines and tasks.
+        known = old.need("payload", StackIdentity) if old else new.get("given", StackIdentity)
+        identity = known or StackIdentity(secrets.token_hex(6), secrets.token_hex(16))
+        if known:
             self.session.declared.existing_claims.add(identity.owner)
         if new.args.needs_key and not identity.private_key:
             identity = replace(identity, private_key=_new_key(new.args))

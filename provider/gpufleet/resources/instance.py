@@ -30,7 +30,7 @@ class InstanceProvider(Provider[InstanceArgs]):
     def remove(self, old: Props[InstanceArgs]) -> None:
         args = old.args
         assert args.machine
-        if args.machine in self.session.declared.machines:
+        if args.machine in self.session.declared.machines or args.machine in self.session.terminated:
             return
         cloud = self.session.cloud(args.account)
         teardown.terminate(cloud, {args.machine: args.node}, args.timeouts, wait=False)

@@ -1,12 +1,12 @@
 """Buys a cloud fleet's missing nodes in batch calls, and waits for all their boots together."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from gpufleet.clock import wait_until
 from gpufleet.clouds.launch.order import launch
 from gpufleet.clouds.launch.state import Contact, cloud_region
-from gpufleet.clouds.teardown import has_live_machines
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring, Route, stack_key
 from gpufleet.model.cloud import Account, Machine, Ref
@@ -15,8 +15,8 @@ from gpufleet.model.nodes import Node, ProbeFailed, ProbeOk
 from gpufleet.model.orders import LaunchedNode, Order
 from gpufleet.parallel import in_parallel
 from gpufleet.planning.nodes.routes import cloud_route
-from gpufleet.resources.support.base import Props, Provider, Resource, log, pack
-from gpufleet.resources.support.cleanup import sweep, terminate_nodes, tracking_launch
+from gpufleet.resources.support.base import Props, Provider, Resource, log, noting, result_or_faults
+from gpufleet.resources.support.cleanup import terminate_nodes, tracking_launch
 from gpufleet.resources.support.session import Session
 
 
@@ -27,8 +27,8 @@ class LaunchArgs:
     accounts: dict[str, Account] = field(default_factory=dict)
     kept: tuple[Ref, ...] = ()
     booting: tuple[Node, ...] = ()  # kept, but perhaps never waited for
-    strays: tuple[Node, ...] = ()  # leaving nodes, to terminate once the order is filled
-    vacated: tuple[tuple[str, str], ...] = ()  # their backends and regions that left the configuration
+    strays: tuple[Node, ...] = ()  # leaving nodes to terminate; those that await successors go last
+    release_first: tuple[Node, ...] = ()  # those whose reservation slots an order needs
     max_offers: int = 25
     timeouts: Timeouts = Timeouts()
 
@@ -37,6 +37,7 @@ class LaunchArgs:
 class LaunchResult:
     bought: tuple[LaunchedNode, ...] = ()
     awaited: tuple[Ref, ...] = ()  # those of them that an interrupted `up` bought
+    ended: tuple[str, ...] = ()  # the uids of the nodes that it terminated
 
 
 class LaunchProvider(Provider[LaunchArgs]):
@@ -51,14 +52,24 @@ class LaunchProvider(Provider[LaunchArgs]):
         for backend, (tags, dropped) in _retags(old.args, args).items() if old else ():
             refs = [ref for ref in args.kept if ref.backend == backend]
             session.cloud(args.accounts[backend]).retag(refs, tags, dropped)
-        bought = _buy(session, _with_spent_tokens(old, args), keys) if args.order.batches else []
-        booted = in_parallel(partial(_await_boot, session, args, keys), _never_awaited(old, args))
-        awaited = list(filter(None, booted))
-        terminate_nodes(
-            session, args.strays, args.owner, args.accounts, keys, args.timeouts, bool(args.vacated)
-        )
-        in_parallel(lambda pair: _sweep_if_empty(session, args, *pair), args.vacated)
-        return pack(LaunchResult((*bought, *awaited), tuple(item.machine.ref for item in awaited)))
+        faults: list[str] = []
+
+        def terminate(nodes: Sequence[Node]) -> list[str]:
+            # A node that may run a job or hold a volume must be gone before those go elsewhere.
+            wait = bool(args.release_first) or not all(node.bare for node in nodes)
+            return terminate_nodes(session, nodes, args.owner, args.accounts, args.timeouts, faults, wait)
+
+        ended = terminate([*args.release_first, *(n for n in args.strays if not n.awaits_successor)])
+        bought: list[LaunchedNode] = []
+        with noting(faults):
+            bought = _buy(session, _with_spent_tokens(old, args), keys) if args.order.batches else []
+            ended += terminate([n for n in args.strays if n.awaits_successor and n.uid not in ended])
+        awaited: list[LaunchedNode] = []
+        with noting(faults):
+            booted = in_parallel(partial(_await_boot, session, args, keys), _never_awaited(old, args))
+            awaited = list(filter(None, booted))
+        waited_for = tuple(item.machine.ref for item in awaited)
+        return result_or_faults(LaunchResult((*bought, *awaited), waited_for, tuple(ended)), faults)
 
 
 def _with_spent_tokens(old: Props[LaunchArgs] | None, args: LaunchArgs) -> LaunchArgs:
@@ -94,13 +105,6 @@ def _buy(session: Session, args: LaunchArgs, keys: Keyring) -> list[LaunchedNode
         )
         regions -= {cloud_region(item.machine.ref) for item in bought}
     return bought
-
-
-def _sweep_if_empty(session: Session, args: LaunchArgs, backend: str, region: str) -> None:
-    """Sweeps a vacated region, unless another fleet's nodes there still wait for their replacements."""
-    account = args.accounts[backend]
-    if not has_live_machines(session.cloud(account), region, args.owner):
-        sweep(session, account, region, args.owner, args.timeouts)
 
 
 def _with_jump_checked(session: Session, account: Account, keys: Keyring, timeouts: Timeouts) -> Account:

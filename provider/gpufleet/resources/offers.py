@@ -5,26 +5,32 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gpufleet.clouds import teardown
+from gpufleet.clouds.backend_tags import retag_shared
 from gpufleet.clouds.catalog.search import reservation_warnings
 from gpufleet.clouds.catalog.source import OfferSource
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import AccountRegions, CapacityPlan
-from gpufleet.model.cloud import RETAIN_TAG, Account
+from gpufleet.model.cloud import RETAIN_TAG, Account, Disk
 from gpufleet.model.desired import DesiredState, Timeouts
+from gpufleet.model.runs import RunRecord
+from gpufleet.model.tasks import HostTasks
 from gpufleet.parallel import in_parallel
+from gpufleet.planning.capacity.edits import capacity_was_edited, edited_jobs, unschedulable_faults
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.plan import plan_capacity
-from gpufleet.planning.capacity.regions import accounts_in_use, with_regions
+from gpufleet.planning.capacity.regions import accounts_in_use, with_regions, without_regions
 from gpufleet.planning.capacity.termination import (
     dropped_clusters,
     fleets_with_unowned_groups,
+    nodes_released_first,
     terminated_by_offers,
 )
-from gpufleet.planning.jobs.plan import unschedulable_errors
 from gpufleet.planning.volumes.protection import missing_retain_tag
-from gpufleet.resources.support.base import Props, Provider, Resource, keys_of, pack
-from gpufleet.resources.support.cleanup import release_unused_addresses, sweep, terminate_nodes
+from gpufleet.resources.support import format_1
+from gpufleet.resources.support.base import Props, Provider, Resource, keys_of, noting, pack, result_or_faults
+from gpufleet.resources.support.cleanup import release_unused_addresses, sweep, terminate_nodes, vacate_nodes
 from gpufleet.resources.support.observe import observe
+from gpufleet.resources.support.outages import Outages
 from gpufleet.resources.support.regions import find_regions_in_use, prune_regions, with_account_ids
 from gpufleet.resources.support.session import Session
 
@@ -37,10 +43,19 @@ class OffersArgs:
     catalog: str | None = None
 
 
+@dataclass(frozen=True)
+class OffersResult:
+    ended: tuple[str, ...] = ()  # the uids of the nodes that it terminated
+    last_reports: HostTasks = field(default_factory=dict)  # of those that it vacated for a launch
+    unswept: tuple[AccountRegions, ...] = ()  # abandoned regions whose sweep has yet to succeed
+    untagged: tuple[AccountRegions, ...] = ()  # the accounts as they were, until their new tags are on
+
+
 class OffersProvider(Provider[OffersArgs]):
-    """Makes the CapacityPlan. It is stored as `decision`, and is all that the next one knows of the past."""
+    """Makes the CapacityPlan, from the record of runs that it is given. It stores the rest as `decision`."""
 
     args_type = OffersArgs
+    is_essential = True
 
     def decide(self, old: Props[OffersArgs] | None, new: Props[OffersArgs]) -> dict[str, str]:
         session, args, desired = self.session, new.args, new.args.wants
@@ -48,8 +63,10 @@ class OffersProvider(Provider[OffersArgs]):
             raise GpufleetError(
                 "The stack's Claim was replaced, which would orphan its machines. Run without --replace."
             )
+        before = old.args.wants if old else DesiredState()
+        outages = Outages(desired, before)
         previous = old.need("decision", CapacityPlan) if old else _plan_before_first(session, args)
-        previous = prune_regions(session, previous, desired, args.owner)
+        previous = prune_regions(session, previous, desired, args.owner, outages)
         accounts = accounts_in_use(desired, previous)
         clouds = session.clouds(accounts)
         catalog = Path(args.catalog) if args.catalog else None
@@ -62,51 +79,84 @@ class OffersProvider(Provider[OffersArgs]):
             keys=keys_of(old, new),
             accounts=accounts,
             find_offer=offers.offer_of,
+            outages=outages,
         )
         # Here too, since a volume with no zone yet has no resource to declare it.
         session.declared.add_volumes(args.owner, desired.volumes)
+        given = new.get("given", RunRecord)
+        record = given or (format_1.offers_record(old, observation.nodes) if old else None) or previous.record
         now = session.clock.now()
-        inputs = CapacityInputs(desired, previous, observation, args.owner, args.fleet_envs, now)
-        plan = plan_capacity(inputs, offers.search)
-        if errors := unschedulable_errors(plan.unplaced):
-            raise GpufleetError("\n".join([*errors, *plan.warnings]))
+        inputs = CapacityInputs(
+            desired, previous, observation, args.owner, args.fleet_envs, now, record, before
+        )
+        plan = plan_capacity(inputs, outages.around(offers.search))
+        edited = edited_jobs(desired.jobs, () if capacity_was_edited(desired, before) else before.jobs)
+        try:
+            faults = unschedulable_faults({} if outages else plan.unplaced, edited)
+        except GpufleetError as error:
+            raise GpufleetError("\n".join([str(error), *plan.warnings])) from None
         expiring = [
             warning
             for fleet in desired.cloud_fleets
-            if fleet.name not in plan.orders
+            if fleet.name not in plan.orders and not outages
             for warning in reservation_warnings(fleet, desired.accounts, clouds, now)
         ]
-        plan = replace(plan, warnings=tuple(dict.fromkeys([*plan.warnings, *expiring, *offers.notes])))
-        return {"decision": pack(with_account_ids(session, with_regions(plan, desired, previous), previous))}
+        plan = replace(
+            plan,
+            faults=(*outages.values(), *plan.faults, *faults),
+            warnings=tuple(dict.fromkeys([*plan.warnings, *expiring, *offers.notes])),
+        )
+        plan = with_account_ids(session, with_regions(plan, desired, previous), previous)
+        # The record stays here only until the program has saved it for the first time.
+        return {"answer": pack(plan), "decision": pack(replace(plan, record=RunRecord()) if given else plan)}
 
     def has_work(self, old: Props[OffersArgs], new: Props[OffersArgs]) -> bool:
         plan, previous = new.need("decision", CapacityPlan), old.need("decision", CapacityPlan)
         return (
             bool(plan.orders or plan.leaving or plan.abandoned)
-            or bool(missing_retain_tag(plan.volumes, plan.disks))
+            or bool(_disks_to_tag(plan))
             or bool(dropped_clusters(previous, new.args.wants))
             # `remove` gets only the outputs, so they must follow what it reads.
             or plan.territories != previous.territories
             or old.args.wants.timeouts != new.args.wants.timeouts
         )
 
-    def apply(self, old: Props[OffersArgs] | None, new: Props[OffersArgs]) -> None:
+    def apply(self, old: Props[OffersArgs] | None, new: Props[OffersArgs]) -> str:
         session, args, plan = self.session, new.args, new.need("decision", CapacityPlan)
         accounts = {entry.account.backend: entry.account for entry in (*plan.territories, *plan.abandoned)}
         # First of all, or a `destroy` after a failed launch would sweep a volume that is to be retained.
-        for disk in missing_retain_tag(plan.volumes, plan.disks):
+        for disk in _disks_to_tag(plan):
             session.cloud(accounts[disk.ref.backend]).retag_disk(disk.ref, {RETAIN_TAG: "true"}, [])
-        nodes, wait = terminated_by_offers(plan, args.wants), bool(plan.release_first)
-        terminate_nodes(session, nodes, args.owner, accounts, keys_of(old, new), args.wants.timeouts, wait)
-        self._in_each_region(sweep, plan.abandoned, args)
+        timeouts, faults = args.wants.timeouts, list[str]()
+        first, nodes = nodes_released_first(plan), terminated_by_offers(plan, args.wants)
+        reports = vacate_nodes(session, first, args.owner, accounts, keys_of(old, new), timeouts)
+        # The last ones stay, in case the update that they were for ended before it had saved them.
+        reports = reports or _last_result(old).last_reports
+        wait = not all(node.bare for node in nodes)
+        ended = terminate_nodes(session, nodes, args.owner, accounts, timeouts, faults, wait)
+        unswept = abandoned = (*plan.abandoned, *without_regions(_last_result(old).unswept, plan.territories))
+        with noting(faults):
+            self._in_each_region(sweep, abandoned, args)
+            unswept = ()
+        untagged: tuple[AccountRegions, ...] = ()
+        reachable = [each for each in plan.territories if each.account.backend not in plan.failed_backends]
         if old:
-            _delete_unowned_groups(session, old.need("decision", CapacityPlan), plan, args)
+            previous = old.need("decision", CapacityPlan)
+            with noting(faults):
+                _delete_unowned_groups(session, previous, plan, args)
+            tagged = _last_result(old).untagged or previous.territories
+            untagged = tagged
+            with noting(faults):
+                retag_shared(session.cloud, args.owner, tagged, plan.territories)
+                untagged = ()
             # Before the launches, which may need the quota that a preempted node's address holds.
-            self._in_each_region(release_unused_addresses, plan.territories, args)
+            self._in_each_region(release_unused_addresses, reachable, args)
+        return result_or_faults(OffersResult(tuple(ended), reports, unswept, untagged), faults)
 
     def remove(self, old: Props[OffersArgs]) -> None:
         if old.args.owner not in self.session.declared.owners:
-            self._in_each_region(sweep, old.need("decision", CapacityPlan).territories, old.args)
+            territories = old.need("decision", CapacityPlan).territories
+            self._in_each_region(sweep, (*territories, *_last_result(old).unswept), old.args)
 
     def _in_each_region(
         self,
@@ -116,6 +166,18 @@ class OffersProvider(Provider[OffersArgs]):
     ) -> None:
         pairs = [(entry.account, region) for entry in regions for region in entry.regions]
         in_parallel(lambda pair: action(self.session, *pair, args.owner, args.wants.timeouts), pairs)
+
+
+def _last_result(old: Props[OffersArgs] | None) -> OffersResult:
+    return (old.get("result", OffersResult) if old else None) or OffersResult()
+
+
+def _disks_to_tag(plan: CapacityPlan) -> list[Disk]:
+    """Returns the disks that lack their retain tag, and that exist in a cloud which answers."""
+    volumes = [
+        v for v in plan.volumes if v.backend not in plan.failed_backends and v.name not in plan.lost_volumes
+    ]
+    return missing_retain_tag(volumes, plan.disks)
 
 
 def _plan_before_first(session: Session, args: OffersArgs) -> CapacityPlan:

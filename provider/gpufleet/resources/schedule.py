@@ -1,28 +1,31 @@
-"""Plans which job runs where, and frees the GPUs and volumes that new runs need.
+"""Plans which job runs where, and frees the GPUs and volumes that new runs need."""
 
-It can't leave that to the old runs' own deletes, since Pulumi creates before it deletes.
-"""
+from dataclasses import dataclass, field, replace
 
-from dataclasses import dataclass, field
-
-from gpufleet.errors import GpufleetError
+from gpufleet.hosts.errors import Unreachable
 from gpufleet.hosts.probe import probe_hosts
-from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
-from gpufleet.model.nodes import ProbeFailed
-from gpufleet.model.runs import JobPlan, Mount
+from gpufleet.model.job_plan import JobInputs, JobPlan, Mount
+from gpufleet.model.tasks import HostTasks
 from gpufleet.parallel import in_parallel
-from gpufleet.planning.jobs.plan import JobInputs, nodes_to_probe, plan_jobs, unschedulable_errors
-from gpufleet.resources.support.base import Props, Provider, Resource, keys_of, log, pack
-from gpufleet.resources.support.observe import find_disks
-from gpufleet.resources.support.shim_access import (
-    NodeHandle,
-    clean_up,
-    connect_shim,
-    handle_of,
-    release_volume,
+from gpufleet.planning.capacity.edits import edited_jobs, unschedulable_faults
+from gpufleet.planning.jobs.plan import nodes_to_probe, plan_jobs
+from gpufleet.planning.jobs.record import merge_records
+from gpufleet.resources.support.base import (
+    Props,
+    Provider,
+    Resource,
+    keys_of,
+    log,
+    noting,
+    pack,
+    result_or_faults,
 )
+from gpufleet.resources.support.format_1 import stored_job_plan
+from gpufleet.resources.support.observe import find_disks
+from gpufleet.resources.support.shim_access import NodeHandle, connect_shim, handle_of, release_volume
+from gpufleet.text import format_names
 
 
 @dataclass(frozen=True)
@@ -32,40 +35,45 @@ class ScheduleArgs:
     timeouts: Timeouts = Timeouts()
 
 
+@dataclass(frozen=True)
+class ScheduleResult:
+    reports: HostTasks = field(default_factory=dict)  # of the nodes where it stopped something, after that
+    unstopped: tuple[str, ...] = ()  # the uids of those where it could not
+    undetached: tuple[str, ...] = ()  # the volumes that it could not release
+
+
 class ScheduleProvider(Provider[ScheduleArgs]):
-    """Makes the JobPlan. It is stored as `decision`, which is how runs are remembered."""
+    """Makes the JobPlan, from the last one that the program saved, which it is given."""
 
     args_type = ScheduleArgs
+    is_essential = True
 
     def decide(self, old: Props[ScheduleArgs] | None, new: Props[ScheduleArgs]) -> dict[str, str]:
-        session, inputs = self.session, new.args.agenda
-        previous = old.need("decision", JobPlan) if old else JobPlan()
-        current, departed = nodes_to_probe(inputs, previous)
-        # What Offers could not reach a moment ago is not waited for again.
-        to_probe = [node for node in current if node.reachable]
-        to_probe += [node for node in departed if node.uid not in inputs.ended]
-        probes = probe_hosts(to_probe, keys_of(old, new), new.args.timeouts.connect, session.open_transport)
-        errors = [
-            f"{node.name}: {probe.reason}"
-            for node in current
-            if isinstance(probe := probes.get(node.uid), ProbeFailed) and probe.stops_deploy(node)
-        ]
-        job_plan = plan_jobs(inputs, previous, probes, session.clock.now())
-        if errors := errors or unschedulable_errors(job_plan.unplaced):
-            raise GpufleetError("\n".join(errors))
-        return {"decision": pack(job_plan)}
+        session, inputs, previous = self.session, new.args.agenda, new.need("given", JobPlan)
+        # The program has yet to save one, as after an upgrade. A Schedule with no jobs may be idle.
+        if old and not previous.made_at and (inputs.jobs or inputs.nodes or inputs.leaving):
+            stored = stored_job_plan(old)
+            previous = replace(stored, record=merge_records(previous.record, stored.record))
+        to_probe, keys = nodes_to_probe(inputs, previous), keys_of(old, new)
+        probes = probe_hosts(to_probe, keys, new.args.timeouts.connect, session.open_transport)
+        plan = plan_jobs(inputs, previous, probes, session.clock.now())
+        # The capacity plan has judged the jobs that it knows.
+        unplaced = {job: why for job, why in plan.unplaced.items() if job not in inputs.unplaced}
+        faults = unschedulable_faults(unplaced, edited_jobs(inputs.jobs, old.args.agenda.jobs if old else ()))
+        return {"decision": pack(replace(plan, faults=(*plan.faults, *faults)))}
 
     def has_work(self, old: Props[ScheduleArgs], new: Props[ScheduleArgs]) -> bool:
-        job_plan = new.need("decision", JobPlan)
-        started = job_plan.serial != old.need("decision", JobPlan).serial
-        return bool(started or job_plan.stops or job_plan.releases) or old.keys != new.keys
+        plan = new.need("decision", JobPlan)
+        return bool(plan.changes or plan.stops or plan.releases) or old.keys != new.keys
 
-    def apply(self, old: Props[ScheduleArgs] | None, new: Props[ScheduleArgs]) -> None:
-        session, args, job_plan = self.session, new.args, new.need("decision", JobPlan)
+    def apply(self, old: Props[ScheduleArgs] | None, new: Props[ScheduleArgs]) -> str:
+        session, args, plan = self.session, new.args, new.need("decision", JobPlan)
         owner, keys = args.agenda.owner, keys_of(old, new)
         accounts = dict(old.args.accounts) if old else {}
         accounts |= {who: {**accounts.get(who, {}), **theirs} for who, theirs in args.accounts.items()}
-        nodes = {node.uid: node for node in (*job_plan.departed, *job_plan.nodes)}
+        nodes = {node.uid: node for node in (*plan.departed, *plan.nodes)}
+        reports: HostTasks = {}
+        faults: list[str] = []
 
         def handle(uid: str) -> NodeHandle:
             node = nodes[uid]
@@ -73,30 +81,35 @@ class ScheduleProvider(Provider[ScheduleArgs]):
             return handle_of(node, owner, account, args.timeouts)
 
         def stop(uid: str) -> None:
-            def stop_tasks(shim: ShimClient) -> None:
-                shim.stop(owner, job_plan.stops[uid])
+            jobs = format_names(dict.fromkeys(task_id.rsplit("-", 2)[0] for task_id in plan.stops[uid]))
+            log(f"Stopping {jobs} on {nodes[uid].name}")
+            with noting(faults):
+                try:
+                    with connect_shim(session, handle(uid), keys) as shim:
+                        reports[uid] = shim.stop(owner, plan.stops[uid]).tasks
+                except Unreachable as error:
+                    log(f"warning: {jobs} may still run on {nodes[uid].name}: {error}")
 
-            log(f"Stopping {', '.join(job_plan.stops[uid])} on {nodes[uid].name}")
-            if nodes[uid] in job_plan.departed:
-                clean_up(session, handle(uid), keys, "a job", stop_tasks)
-            else:
-                with connect_shim(session, handle(uid), keys) as shim:
-                    stop_tasks(shim)
-
-        def release(mount: Mount) -> None:
+        def release(mount: Mount) -> str | None:
+            """Releases the mount, or returns its volume's name."""
             log(f"Detaching volume {mount.volume} from {mount.node}")
-            disk = disks.get(mount.volume)
-            force = any(volume.force_detach for volume in job_plan.volumes if volume.name == mount.volume)
-            release_volume(
-                session, handle(mount.place), keys, mount.volume, disk.ref if disk else None, force
-            )
+            volumes = [volume for volume in plan.volumes if volume.name == mount.volume]
+            with noting(faults):
+                # Offers hands on no disk for a volume that was dropped.
+                disk = args.agenda.disks.get(mount.volume) or find_disks(
+                    volumes, {}, owner, session.clouds(accounts.get(owner, {}))
+                ).get(mount.volume)
+                force = any(volume.force_detach for volume in volumes)
+                release_volume(
+                    session, handle(mount.place), keys, mount.volume, disk.ref if disk else None, force
+                )
+                return None
+            return mount.volume
 
-        in_parallel(stop, job_plan.stops)
-        # Offers hands on no disk for a volume that was dropped.
-        lacking = {mount.volume for mount in job_plan.releases} - args.agenda.disks.keys()
-        sought = [volume for volume in job_plan.volumes if volume.name in lacking]
-        disks = args.agenda.disks | find_disks(sought, {}, owner, session.clouds(accounts.get(owner, {})))
-        in_parallel(release, job_plan.releases)
+        in_parallel(stop, plan.stops)
+        undetached = tuple(filter(None, in_parallel(release, plan.releases)))
+        unstopped = tuple(uid for uid in plan.stops if uid not in reports)
+        return result_or_faults(ScheduleResult(reports, unstopped, undetached), faults)
 
 
 class Schedule(Resource, module="gpufleet", name="Schedule"):

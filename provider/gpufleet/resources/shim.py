@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from gpufleet.hosts.errors import Unreachable
 from gpufleet.hosts.probe import probe_host
-from gpufleet.model.nodes import ProbeOk, holder
+from gpufleet.model.nodes import ProbeFailed, ProbeOk, holder
 from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.resources.support.base import Props, Provider, Resource, pack
-from gpufleet.resources.support.shim_access import NodeHandle, clean_up, connect_shim
+from gpufleet.resources.support.shim_access import NodeHandle, clean_up, connect_shim, is_being_terminated
 
 
 @dataclass(frozen=True)
@@ -32,23 +33,26 @@ class ShimProvider(Provider[ShimArgs]):
     def has_work(self, old: Props[ShimArgs], new: Props[ShimArgs]) -> bool:
         return new.args.install or old.args.address != new.args.address or old.keys != new.keys
 
-    def apply(self, old: Props[ShimArgs] | None, new: Props[ShimArgs]) -> None:
+    def apply(self, old: Props[ShimArgs] | None, new: Props[ShimArgs]) -> str | None:
+        """Installs the shim if need be. A host that has fallen silent is no fault, but a result."""
         handle = new.args.address
         if new.args.install:
-            with connect_shim(self.session, handle, new.keys) as shim:
-                shim.install(holder(handle.owner, handle.node))
+            try:
+                with connect_shim(self.session, handle, new.keys) as shim:
+                    shim.install(holder(handle.owner, handle.node))
+            except Unreachable as error:
+                return pack(ProbeFailed(str(error)))
+        return None
 
     def remove(self, old: Props[ShimArgs]) -> None:
         handle = old.args.address
         if (handle.owner, handle.node, *_home(handle)) in self.session.declared.shims:
             return
-        clean_up(
-            self.session,
-            handle,
-            old.keys,
-            "the shim",
-            lambda shim: shim.uninstall(holder(handle.owner, handle.node)),
-        )
+        if is_being_terminated(self.session, handle):
+            clean_up(self.session, handle, old.keys, "the jobs", lambda shim: shim.vacate())
+        else:
+            name = holder(handle.owner, handle.node)
+            clean_up(self.session, handle, old.keys, "the shim", lambda shim: shim.uninstall(name))
 
     def refresh(self, old: Props[ShimArgs]) -> dict[str, str]:
         """Marks a host that doesn't answer, and never drops it."""

@@ -12,7 +12,7 @@ from gpufleet.clouds.protocol import Storage
 from gpufleet.errors import GpufleetError
 from gpufleet.model import desired
 from gpufleet.model.cloud import Account, Disk, DiskRequest
-from gpufleet.model.runs import DiskLocation
+from gpufleet.model.job_plan import DiskLocation
 from gpufleet.planning.volumes.protection import (
     drop_error,
     edit_errors,
@@ -77,9 +77,9 @@ class VolumeProvider(Provider[VolumeArgs]):
         return pack(replace(disk, size_gb=volume.size_gb, retained=bool(volume.retain), attachments=()))
 
     def remove(self, old: Props[VolumeArgs]) -> None:
-        args, volume, made = old.args, old.args.volume, old.need("result", Disk)
+        args, volume, made = old.args, old.args.volume, old.get("result", Disk)
         declared = self.session.declared
-        if volume.volume_id or (args.owner, volume.name) in declared.volumes:
+        if made is None or volume.volume_id or (args.owner, volume.name) in declared.volumes:
             return
         cloud = self.session.cloud(args.account)
         disk = _find(cloud, args, made.ref.id)

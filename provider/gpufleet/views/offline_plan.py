@@ -1,15 +1,16 @@
 """Works out what a first `up` would give, with no engine, cloud or host."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpufleet.model.capacity import CapacityPlan, Observation
 from gpufleet.model.desired import DesiredState
+from gpufleet.model.job_plan import DiskLocation, JobInputs, JobPlan
 from gpufleet.model.nodes import Node
-from gpufleet.model.runs import DiskLocation, JobPlan
+from gpufleet.model.runs import RunRecord
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.plan import plan_capacity
+from gpufleet.planning.jobs.placement import new_runs
 from gpufleet.planning.jobs.snapshot import mounts_of, multi_attach_volumes
 from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.offers.filter import SearchOffers
@@ -29,10 +30,7 @@ class OfflinePlan:
 def plan_offline(
     desired: DesiredState, hosts: Sequence[Node], search: SearchOffers, now: float
 ) -> OfflinePlan:
-    """Returns the plan for an empty stack that has `hosts` as the user's own.
-
-    The capacity plan's forecasts stand in for the job plan's placements, which saves solving the stack twice.
-    """
+    """Returns the plan for an empty stack that has `hosts` as the user's own."""
     # A disk that is given by its id can't be looked up, just as one whose id a preview doesn't know yet.
     volumes = tuple(replace(v, volume_id=UNKNOWN) if v.volume_id else v for v in desired.volumes)
     inputs = CapacityInputs(
@@ -55,21 +53,18 @@ def plan_offline(
 
 
 def _job_plan(desired: DesiredState, plan: CapacityPlan, nodes: Sequence[Node]) -> JobPlan:
-    """Returns as much of a job plan as the outputs need, made from the capacity plan's forecasts."""
-    busy: Counter[str] = Counter()
-    for run in plan.runs.values():
-        for allocation in run.ranks:
-            busy[allocation.node] += len(allocation.share.blocks)
-    mounts = mounts_of(plan.runs.values(), desired.jobs, multi_attach_volumes(desired.volumes, {}))
+    """Returns as much of a job plan as the outputs need, made from the capacity plan's placements."""
+    runs = new_runs(plan.placements, RunRecord(), {}, nodes, {}, JobInputs("", desired.jobs))
+    mounts = mounts_of(runs, desired.jobs, multi_attach_volumes(desired.volumes, {}))
     node_zones = {node.name: node.zone for node in nodes}
     zones = plan.spare_zones | {mount.volume: node_zones[mount.node] or "" for mount in mounts.values()}
     return JobPlan(
-        nodes=tuple(nodes),
-        runs=plan.runs,
+        jobs=tuple(job.name for job in desired.jobs),
+        record=RunRecord(assigned=runs),
         unplaced=plan.unplaced,
+        nodes=tuple(nodes),
         mounts=tuple(mounts[key] for key in sorted(mounts)),
         disks={
             volume.name: DiskLocation(volume.zone or zones.get(volume.name, "")) for volume in desired.volumes
         },
-        busy_blocks=busy,
     )

@@ -5,11 +5,15 @@ from typing import Any
 
 from gpufleet.model.cloud import Disk
 from gpufleet.model.desired import Volume
+from gpufleet.model.job_plan import JobPlan
 from gpufleet.model.nodes import Node
-from gpufleet.model.runs import Allocation, JobPlan
-from gpufleet.planning.jobs.runs import unfinished_allocations
-from gpufleet.planning.jobs.snapshot import total_blocks
+from gpufleet.model.runs import Allocation
+from gpufleet.planning.jobs.runs import jobs_by_uid
+from gpufleet.planning.jobs.snapshot import hosts_of, total_blocks
+from gpufleet.scheduler.blocks import busy_blocks
 from gpufleet.spec.unknown import is_unknown
+from gpufleet.text import natural_key
+from gpufleet.views.job_wording import run_reason, run_status
 
 Outputs = dict[str, Any]
 
@@ -22,14 +26,15 @@ def hourly_cost(nodes: Iterable[Node]) -> float:
 def fleet_outputs(fleets: Iterable[str], nodes: Sequence[Node], job_plan: JobPlan) -> Outputs:
     """Returns the `fleets` output, with each node as the job plan last saw it."""
     latest = {node.uid: node for node in job_plan.nodes}
-    jobs: dict[str, list[str]] = {}
-    for run, allocation in unfinished_allocations(job_plan.runs.values()):
-        jobs.setdefault(allocation.node, []).append(run.job)
-    outputs: Outputs = {name: {"nodes": []} for name in sorted(fleets)}
-    for node in nodes:
-        busy = job_plan.busy_blocks.get(node.name, 0)
+    runs = job_plan.runs
+    jobs = jobs_by_uid(runs)
+    outputs: Outputs = {name: {"nodes": []} for name in sorted({*fleets, *(node.fleet for node in nodes)})}
+    for node in (latest.get(node.uid, node) for node in nodes):
+        own = {job: runs[job] for job in jobs.get(node.uid, ())}
+        busy = sum(len(busy_blocks(host)) for host in hosts_of([node], own, (), job_plan.foreign))
+        others = [used.job for used in job_plan.foreign.get(node.uid, ())]
         outputs[node.fleet]["nodes"].append(
-            _node_output(latest.get(node.uid, node), busy, jobs.get(node.name, []))
+            _node_output(node, busy, [*sorted(own, key=natural_key), *others])
         )
     return outputs
 
@@ -37,9 +42,9 @@ def fleet_outputs(fleets: Iterable[str], nodes: Sequence[Node], job_plan: JobPla
 def _node_output(node: Node, busy: int, jobs: Sequence[str]) -> Outputs:
     """Returns one node's entry. Its status counts the `busy` blocks and `jobs` that are planned for it."""
     status, reason = node.status, node.reason
-    if node.reachable and not node.bare:
+    if node.reachable and not node.bare and status != "terminating":
         status = "busy" if busy else "idle"
-        reason = f"runs {', '.join(sorted(jobs))}" if jobs else "held by another stack" if busy else "no job"
+        reason = f"runs {', '.join(jobs)}" if jobs else "no job"
     elif busy and status == "idle":
         status = "busy"
     if node.reachable and node.health in ("warning", "failure"):
@@ -67,17 +72,19 @@ def _node_output(node: Node, busy: int, jobs: Sequence[str]) -> Outputs:
 
 def job_outputs(job_plan: JobPlan) -> Outputs:
     """Returns the `jobs` output."""
+    restarts, nodes = job_plan.restarts, {node.uid: node for node in job_plan.nodes}
     jobs: Outputs = {
-        name: {"status": why.status, "reason": why.reason, "placements": []}
+        name: {"status": why.status, "reason": why.reason, "attempts": 0, "placements": []}
         for name, why in job_plan.unplaced.items()
     }
     for name, run in job_plan.runs.items():
         jobs[name] = {
-            "status": run.status,
-            "reason": run.reason,
+            "status": run_status(run),
+            "reason": run_reason(run, None if name in job_plan.changes else restarts.get(name), nodes),
+            "attempts": max(allocation.attempts for allocation in run.ranks),
             "placements": [_allocation_output(allocation) for allocation in run.ranks],
         }
-    return dict(sorted(jobs.items()))
+    return {name: jobs[name] for name in sorted(jobs, key=natural_key)}
 
 
 def _allocation_output(allocation: Allocation) -> Outputs:
@@ -101,7 +108,7 @@ def volume_outputs(
 
     `devices` has the cloud's name for each attachment that exists, by volume and node.
     """
-    fleets = {node.name: node.fleet for node in job_plan.nodes}
+    fleets = {node.name: node.fleet for node in (*job_plan.departed, *job_plan.nodes)}
     outputs = {}
     for volume in volumes:
         disk, planned = disks.get(volume.name), job_plan.disks.get(volume.name)

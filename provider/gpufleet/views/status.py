@@ -8,18 +8,19 @@ from gpufleet.model.access import Keyring
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Disk, Ref
 from gpufleet.model.desired import DesiredState
+from gpufleet.model.job_plan import JobInputs, JobPlan
 from gpufleet.model.nodes import Event, Node, Probes, report_of
 from gpufleet.model.placement import Unplaced
-from gpufleet.model.runs import JobPlan, Run
+from gpufleet.model.runs import Run, RunRecord
 from gpufleet.model.tasks import HostReport
-from gpufleet.planning.jobs.plan import JobInputs
-from gpufleet.planning.jobs.reconcile import reconcile
-from gpufleet.planning.jobs.runs import active_allocations
-from gpufleet.planning.jobs.snapshot import hosts_of
+from gpufleet.planning.jobs.reconcile import Hosts, reconcile
+from gpufleet.planning.jobs.record import record_reports, tasks_of
+from gpufleet.planning.jobs.snapshot import foreign_shares
 from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.planning.nodes.status import is_leaving, update_status, with_detail
-from gpufleet.scheduler.blocks import busy_blocks
+from gpufleet.text import natural_key
+from gpufleet.views.job_wording import restart_reason
 from gpufleet.views.outputs import Outputs, fleet_outputs, hourly_cost, job_outputs, volume_outputs
 
 
@@ -116,30 +117,34 @@ def current_status(deployed: Deployed, probes: Probes, now: float) -> tuple[list
     """Returns the nodes and the stack's outputs as they would be now, with exit codes, ports and events."""
     by_label = {label: _current_node(*pair, probes, now) for label, pair in deployed.nodes.items()}
     runs: dict[str, Run] = {}
-    unplaced: dict[str, Unplaced] = {}
+    jobs: Outputs = {}
     volumes: Outputs = {}
     for component in deployed.job_components:
         by_uid = {
             node.uid: by_label[found[1].name]
-            for node in component.job_plan.nodes
+            for node in (*component.job_plan.departed, *component.job_plan.nodes)
             if (found := deployed.find_node(component, node.uid, node.name))
         }
-        for job, state in _job_states(component, by_uid, probes, now):
-            label = deployed.label("job", component, job)
-            if isinstance(state, Run):
-                runs[label] = replace(state, job=label)
-            else:
-                unplaced[label] = state
+        plan = _current_plan(component, by_uid, probes, now)
+        runs |= {deployed.label("job", component, job): run for job, run in plan.runs.items()}
+        jobs |= {deployed.label("job", component, job): each for job, each in _job_outputs(plan).items()}
         for name, volume in _volume_outputs(component, by_uid).items():
             volumes[deployed.label("volume", component, name)] = volume
     nodes = sort_nodes(by_label.values())
-    job_plan = JobPlan(runs=runs, unplaced=unplaced, busy_blocks=_count_busy_blocks(nodes, runs, probes))
+    owners = {component.inputs.owner for component in deployed.job_components}
+    # The other ranks of a failed job hold their shares until an `up` stops them.
+    active = {
+        job: replace(run, outcome=None) for job, run in runs.items() if any(a.active for a in run.ranks)
+    }
+    in_use = JobPlan(
+        jobs=tuple(active), record=RunRecord(active), foreign=foreign_shares(nodes, probes, owners)
+    )
     fleets = {deployed.label("fleet", c, fleet) for c in deployed.fleet_components for fleet in c.fleets}
     return nodes, {
         "hourly_cost": hourly_cost(nodes),
-        "fleets": fleet_outputs(fleets, nodes, job_plan),
+        "fleets": fleet_outputs(fleets, nodes, in_use),
         "volumes": volumes,
-        "jobs": _detailed_job_outputs(job_plan),
+        "jobs": {name: jobs[name] for name in sorted(jobs, key=natural_key)},
         "events": [vars(event) for event in _events(deployed, probes)],
     }
 
@@ -159,35 +164,28 @@ def _current_node(component: DeployedFleets, node: Node, probes: Probes, now: fl
     return update_status(node, probe, owner=component.owner, version="", timeouts=timeouts, now=now)
 
 
-def _job_states(
-    component: DeployedJobs, by_uid: Mapping[str, Node], probes: Probes, now: float
-) -> Iterator[tuple[str, Run | Unplaced]]:
-    """Yields the name of each of the component's jobs, with its run or with why it has none."""
-    inputs, job_plan = component.inputs, component.job_plan
+def _current_plan(component: DeployedJobs, by_uid: Mapping[str, Node], probes: Probes, now: float) -> JobPlan:
+    """Returns the component's job plan with what the hosts report now, and with nodes under their labels."""
+    inputs, saved = component.inputs, component.job_plan
     # A fleet's env is found by the name that the component knows it by, and not by its label.
-    nodes = [replace(by_uid[node.uid], fleet=node.fleet) for node in job_plan.nodes if node.uid in by_uid]
-    reconciliation = reconcile(
-        inputs.jobs, job_plan.runs, nodes, probes, owner=inputs.owner, fleet_envs=inputs.fleet_envs, now=now
+    known = (*saved.departed, *saved.nodes)
+    nodes = [replace(by_uid[node.uid], fleet=node.fleet) for node in known if node.uid in by_uid]
+    tasks = tasks_of(nodes, probes)
+    record = record_reports(saved.record, inputs.jobs, nodes, tasks, inputs.owner, now)
+    hosts = Hosts(nodes, tasks)
+    state = reconcile(inputs.jobs, record, hosts, inputs.fleet_envs, now)
+    unplaced = {}
+    for job in state.waiting:
+        run, restart = state.record.latest(job.name), state.restarts.get(job.name)
+        ranks = zip(run.task_ids, run.ranks, strict=True) if run else ()
+        running = any(a.active and a.place in tasks and not hosts.lacks(a.place, i) for i, a in ranks)
+        if not running and not (run and run.outcome and job.name not in saved.unplaced):
+            reason = restart_reason(restart) if restart else "not placed yet"
+            unplaced[job.name] = saved.unplaced.get(job.name, Unplaced("pending", reason))
+    names = tuple(job.name for job in inputs.jobs)
+    return JobPlan(
+        jobs=names, record=state.record, restarts=state.restarts, unplaced=unplaced, nodes=tuple(nodes)
     )
-    for job in inputs.jobs:
-        run = reconciliation.runs.get(job.name)
-        if restart := reconciliation.restarts.get(job.name):
-            reason = f"{restart.cause}, so it starts again at the next `pulumi up`"
-            run = replace(restart.ended, reason=reason)
-            if not (run.finished or _has_active_task(run, by_uid, probes, inputs.owner)):
-                yield job.name, Unplaced("pending", reason)
-                continue
-        if run:
-            labelled = (replace(a, node=by_uid[a.place].name) if a.place in by_uid else a for a in run.ranks)
-            yield job.name, replace(run, ranks=tuple(labelled))
-        else:
-            yield job.name, job_plan.unplaced.get(job.name, Unplaced("pending", "not placed yet"))
-
-
-def _has_active_task(run: Run, by_uid: Mapping[str, Node], probes: Probes, owner: str) -> bool:
-    reports = (report_of(by_uid[a.place], probes) for a in run.ranks if a.place in by_uid)
-    tasks = (task for report in reports if report for task in report.tasks)
-    return any(task.active and (task.owner, task.job) == (owner, run.job) for task in tasks)
 
 
 def _volume_outputs(component: DeployedJobs, by_uid: Mapping[str, Node]) -> Outputs:
@@ -201,26 +199,14 @@ def _volume_outputs(component: DeployedJobs, by_uid: Mapping[str, Node]) -> Outp
     return volume_outputs(component.inputs.volumes, component.disks, job_plan, devices)
 
 
-def _count_busy_blocks(nodes: Sequence[Node], runs: Mapping[str, Run], probes: Probes) -> dict[str, int]:
-    """Returns the number of busy blocks on each node.
-
-    A host that answers has the last word. An unreachable one is taken to run what it did.
-    """
-    busy: Counter[str] = Counter()
-    for _, allocation in active_allocations(runs.values()):
-        busy[allocation.node] += len(allocation.share.blocks)
-    answering = [node for node in nodes if report_of(node, probes)]
-    # With no owner, every reported task counts.
-    hosts = hosts_of(answering, runs=(), jobs=(), probes=probes, owner="")
-    return {**busy, **{host.name: len(busy_blocks(host)) for host in hosts}}
-
-
-def _detailed_job_outputs(job_plan: JobPlan) -> Outputs:
+def _job_outputs(job_plan: JobPlan) -> Outputs:
     """Returns the jobs' outputs, with the exit code and the ports of each allocation."""
     jobs = job_outputs(job_plan)
+    labels = {node.uid: node.name for node in job_plan.nodes}
     for name, run in job_plan.runs.items():
         for placement, allocation in zip(jobs[name]["placements"], run.ranks, strict=True):
             ports = [vars(port) for port in allocation.ports]
+            placement |= {"node": labels.get(allocation.place, allocation.node)}
             placement |= {"exit_code": allocation.exit_code, "ports": ports}
     return jobs
 

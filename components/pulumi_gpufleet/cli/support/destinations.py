@@ -53,7 +53,7 @@ def find_job(deployed: Deployed, name: str, rank: int) -> Destination:
     if name not in deployed.jobs:
         raise _unknown_name_error("job", name, list(deployed.jobs))
     jobs, job = deployed.jobs[name]
-    run = jobs.job_plan.runs.get(job.name)
+    run = jobs.job_plan.record.latest(job.name)
     if run is None:
         unplaced = jobs.job_plan.unplaced.get(job.name)
         raise GpufleetError(

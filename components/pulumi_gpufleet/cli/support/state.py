@@ -7,17 +7,19 @@ from typing import Any, Generic, TypeVar
 
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Disk, Ref
+from gpufleet.model.job_plan import SavedPlan
 from gpufleet.model.nodes import Node
 from gpufleet.model.orders import LaunchedNode
-from gpufleet.model.runs import JobPlan
 from gpufleet.planning.capacity.provisioning import nodes_after_launch
 from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.resources.instance import InstanceArgs
 from gpufleet.resources.launch import LaunchArgs, LaunchResult
 from gpufleet.resources.offers import OffersArgs
 from gpufleet.resources.placement_group import PlacementGroupArgs
+from gpufleet.resources.release import ReleaseArgs
 from gpufleet.resources.schedule import ScheduleArgs
-from gpufleet.resources.support.base import Props
+from gpufleet.resources.support.base import SAVED_PLAN, Props, unpack
+from gpufleet.resources.support.format_1 import stored_job_plan
 from gpufleet.resources.volume import VolumeArgs
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachmentArgs
 from gpufleet.views.status import Deployed, DeployedFleets, DeployedJobs
@@ -45,11 +47,20 @@ class State:
         self.root_urn = next((r["urn"] for r in self._resources if r["type"] == "pulumi:pulumi:Stack"), None)
         self._launches = list(self._of_kind("Launch", LaunchArgs))
         self._volumes = list(self._of_kind("Volume", VolumeArgs))
+        releases = self._of_kind("Release", ReleaseArgs)
+        self._released = {
+            n.ref for r in releases if "fault" not in r.outputs.raw for n in r.inputs.args.nodes
+        }
         self._instances = {
             ref for stored in self._of_kind("Instance", InstanceArgs) if (ref := stored.inputs.args.machine)
         }
         fleets = [self._fleets(offers) for offers in self._of_kind("Offers", OffersArgs)]
-        jobs = [self._jobs(schedule) for schedule in self._of_kind("Schedule", ScheduleArgs)]
+        texts = ((resource.get("outputs") or {}).get(SAVED_PLAN) for resource in self._resources)
+        saved = sorted((unpack(text, SavedPlan) for text in texts if text), key=lambda each: each.version)
+        self._job_plans = {each.owner: each.plan for each in saved}
+        # An owner's main Schedule has the shortest name.
+        schedules = sorted(self._of_kind("Schedule", ScheduleArgs), key=lambda each: -len(each.name))
+        jobs = [self._jobs(each) for each in {s.inputs.args.agenda.owner: s for s in schedules}.values()]
         self.deployed = Deployed(fleets, jobs, frozenset(self._owned_refs(fleets)))
 
     def _of_kind(self, kind: str, args: type[A]) -> Iterator[_StoredResource[A]]:
@@ -79,7 +90,9 @@ class State:
         nodes += [
             node
             for node in plan.leaving
-            if node.ref in self._instances and node.status == "terminating" and node.name not in names
+            if node.ref in self._instances - self._released
+            and node.status == "terminating"
+            and node.name not in names
         ]
         return DeployedFleets(
             offers.name,
@@ -110,7 +123,9 @@ class State:
             for stored in self._of_kind("VolumeAttachment", VolumeAttachmentArgs)
             if (mounted := stored.outputs.get("result", Mounted))
         }
-        job_plan = schedule.inputs.need("decision", JobPlan)
+        job_plan = self._job_plans.get(inputs.owner)
+        if not (job_plan and job_plan.made_at):
+            job_plan = stored_job_plan(schedule.inputs)
         return DeployedJobs(schedule.name, inputs, job_plan, {**disks, **inputs.disks}, devices)
 
     def _owned_refs(self, all_fleets: list[DeployedFleets]) -> Iterator[Ref]:

@@ -1,8 +1,8 @@
 """Enforces `gpufleet:budget`, the cap on the stack's hourly cost."""
 
-from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.desired import DesiredState
+from gpufleet.planning.capacity.provisioning import CannotBuy
 from gpufleet.text import dollars
 
 
@@ -17,7 +17,8 @@ def check_budget(desired: DesiredState, plan: CapacityPlan) -> None:
         parts = ", ".join(
             f"{name}: {len(prices)} for {dollars(sum(prices))}" for name, prices in fleets.items()
         )
-        raise GpufleetError(
+        raise CannotBuy(
             f"budget: the stack's nodes would cost {dollars(total)} ({parts}), which is over its budget of "
-            f"{dollars(desired.budget)}. Raise the budget, or ask for fewer or smaller nodes."
+            f"{dollars(desired.budget)}. Raise the budget, or ask for fewer or smaller nodes.",
+            *plan.orders,
         )

@@ -5,12 +5,12 @@ A node is removed for the first of these reasons that applies. Before jobs are p
 1. Its machine was preempted, or ended outside gpufleet. nodes/status.py has already marked these.
 2. Its fleet was removed.
 3. Its backend or region is no longer in `gpufleet:backends`.
-4. It no longer meets its fleet's spec, as `spec_mismatch` in offers/filter.py defines that.
-5. It has been unreachable for `timeouts.unreachable`, and either the cloud reports it impaired, or it has no
+4. It has been unreachable for `timeouts.unreachable`, and either the cloud reports it impaired, or it has no
    job while other cloud nodes answer.
+5. It no longer meets its fleet's spec, as `spec_mismatch` in offers/filter.py defines that.
 6. Another machine has its name, which an interrupted `up` can cause.
 7. Its fleet is a cluster, and it is not in the cluster's zone, type and placement group.
-8. Its fleet has more nodes than `nodes.max`.
+8. Its fleet has more nodes than `nodes.max`, not counting those that were stopped in the cloud.
 9. Its fleet has more nodes than a `nodes.target` that was just lowered, and it is neither busy nor stopped.
 
 Where 6, 8 and 9 leave a choice, `_keep_order` makes it. After jobs are placed:
@@ -20,8 +20,9 @@ Where 6, 8 and 9 leave a choice, `_keep_order` makes it. After jobs are placed:
 11. It is one of the user's own hosts, and is no longer listed (`removed_hosts`). No other reason applies to
     those.
 
-Reasons 2 to 4 and 6 to 8 remove a busy node too, and so does 5 when the cloud reports it impaired.
-Nothing else removes a node: not a failed health check, a stop in the cloud, or a change of price.
+Reasons 2, 3 and 5 to 8 remove a busy node too, and so does 4 when the cloud reports it impaired.
+Nothing else removes a node: not a failed health check, a stop in the cloud, or a change of price. Nodes
+that go for 3, 5 or 7 await their successors. Nothing is removed from a cloud that could not be asked.
 """
 
 from collections import defaultdict
@@ -53,20 +54,19 @@ def mark_for_removal(
     by_fleet: dict[str, list[Node]] = {fleet.name: [] for fleet in desired.cloud_fleets}
     nodes = []
     for node in inputs.observation.nodes:
-        if not node.machine or is_leaving(node):
+        if not node.machine or is_leaving(node) or node.backend in inputs.observation.failed_backends:
             nodes.append(node)
         elif node.fleet not in by_fleet:
             nodes.append(_mark(node, "its fleet was removed"))
         elif not is_configured(desired, node.backend, node.machine.ref.region):
             where = f"{node.backend} {node.machine.ref.region}"
-            nodes.append(_mark(node, f"{where} is no longer in gpufleet:backends"))
+            nodes.append(_mark(node, f"{where} is no longer in gpufleet:backends", awaits_successor=True))
         else:
             by_fleet[node.fleet].append(node)
     priorities = _highest_priorities(desired.jobs, runs)
     for fleet in desired.cloud_fleets:
         members = sorted(by_fleet[fleet.name], key=lambda node: _keep_order(node, priorities))
-        reasons = _reasons_in_fleet(fleet, members, inputs, progress[fleet.name])
-        nodes += sort_nodes(_mark(n, reasons[n.uid]) if n.uid in reasons else n for n in members)
+        nodes += sort_nodes(_mark_in_fleet(fleet, members, inputs, progress[fleet.name]))
     return nodes
 
 
@@ -95,21 +95,26 @@ def removed_hosts(previous: CapacityPlan, nodes: Sequence[Node]) -> list[Node]:
     return [_mark(node, "removed from the stack") for node in previous.nodes if node.uid not in listed]
 
 
-def _reasons_in_fleet(
+def _mark_in_fleet(
     fleet: CloudFleet, nodes: Sequence[Node], inputs: CapacityInputs, progress: FleetProgress
-) -> Reasons:
+) -> list[Node]:
     """Applies reasons 4 to 9 in turn, each to the nodes that are still kept. `nodes` are in keep order."""
-    rules: list[Callable[[Sequence[Node]], Reasons]] = [
-        lambda kept: _outside_spec(fleet, kept),
-        lambda kept: _unreachable(kept, inputs),
-        _duplicates,
-        lambda kept: _outside_cluster(fleet, kept),
-        lambda kept: _surplus(fleet, kept, progress),
+    # Each rule comes with whether its nodes await successors.
+    rules: list[tuple[Callable[[Sequence[Node]], Reasons], bool]] = [
+        (lambda kept: _unreachable(kept, inputs), False),
+        (lambda kept: _outside_spec(fleet, kept), True),
+        (_duplicates, False),
+        (lambda kept: _outside_cluster(fleet, kept), True),
+        (lambda kept: _surplus(fleet, kept, progress), False),
     ]
-    reasons: Reasons = {}
-    for rule in rules:
-        reasons |= rule([node for node in nodes if node.uid not in reasons])
-    return reasons
+    over_max = fleet.max is not None and len(nodes) > fleet.max
+    kept = [replace(node, was_stopped=node.stopped or (node.was_stopped and over_max)) for node in nodes]
+    leaving = []
+    for rule, awaits_successor in rules:
+        reasons = rule(kept)
+        leaving += [_mark(node, reasons[node.uid], awaits_successor) for node in kept if node.uid in reasons]
+        kept = [node for node in kept if node.uid not in reasons]
+    return [*kept, *leaving]
 
 
 def _outside_spec(fleet: CloudFleet, nodes: Sequence[Node]) -> Reasons:
@@ -162,10 +167,10 @@ def _outside_cluster(fleet: CloudFleet, nodes: Sequence[Node]) -> Reasons:
 def _surplus(fleet: CloudFleet, nodes: Sequence[Node], progress: FleetProgress) -> Reasons:
     target_lowered = fleet.target_given and progress.target is not None and fleet.target < progress.target
     reasons = {}
-    for position, node in enumerate(nodes):
+    for position, node in enumerate(node for node in nodes if not node.was_stopped):
         if fleet.max is not None and position >= fleet.max:
             reasons[node.uid] = f"the fleet shrinks to {fleet.max}"
-        elif target_lowered and position >= fleet.target and node.status != "busy" and not node.stopped:
+        elif target_lowered and position >= fleet.target and node.status != "busy":
             reasons[node.uid] = f"nodes.target is now {fleet.target}"
     return reasons
 
@@ -188,8 +193,7 @@ def _highest_priorities(jobs: Sequence[Job], runs: Mapping[str, Run]) -> dict[st
     """Returns the highest priority among the jobs that hold each node, by uid."""
     priorities = {job.name: job.priority for job in jobs}
     return {
-        uid: max(0, *(priorities.get(name, 0) for name in names))
-        for uid, names in jobs_by_uid(runs.values()).items()
+        uid: max(0, *(priorities.get(name, 0) for name in names)) for uid, names in jobs_by_uid(runs).items()
     }
 
 
@@ -204,5 +208,5 @@ def _idle_too_long(fleet: CloudFleet, node: Node, probes: Probes) -> bool:
     return report.idle_seconds >= fleet.idle_duration
 
 
-def _mark(node: Node, reason: str) -> Node:
-    return replace(node, status="terminating", reason=reason)
+def _mark(node: Node, reason: str, awaits_successor: bool = False) -> Node:
+    return replace(node, status="terminating", reason=reason, awaits_successor=awaits_successor)

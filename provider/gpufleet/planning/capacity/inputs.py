@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from gpufleet.model.capacity import CapacityPlan, Observation
 from gpufleet.model.desired import DesiredState
 from gpufleet.model.nodes import Node
-from gpufleet.model.runs import Run
-from gpufleet.planning.jobs.reconcile import Reconciliation, reconcile
+from gpufleet.model.runs import RunRecord
+from gpufleet.planning.jobs.reconcile import Hosts, Reconciliation, reconcile
+from gpufleet.planning.jobs.record import tasks_of
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,11 @@ class CapacityInputs:
     owner: str
     fleet_envs: Mapping[str, str]  # the fingerprint of each fleet's `env`
     now: float
+    record: RunRecord = RunRecord()
+    desired_before: DesiredState = DesiredState()  # as the previous plan was given it
 
-    def reconcile_jobs(self, nodes: Sequence[Node], remembered: Mapping[str, Run]) -> Reconciliation:
+    def reconcile_jobs(self, nodes: Sequence[Node]) -> Reconciliation:
         """Returns which runs stand and which jobs wait, if the stack keeps only `nodes`."""
-        return reconcile(
-            self.desired.jobs,
-            remembered,
-            nodes,
-            self.observation.probes,
-            owner=self.owner,
-            fleet_envs=self.fleet_envs,
-            now=self.now,
-        )
+        observation = self.observation
+        hosts = Hosts(nodes, tasks_of(nodes, observation.probes), observation.failed_backends)
+        return reconcile(self.desired.jobs, self.record, hosts, self.fleet_envs, self.now)

@@ -2,16 +2,17 @@
 
 `plan_capacity` takes these steps:
 
-1. It brings nodes and runs up to date with what was observed (refresh.py).
+1. It enters the hosts' reports in the record of runs, and brings the nodes up to date (refresh.py).
 2. It marks the nodes that must go (disruption.py).
 3. It places the waiting jobs on the rest, and on new nodes where a fleet may buy (provisioning.py).
 4. It marks the expired idle nodes that no job took, and places again if a job is still waiting.
 5. It writes the orders, and checks the budget (budget.py).
 
-Jobs are placed here only to know what to buy. jobs/plan.py places them again on the nodes that arrive.
+A fleet that can't buy what it must is an error if the user has just asked for that (edits.py). Otherwise it
+is a fault, and steps 3 to 5 are taken again with that fleet blocked.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpufleet.errors import GpufleetError
@@ -20,30 +21,30 @@ from gpufleet.model.cloud import Machine
 from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node
 from gpufleet.model.orders import Order
-from gpufleet.model.placement import Problem, Solution
-from gpufleet.model.runs import Run
-from gpufleet.planning.capacity import provisioning
+from gpufleet.model.placement import Problem, Solution, Unplaced
+from gpufleet.planning.capacity import edits, provisioning
 from gpufleet.planning.capacity.budget import check_budget
 from gpufleet.planning.capacity.disruption import expired_idle_nodes, mark_for_removal, removed_hosts
 from gpufleet.planning.capacity.inputs import CapacityInputs
-from gpufleet.planning.capacity.provisioning import FleetDemand
+from gpufleet.planning.capacity.provisioning import CannotBuy, FleetDemand
 from gpufleet.planning.capacity.refresh import fleet_progress, refresh_nodes
 from gpufleet.planning.capacity.termination import freed_machines, uids_to_release_first
 from gpufleet.planning.capacity.warnings import warnings_and_notes
 from gpufleet.planning.jobs.reconcile import Reconciliation
+from gpufleet.planning.jobs.record import record_reports, tasks_of
 from gpufleet.planning.jobs.snapshot import (
+    foreign_shares,
     hosts_of,
     mounts_of,
     multi_attach_volumes,
-    new_runs,
     pending_while_hosts_unknown,
     volume_states,
 )
-from gpufleet.planning.nodes.checks import host_errors
+from gpufleet.planning.nodes.checks import host_errors, host_faults
 from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.status import is_leaving, record_events
 from gpufleet.planning.offers.filter import SearchOffers
-from gpufleet.planning.volumes.protection import volume_errors
+from gpufleet.planning.volumes.protection import lost_disks, missing_disk_error, volume_errors
 from gpufleet.planning.volumes.zones import spare_zones
 from gpufleet.scheduler.solve import solve
 
@@ -64,24 +65,64 @@ def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
     Unschedulable jobs are left to the caller.
     """
     desired, previous, observation = inputs.desired, inputs.previous, inputs.observation
-    _raise_errors(volume_errors(desired.volumes, previous.volumes, observation.disks, previous.disks))
+    volumes = desired.volumes, previous.volumes, observation.disks, previous.disks
+    _raise_errors(volume_errors(*volumes))
+    lost = lost_disks(*volumes)
 
+    tasks = tasks_of(observation.nodes, observation.probes)
+    record = record_reports(inputs.record, desired.jobs, observation.nodes, tasks, inputs.owner, inputs.now)
+    inputs = replace(inputs, record=record)
     nodes, runs = refresh_nodes(inputs)
-    inputs = replace(inputs, observation=replace(observation, nodes=tuple(nodes)))
+    observation = replace(observation, nodes=tuple(nodes), disks=observation.disks | lost)
+    inputs = replace(inputs, observation=observation)
     progress = {fleet.name: fleet_progress(fleet, previous, nodes) for fleet in desired.cloud_fleets}
     nodes = mark_for_removal(inputs, runs, progress)
-    _raise_errors(host_errors(desired, nodes, observation.probes))
+    _raise_errors(host_errors(nodes, observation.probes))
 
-    draft = _place_jobs(inputs, nodes, runs, progress, search)
-    if expired := expired_idle_nodes(draft.demands, draft.solution, observation.probes):
-        nodes = [expired.get(node.uid, node) for node in nodes]
-        if draft.solution.unplaced:  # their room and their money may buy what a waiting job needs
-            draft = _place_jobs(inputs, nodes, runs, progress, search)
-
-    plan = _build_plan(inputs, nodes, draft, progress, search)
-    check_budget(desired, plan)
+    plan = _plan_around_faults(inputs, nodes, progress, lost, search)
     warnings, notes = warnings_and_notes(desired, plan, runs)
-    return replace(plan, warnings=(*dict.fromkeys(draft.warnings), *warnings), notes=notes)
+    lost_faults = (missing_disk_error(name, disk) for name, disk in lost.items())
+    return replace(
+        plan,
+        lost_volumes=tuple(lost),
+        faults=(*plan.faults, *lost_faults, *host_faults(nodes, observation)),
+        warnings=(*plan.warnings, *warnings),
+        notes=notes,
+    )
+
+
+def _plan_around_faults(
+    inputs: CapacityInputs,
+    nodes: Sequence[Node],
+    progress: Mapping[str, FleetProgress],
+    lost_volumes: Collection[str],
+    search: SearchOffers,
+) -> CapacityPlan:
+    """Takes steps 3 to 5, and blocks fleets until the others can buy what they must."""
+    desired, before, previous = inputs.desired, inputs.desired_before, inputs.previous
+    # Such a fleet may have machines that we can't see.
+    failed = inputs.observation.failed_backends
+    blocked = {node.fleet for node in (*previous.nodes, *previous.leaving) if node.backend in failed}
+    for fleet, order in previous.orders.items():
+        blocked |= {fleet for batch in order.batches for offer in batch.offers if offer.backend in failed}
+    faults: list[str] = []
+    while True:
+        try:
+            draft = _place_jobs(inputs, nodes, progress, blocked, lost_volumes, search)
+            expired = expired_idle_nodes(draft.demands, draft.solution, inputs.observation.probes)
+            left = [expired.get(node.uid, node) for node in nodes]
+            if expired and draft.solution.unplaced:  # their room and money may buy what a waiting job needs
+                draft = _place_jobs(inputs, left, progress, blocked, lost_volumes, search)
+            plan = _build_plan(inputs, left, draft, progress, search)
+            if plan.orders or edits.capacity_was_edited(desired, before):
+                check_budget(desired, plan)
+            return replace(plan, faults=tuple(faults), warnings=tuple(dict.fromkeys(draft.warnings)))
+        except CannotBuy as error:
+            edited = any(edits.fleet_was_edited(fleet, desired, before) for fleet in error.fleets)
+            if edited or not error.fleets or desired.budget != before.budget:
+                raise
+            blocked |= {*error.fleets}
+            faults.append(str(error))
 
 
 def _raise_errors(errors: Sequence[str]) -> None:
@@ -92,35 +133,47 @@ def _raise_errors(errors: Sequence[str]) -> None:
 def _place_jobs(
     inputs: CapacityInputs,
     nodes: Sequence[Node],
-    runs: Mapping[str, Run],
     progress: Mapping[str, FleetProgress],
+    blocked: Collection[str],
+    lost_volumes: Collection[str],
     search: SearchOffers,
 ) -> _Draft:
     """Places the waiting jobs on the nodes that stay, and on new ones where those are not enough."""
     desired, observation = inputs.desired, inputs.observation
     kept = [node for node in nodes if not is_leaving(node)]
-    reconciliation = inputs.reconcile_jobs(kept, runs)
+    reconciliation = inputs.reconcile_jobs(kept)
     demands = [
         FleetDemand(
             fleet,
             tuple(node for node in kept if node.fleet == fleet.name and node.machine),
             floor=fleet.min if progress[fleet.name].target == fleet.target else fleet.target,
+            blocked=fleet.name in blocked,
         )
         for fleet in desired.cloud_fleets
     ]
     multi_attach = multi_attach_volumes(desired.volumes, observation.disks)
-    mounts = mounts_of(reconciliation.runs.values(), desired.jobs, multi_attach)
+    mounts = mounts_of(reconciliation.runs, desired.jobs, multi_attach)
     spent = sum(node.price for node in kept)
+    foreign = foreign_shares(kept, observation.probes, [inputs.owner])
+    diskless = {
+        job.name: Unplaced("pending", f"the disk of volume {name} no longer exists")
+        for job in reconciliation.waiting
+        for name in lost_volumes
+        if any(name in names for use in job.volumes for names in use.by_rank)
+    }
     problem = Problem(
-        jobs=tuple(reconciliation.waiting),
-        hosts=hosts_of(kept, reconciliation.runs.values(), desired.jobs, observation.probes, inputs.owner),
+        jobs=tuple(job for job in reconciliation.waiting if job.name not in diskless),
+        hosts=hosts_of(kept, reconciliation.runs, desired.jobs, foreign),
         volumes=volume_states(desired.volumes, observation.disks, mounts.values(), kept),
         budget=None if desired.budget is None else max(0.0, desired.budget - spent),
     )
-    if solution := _solve_without_buying(problem, demands):
-        return _Draft(reconciliation, demands, solution, [])
-    solution, warnings = _solve_with_offers(problem, demands, freed_machines(nodes), search, inputs)
-    return _Draft(reconciliation, demands, solution, warnings)
+    solution, warnings = _solve_without_buying(problem, demands), list[str]()
+    if solution is None:
+        solution, warnings = _solve_with_offers(problem, demands, freed_machines(nodes), search, inputs)
+    unplaced = solution.unplaced
+    if blocked:  # what those fleets could hold is not known
+        unplaced = {job: replace(why, status="pending") for job, why in unplaced.items()}
+    return _Draft(reconciliation, demands, replace(solution, unplaced=unplaced | diskless), warnings)
 
 
 def _solve_without_buying(problem: Problem, demands: Sequence[FleetDemand]) -> Solution | None:
@@ -147,7 +200,7 @@ def _solve_with_offers(
     inputs: CapacityInputs,
 ) -> tuple[Solution, list[str]]:
     """Returns the solution in which fleets may buy, and its warnings. Raises if one can't reach its `min`."""
-    buyers = [demand for demand in demands if demand.missing or (problem.jobs and demand.fleet.shim)]
+    buyers = [d for d in demands if not d.blocked and (d.missing or (problem.jobs and d.fleet.shim))]
     searches = [search(demand.fleet, freed) for demand in buyers]
     problem = replace(problem, pools=tuple(map(provisioning.pool_of, buyers, searches)))
     solution = solve(problem)
@@ -199,9 +252,6 @@ def _build_plan(
     planned = [provisioning.planned_node(purchase, fleets[purchase.fleet]) for purchase in solution.purchases]
     removed = removed_hosts(previous, nodes)
     orders = _orders(draft, nodes, progress)
-    forecasts = new_runs(
-        solution.placements, draft.reconciliation, [*kept, *planned], inputs.fleet_envs, serial=None
-    )
     volume_names = {volume.name for volume in desired.volumes}
     disks = {name: disk for name, disk in inputs.observation.disks.items() if name in volume_names}
     before = [*previous.leaving, *previous.nodes]
@@ -211,7 +261,10 @@ def _build_plan(
         leaving=(*filter(is_leaving, nodes), *removed),
         orders=orders,
         release_first=uids_to_release_first(solution.purchases, nodes),
-        runs={**draft.reconciliation.runs, **forecasts},
+        blocked_fleets=tuple(demand.fleet.name for demand in draft.demands if demand.blocked),
+        failed_backends=tuple(inputs.observation.failed_backends),
+        record=draft.reconciliation.record,
+        placements=solution.placements,
         unplaced=pending_while_hosts_unknown(solution.unplaced, kept),
         optimal=solution.optimal,
         gpu_bound=solution.gpu_bound,
@@ -245,5 +298,5 @@ def _next_progress(demand: FleetDemand, nodes: Sequence[Node], progress: FleetPr
     fleet = demand.fleet
     existing = sum(node.fleet == fleet.name for node in nodes)
     shrinks = fleet.target < (progress.target or 0) and existing > len(demand.kept)
-    carried_out = progress.target if demand.missing or shrinks else fleet.target
+    carried_out = progress.target if demand.missing or demand.blocked or shrinks else fleet.target
     return FleetProgress(carried_out, fleet.target, progress.generation)

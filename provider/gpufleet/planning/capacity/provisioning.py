@@ -17,6 +17,14 @@ from gpufleet.planning.offers.filter import OfferSearch
 from gpufleet.text import format_names
 
 
+class CannotBuy(GpufleetError):
+    """These fleets can't buy the nodes that they must have."""
+
+    def __init__(self, message: str, *fleets: str) -> None:
+        super().__init__(message)
+        self.fleets = fleets
+
+
 @dataclass(frozen=True)
 class FleetDemand:
     """A cloud fleet, with the nodes that it keeps and the number that it must have."""
@@ -24,11 +32,12 @@ class FleetDemand:
     fleet: CloudFleet
     kept: tuple[Node, ...]
     floor: int  # `nodes.min`, or a `nodes.target` that has not been carried out yet
+    blocked: bool = False  # a fault keeps it from buying
 
     @property
     def missing(self) -> int:
         """Returns how many nodes the fleet must buy to reach its floor."""
-        return max(0, self.floor - len(self.kept))
+        return 0 if self.blocked else max(0, self.floor - len(self.kept))
 
     @property
     def unhealthy_idle(self) -> list[Node]:
@@ -41,10 +50,11 @@ class FleetDemand:
 
     @property
     def room(self) -> int | None:
-        """Returns how many nodes the fleet may buy, or None if it has no limit."""
-        if self.unhealthy_idle:
+        """Returns how many nodes the fleet may buy, or None if it has no limit. Stopped ones take no room."""
+        if self.unhealthy_idle or self.blocked:
             return self.missing
-        return None if self.fleet.max is None else max(0, self.fleet.max - len(self.kept))
+        running = sum(not node.stopped for node in self.kept)
+        return None if self.fleet.max is None else max(0, self.fleet.max - running)
 
 
 def pool_of(demand: FleetDemand, found: OfferSearch) -> NodePool:
@@ -58,7 +68,7 @@ def pool_of(demand: FleetDemand, found: OfferSearch) -> NodePool:
         offers = tuple(replace(o, zones=(member.zone or "",)) for o in offers if _can_join_cluster(o, member))
     available = [offer for offer in offers if not offer.unavailable]
     if len(demand.kept) < fleet.min and not available:
-        raise GpufleetError(nothing_to_buy_message(demand, found))
+        raise CannotBuy(nothing_to_buy_message(demand, found), fleet.name)
     return NodePool(
         fleet=fleet.name,
         offers=offers,
@@ -117,9 +127,10 @@ def check_minimum(demand: FleetDemand, pool: NodePool, purchases: Sequence[Purch
         free = ", ".join(f"{name} has {count}" for (name, _), count in slots.items())
         why = f": its reservations are too full ({free} free)" if slots else ""
         together = ", and a cluster's new nodes come from one" if pool.cluster and len(slots) > 1 else ""
-        raise GpufleetError(
+        raise CannotBuy(
             f"fleets.{demand.fleet.name}: it needs {needed} more node{'s' * (needed > 1)}, but "
-            f"{len(purchases)} can be bought{why}{together}. Lower `nodes`, or reserve more."
+            f"{len(purchases)} can be bought{why}{together}. Lower `nodes`, or reserve more.",
+            demand.fleet.name,
         )
 
 
@@ -163,6 +174,12 @@ def order_of(
         spent_tokens=tuple(sorted({node.machine.token for node in existing if node.machine})),
         capped=any(len(purchase.fallbacks) >= fleet.max_offers for purchase in purchases),
     )
+
+
+def may_wait(fleet: CloudFleet, jobs: Sequence[Job]) -> bool:
+    """Returns whether an order of this fleet can have a `retry`, and so may wait for capacity."""
+    its_jobs = (job for job in jobs if job.fleets is None or fleet.name in job.fleets)
+    return bool(fleet.retry) or any(job.retry and "no-capacity" in job.retry.events for job in its_jobs)
 
 
 def nodes_after_launch(

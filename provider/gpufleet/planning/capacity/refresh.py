@@ -1,11 +1,11 @@
-"""Brings the previous plan's nodes, runs and fleet sizes up to date with what was observed."""
+"""Brings the previous plan's nodes and fleet sizes up to date with what was observed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gpufleet.model.capacity import CapacityPlan, FleetProgress
 from gpufleet.model.desired import CloudFleet
-from gpufleet.model.nodes import Node
+from gpufleet.model.nodes import Node, report_of
 from gpufleet.model.runs import Run
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.jobs.runs import jobs_by_uid
@@ -15,20 +15,13 @@ from gpufleet.planning.nodes.status import is_leaving, update_status
 
 
 def refresh_nodes(inputs: CapacityInputs) -> tuple[list[Node], dict[str, Run]]:
-    """Returns the observed nodes with their new statuses, and the runs as those nodes show them.
-
-    The runs are read before any node is marked for removal, so that a job's outcome outlives its node.
-    """
-    previous = inputs.previous
+    """Returns the observed nodes with their new statuses, and the runs that were last seen active."""
     nodes = _update_statuses(inputs)
-    standing = inputs.reconcile_jobs([node for node in nodes if not is_leaving(node)], previous.runs).runs
-    check_logins(previous.nodes, nodes, jobs_by_uid(previous.runs.values()))
-    runs = {**previous.runs, **standing}
-    # A job that was placed and has not been seen since may be on any node that now fails to answer.
-    unseen_jobs = inputs.desired.jobs_elsewhere or any(
-        runs[job.name].forecast for job in inputs.desired.jobs if job.name in runs
-    )
-    return _mark_busy(nodes, previous, jobs_by_uid(standing.values()), unseen_jobs), runs
+    record = inputs.reconcile_jobs([node for node in nodes if not is_leaving(node)]).record
+    runs = {job.name: run for job in inputs.desired.jobs if (run := record.latest(job.name))}
+    check_logins(inputs.previous.nodes, nodes, jobs_by_uid(runs))
+    running = {job: run for job, run in runs.items() if any(allocation.active for allocation in run.ranks)}
+    return [_with_its_jobs(node, jobs_by_uid(running), inputs) for node in nodes], running
 
 
 def _update_statuses(inputs: CapacityInputs) -> list[Node]:
@@ -38,6 +31,12 @@ def _update_statuses(inputs: CapacityInputs) -> list[Node]:
     known = {node.uid for node in inputs.previous.nodes}
     nodes = []
     for observed in observation.nodes:
+        if observed.backend in observation.failed_backends:
+            reason = f"{observed.backend} could not be asked about it"
+            nodes.append(
+                replace(observed, reason=reason, reachable=False, registered=False, needs_shim=False)
+            )
+            continue
         node = update_status(
             observed,
             observation.probes.get(observed.uid),
@@ -56,26 +55,20 @@ def _update_statuses(inputs: CapacityInputs) -> list[Node]:
     return nodes
 
 
-def _mark_busy(
-    nodes: Sequence[Node], previous: CapacityPlan, jobs: Mapping[str, Sequence[str]], unseen_jobs: bool
-) -> list[Node]:
-    """Returns the nodes, with each cloud node marked busy that may hold a job which it does not report.
-
-    `jobs` has the jobs that hold each node, by uid.
-    """
-    unreachable_before = {node.uid for node in previous.nodes if node.unreachable_since is not None}
-
-    def mark(node: Node) -> Node:
-        if not node.machine or is_leaving(node):
-            return node
-        if node.unreachable_since is not None and node.uid not in unreachable_before:
-            busy = unseen_jobs or node.status == "busy" or node.uid in jobs
-            return replace(node, status="busy" if busy else "idle")
-        if node.status == "idle" and node.uid in jobs:  # its own allocation has ended, but not the run
-            return replace(node, status="busy", reason=f"holds {jobs[node.uid][-1]}")
+def _with_its_jobs(node: Node, jobs: Mapping[str, Sequence[str]], inputs: CapacityInputs) -> Node:
+    """Returns a cloud node as busy if a declared job holds it, or another owner's may. `jobs` is by uid."""
+    if not node.machine or node.bare or node.status not in ("idle", "busy", "provisioning"):
         return node
-
-    return [mark(node) for node in nodes]
+    if node.uid in jobs:
+        reason = f"holds {jobs[node.uid][-1]}" if node.reachable and node.status == "idle" else node.reason
+        return replace(node, status="busy", reason=reason)
+    if report := report_of(node, inputs.observation.probes):
+        busy = any(task.active and task.owner != inputs.owner for task in report.tasks)
+    elif node.status == "provisioning" and node.unreachable_since is None:
+        return node
+    else:
+        busy = inputs.desired.jobs_elsewhere and (node.status == "busy" or not node.stopped)
+    return replace(node, status="busy" if busy else "idle")
 
 
 def fleet_progress(fleet: CloudFleet, previous: CapacityPlan, nodes: Sequence[Node]) -> FleetProgress:

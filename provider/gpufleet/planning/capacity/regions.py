@@ -29,10 +29,23 @@ def regions_of(accounts: Iterable[AccountRegions]) -> set[Region]:
     return {(tracked.account.backend, region) for tracked in accounts for region in tracked.regions}
 
 
-def with_regions(plan: CapacityPlan, desired: DesiredState, previous: CapacityPlan) -> CapacityPlan:
-    """Returns the plan with the regions to track, to sweep now, and to sweep after its launches.
+def without_regions(
+    accounts: Iterable[AccountRegions], others: Iterable[AccountRegions]
+) -> list[AccountRegions]:
+    taken = regions_of(others)
+    return [
+        replace(
+            each, regions=tuple(name for name in each.regions if (each.account.backend, name) not in taken)
+        )
+        for each in accounts
+    ]
 
-    A region is added before anything is bought in it, and stays until nothing can be left there.
+
+def with_regions(plan: CapacityPlan, desired: DesiredState, previous: CapacityPlan) -> CapacityPlan:
+    """Returns the plan with the regions to track, to sweep now, and to sweep once their nodes are released.
+
+    A region is added before anything is bought in it, and stays until nothing can be left there. A node
+    that reports a task can't go before the record of runs is saved.
     """
     accounts = accounts_in_use(desired, previous)
     tracked = regions_of(previous.territories) | {(o.backend, o.region) for o in ordered_offers(plan)}
@@ -43,11 +56,13 @@ def with_regions(plan: CapacityPlan, desired: DesiredState, previous: CapacityPl
         region
         for region in tracked - with_volumes
         if not (desired.cloud_fleets and is_configured(desired, *region))
+        and region[0] not in plan.failed_backends
     }
-    awaiting_successors = {
+    still_needed = {
         (node.ref.backend, node.ref.region)
         for node in plan.leaving
-        if node.ref and node.status == "terminating" and node.fleet in plan.orders
+        if node.ref and node.status == "terminating"
+        if node.fleet in plan.orders or node.fleet in plan.blocked_fleets or node.has_tasks
     }
 
     def by_account(regions: set[Region]) -> tuple[AccountRegions, ...]:
@@ -56,11 +71,11 @@ def with_regions(plan: CapacityPlan, desired: DesiredState, previous: CapacityPl
             for backend, group in groupby(sorted(regions), key=lambda region: region[0])
         )
 
-    abandoned = unused - awaiting_successors
+    abandoned = unused - still_needed
     return replace(
         plan,
         territories=by_account((tracked | with_volumes) - abandoned),
-        retiring=by_account(unused & awaiting_successors),
+        retiring=by_account(unused & still_needed),
         abandoned=by_account(abandoned),
     )
 

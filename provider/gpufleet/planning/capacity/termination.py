@@ -1,18 +1,21 @@
 """Decides who terminates a leaving node's machine, and when. disruption.py decides which nodes leave.
 
-1. Offers does, before any launch, if a launch needs the machine's reservation slot or its region is about
-   to be swept. It also takes the machines of rule 2 whose fleet was removed, since they have no Launch.
-2. The fleet's Launch does, once it has succeeded, if the machine's region is swept after that launch, or if
-   the node shows no shim of ours (it is not `registered`). Such a machine either was bought by an
-   interrupted `up`, and has no Instance, or does not answer, and must be dead before its jobs and volumes go
-   elsewhere.
-3. Otherwise its Instance does, last of all, once its jobs have stopped and its volumes are detached.
+No machine that reports a task is terminated before its last report has been saved in the record of runs.
+
+1. Offers terminates what has nothing to report and can't wait: the machines of a region that is about to be
+   swept, and those of rule 3 whose fleet was removed, since they have no Launch.
+2. Launches first terminate the machines whose reservation slots they need, which Offers has vacated.
+3. The fleet's Launch terminates a node that shows no shim of ours (it is not `registered`). Such a machine
+   has no shim, or does not answer, and must be dead before its jobs and volumes go elsewhere. One that awaits
+   a successor goes only once the launch has succeeded, since capacity that is given up may not come back.
+4. Release terminates the others, once their jobs have stopped and their volumes are detached. It spares a
+   node whose job has nowhere else to go, and those that a fleet needs for its `min` after a failed launch.
 
 The user's own hosts are released, and never terminated.
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Machine
@@ -24,34 +27,36 @@ from gpufleet.planning.offers.reservations import holds_slot
 
 
 def terminated_by_offers(plan: CapacityPlan, desired: DesiredState) -> list[Node]:
-    """Returns the leaving nodes that Offers terminates, before any launch."""
-    fleets = {fleet.name for fleet in desired.cloud_fleets}
+    """Returns the leaving nodes of rule 1."""
+    fleets, abandoned = {fleet.name for fleet in desired.cloud_fleets}, regions_of(plan.abandoned)
     return [
         node
-        for node in _to_terminate(plan)
-        if _goes_before_launches(node, plan)
-        or (node.fleet not in fleets and _goes_before_its_instance(node, plan))
+        for node in to_terminate(plan)
+        if _is_in(node, abandoned) or (node.fleet not in fleets and not node.registered)
     ]
 
 
 def terminated_by_launch(plan: CapacityPlan, fleet: str) -> list[Node]:
-    """Returns the leaving nodes that the fleet's Launch terminates.
-
-    It does so only once it has succeeded, since capacity that is given up may not come back.
-    """
+    """Returns the fleet's leaving nodes of rule 3. A fleet that is blocked has no successors to await."""
     return [
         node
-        for node in _to_terminate(plan)
-        if node.fleet == fleet
-        and _goes_before_its_instance(node, plan)
-        and not _goes_before_launches(node, plan)
+        for node in to_terminate(plan)
+        if node.fleet == fleet and not node.registered and not _is_in(node, regions_of(plan.abandoned))
+        if not (node.awaits_successor and fleet in plan.blocked_fleets)
     ]
 
 
-def vacated_regions(plan: CapacityPlan, terminated: Sequence[Node]) -> tuple[Region, ...]:
-    """Returns the retiring regions that may be empty for good once these nodes are gone."""
-    retiring = sorted(regions_of(plan.retiring))
-    return tuple(region for region in retiring if any(_is_in(node, {region}) for node in terminated))
+def spared_nodes(leaving: Sequence[Node], busy: Collection[str], missing: Mapping[str, int]) -> list[Node]:
+    """Returns those of `leaving` that rule 4 spares.
+
+    `busy` has the uids of the nodes where a run stands, and `missing` how far each fleet is below its `min`.
+    """
+    spared = [node for node in leaving if node.uid in busy]
+    for fleet, count in missing.items():
+        waiting = [node for node in leaving if node.fleet == fleet and node.awaits_successor]
+        count -= sum(node.uid in busy for node in waiting)
+        spared += [node for node in waiting if node.uid not in busy][: max(0, count)]
+    return spared
 
 
 def freed_machines(nodes: Sequence[Node]) -> list[Machine]:
@@ -71,8 +76,8 @@ def uids_to_release_first(purchases: Sequence[Purchase], nodes: Sequence[Node]) 
 
 
 def nodes_released_first(plan: CapacityPlan) -> list[Node]:
-    """Returns the nodes that are terminated early because a launch needs their reservation slots."""
-    return [node for node in _to_terminate(plan) if node.uid in plan.release_first]
+    """Returns the leaving nodes of rule 2."""
+    return [node for node in to_terminate(plan) if node.uid in plan.release_first]
 
 
 def dropped_clusters(previous: CapacityPlan, desired: DesiredState) -> set[str]:
@@ -84,23 +89,15 @@ def dropped_clusters(previous: CapacityPlan, desired: DesiredState) -> set[str]:
 def fleets_with_unowned_groups(previous: CapacityPlan, plan: CapacityPlan, desired: DesiredState) -> set[str]:
     """Returns the dropped clusters whose placement groups Offers deletes itself.
 
-    Where an Instance terminates the machines later, a PlacementGroup deletes the group.
+    Where the machines are terminated later, a PlacementGroup deletes the group.
     """
     terminated = terminated_by_offers(plan, desired)
     return dropped_clusters(previous, desired) - {n.fleet for n in plan.leaving if n not in terminated}
 
 
-def _to_terminate(plan: CapacityPlan) -> list[Node]:
+def to_terminate(plan: CapacityPlan) -> list[Node]:
     """Returns the leaving nodes whose machines have not ended yet."""
     return [node for node in plan.leaving if node.machine and node.status == "terminating"]
-
-
-def _goes_before_launches(node: Node, plan: CapacityPlan) -> bool:
-    return node.uid in plan.release_first or _is_in(node, regions_of(plan.abandoned))
-
-
-def _goes_before_its_instance(node: Node, plan: CapacityPlan) -> bool:
-    return not node.registered or _is_in(node, regions_of(plan.retiring))
 
 
 def _is_in(node: Node, regions: Collection[Region]) -> bool:

@@ -7,7 +7,7 @@ from gpufleet.model.desired import DesiredState
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run
 from gpufleet.planning.capacity.termination import nodes_released_first
-from gpufleet.planning.jobs.runs import jobs_by_uid, unfinished_allocations
+from gpufleet.planning.jobs.runs import jobs_by_uid
 from gpufleet.planning.nodes.status import is_unreachable
 from gpufleet.text import dollars, format_duration, format_names
 
@@ -17,10 +17,12 @@ def warnings_and_notes(
 ) -> tuple[list[str], tuple[str, ...]]:
     """Returns the plan's warnings and its notes. `runs` are those from before any node left."""
     warnings = list(_node_warnings(plan.nodes))
-    jobs = jobs_by_uid(runs.values())
+    jobs = jobs_by_uid(runs)
     replaced = {node.name for node in plan.planned}
     names_by_fate: dict[str, dict[str, None]] = {}
     for node in plan.leaving:
+        if node.awaits_successor and node.fleet in plan.blocked_fleets:
+            continue  # it stays, as a fault will say
         fate = f"{'replaced' if node.name in replaced else 'released'}: {node.reason}"
         if node.uid in jobs and node.status == "terminating":
             warnings.append(
@@ -61,7 +63,7 @@ def _idle_notes(desired: DesiredState, plan: CapacityPlan) -> Iterator[str]:
                 f"Fleet {fleet.name}: idle_duration ({format_duration(fleet.idle_duration)}) acts only at "
                 "the next `pulumi up`. Until then an idle node keeps billing."
             )
-    busy = {allocation.node for _, allocation in unfinished_allocations(plan.runs.values())}
+    busy = {placement.node for placements in plan.placements.values() for placement in placements}
     idle = [n for n in plan.nodes if n.offer and n.status == "idle" and n.reachable and n.name not in busy]
     if idle:
         cost = dollars(sum(node.price for node in idle))

@@ -2,134 +2,126 @@
 
 `plan_jobs` takes these steps:
 
-1. It finds which runs stand, and which jobs wait to start or restart (reconcile.py).
-2. It places the waiting jobs around the runs and mounts that stay (snapshot.py, and the scheduler).
-3. It stops each active task of the stack's that is not an active allocation of an unfinished, standing run.
-4. It decides which volumes are released and mounted (volumes/attachments.py).
+1. It enters the hosts' reports in the record (record.py), those of leaving nodes too.
+2. It finds which runs stand, and which jobs wait to start or restart (reconcile.py).
+3. It places the waiting jobs around the runs and mounts that stay (placement.py).
+4. A run that would be stopped for a node that has not come stands after all, and step 3 is taken again.
+5. It stops each active task of the stack's that is not an active allocation of an unfinished, standing run.
+6. It decides which volumes are released and mounted (volumes/attachments.py).
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from gpufleet.model.cloud import Disk
-from gpufleet.model.desired import Job, Volume
-from gpufleet.model.nodes import Node, ProbeOk, Probes, report_of
-from gpufleet.model.placement import Problem, Unplaced
-from gpufleet.model.runs import JobPlan, Run
-from gpufleet.planning.jobs.reconcile import Restart, reconcile
-from gpufleet.planning.jobs.runs import jobs_by_uid
+from gpufleet.model.desired import Job
+from gpufleet.model.job_plan import JobChange, JobInputs, JobPlan
+from gpufleet.model.nodes import Node, ProbeFailed, ProbeOk, Probes
+from gpufleet.model.placement import Host, Unplaced
+from gpufleet.model.runs import Run, RunRecord
+from gpufleet.model.tasks import HostTasks
+from gpufleet.planning.jobs.placement import new_runs, place
+from gpufleet.planning.jobs.reconcile import Hosts, Reconciliation, reconcile
+from gpufleet.planning.jobs.record import record_reports, tasks_of
+from gpufleet.planning.jobs.runs import Runs, is_intact
 from gpufleet.planning.jobs.snapshot import (
+    foreign_shares,
     hosts_of,
     mounts_of,
     multi_attach_volumes,
-    new_runs,
     pending_while_hosts_unknown,
-    volume_states,
 )
 from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.planning.nodes.status import apply_report
 from gpufleet.planning.volumes.attachments import MountState
 from gpufleet.planning.volumes.zones import disk_locations
-from gpufleet.scheduler.blocks import busy_blocks
-from gpufleet.scheduler.solve import solve
 
 
-@dataclass(frozen=True)
-class JobInputs:
-    """What the Schedule resource is given. It is stored in state."""
+def nodes_of(inputs: JobInputs, previous: JobPlan) -> tuple[list[Node], list[Node]]:
+    """Returns the current nodes, and those that are leaving or have left with a run or a mount.
 
-    owner: str
-    jobs: tuple[Job, ...] = ()
-    nodes: tuple[Node, ...] = ()
-    ended: tuple[str, ...] = ()  # the uids of terminated nodes, which are not probed
-    fleet_envs: dict[str, str] = field(default_factory=dict)  # the fingerprint of each fleet's `env`
-    volumes: tuple[Volume, ...] = ()
-    disks: dict[str, Disk] = field(default_factory=dict)
-    spare_zones: dict[str, str] = field(default_factory=dict)
-    # From the capacity plan: the jobs' outcomes, and why it bought nothing for some. `finished` is None
-    # where that plan does not know the jobs, as under a standalone Scheduler.
-    finished: dict[str, Run] | None = None
-    unplaced: dict[str, Unplaced] = field(default_factory=dict)
-
-
-def nodes_to_probe(inputs: JobInputs, previous: JobPlan) -> tuple[list[Node], list[Node]]:
-    """Returns the current nodes, and those that have just left but still have a run or a mount.
-
-    The current ones keep the host keys that were pinned at their launch.
+    Machines keep the host keys that were pinned at their launch.
     """
-    before = {node.uid: node for node in previous.nodes}
-    current = []
-    for node in inputs.nodes:
+    before = {node.uid: node for node in (*previous.departed, *previous.nodes)}
+
+    def pinned(node: Node) -> Node:
         old = before.pop(node.uid, None)
-        current.append(
-            replace(node, route=with_earlier_pin(node.route, old.route)) if old and node.machine else node
-        )
-    in_use = {mount.place for mount in previous.mounts} | jobs_by_uid(previous.runs.values()).keys()
-    return current, [node for node in before.values() if node.uid in in_use]
+        return replace(node, route=with_earlier_pin(node.route, old.route)) if old and node.machine else node
+
+    current, leaving = list(map(pinned, inputs.nodes)), list(map(pinned, inputs.leaving))
+    in_use = {mount.place for mount in previous.mounts}
+    in_use |= {a.place for run in previous.record.runs for a in run.ranks if a.active}
+    dropped = [node for node in previous.nodes if node.uid in before and node.uid in in_use]
+    unlisted = [node for node in dropped if node.backend in inputs.failed_backends]
+    current += [replace(node, reachable=False) for node in unlisted]
+    return current, [*leaving, *(node for node in dropped if node not in unlisted)]
+
+
+def nodes_to_probe(inputs: JobInputs, previous: JobPlan) -> list[Node]:
+    """Returns the nodes to ask for a report. What Offers could not reach a moment ago is not waited for."""
+    current, departed = nodes_of(inputs, previous)
+    return [node for node in (*current, *departed) if node.reachable and node.uid not in inputs.ended]
 
 
 def plan_jobs(inputs: JobInputs, previous: JobPlan, probes: Probes, now: float) -> JobPlan:
-    """Returns the job plan, given the probes of `nodes_to_probe`.
-
-    Unschedulable jobs are left to the caller.
-    """
+    """Returns the job plan, given the probes of `nodes_to_probe`. The caller judges unschedulable jobs."""
     jobs, owner = inputs.jobs, inputs.owner
-    current, departed = nodes_to_probe(inputs, previous)
+    current, departed = nodes_of(inputs, previous)
     nodes = [_apply_probe(node, probes, owner) for node in current]
-    remembered = _remembered_runs(inputs, previous)
-    reconciliation = reconcile(
-        jobs, remembered, nodes, probes, owner=owner, fleet_envs=inputs.fleet_envs, now=now
-    )
-    standing = reconciliation.runs.values()
+    tasks = tasks_of([*nodes, *departed], probes)
+    record = record_reports(previous.record, jobs, [*nodes, *departed], tasks, owner, now)
+    # A leaving machine that gives no report may run its jobs until it is terminated.
+    leaving = {node.uid for node in inputs.leaving if node.machine} - {*inputs.ended}
+    silent = [node for node in departed if node.uid in leaving and node.uid not in tasks]
+    hosts = Hosts([*nodes, *silent], tasks, inputs.failed_backends)
+    state = reconcile(jobs, _with_files(record, inputs.files), hosts, inputs.fleet_envs, now)
 
-    mount_state = MountState(previous.mounts, inputs.disks, nodes, departed, probes, owner)
+    foreign = foreign_shares(nodes, probes, [owner])
+    mount_state = MountState(previous.mounts, inputs.disks, nodes, departed, probes, owner, inputs.ended)
     multi_attach = multi_attach_volumes(inputs.volumes, inputs.disks)
-    kept_mounts = mount_state.kept(mounts_of(standing, jobs, multi_attach), inputs.volumes)
-    problem = Problem(
-        jobs=tuple(reconciliation.waiting),
-        hosts=hosts_of(nodes, standing, jobs, probes, owner),
-        volumes=volume_states(inputs.volumes, inputs.disks, kept_mounts.values()),
-    )
-    solution = solve(problem)
-    serial = max(previous.serial, reconciliation.highest_serial) + bool(solution.placements)
-    started = new_runs(solution.placements, reconciliation, nodes, inputs.fleet_envs, serial)
-    runs = {**reconciliation.runs, **started}
-    unplaced = _explain_unplaced(inputs, pending_while_hosts_unknown(solution.unplaced, nodes))
+    later = [job for job in state.waiting if _planned_fleets(job, inputs) & {*inputs.later_fleets}]
+    while True:
+        in_use = mounts_of(state.runs, jobs, multi_attach)
+        kept_mounts = mount_state.kept(in_use, inputs.volumes, {node.uid for node in silent})
+        now_jobs = [job for job in state.waiting if job not in later]
+        open_hosts = _open_hosts(hosts_of(nodes, state.runs, jobs, foreign), inputs)
+        placements, unplaced = place(now_jobs, open_hosts, kept_mounts.values(), inputs)
+        unplaced |= {job.name: Unplaced("pending", "its fleet is waiting for capacity") for job in later}
+        if not _keep_running(state, unplaced, [*nodes, *departed], tasks, inputs):
+            break
+        later = [job for job in later if job in state.waiting]
 
-    mounts, releases = mount_state.changes(kept_mounts, mounts_of(started.values(), jobs, multi_attach))
-    by_uid = {node.uid: node for node in nodes}
+    assigned = new_runs(placements, state.record, state.runs, nodes, foreign, inputs)
+    record = RunRecord(state.record.started, state.record.assigned | assigned, record.serial + bool(assigned))
+    stops = _tasks_to_stop(state.runs, tasks, owner)
+    mounts, releases = mount_state.changes(kept_mounts, mounts_of(assigned, jobs, multi_attach))
+    by_uid = {node.uid: node for node in (*departed, *nodes)}
     node_by_volume = {mount.volume: by_uid[mount.place] for mount in mounts}
     dropped = {mount.volume for mount in releases} - {volume.name for volume in inputs.volumes}
     return JobPlan(
+        made_at=now,
+        jobs=tuple(job.name for job in jobs),
+        record=record,
+        restarts=state.restarts,
+        unplaced=_explain_unplaced(inputs, pending_while_hosts_unknown(unplaced, nodes)),
+        changes=dict(_changes(jobs, state.record, assigned, stops, hosts)),
         nodes=tuple(nodes),
-        runs=runs,
-        unplaced=unplaced,
+        departed=tuple(departed),
+        foreign=foreign,
+        stops=stops,
+        leftovers=_leftovers(jobs, record, tasks, owner),
         mounts=mounts,
+        releases=releases,
         disks=disk_locations(
             inputs.volumes, inputs.disks, node_by_volume, inputs.spare_zones, previous.disks
         ),
-        busy_blocks={
-            host.name: len(busy_blocks(host)) for host in hosts_of(nodes, runs.values(), jobs, probes, owner)
-        },
-        serial=serial,
-        departed=tuple(departed),
-        stops=_tasks_to_stop(standing, [*nodes, *departed], probes, owner),
-        releases=releases,
         volumes=(*inputs.volumes, *(volume for volume in previous.volumes if volume.name in dropped)),
-        notes=(
-            *mount_state.notes(kept_mounts, mounts, releases),
-            *_job_notes(reconciliation.restarts, started, unplaced),
+        notes=tuple(mount_state.notes(kept_mounts, mounts, releases)),
+        faults=tuple(
+            f"{node.name}: {probe.reason}"
+            for node in nodes
+            if isinstance(probe := probes.get(node.uid), ProbeFailed) and probe.locked_out
         ),
     )
-
-
-def unschedulable_errors(unplaced: Mapping[str, Unplaced]) -> list[str]:
-    """Returns an error for each job that is unschedulable, and not merely pending."""
-    return [
-        f"jobs.{job} fits nothing that the stack has or may buy: {why.reason}"
-        for job, why in unplaced.items()
-        if why.status == "unschedulable"
-    ]
 
 
 def _apply_probe(node: Node, probes: Probes, owner: str) -> Node:
@@ -143,67 +135,112 @@ def _apply_probe(node: Node, probes: Probes, owner: str) -> Node:
     return replace(node, status=status, reachable=False, reason=probe.reason)
 
 
-def _remembered_runs(inputs: JobInputs, previous: JobPlan) -> dict[str, Run]:
-    """Returns the previous plan's runs, with the outcomes that the capacity plan saw.
-
-    That plan decides what to buy, so its word on whether a job ended before its node did is final.
-    """
-    if inputs.finished is None:
-        return previous.runs
-    uids = {node.uid for node in inputs.nodes}
-    runs = {}
-    for job, run in previous.runs.items():
-        outcome = inputs.finished.get(job)
-        if outcome and outcome.serial == run.serial:
-            runs[job] = run if run.finished else outcome
-        elif not run.finished or all(allocation.place in uids for allocation in run.ranks):
-            runs[job] = run
-    return runs
-
-
-def _tasks_to_stop(
-    standing: Iterable[Run], nodes: Sequence[Node], probes: Probes, owner: str
-) -> dict[str, tuple[str, ...]]:
-    """Returns the ids of the owner's active tasks that no standing run needs, by uid."""
-    needed = {
-        run.task_id(rank)
-        for run in standing
-        for rank, allocation in enumerate(run.ranks)
-        if allocation.active and not run.finished
+def _with_files(record: RunRecord, files: Mapping[str, str]) -> RunRecord:
+    """Returns the record with today's files taken as those of each run that has no digest of its own."""
+    started = {
+        job: replace(run, files=run.files or files.get(job, "")) for job, run in record.started.items()
     }
-    stops = {}
-    for node in nodes:
-        report = report_of(node, probes)
-        tasks = report.tasks if report else ()
-        if ids := tuple(t.id for t in tasks if t.owner == owner and t.active and t.id not in needed):
-            stops[node.uid] = ids
-    return stops
+    return replace(record, started=started)
+
+
+def _planned_fleets(job: Job, inputs: JobInputs) -> set[str]:
+    """Returns the fleet in which the capacity plan put the job, if it did."""
+    return {placement.node.rpartition("-")[0] for placement in inputs.placements.get(job.name, ())}
+
+
+def _open_hosts(hosts: Sequence[Host], inputs: JobInputs) -> list[Host]:
+    """Returns the hosts, closed where another Schedule of this operation sends them their tasks."""
+    others = {*inputs.earlier_fleets, *inputs.later_fleets}
+    return [replace(h, closed=h.closed or "full for now") if h.fleet in others else h for h in hosts]
+
+
+def _keep_running(
+    state: Reconciliation,
+    unplaced: Collection[str],
+    nodes: Sequence[Node],
+    tasks: HostTasks,
+    inputs: JobInputs,
+) -> bool:
+    """Lets the runs stand that would be stopped with nowhere to go, because a fleet is short of nodes.
+
+    Returns whether there were any.
+    """
+    fleets = {node.uid: node.fleet for node in nodes}
+    short = {*inputs.short_fleets, *inputs.later_fleets}
+    answering = Hosts(nodes, tasks)
+    kept = {}
+    for job in state.waiting:
+        run = state.record.started.get(job.name)
+        if job.name not in unplaced or not run or not is_intact(run):
+            continue
+        active = [(task_id, a.place) for task_id, a in zip(run.task_ids, run.ranks, strict=True) if a.active]
+        running = all(uid in tasks and not answering.lacks(uid, task_id) for task_id, uid in active)
+        if running and short & (_planned_fleets(job, inputs) | {fleets[uid] for _, uid in active}):
+            kept[job.name] = run
+            state.restarts[job.name] = replace(state.restarts[job.name], lacks_node=True)
+    state.runs |= kept
+    state.waiting = [job for job in state.waiting if job.name not in kept]
+    return bool(kept)
+
+
+def _tasks_to_stop(standing: Runs, tasks: HostTasks, owner: str) -> dict[str, tuple[str, ...]]:
+    """Returns the ids of the owner's active tasks that no standing run needs, by uid."""
+    needed = {task_id for run in standing.values() if not run.outcome for task_id in run.task_ids}
+    stops = {
+        uid: tuple(
+            task.id for task in listed if task.owner == owner and task.active and task.id not in needed
+        )
+        for uid, listed in tasks.items()
+    }
+    return {uid: ids for uid, ids in stops.items() if ids}
+
+
+def _leftovers(
+    jobs: Sequence[Job], record: RunRecord, tasks: HostTasks, owner: str
+) -> dict[str, dict[str, str]]:
+    """Returns the owner's tasks that are not of a declared job's last run, by uid."""
+    needed = {i for job in jobs if (run := record.started.get(job.name)) for i in run.task_ids}
+    leftovers = {
+        uid: {task.id: task.job for task in listed if task.owner == owner and task.id not in needed}
+        for uid, listed in tasks.items()
+    }
+    return {uid: found for uid, found in leftovers.items() if found}
+
+
+def _changes(
+    jobs: Sequence[Job],
+    record: RunRecord,
+    assigned: Mapping[str, Run],
+    stops: Mapping[str, Sequence[str]],
+    hosts: Hosts,
+) -> Iterator[tuple[str, JobChange]]:
+    """Yields each job that the plan starts, stops or forgets."""
+    declared = {job.name for job in jobs}
+    stopped = {task_id for ids in stops.values() for task_id in ids}
+    for job in sorted({*assigned, *record.started}):
+        before = record.started.get(job)
+        is_stopped = before and not before.outcome and not stopped.isdisjoint(before.task_ids)
+        if job in assigned:
+            yield job, "restart" if is_stopped else "start again" if before else "start"
+        elif is_stopped:
+            yield job, "stop and wait" if job in declared else "stop"
+        elif before and job not in declared and not any(hosts.gave_no_report(a.place) for a in before.ranks):
+            yield job, "forget"
 
 
 def _explain_unplaced(inputs: JobInputs, unplaced: Mapping[str, Unplaced]) -> dict[str, Unplaced]:
-    """Returns why each job has no placement, in the capacity plan's words if that plan knows the jobs.
+    """Returns why each job has no placement, in the capacity plan's words where that plan has any.
 
-    Only that plan counts what the stack may buy, so only it can then call a job unschedulable.
+    Only that plan counts what the stack may buy. A job that it placed, or that a fleet lacking nodes may yet
+    take, is never unschedulable.
     """
-    if inputs.finished is None:
-        return dict(unplaced)
-    not_bought = "no node could be bought for it"
-    return {
-        job: inputs.unplaced.get(job)
-        or Unplaced(
-            "pending", f"{not_bought}, and it fits none now: {why.reason}" if inputs.nodes else not_bought
-        )
-        for job, why in unplaced.items()
-    }
 
+    def explain(job: str, why: Unplaced) -> Unplaced:
+        if job in inputs.unplaced:
+            return inputs.unplaced[job]
+        if job in inputs.placements:
+            now = f", and it fits none now: {why.reason}" if inputs.nodes else ""
+            return Unplaced("pending", f"no node could be bought for it{now}")
+        return replace(why, status="pending") if inputs.short_fleets or inputs.later_fleets else why
 
-def _job_notes(
-    restarts: Mapping[str, Restart], started: Mapping[str, Run], unplaced: Mapping[str, Unplaced]
-) -> list[str]:
-    notes = [
-        f"Job {job} {'restarts' if job in started else 'stops, and waits to start again'}: {restart.cause}."
-        for job, restart in restarts.items()
-    ]
-    if unplaced:
-        notes.append("Pending jobs start at the next `pulumi up` that finds room for them.")
-    return notes
+    return {job: explain(job, why) for job, why in unplaced.items()}

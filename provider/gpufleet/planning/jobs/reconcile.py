@@ -1,150 +1,123 @@
-"""Decides which runs stand, and which jobs start or restart.
+"""Decides which runs stand, and which jobs start or restart. record.py says when a run has an outcome.
 
-A run is *done* if it succeeded, and *finished* if it is done or has failed. It *stands* unless it restarts.
-An allocation is *active* until its task ends. A job starts if it has no run.
-It restarts for the first of these causes that applies:
+A job starts if it has no run. It restarts for the first of these causes that applies:
 
-1. The node of one of its active allocations has left the stack, and the run had not finished before and
-   is not done now.
-2. The job was edited. convert/fingerprints.py defines what counts as an edit.
-3. A fleet that it runs on has changed a variable in its `env`, other than one that refers to a secret or
-   to the deployer's environment.
-4. A node answers, and has no record of an allocation that should be active there.
-5. It is a multi-node job that failed, its `retry` names the event, and the retry duration has not passed
-   since the first failure. A job on one node is retried there, with no `up`, by shim/supervisor.py.
+1. `node-gone`: the run has no outcome, and the node of one of its active allocations has left the stack.
+2. `edited`: the run has another fingerprint than the job. convert/fingerprints.py defines what is in one.
+3. `stopped`: the run has no outcome, and a deploy stopped it.
+4. `fleet-env`: the run has no outcome, and a fleet that it is on has changed a variable in its `env`, other
+   than one that refers to a secret or to the deployer's environment.
+5. `no-record`: the run has no outcome, and a node answers without a task that should be active there.
+6. `retry`: it is a multi-node job that failed, and the shim's rule for `retry` says so. A job on one node is
+   retried there by the same rule, with no `up`.
 
-Causes 2 and 3 restart a finished job too, and 3 and 4 are checked together, rank by rank. Nothing else
-restarts a job: not new contents of its files, a rotated secret, a higher priority, a failed health check, or
-a node that is unreachable or stopped.
+Nothing else restarts a job: not new contents of its files, a rotated secret, a higher priority, a failed
+health check, or a node that is silent or stopped. A restart waits while the node of an active allocation is
+silent, since the job could then run twice.
 
-A restart waits while the node of an active allocation is unreachable, since the job could then run twice.
+An assigned run counts only while it may have started, which is while one of its nodes gives no report.
+Otherwise the job is judged by its last started run, as if the assignment had never been made.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpufleet.model.desired import Job
-from gpufleet.model.nodes import Node, Probes, report_of
-from gpufleet.model.runs import Run
-from gpufleet.planning.jobs.runs import TasksByRank, latest_run, reported_tasks, update_run
-
-
-@dataclass(frozen=True)
-class Restart:
-    """The run that a restart ends, and why it does."""
-
-    ended: Run
-    cause: str
+from gpufleet.model.nodes import Node
+from gpufleet.model.runs import Restart, Run, RunRecord
+from gpufleet.model.tasks import HostTasks
+from gpufleet.shim.rules import should_retry
 
 
 @dataclass
 class Reconciliation:
     """The desired jobs, each of which either has a run that stands or waits to be placed."""
 
-    runs: dict[str, Run] = field(default_factory=dict)  # finished ones included
+    record: RunRecord  # without the assigned runs that never started
+    runs: dict[str, Run] = field(default_factory=dict)  # those that stand, finished ones included
     waiting: list[Job] = field(default_factory=list)
-    restarts: dict[str, Restart] = field(default_factory=dict)  # for the waiting jobs that had a run
-    highest_serial: int = 0  # among the owner's tasks that hosts report
+    restarts: dict[str, Restart] = field(default_factory=dict)
+
+
+class Hosts:
+    """The nodes that runs may be on, and what they report. Any other node is gone.
+
+    The machines of `failed_backends` could not be listed, so none of those is known to be gone.
+    """
+
+    def __init__(
+        self, nodes: Iterable[Node], tasks: HostTasks, failed_backends: Collection[str] = ()
+    ) -> None:
+        self.nodes = {node.uid: node for node in nodes}
+        self._ids = {uid: {task.id for task in tasks[uid]} for uid in tasks.keys() & self.nodes.keys()}
+        self._prefixes = tuple(f"{backend}:" for backend in failed_backends)
+
+    def is_gone(self, uid: str) -> bool:
+        return uid not in self.nodes and not uid.startswith(self._prefixes)
+
+    def gave_no_report(self, uid: str) -> bool:
+        return uid not in self._ids and not self.is_gone(uid)
+
+    def is_silent(self, uid: str) -> bool:
+        """Returns whether tasks may be running there unseen. On a stopped machine none can."""
+        return self.gave_no_report(uid) and not (uid in self.nodes and self.nodes[uid].stopped)
+
+    def lacks(self, uid: str, task_id: str) -> bool:
+        return uid in self._ids and task_id not in self._ids[uid]
 
 
 def reconcile(
-    jobs: Sequence[Job],
-    remembered: Mapping[str, Run],
-    nodes: Sequence[Node],
-    probes: Probes,
-    *,
-    owner: str,
-    fleet_envs: Mapping[str, str],
-    now: float,
+    jobs: Sequence[Job], record: RunRecord, hosts: Hosts, fleet_envs: Mapping[str, str], now: float
 ) -> Reconciliation:
-    """Compares the jobs with their remembered runs, and with what `nodes` report. Other nodes have left."""
-    reported = reported_tasks(nodes, probes, owner)
-    by_uid = {node.uid: node for node in nodes}
-    by_name = {node.name: node for node in nodes}
-    serials = (serial for by_serial in reported.values() for serial in by_serial)
-    result = Reconciliation(highest_serial=max(serials, default=0))
+    """Compares the jobs with a record that has the hosts' latest reports in it."""
+    in_doubt = {
+        job: run
+        for job, run in record.assigned.items()
+        if any(hosts.gave_no_report(a.place) for a in run.ranks)
+    }
+    result = Reconciliation(replace(record, assigned=in_doubt))
     for job in jobs:
-        by_serial = reported.get(job.name, {})
-        before = latest_run(job, remembered.get(job.name), by_serial, by_name)
-        if before is None:
-            result.waiting.append(job)
-            continue
-        tasks = {} if before.forecast else by_serial.get(before.serial, {})
-        run = update_run(before, job, tasks, now)
-        cause = (
-            _lost_node_cause(before, run, by_uid)
-            or _edit_cause(job, run)
-            or _allocation_cause(run, tasks, by_uid, probes, fleet_envs)
-            or _retry_cause(job, run, now)
-        )
-        unreachable = _unreachable_nodes(run, by_uid, probes)
-        if cause and not unreachable:
-            result.waiting.append(job)
-            result.restarts[job.name] = Restart(run, cause)
+        run = result.record.latest(job.name)
+        restart = run and _restart_of(job, run, hosts, fleet_envs, now)
+        if run and restart:
+            silent = tuple(a.node for a in run.ranks if a.active and hosts.is_silent(a.place))
+            restart = result.restarts[job.name] = replace(restart, silent_nodes=silent)
+        if run and (not restart or restart.silent_nodes):
+            result.runs[job.name] = run
         else:
-            result.runs[job.name] = replace(run, reason=_standing_reason(run, cause, unreachable, by_uid))
+            result.waiting.append(job)
     return result
 
 
-def _lost_node_cause(before: Run, run: Run, by_uid: Mapping[str, Node]) -> str | None:
-    """Returns cause 1 if it applies. `before` is the run as it was before its tasks were read.
-
-    Allocations fail when a peer's node is taken away, and that must not count as the job's own failure.
-    """
-    if before.finished or run.status == "done" or all(a.place in by_uid for a in run.ranks):
-        return None
-    return next((f"{a.node} is gone" for a in before.ranks if a.active and a.place not in by_uid), None)
-
-
-def _edit_cause(job: Job, run: Run) -> str | None:
-    """Returns cause 2 if it applies."""
-    return "what it runs has changed" if run.fingerprint != job.fingerprint else None
-
-
-def _allocation_cause(
-    run: Run, tasks: TasksByRank, by_uid: Mapping[str, Node], probes: Probes, fleet_envs: Mapping[str, str]
-) -> str | None:
-    """Returns cause 3 or 4, for the first allocation to which one applies."""
-    for rank, allocation in enumerate(run.ranks):
-        node = by_uid.get(allocation.place)
-        if node is None:
-            continue
-        if allocation.fleet_env != fleet_envs.get(node.fleet, ""):
-            return f"the env of fleet {node.fleet} has changed"
-        if allocation.active and not run.finished and rank not in tasks and report_of(node, probes):
-            return f"{allocation.node} has no record of it"
-    return None
+def _restart_of(
+    job: Job, run: Run, hosts: Hosts, fleet_envs: Mapping[str, str], now: float
+) -> Restart | None:
+    unfinished = [] if run.outcome else list(zip(run.task_ids, run.ranks, strict=True))
+    if gone := tuple(a.node for _, a in unfinished if a.active and hosts.is_gone(a.place)):
+        return Restart("node-gone", gone)
+    if run.fingerprint != job.fingerprint:
+        return Restart("edited", _changed_keys(run.key_digests, job.key_digests))
+    if any(a.stopped_by == "deploy" for _, a in unfinished):
+        return Restart("stopped")
+    for _, allocation in unfinished:
+        node = hosts.nodes.get(allocation.place)
+        if node and allocation.fleet_env != fleet_envs.get(node.fleet, ""):
+            return Restart("fleet-env", (node.fleet,))
+    if lacking := tuple(a.node for task_id, a in unfinished if a.active and hosts.lacks(a.place, task_id)):
+        return Restart("no-record", lacking)
+    return Restart("retry") if _is_retried(job, run, now) else None
 
 
-def _retry_cause(job: Job, run: Run, now: float) -> str | None:
-    """Returns cause 5 if it applies. Ranks on several nodes must start together, which takes an `up`."""
-    if run.status != "failed" or len(run.ranks) == 1 or job.retry is None:
-        return None
-    event = "interruption" if any(allocation.state == "lost" for allocation in run.ranks) else "error"
-    if event in job.retry.events and now - (run.first_failed_at or now) <= job.retry.duration:
-        return f"it failed ({run.reason}), and has `retry`"
-    return None
+def _changed_keys(before: Mapping[str, str], after: Mapping[str, str]) -> tuple[str, ...]:
+    """Returns the keys whose digests differ, or none if the run's are not known."""
+    return tuple(sorted(key for key in {*before, *after} if before and before.get(key) != after.get(key)))
 
 
-def _unreachable_nodes(run: Run, by_uid: Mapping[str, Node], probes: Probes) -> list[str]:
-    """Returns the names of the nodes where the run may be going on unseen."""
-    active = (by_uid.get(allocation.place) for allocation in run.ranks if allocation.active)
-    return [
-        node.name
-        for node in active
-        if node and node.reachable is False and not node.stopped and not report_of(node, probes)
-    ]
-
-
-def _standing_reason(
-    run: Run, cause: str | None, unreachable: Sequence[str], by_uid: Mapping[str, Node]
-) -> str:
-    """Returns the reason to show for a run that stands: why its restart waits, or why its status is old."""
-    if cause:
-        return f"{cause}, and it starts again once {', '.join(unreachable)} answers or is removed"
-    if run.finished:
-        return run.reason
-    if unreachable:
-        return f"as last seen: {', '.join(unreachable)} does not answer"
-    stopped = [a.node for a in run.ranks if a.place in by_uid and by_uid[a.place].stopped]
-    return f"as last seen: {', '.join(stopped)} is stopped" if stopped else run.reason
+def _is_retried(job: Job, run: Run, now: float) -> bool:
+    """Returns whether cause 6 applies. Ranks on several nodes must start together, which takes an `up`."""
+    if run.outcome != "failed" or len(run.ranks) == 1 or job.retry is None:
+        return False
+    states = {allocation.state for allocation in run.ranks if allocation.failed}
+    # The others fail because one was lost, or reached its `max_duration`.
+    state = next(state for state in ("lost", "stopped", "failed") if state in states or state == "failed")
+    return should_retry(vars(job.retry), state, run.first_failed_at or now, now)

@@ -1,4 +1,4 @@
-"""Turns nodes, runs and volumes into the scheduler's input, and its placements into runs."""
+"""Turns nodes, runs and volumes into the scheduler's input."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -7,12 +7,12 @@ from dataclasses import replace
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Disk
 from gpufleet.model.desired import Job, Volume
+from gpufleet.model.job_plan import Mount
 from gpufleet.model.nodes import Node, Probes, report_of
-from gpufleet.model.placement import Host, Placement, Unplaced, UsedShare, VolumeState
-from gpufleet.model.runs import Allocation, Mount, Run
+from gpufleet.model.placement import Host, Unplaced, UsedShare, VolumeState
 from gpufleet.model.tasks import Share
-from gpufleet.planning.jobs.reconcile import Reconciliation
-from gpufleet.planning.jobs.runs import active_allocations
+from gpufleet.planning.jobs.runs import Runs, active_allocations
+from gpufleet.planning.jobs.tasks import reported_master_port
 from gpufleet.planning.nodes.status import is_unreachable
 from gpufleet.planning.volumes.attachments import Mounts
 from gpufleet.scheduler.blocks import block_count
@@ -33,7 +33,7 @@ def total_blocks(node: Node) -> int | None:
 
 
 def hosts_of(
-    nodes: Iterable[Node], runs: Iterable[Run], jobs: Sequence[Job], probes: Probes, owner: str
+    nodes: Iterable[Node], runs: Runs, jobs: Sequence[Job], foreign: Mapping[str, Sequence[UsedShare]]
 ) -> tuple[Host, ...]:
     """Returns the nodes that can run jobs as the scheduler's hosts, with the shares that are in use.
 
@@ -41,8 +41,8 @@ def hosts_of(
     """
     ports = {job.name: job.host_ports for job in jobs}
     used = defaultdict(list)
-    for run, allocation in active_allocations(runs):
-        used[allocation.place].append(UsedShare(run.job, allocation.share, ports.get(run.job, ())))
+    for job, allocation in active_allocations(runs):
+        used[allocation.place].append(UsedShare(job, allocation.share, ports.get(job, ())))
     hosts = []
     for node in nodes:
         blocks = total_blocks(node)
@@ -54,7 +54,7 @@ def hosts_of(
             shape=node.shape,
             blocks=blocks,
             facts=node.facts,
-            held=(*used[node.uid], *_shares_used_by_others(node, probes, owner)),
+            held=(*used[node.uid], *foreign.get(node.uid, ())),
             closed=_why_closed(node),
             cluster=node.cluster,
             backend=node.backend,
@@ -67,15 +67,21 @@ def hosts_of(
     return tuple(hosts)
 
 
-def _shares_used_by_others(node: Node, probes: Probes, owner: str) -> Iterator[UsedShare]:
-    """Yields what other stacks' tasks and other users' jobs hold on the node."""
+def foreign_shares(
+    nodes: Iterable[Node], probes: Probes, owners: Collection[str]
+) -> dict[str, tuple[UsedShare, ...]]:
+    """Returns what other stacks' tasks and other users' jobs hold, by uid."""
+    return {node.uid: held for node in nodes if (held := tuple(_foreign_shares(node, probes, owners)))}
+
+
+def _foreign_shares(node: Node, probes: Probes, owners: Collection[str]) -> Iterator[UsedShare]:
     report = report_of(node, probes)
     if report is None:
         return
     for task in report.tasks:
-        if task.active and task.owner != owner:
+        if task.active and task.owner not in owners:
             ports = tuple(port.host for port in task.ports if port.host)
-            yield UsedShare(f"{task.job} (another stack's)", task.share, ports)
+            yield UsedShare(f"{task.job} (another stack's)", task.share, ports, reported_master_port(task))
     if report.foreign_gpus:
         yield UsedShare("another user's job", Share((), report.foreign_gpus, (), 0))
 
@@ -89,7 +95,7 @@ def _why_closed(node: Node) -> str | None:
     return "unhealthy" if node.health == "failure" else None
 
 
-def mounts_of(runs: Iterable[Run], jobs: Sequence[Job], multi_attach: Collection[str]) -> Mounts:
+def mounts_of(runs: Runs, jobs: Sequence[Job], multi_attach: Collection[str]) -> Mounts:
     """Returns the mounts that the runs' active allocations need.
 
     Only a volume in `multi_attach` is ever mounted read-only. Any other is mounted writable, since each job
@@ -97,10 +103,10 @@ def mounts_of(runs: Iterable[Run], jobs: Sequence[Job], multi_attach: Collection
     """
     uses = {job.name: job.volumes for job in jobs}
     mounts: Mounts = {}
-    for run, allocation in active_allocations(runs):
+    for job, allocation in active_allocations(runs):
         for index, volume in enumerate(allocation.volumes):
             # A run that waits for its restart may have mounts that its job no longer lists.
-            only_reads = index < len(uses[run.job]) and uses[run.job][index].read_only
+            only_reads = index < len(uses[job]) and uses[job][index].read_only
             other = mounts.get((volume, allocation.place))
             read_only = volume in multi_attach and only_reads and (other is None or other.read_only)
             mounts[volume, allocation.place] = Mount(volume, allocation.node, allocation.place, read_only)
@@ -147,35 +153,6 @@ def _volume_state(volume: Volume, disk: Disk | None, mounts: Sequence[Mount]) ->
     foreign_attachments = disk.strangers if disk else ()
     (readers if state.multi_attach else writers).extend(foreign_attachments)
     return replace(state, readers=tuple(readers), writer=next(iter(writers), None))
-
-
-def new_runs(
-    placements: Mapping[str, Sequence[Placement]],
-    reconciliation: Reconciliation,
-    nodes: Iterable[Node],
-    fleet_envs: Mapping[str, str],
-    serial: int | None,
-) -> dict[str, Run]:
-    """Returns a run for each waiting job that was placed. With no `serial` they are forecasts."""
-    by_name = {node.name: node for node in nodes}
-    runs = {}
-    for job in reconciliation.waiting:
-        if job.name not in placements:
-            continue
-        allocations = []
-        for placement in placements[job.name]:
-            node = by_name[placement.node]
-            env = fleet_envs.get(node.fleet, "")
-            allocations.append(
-                Allocation(node.name, node.uid, placement.share, placement.volumes, node.internal_ip, env)
-            )
-        run = Run(job.name, job.fingerprint, tuple(allocations), serial or 0, forecast=serial is None)
-        if restart := reconciliation.restarts.get(job.name):
-            edited = restart.ended.fingerprint != job.fingerprint  # which opens a new retry window
-            first_failed_at = None if edited else restart.ended.first_failed_at
-            run = replace(run, serial=serial or restart.ended.serial, first_failed_at=first_failed_at)
-        runs[job.name] = run
-    return runs
 
 
 def pending_while_hosts_unknown(

@@ -1,21 +1,25 @@
-"""Finds the problems with nodes that stop an operation. Any other problem only marks its node."""
+"""Finds the problems with nodes that are more than a mark on one node.
+
+An error stops the operation at once. A fault lets it do everything else first.
+"""
 
 from collections.abc import Mapping, Sequence
 
 from gpufleet.errors import GpufleetError
+from gpufleet.model.capacity import Observation
 from gpufleet.model.cloud import Ref
-from gpufleet.model.desired import DesiredState
 from gpufleet.model.nodes import Node, ProbeFailed, ProbeOk, Probes, report_of
 from gpufleet.planning.nodes.discovery import UNLISTED
 from gpufleet.planning.nodes.status import is_leaving
 from gpufleet.spec.unknown import is_unknown
+from gpufleet.text import dollars, format_names
 
 
-def host_errors(desired: DesiredState, nodes: Sequence[Node], probes: Probes) -> list[str]:
+def host_errors(nodes: Sequence[Node], probes: Probes) -> list[str]:
     """Returns the errors that the probes reveal.
 
-    Those are a machine that answers though its cloud does not list it, a failed probe that `stops_deploy`,
-    a host that is listed twice, and a stack of the user's own hosts of which none answers.
+    Those are a machine that answers though its cloud does not list it, a host that is listed twice, and one
+    of the user's own that has never worked, and now refuses us or can't run the shim.
     """
     errors = []
     by_shim_id: dict[str, Node] = {}
@@ -23,20 +27,33 @@ def host_errors(desired: DesiredState, nodes: Sequence[Node], probes: Probes) ->
         probe = probes.get(node.uid)
         if node.machine and node.machine.reason == UNLISTED and isinstance(probe, ProbeOk):
             errors.append(unlisted_error(node.name, node.machine.ref))
-        if is_leaving(node):
+        if node.machine:
             continue
-        # A booting node refuses our key until its first-boot set-up has run.
-        if isinstance(probe, ProbeFailed) and probe.stops_deploy(node) and node.status != "provisioning":
+        if isinstance(probe, ProbeFailed) and (probe.locked_out or probe.broken) and not node.facts:
             errors.append(f"{node.name}: {probe.reason}")
         report = report_of(node, probes)
-        if report and not node.offer and (first := by_shim_id.setdefault(report.shim_id, node)) is not node:
+        if report and (first := by_shim_id.setdefault(report.shim_id, node)) is not node:
             errors.append(f"{first.uid} and {node.uid} are the same host. List it once.")
-    results = [probes[node.uid] for node in nodes if node.uid in probes]
-    failures = [probe.reason for probe in results if isinstance(probe, ProbeFailed)]
-    # With cloud fleets the operation goes on, since they may have machines to replace or release.
-    if not errors and not desired.cloud_fleets and results and len(failures) == len(results):
-        return ["No host answers. Check this machine's network.", *failures]
     return errors
+
+
+def host_faults(nodes: Sequence[Node], observation: Observation) -> list[str]:
+    """Returns a fault for each node that locks us out, or else one if no node at all answers."""
+    # A booting node refuses our key until its first-boot set-up has run.
+    kept = [node for node in nodes if not is_leaving(node) and node.status != "provisioning"]
+    failures = {
+        node.name: p for node in kept if isinstance(p := observation.probes.get(node.uid), ProbeFailed)
+    }
+    faults = [f"{name}: {probe.reason}" for name, probe in failures.items() if probe.locked_out]
+    # Where the cloud calls a machine broken, the fault is not in our own network.
+    silent = [node for node in kept if node.name in failures and node.ref not in observation.impaired]
+    if faults or not silent or any(isinstance(probe, ProbeOk) for probe in observation.probes.values()):
+        return faults
+    billing = [node for node in silent if node.machine]
+    cost = dollars(sum(node.price for node in billing))
+    kept_at = f" Nothing is released for being idle, and {format_names(n.name for n in billing)} cost {cost}."
+    summary = f"No host answers. Check this machine's network.{kept_at if billing else ''}"
+    return ["\n".join([summary, *(failures[node.name].reason for node in silent[:6])])]
 
 
 def unlisted_error(node: str, machine: Ref) -> str:

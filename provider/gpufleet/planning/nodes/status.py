@@ -34,7 +34,7 @@ def update_status(
 ) -> Node:
     """Returns the node with its new status. `version` is that of our own shim."""
     machine = node.machine
-    node = replace(node, registered=False, needs_shim=False)
+    node = replace(node, registered=False, needs_shim=False, has_tasks=False, awaits_successor=False)
     if machine and (has_ended(machine) or machine.preempted):
         cause = "preempted" if machine.preempted else "terminated outside gpufleet"
         status: NodeStatus = "terminated" if has_ended(machine) else "terminating"
@@ -75,7 +75,9 @@ def apply_report(node: Node, probe: ProbeOk, *, owner: str, version: str) -> Nod
         health="failure" if shortfall else report.health.level,
         health_reason=shortfall or report.health.reason,
         registered=registered,
-        needs_shim=not (registered and report.shim_running and report.shim_version == version),
+        has_tasks=bool(report.tasks),
+        needs_shim=report.service_outdated
+        or not (registered and report.shim_running and report.shim_version == version),
     )
 
 

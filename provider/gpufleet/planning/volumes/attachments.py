@@ -5,13 +5,13 @@
 - A disk that somebody attached by hand is left alone until a job needs its volume.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gpufleet.model.cloud import Attachment, Disk
 from gpufleet.model.desired import Volume
+from gpufleet.model.job_plan import Mount
 from gpufleet.model.nodes import Node, Probes, report_of
-from gpufleet.model.runs import Mount
 from gpufleet.text import format_names
 
 Mounts = dict[tuple[str, str], Mount]  # by volume and uid
@@ -28,9 +28,10 @@ class MountState:
         departed: Sequence[Node],
         probes: Probes,
         owner: str,
+        ended: Collection[str] = (),
     ) -> None:
         self._disks = disks
-        self._current = {node.uid for node in nodes}
+        self._live = {node.uid for node in (*nodes, *departed)} - {*ended}
         self._unreachable = {node.uid for node in nodes if node.reachable is False}
         # A stopped machine writes nothing, but one that doesn't answer may.
         self._may_be_writing = self._unreachable - {node.uid for node in nodes if node.stopped}
@@ -56,14 +57,17 @@ class MountState:
         self._ours |= {(mount.volume, mount.place): mount for mount in remembered}
         self._existing |= self._ours
 
-    def kept(self, used: Mounts, volumes: Sequence[Volume]) -> Mounts:
-        """Returns the mounts that stay: those in `used`, as they are mounted, and those we can't unmount."""
+    def kept(self, used: Mounts, volumes: Sequence[Volume], silent: Collection[str] = ()) -> Mounts:
+        """Returns the mounts that stay: those in `used`, as they are mounted, and those we can't unmount.
+
+        `silent` has the uids of leaving nodes that may still be writing.
+        """
         names = {volume.name for volume in volumes}
         in_use = {key: self._ours.get(key, mount) for key, mount in used.items()}
-        stuck = {key: m for key, m in self._existing.items() if m.place in self._may_be_writing}
-        return {
-            key: m for key, m in (stuck | in_use).items() if m.volume in names and m.place in self._current
+        stuck = {
+            k: m for k, m in self._existing.items() if m.place in self._may_be_writing or m.place in silent
         }
+        return {key: m for key, m in (stuck | in_use).items() if m.volume in names and m.place in self._live}
 
     def changes(self, kept: Mounts, starting: Mounts) -> tuple[tuple[Mount, ...], tuple[Mount, ...]]:
         """Returns the mounts to have, and those to release before any is made."""

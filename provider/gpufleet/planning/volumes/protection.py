@@ -5,7 +5,7 @@ A disk has these protections. The first five are decided here:
 1. An edit that would shrink or replace the disk is refused (`edit_errors`).
 2. Dropping or renaming a volume is refused, unless it had `retain: false`, is retained or was registered
    (`volume_errors`). With `retain` unset, only a `destroy` deletes the disk (`on_delete`).
-3. A disk that has vanished is an error, and is never replaced by an empty one (`missing_disk_error`).
+3. A disk that has vanished fails the update, and is never replaced by an empty one (`lost_disks`).
 4. One disk can't be two volumes, and one that the stack would still delete can't be registered
    (`register_errors`).
 5. `retain: true` sets the disk's retain tag to true (`missing_retain_tag`). Deleting its Volume then
@@ -39,7 +39,7 @@ def volume_errors(
     disks: Mapping[str, Disk],
     disks_before: Mapping[str, Disk],
 ) -> list[str]:
-    """Returns an error for each drop, edit, lost disk or duplicate that must stop the operation.
+    """Returns an error for each drop, edit, unknown id or duplicate that must stop the operation.
 
     `disks` has what exists of both the wanted and the earlier volumes, as they were last defined.
     """
@@ -58,16 +58,29 @@ def volume_errors(
             # Where the last definition has no disk, there is nothing that a new one would replace.
             same = known.ref == disk.ref if known else disk.name == volume.name
             errors += edit_errors(volume, old.get(volume.name) if same else None, disk)
-        elif not can_be_looked_up(volume):
-            continue
-        elif volume.volume_id:
+        elif can_be_looked_up(volume) and volume.volume_id and not _is_lost(volume, old, disks_before):
             errors.append(
                 f"volumes.{volume.name}.volume_id: {volume.backend} has no volume {volume.volume_id} in "
                 f"{volume.region}. Check the id, the region and the account."
             )
-        elif known:
-            errors.append(missing_disk_error(volume.name, known))
     return errors + list(_duplicate_errors(disks, names))
+
+
+def lost_disks(
+    wanted: Sequence[Volume],
+    before: Sequence[Volume],
+    disks: Mapping[str, Disk],
+    disks_before: Mapping[str, Disk],
+) -> dict[str, Disk]:
+    """Returns the disks that volumes had, and that no longer exist."""
+    old = {volume.name: volume for volume in before}
+    missing = (volume for volume in wanted if volume.name not in disks and can_be_looked_up(volume))
+    return {v.name: disks_before[v.name] for v in missing if _is_lost(v, old, disks_before)}
+
+
+def _is_lost(volume: Volume, old: Mapping[str, Volume], disks_before: Mapping[str, Disk]) -> bool:
+    """Returns whether a volume that has no disk had one, and has not been given the id of another since."""
+    return volume.name in disks_before and volume.volume_id in (None, old[volume.name].volume_id)
 
 
 def missing_disk_error(name: str, disk: Disk) -> str:

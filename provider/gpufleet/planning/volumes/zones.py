@@ -10,9 +10,9 @@ from dataclasses import replace
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Disk
 from gpufleet.model.desired import CloudFleet, DesiredState, Volume
+from gpufleet.model.job_plan import DiskLocation
 from gpufleet.model.nodes import Node
 from gpufleet.model.requirements import Filters
-from gpufleet.model.runs import DiskLocation
 from gpufleet.planning.offers.filter import SearchOffers
 from gpufleet.spec.unknown import holds_unknown
 

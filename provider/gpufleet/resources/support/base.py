@@ -1,7 +1,9 @@
 """The base classes of our dynamic resources: the form of their props, and how they fail.
 
-Props are `format`, `args`, `keys` and `payload` (both secret), `decision` (what `check` adds) and `result`
-(what `create` and `update` add). Each is a record as JSON text, so no number turns into a float on the way.
+Props are `format`, `args`, `keys` and `payload` (both secret), `decision` (what `check` adds), `result` (what
+`create` and `update` add) and `fault`. Each is a record as JSON text, so no number turns into a float on the
+way. The large ones are stored under names that start with two underscores, which Pulumi leaves out of a diff.
+A person reads `summary` there instead.
 """
 
 import base64
@@ -11,7 +13,8 @@ import sys
 import threading
 import traceback
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -24,7 +27,10 @@ from gpufleet.model.access import Keyring
 from gpufleet.model.codec import decode, encode
 from gpufleet.resources.support.session import Session
 
-FORMAT = 1
+FORMAT = 2
+HIDDEN = {"args": "__args", "decision": "__decision", "result": "__result"}  # format 1 has the plain names
+SAVED_IDENTITY, SAVED_PLAN = "__identity", "__plan"  # the outputs of components
+UNSTORED = ("decision_file", "given")  # what the program hands to `check` alone
 # The engine writes the whole state at every step, so a large fleet's records would cost time quadratically.
 PACK_ABOVE = 16_384
 PACKED = "zlib:"
@@ -57,7 +63,8 @@ class Props(Generic[A]):
                 f"This stack's state has format {raw['format']:.0f}, and this gpufleet reads up to "
                 f"format {FORMAT}. Upgrade pulumi-gpufleet."
             )
-        self.raw, self._kind = raw, kind
+        self.raw = {**raw, **{plain: raw[hidden] for plain, hidden in HIDDEN.items() if raw.get(hidden)}}
+        self._kind = kind
 
     @cached_property
     def args(self) -> A:
@@ -82,19 +89,49 @@ def keys_of(old: Props[A] | None, new: Props[A]) -> Keyring:
     return {**(old.keys if old else {}), **new.keys}
 
 
+class Incomplete(GpufleetError):
+    """A create or update that did what it could. The message names what it could not do."""
+
+    def __init__(self, faults: Iterable[str], result: str) -> None:
+        super().__init__("\n".join(faults))
+        self.result = result
+
+
+def result_or_faults(result: object, faults: Sequence[str]) -> str:
+    """Returns the `result` prop, or raises Incomplete with it if there are faults."""
+    if faults:
+        raise Incomplete(faults, pack(result))
+    return pack(result)
+
+
+@contextmanager
+def noting(faults: list[str]) -> Iterator[None]:
+    """Adds the message of a GpufleetError to `faults`, and goes on."""
+    try:
+        yield
+    except GpufleetError as error:
+        faults.append(str(error))
+
+
 class Provider(dynamic.ResourceProvider, Generic[A]):
     """Turns Pulumi's calls into six hooks on typed props, which each resource overrides as it needs.
 
     Pulumi stores a provider by its module and class name, so it has no state but the session.
+
+    A failed step would stop every other, so a create or update that fails stores its error as `fault`. The
+    program works around it, and fails at its end. The next `up` tries the step again.
     """
 
     serialize_as_secret_always = False
     args_type: type[A]
-    delete_first: ClassVar[bool] = False  # when it is replaced
+    is_essential: ClassVar[bool] = False  # nothing can go on without it, so its failure is Pulumi's at once
     session = Session()  # shared by all the providers of this process, which serves one operation
 
     def decide(self, old: Props[A] | None, new: Props[A]) -> dict[str, str]:
-        """Returns the props to add in `check`. `old` has the last checked inputs, even with no diff."""
+        """Returns the props to add in `check`. `old` has the last checked inputs, even with no diff.
+
+        The program gets `answer` if there is one, which is not stored, and otherwise `decision`.
+        """
         return {}
 
     def needs_replacing(self, old: Props[A], new: Props[A]) -> bool:
@@ -120,27 +157,43 @@ class Provider(dynamic.ResourceProvider, Generic[A]):
         _set_up_process()
 
     def check(self, _olds: dict[str, Any], news: dict[str, Any]) -> dynamic.CheckResult:
-        inputs = {key: value for key, value in news.items() if key != "decision_file"}
+        inputs = {key: value for key, value in news.items() if key not in UNSTORED}
         try:
             added = self.decide(self._props(_olds) if _olds else None, self._props(news))
         except GpufleetError as error:
             return dynamic.CheckResult(inputs, [dynamic.CheckFailure("", str(error))])
         if "decision_file" in news:
-            Path(news["decision_file"]).write_text(added["decision"])
-        return dynamic.CheckResult({**inputs, **added}, [])
+            Path(news["decision_file"]).write_text(added.pop("answer", "") or added["decision"])
+        return dynamic.CheckResult({**inputs, **_as_stored(added)}, [])
 
     def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:
         old, new = self._props(_olds), self._props(_news)
         if self.needs_replacing(old, new):
-            return dynamic.DiffResult(True, ["args"], delete_before_replace=self.delete_first)
-        return dynamic.DiffResult(self.has_work(old, new))
+            return dynamic.DiffResult(True, [HIDDEN["args"]], delete_before_replace=False)
+        return dynamic.DiffResult("fault" in _olds or self.has_work(old, new))
 
     def create(self, props: dict[str, Any]) -> dynamic.CreateResult:
         id_ = type(self).__name__.removesuffix("Provider").lower()
-        return dynamic.CreateResult(id_, {**props, "result": self.apply(None, self._props(props))})
+        return dynamic.CreateResult(id_, self._outputs(None, props))
 
     def update(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.UpdateResult:
-        return dynamic.UpdateResult({**_news, "result": self.apply(self._props(_olds), self._props(_news))})
+        return dynamic.UpdateResult(
+            self._outputs(None if _olds.get("unapplied") == "create" else _olds, _news)
+        )
+
+    def _outputs(self, olds: dict[str, Any] | None, news: dict[str, Any]) -> dict[str, Any]:
+        """Applies the new props, and returns the outputs. A step that did nothing keeps the old ones."""
+        try:
+            return {
+                **news,
+                HIDDEN["result"]: self.apply(self._props(olds) if olds else None, self._props(news)),
+            }
+        except Incomplete as error:
+            return {**news, HIDDEN["result"]: error.result, "fault": str(error)}
+        except GpufleetError as error:
+            if self.is_essential:
+                raise
+            return {**(olds or news), "fault": str(error), "unapplied": "update" if olds else "create"}
 
     def delete(self, _id: str, _props: dict[str, Any]) -> None:
         self.remove(self._props(_props))
@@ -149,18 +202,20 @@ class Provider(dynamic.ResourceProvider, Generic[A]):
         changes = self.refresh(self._props(props))
         if changes is None:
             return dynamic.ReadResult("", {})
-        return dynamic.ReadResult(id_, {**props, **changes})
+        return dynamic.ReadResult(id_, {**props, **_as_stored(changes)})
 
     def _props(self, raw: Mapping[str, Any]) -> Props[A]:
         return Props(raw, self.args_type)
+
+
+def _as_stored(props: Mapping[str, str]) -> dict[str, str]:
+    return {HIDDEN.get(key, key): value for key, value in props.items()}
 
 
 class Resource(dynamic.Resource):
     """A resource as the program registers it."""
 
     provider_type: ClassVar[type[Provider[Any]]]
-    result: pulumi.Output[str | None]
-    decision: pulumi.Output[str]
     payload: pulumi.Output[str]
 
     def __init__(
@@ -171,17 +226,27 @@ class Resource(dynamic.Resource):
         *,
         keys: Keyring | None = None,
         payload: str | None = None,
+        summary: Mapping[str, str] | None = None,
+        given: object = None,
         decision_file: Path | None = None,
     ) -> None:
         """Registers it. `check` writes to `decision_file`, since outputs go stale when nothing changes."""
-        props: dict[str, Any] = {"format": FORMAT, "args": pack(args), "result": None}
+        props: dict[str, Any] = {"format": FORMAT, HIDDEN["args"]: pack(args), "summary": summary or None}
+        props |= dict.fromkeys(["result", HIDDEN["result"], "fault", "unapplied"])
+        if given is not None:
+            props["given"] = pulumi.Output.secret(pack(given))
         if keys:
             props["keys"] = pulumi.Output.secret(encode(dict(sorted(keys.items())), Keyring))
         if payload is not None:
             props["payload"] = pulumi.Output.secret(payload)
         if decision_file:
-            props |= {"decision_file": str(decision_file), "decision": None}
+            props |= {"decision_file": str(decision_file), "decision": None, HIDDEN["decision"]: None}
         super().__init__(self.provider_type(), name, props, opts)
+
+    async def output(self, prop: str) -> str | None:
+        """Returns an output, or None if it has none or this is the preview of a step that will make it."""
+        text: str | None = (prop in HIDDEN and await getattr(self, HIDDEN[prop]).future()) or None
+        return text or await getattr(self, prop).future()
 
 
 def log(text: str) -> None:

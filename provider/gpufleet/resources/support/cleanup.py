@@ -8,11 +8,35 @@ from gpufleet.clouds.errors import CloudError
 from gpufleet.model.access import Keyring
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
-from gpufleet.model.nodes import Node, holder
+from gpufleet.model.nodes import Node
+from gpufleet.model.tasks import HostTasks
 from gpufleet.parallel import in_parallel
-from gpufleet.resources.support.base import log
+from gpufleet.resources.support.base import log, noting
 from gpufleet.resources.support.session import Session
 from gpufleet.text import format_names
+
+
+def vacate_nodes(
+    session: Session,
+    nodes: Sequence[Node],
+    owner: str,
+    accounts: Mapping[str, Account],
+    keys: Keyring,
+    timeouts: Timeouts,
+) -> HostTasks:
+    """Stops all jobs on the nodes and unmounts their volumes. Returns the last reports that they gave."""
+    reports: HostTasks = {}
+
+    def vacate(node: Node) -> None:
+        from gpufleet.resources.support.shim_access import clean_up, handle_of
+
+        handle = handle_of(node, owner, accounts[node.backend], timeouts)
+        clean_up(
+            session, handle, keys, "a job", lambda shim: reports.setdefault(node.uid, shim.vacate().tasks)
+        )
+
+    in_parallel(vacate, [node for node in nodes if node.registered])
+    return reports
 
 
 def terminate_nodes(
@@ -20,31 +44,25 @@ def terminate_nodes(
     nodes: Sequence[Node],
     owner: str,
     accounts: Mapping[str, Account],
-    keys: Keyring,
     timeouts: Timeouts,
-    wait: bool = False,
-) -> None:
-    """Terminates machines ahead of their Instance resources, which the engine deletes last of all.
+    faults: list[str],
+    wait: bool,
+) -> list[str]:
+    """Terminates machines ahead of their Instances, which a failed update never deletes. Returns their uids.
 
-    It always waits for one that may run a job or hold a volume, since those go elsewhere next.
+    A cloud that fails is added to `faults`, and holds up no other.
     """
-
-    def uninstall(node: Node) -> None:
-        from gpufleet.resources.support.shim_access import clean_up, handle_of
-
-        # This stops its jobs and unmounts its volumes.
-        handle = handle_of(node, owner, accounts[node.backend], timeouts)
-        clean_up(session, handle, keys, "the shim", lambda shim: shim.uninstall(holder(owner, node.name)))
 
     def terminate(backend: str) -> None:
         names = {node.ref: node.name for node in nodes if node.ref and node.backend == backend}
-        until_gone = wait or not all(node.bare for node in nodes)
-        teardown.terminate(session.cloud(accounts[backend]), names, timeouts, until_gone, owner)
+        with noting(faults):
+            teardown.terminate(session.cloud(accounts[backend]), names, timeouts, wait, owner)
+            session.terminated.update(names)
 
     if nodes:
         log(f"Releasing {format_names(node.name for node in nodes)}")
-    in_parallel(uninstall, [node for node in nodes if node.registered])
     in_parallel(terminate, {node.backend for node in nodes})
+    return [node.uid for node in nodes if node.ref in session.terminated]
 
 
 def sweep(session: Session, account: Account, region: str, owner: str, timeouts: Timeouts) -> None:

@@ -1,8 +1,8 @@
 """Reads the clouds and the hosts for a capacity plan. It changes nothing."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 
+from gpufleet.clouds.errors import CloudError
 from gpufleet.clouds.protocol import Cloud
 from gpufleet.model.access import Keyring
 from gpufleet.model.capacity import CapacityPlan, Observation
@@ -10,8 +10,11 @@ from gpufleet.model.cloud import Account, Disk, Machine, Ref
 from gpufleet.model.desired import DesiredState, Volume
 from gpufleet.model.nodes import Node, ProbeFailed, Probes
 from gpufleet.parallel import in_parallel
+from gpufleet.planning.capacity.regions import regions_of
 from gpufleet.planning.nodes import discovery
 from gpufleet.planning.volumes.discovery import can_be_looked_up, tagged_disk, with_disk_users
+from gpufleet.resources.support.base import log
+from gpufleet.resources.support.outages import Outages
 from gpufleet.resources.support.session import Session
 
 
@@ -24,14 +27,23 @@ def observe(
     keys: Keyring,
     accounts: Mapping[str, Account],
     find_offer: discovery.FindOffer,
+    outages: Outages,
 ) -> Observation:
     """Returns the stack's machines, its hosts' reports and its disks, as they are now."""
     clouds = session.clouds(accounts)
     nodes = [node for fleet in desired.host_fleets for node in discovery.own_nodes(fleet, previous.nodes)]
-    nodes += discovery.cloud_nodes(
-        desired, accounts, _machines(previous, owner, clouds), previous, find_offer
-    )
-    unknown = discovery.unknown_uids(desired, nodes)
+    machines = _machines(previous, owner, clouds, outages)
+    # A volume is looked for as it was last defined first, so that an edit can't hide its disk.
+    volumes, disks = (*previous.volumes, *desired.volumes), dict[str, Disk]()
+    for backend in dict.fromkeys(volume.backend for volume in volumes):
+        with outages.noting(backend):
+            own = [volume for volume in volumes if volume.backend == backend and volume.name not in disks]
+            disks |= {} if backend in outages else find_disks(own, previous.disks, owner, clouds)
+    disks |= {name: disk for name, disk in previous.disks.items() if disk.ref.backend in outages}
+    machines = [machine for machine in machines if machine.ref.backend not in outages]
+    machines += [node.machine for node in previous.nodes if node.machine and node.backend in outages]
+    nodes += discovery.cloud_nodes(desired, accounts, machines, previous, find_offer)
+    unknown = discovery.unknown_uids(desired, nodes) | {node.uid for node in nodes if node.backend in outages}
     to_probe = [node for node in nodes if node.uid not in unknown and discovery.should_probe(node)]
     probes: Probes = {}
     version = ""
@@ -41,24 +53,26 @@ def observe(
 
         probes = probe_hosts(to_probe, keys, desired.timeouts.connect, session.open_transport)
         version = shim_version()
-    # A volume is looked for as it was last defined first, so that an edit can't hide its disk.
-    disks = find_disks((*previous.volumes, *desired.volumes), previous.disks, owner, clouds)
     return Observation(
         nodes=tuple(nodes),
         probes=probes,
         impaired=_impaired(nodes, probes, clouds),
         disks={name: with_disk_users(name, disk, nodes, probes, owner) for name, disk in disks.items()},
         shim_version=version,
+        failed_backends=dict(outages),
     )
 
 
-def _machines(previous: CapacityPlan, owner: str, clouds: Mapping[str, Cloud]) -> list[Machine]:
-    calls = [
-        partial(clouds[entry.account.backend].machines, region, owner)
-        for entry in previous.territories
-        for region in entry.regions
-    ]
-    return [machine for listed in in_parallel(lambda call: call(), calls) for machine in listed]
+def _machines(
+    previous: CapacityPlan, owner: str, clouds: Mapping[str, Cloud], outages: Outages
+) -> list[Machine]:
+    def list_in(backend: str, region: str) -> list[Machine]:
+        with outages.noting(backend):
+            return [] if backend in outages else clouds[backend].machines(region, owner)
+        return []
+
+    regions = sorted(regions_of(previous.territories))
+    return [machine for listed in in_parallel(lambda pair: list_in(*pair), regions) for machine in listed]
 
 
 def _impaired(nodes: Sequence[Node], probes: Probes, clouds: Mapping[str, Cloud]) -> frozenset[Ref]:
@@ -67,7 +81,13 @@ def _impaired(nodes: Sequence[Node], probes: Probes, clouds: Mapping[str, Cloud]
     for node in nodes:
         if node.machine and node.machine.state == "running" and isinstance(probes.get(node.uid), ProbeFailed):
             unreachable.setdefault(node.backend, []).append(node.machine.ref)
-    return frozenset(ref for backend, refs in unreachable.items() for ref in clouds[backend].impaired(refs))
+    impaired: set[Ref] = set()
+    for backend, refs in unreachable.items():
+        try:
+            impaired.update(clouds[backend].impaired(refs))
+        except CloudError as error:
+            log(f"warning: {backend} did not say whether the silent nodes are impaired: {error}")
+    return frozenset(impaired)
 
 
 def find_disks(

@@ -15,33 +15,42 @@ from gpufleet.model.desired import DesiredState
 from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.regions import is_configured, occupied_regions
 from gpufleet.resources.support.base import log
+from gpufleet.resources.support.outages import Outages
 from gpufleet.resources.support.session import Session, other_account_error
 
 
 def prune_regions(
-    session: Session, previous: CapacityPlan, desired: DesiredState, owner: str
+    session: Session, previous: CapacityPlan, desired: DesiredState, owner: str, outages: Outages
 ) -> CapacityPlan:
     """Forgets the regions that we can no longer reach. Raises if one still holds something of ours."""
-    configured = {account.backend: account for account in desired.accounts}
     kept = []
     for remembered in previous.territories:
-        old, new = remembered.account, configured.get(remembered.account.backend)
-        occupied = occupied_regions(previous, old.backend)
-        identity = session.cloud(new).identity() if new else ""
-        if new and identity and old.identity not in ("", identity):
-            # Only an account that the configuration named can still be asked.
-            if occupied and (old.options == new.options or _holds_anything(session, remembered, owner)):
-                raise GpufleetError(other_account_error(old, identity))
-            continue
-        regions = [
-            region
-            for region in remembered.regions
-            if region in occupied
-            or is_configured(desired, old.backend, region)
-            or _can_list(session, old, region, owner)
-        ]
-        kept += [AccountRegions(old, tuple(regions))] if regions else []
+        regions = remembered.regions
+        with outages.noting(remembered.account.backend):
+            regions = _reachable_regions(session, remembered, previous, desired, owner)
+        kept += [AccountRegions(remembered.account, regions)] if regions else []
     return replace(previous, territories=tuple(kept))
+
+
+def _reachable_regions(
+    session: Session, remembered: AccountRegions, previous: CapacityPlan, desired: DesiredState, owner: str
+) -> tuple[str, ...]:
+    old = remembered.account
+    new = next((account for account in desired.accounts if account.backend == old.backend), None)
+    occupied = occupied_regions(previous, old.backend)
+    identity = session.cloud(new).identity() if new else ""
+    if new and identity and old.identity not in ("", identity):
+        # Only an account that the configuration named can still be asked.
+        if occupied and (old.options == new.options or _holds_anything(session, remembered, owner)):
+            raise GpufleetError(other_account_error(old, identity))
+        return ()
+    return tuple(
+        region
+        for region in remembered.regions
+        if region in occupied
+        or is_configured(desired, old.backend, region)
+        or _can_list(session, old, region, owner)
+    )
 
 
 def with_account_ids(session: Session, plan: CapacityPlan, previous: CapacityPlan) -> CapacityPlan:
@@ -49,7 +58,9 @@ def with_account_ids(session: Session, plan: CapacityPlan, previous: CapacityPla
     known = {entry.account.backend: entry.account.identity for entry in previous.territories}
 
     def with_id(entry: AccountRegions) -> AccountRegions:
-        identity = known.get(entry.account.backend) or session.cloud(entry.account).identity()
+        identity = known.get(entry.account.backend, "")
+        if not identity and entry.account.backend not in plan.failed_backends:
+            identity = session.cloud(entry.account).identity()
         return replace(entry, account=replace(entry.account, identity=identity))
 
     return replace(plan, territories=tuple(map(with_id, plan.territories)))

@@ -29,6 +29,7 @@ class Declarations:
     machines: set[Ref | None] = field(default_factory=set)
     groups: set[Ref | None] = field(default_factory=set)
     shims: set[tuple[str, str, str, str | None]] = field(default_factory=set)  # owner, node, uid and user
+    tasks: set[tuple[str, str]] = field(default_factory=set)  # owner and node uid
     volumes: set[tuple[str, str]] = field(default_factory=set)  # owner and name
     attachments: set[tuple[Ref | None, str]] = field(default_factory=set)  # disk and node uid
 
@@ -63,6 +64,7 @@ class Session:
         self.declared = Declarations()
         self.launches = Launches()
         self.confirmed_gone: set[str] = set()  # uids of nodes that are neither listed nor reachable
+        self.terminated: set[Ref] = set()  # by this operation, ahead of their Instances
         self._connect = connect
         self._lock = threading.Lock()
         self._clouds: dict[str, RetryingCloud] = {}

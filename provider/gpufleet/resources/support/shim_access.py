@@ -1,6 +1,6 @@
 """Calls a node's shim on behalf of a resource, and takes volumes off a node safely."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -61,7 +61,7 @@ def connect_shim(session: Session, handle: NodeHandle, keys: Keyring) -> Iterato
 
 
 def clean_up(
-    session: Session, handle: NodeHandle, keys: Keyring, what: str, action: Callable[[ShimClient], None]
+    session: Session, handle: NodeHandle, keys: Keyring, what: str, action: Callable[[ShimClient], object]
 ) -> None:
     """Undoes something on a host that may be gone.
 
@@ -79,6 +79,27 @@ def clean_up(
                 "forget this resource with `pulumi state delete URN`; `pulumi stack --show-urns` lists them."
             ) from error
         log(f"warning: {what} on {handle.node} is forgotten, and may still be there: {error}")
+
+
+def is_being_terminated(session: Session, handle: NodeHandle) -> bool:
+    """Returns whether the node is a machine that this operation does not keep.
+
+    Its tasks are then stopped and not erased, so that they can still be read if the terminate fails.
+    """
+    return handle.machine is not None and handle.machine not in session.declared.machines
+
+
+def remove_tasks(
+    session: Session, handle: NodeHandle, keys: Keyring, owner: str, ids: Sequence[str] = ()
+) -> None:
+    """Removes the owner's tasks of these ids, or all of them, unless a Tasks resource has taken them over."""
+
+    def remove(shim: ShimClient) -> None:
+        listed = ids or [task.id for task in shim.observe().tasks if task.owner == owner]
+        (shim.stop if is_being_terminated(session, handle) else shim.remove)(owner, listed)
+
+    if (owner, handle.place) not in session.declared.tasks:
+        clean_up(session, handle, keys, "the jobs", remove)
 
 
 class StillMounted(HostError):
@@ -118,6 +139,8 @@ def _is_down(session: Session, handle: NodeHandle, keys: Keyring) -> bool:
     """Returns whether the cloud says that the node's machine is not running."""
     if not (handle.machine and handle.account):
         return False
+    if handle.machine in session.terminated:
+        return True
     machine = session.find_machine(handle.account, handle.owner, handle.machine)
     if machine is None and handle.route and handle.place not in session.confirmed_gone:
         # Under another account's credentials every machine looks gone, and `destroy` would forget them all.

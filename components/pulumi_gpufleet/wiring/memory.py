@@ -1,0 +1,92 @@
+"""Keeps what a component must know at the start of an operation, and only learns later in the one before.
+
+A custom resource is read and written in a single step. A component's outputs can be read first and written
+last, but only once. The job plan must be saved more often, so it has several slots. The newest counts.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pulumi
+from pulumi.runtime import rpc, settings
+from pulumi.runtime.proto import RegisterResourceOutputsRequest
+
+from gpufleet.model.job_plan import JobPlan, SavedPlan
+from gpufleet.resources.claim import StackIdentity
+from gpufleet.resources.support.base import SAVED_IDENTITY, SAVED_PLAN, pack, unpack
+
+SLOT_TYPE = "gpufleet:index:Runs"
+
+
+class Memory:
+    """One component's saved identity and job plan. The component itself is the slot that is written last."""
+
+    def __init__(self, root: pulumi.ComponentResource, name: str) -> None:
+        self._root, self._name = root, name
+        self._slots: dict[str, pulumi.Resource] = {}
+        self._unwritten: set[str] = set()
+        self._newest: SavedPlan | None = None
+        self.identity: StackIdentity | None = None
+
+    @property
+    def plan(self) -> JobPlan | None:
+        """Returns the job plan as it was last saved, or None if none ever was."""
+        return self._newest.plan if self._newest else None
+
+    async def open(self) -> None:
+        """Reads what the last complete operation saved."""
+        identity, text = await _read_outputs(self._root, SAVED_IDENTITY, SAVED_PLAN)
+        self.identity = unpack(identity, StackIdentity) if identity else None
+        self._newest = unpack(text, SavedPlan) if text else None
+
+    async def open_slots(self, names: Sequence[str]) -> None:
+        """Registers the slots of this operation, and reads what an incomplete one may have left in any."""
+        await asyncio.gather(*map(self._open_slot, names))
+        others = set(self._newest.slots if self._newest else ()) - set(names)
+        await asyncio.gather(*map(self._open_slot, sorted(others)))
+
+    async def save(self, slot: str, owner: str, plan: JobPlan) -> None:
+        """Writes the plan to a slot, and returns once it is in the state."""
+        self._unwritten.remove(slot)
+        await _write_outputs(
+            self._slots[slot], {SAVED_PLAN: self._next(owner, plan, tuple(sorted(self._unwritten)))}
+        )
+
+    async def close(self, identity: StackIdentity, plan: JobPlan | None) -> None:
+        """Writes the last slot, and completes those that this operation had no use for."""
+        saved = self._next(identity.owner, plan, ()) if plan else None
+        await _write_outputs(
+            self._root, {SAVED_IDENTITY: pulumi.Output.secret(pack(identity)), SAVED_PLAN: saved}
+        )
+        await asyncio.gather(*(_write_outputs(self._slots[slot], {}) for slot in self._unwritten))
+
+    def _next(self, owner: str, plan: JobPlan, slots: tuple[str, ...]) -> str:
+        newest = self._newest or SavedPlan()
+        self._newest = replace(newest, owner=owner, version=newest.version + 1, plan=plan, slots=slots)
+        return pack(self._newest)
+
+    async def _open_slot(self, name: str) -> None:
+        opts = pulumi.ResourceOptions(parent=self._root)
+        self._slots[name] = slot = pulumi.ComponentResource(SLOT_TYPE, f"{self._name}-{name}", opts=opts)
+        (text,) = await _read_outputs(slot, SAVED_PLAN)
+        self._unwritten.add(name)
+        if text and (saved := unpack(text, SavedPlan)).version > (self._newest or SavedPlan()).version:
+            self._newest = saved
+
+
+async def _read_outputs(component: pulumi.Resource, *keys: str) -> list[str | None]:
+    """Returns outputs that a component got in an earlier operation, which it keeps until it gets others."""
+    opts = pulumi.ResourceOptions(urn=await component.urn.future())
+    stored = pulumi.ComponentResource(component.pulumi_resource_type, "stored", dict.fromkeys(keys), opts)
+    return [await getattr(stored, key).future() for key in keys]
+
+
+async def _write_outputs(component: pulumi.Resource, outputs: Mapping[str, Any]) -> None:
+    """Does what `register_outputs` does, and waits for the engine to have stored them."""
+    request = RegisterResourceOutputsRequest(
+        urn=await component.urn.future() or "", outputs=await rpc.serialize_properties(outputs, {})
+    )
+    if monitor := settings.get_monitor():
+        await asyncio.get_running_loop().run_in_executor(None, monitor.RegisterResourceOutputs, request)

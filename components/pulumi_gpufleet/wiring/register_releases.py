@@ -1,0 +1,63 @@
+"""Registers the Releases, which terminate leaving nodes as soon as their jobs have been read and moved."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+from gpufleet.model.nodes import Node
+from gpufleet.planning.capacity.regions import regions_of
+from gpufleet.planning.capacity.termination import spared_nodes, to_terminate
+from gpufleet.resources.release import Release, ReleaseArgs
+from gpufleet.text import dollars, format_names
+from pulumi_gpufleet.wiring.register_fleets import RegisteredFleets
+from pulumi_gpufleet.wiring.registration import child_of
+
+
+class JobOwner(Protocol):
+    """A Deployment or a Scheduler, as the fleets that run its jobs see it."""
+
+    async def busy_nodes(self, fleets: Collection[str]) -> set[str]:
+        """Returns the uids of the nodes where its runs stand, once it has saved its plan for these fleets."""
+
+
+async def register_releases(fleets: RegisteredFleets, owners: Sequence[JobOwner]) -> list[Node]:
+    """Registers one Release, and another for each fleet that could hold it up. Returns the spared nodes.
+
+    Those keep their resources in the state only because the update then fails, and so deletes nothing.
+    """
+    context, plan = fleets.context, fleets.plan
+    apart = fleets.fleets_that_may_wait if len(fleets.ready) > 1 else []
+    pending = {name for name in apart if fleets.is_waiting(name)}
+    # Without its job's owner nobody saves a task's end, so such a node is left to its Instance's delete.
+    leaving = [node for node in to_terminate(plan) if owners or not node.has_tasks]
+    busy: set[str] = set()
+
+    def left() -> list[Node]:
+        return [node for node in leaving if node.uid not in fleets.ended]
+
+    async def release(name: str, served: Collection[str]) -> None:
+        await asyncio.gather(*(fleets.ready[fleet] for fleet in served))
+        held = await asyncio.gather(*(owner.busy_nodes(served) for owner in owners))
+        pending.difference_update(served)
+        busy.clear()
+        busy.update(*held)
+        missing = {f.name: f.min - len(fleets.nodes_by_fleet[f.name]) for f in context.desired.cloud_fleets}
+        spared = spared_nodes(left(), busy, missing)
+        nodes = tuple(node for node in left() if node.fleet not in pending and node not in spared)
+        fleets.ended.update(node.uid for node in nodes)
+        regions = () if pending else tuple(sorted(regions_of(plan.retiring)))
+        args = ReleaseArgs(context.owner, fleets.accounts, nodes, regions, context.desired.timeouts)
+        resource = Release(name, args, child_of(context.root, fleets.offers), keys=context.keyring)
+        await context.faults.add_from(context.root, resource)
+
+    idle = [name for name in apart if name not in pending]
+    for name in idle:
+        Release(context.child_name(name), ReleaseArgs(context.owner), child_of(context.root, fleets.offers))
+    await asyncio.gather(
+        release(context.name, fleets.ready.keys() - pending),
+        *(release(context.child_name(name), [name]) for name in sorted(pending)),
+    )
+    if spared := left():
+        names, cost = format_names(node.name for node in spared), dollars(sum(node.price for node in spared))
+        context.faults.add(context.root, f"Kept for want of a replacement, at {cost}: {names}.")
+    return spared

@@ -1,0 +1,100 @@
+"""Registers a Tasks resource for each node that has a run, in the order that the jobs ask for."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping
+
+import pulumi
+
+from gpufleet.model.codec import encode
+from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.nodes import Node
+from gpufleet.model.runs import Run
+from gpufleet.planning.jobs import progress
+from gpufleet.planning.jobs.tasks import nodes_to_start_first, task_of
+from gpufleet.resources.support.shim_access import handle_of, keys_for
+from gpufleet.resources.tasks import Payload, Tasks, TasksArgs, TasksResult
+from gpufleet.text import format_ranges
+from pulumi_gpufleet.wiring.context import Context
+from pulumi_gpufleet.wiring.register_fleets import RegisteredFleets
+from pulumi_gpufleet.wiring.registration import child_of, result_of
+
+
+async def register_tasks(
+    context: Context,
+    parent: pulumi.Resource,
+    made: JobPlan,
+    plan: JobPlan,
+    fleets_by_node: Mapping[str, RegisteredFleets],
+    attachments: Mapping[tuple[str, str], pulumi.Resource],
+    schedule: pulumi.Resource,
+) -> JobPlan:
+    """Sends these nodes their tasks, and returns the plan with what their shims answered.
+
+    `made` is the plan as Schedule made it, and `plan` what has become of that.
+    """
+    jobs = {job.name: job for job in context.desired.jobs}
+    nodes = {node.uid: node for node in plan.nodes if node.name in fleets_by_node}
+    ranks: dict[str, list[tuple[str, Run, int]]] = defaultdict(list)  # by uid
+    for job, run in plan.runs.items():
+        for rank, allocation in enumerate(run.ranks):
+            ranks[allocation.place].append((job, run, rank))
+    starting = progress.starting_runs(plan)
+    goes_after = nodes_to_start_first(starting, jobs)
+    results: dict[str, asyncio.Task[TasksResult | None]] = {}
+
+    def register(node: Node, now: JobPlan) -> Tasks:
+        fleets, here = fleets_by_node[node.name], ranks[node.uid]
+        tasks = tuple(
+            task_of(
+                jobs[job], context.programs[job], run, rank, context.owner, context.envs[node.fleet].values
+            )
+            for job, run, rank in here
+            if run.ranks[rank].active and not run.outcome and (job in starting or job not in plan.restarts)
+        )
+        args = TasksArgs(
+            address=handle_of(
+                node, context.owner, fleets.accounts.get(node.backend), context.desired.timeouts
+            ),
+            owner=context.owner,
+            reachable=node.reachable is not False,
+            files={t.job: context.upload_digests[t.job] for t in tasks if t.job in context.upload_digests},
+            removals=progress.removals(made, now, node.uid),
+        )
+        mounts = [attachment for (_, uid), attachment in attachments.items() if uid == node.uid]
+        return Tasks(
+            context.child_name(node.name),
+            args,
+            child_of(parent, schedule, *fleets.resources[node.name], *mounts, *context.sources),
+            keys=keys_for(node.route, fleets.context.keyring),
+            payload=encode(tasks, Payload),
+            summary={job: _describe(run, rank) for job, run, rank in here},
+        )
+
+    async def send(node: Node, now: JobPlan) -> TasksResult | None:
+        await asyncio.gather(*(results[uid] for uid in goes_after.get(node.uid, ())))
+        resource = register(node, now)
+        await context.faults.add_from(context.root, resource)
+        return await result_of(resource, TasksResult)
+
+    for uid in goes_after:
+        results[uid] = asyncio.ensure_future(send(nodes[uid], plan))
+    answers = {uid: result for uid in results if (result := await results[uid])}
+    new_ids = {task_id for run in starting.values() for task_id in run.task_ids}
+    reports = {uid: tuple(t for t in result.reports if t.id in new_ids) for uid, result in answers.items()}
+    refused = {task_id: reason for result in answers.values() for task_id, reason in result.refused.items()}
+    now = progress.without_starts(
+        progress.with_reports(plan, context.desired.jobs, reports, context.owner),
+        {job: refused[run.task_id(0)] for job, run in starting.items() if refused.keys() >= {*run.task_ids}},
+    )
+    # The other nodes come last, so that they can remove the runs that have just got a successor.
+    in_use = {allocation.place for run in progress.kept_runs(now) for allocation in run.ranks}
+    await asyncio.gather(*(send(node, now) for uid, node in nodes.items() if uid in in_use - results.keys()))
+    return now
+
+
+def _describe(run: Run, rank: int) -> str:
+    """Returns a task as a diff shows it."""
+    share = run.ranks[rank].share
+    held = f"GPUs {format_ranges(share.gpus)}" if share.gpus else f"blocks {format_ranges(share.blocks)}"
+    return f"run {run.serial}{f', rank {rank}' * (len(run.ranks) > 1)}, {held}"

@@ -1,0 +1,65 @@
+"""Tells a fault in what the user just wrote from a fault in the world.
+
+The first fails a preview, so it is never stored. A fault in something that is as it was last stored must
+therefore come from the world, and may not block the rest of the stack.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from gpufleet.errors import GpufleetError
+from gpufleet.model.desired import CloudFleet, DesiredState, Job
+from gpufleet.model.placement import Unplaced
+
+
+def fleet_was_edited(name: str, desired: DesiredState, before: DesiredState) -> bool:
+    """Returns whether the fleet now asks for other machines than before, or needs more of them."""
+    old, new = ({fleet.name: fleet for fleet in each.cloud_fleets}.get(name) for each in (before, desired))
+    if old is None or new is None:
+        return True
+    return _terms(old) != _terms(new) or new.min > old.min or _reach(desired) != _reach(before)
+
+
+def backend_was_edited(backend: str, desired: DesiredState, before: DesiredState) -> bool:
+    """Returns whether the backend is new, or names another account or other regions than before."""
+    return backend in _reach(desired) and _reach(desired)[backend] != _reach(before).get(backend)
+
+
+def capacity_was_edited(desired: DesiredState, before: DesiredState) -> bool:
+    """Returns whether the stack has other fleets, volumes or limits on what it may buy than before."""
+
+    def capacity(state: DesiredState) -> object:
+        fleets = [(f.name, _terms(f), f.min, f.target, f.max, f.shim) for f in state.cloud_fleets]
+        return fleets, state.host_fleets, state.volumes, state.budget, _reach(state)
+
+    return capacity(desired) != capacity(before)
+
+
+def edited_jobs(jobs: Sequence[Job], before: Sequence[Job]) -> set[str]:
+    """Returns the jobs that are new, or ask for other nodes than before."""
+    old = {job.name: _needs(job) for job in before}
+    return {job.name for job in jobs if old.get(job.name) != _needs(job)}
+
+
+def unschedulable_faults(unplaced: Mapping[str, Unplaced], edited: Collection[str]) -> list[str]:
+    """Returns a fault for each unschedulable job. Raises for those that are among `edited`."""
+    messages = {
+        job: f"jobs.{job} fits nothing that the stack has or may buy: {why.reason}"
+        for job, why in unplaced.items()
+        if why.status == "unschedulable"
+    }
+    if errors := [message for job, message in messages.items() if job in edited]:
+        raise GpufleetError("\n".join(errors))
+    return list(messages.values())
+
+
+def _terms(fleet: CloudFleet) -> object:
+    return fleet.requirements, fleet.filters, fleet.blocks, fleet.cluster
+
+
+def _reach(desired: DesiredState) -> dict[str, object]:
+    return {account.backend: (account.options, account.regions) for account in desired.accounts}
+
+
+def _needs(job: Job) -> object:
+    where = job.filters, job.fleets, job.instances, job.reuse_only
+    return job.requirements, job.nodes, job.container, job.volumes, where

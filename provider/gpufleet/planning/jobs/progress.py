@@ -1,0 +1,127 @@
+"""Follows a job plan as it is carried out, and decides which tasks are removed and which runs forgotten.
+
+The last run of a job keeps its log and files until a newer one has really started.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from gpufleet.model.desired import Job
+from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.placement import Unplaced
+from gpufleet.model.runs import Run
+from gpufleet.model.tasks import HostTasks
+from gpufleet.planning.jobs.record import record_reports
+
+
+@dataclass(frozen=True)
+class Removals:
+    """The tasks to delete from one host."""
+
+    ids: tuple[str, ...] = ()
+    after_start: dict[str, str] = field(default_factory=dict)  # those that go once this other one has started
+    due: bool = False  # otherwise they wait until the host is called for something else
+
+
+def starting_runs(plan: JobPlan) -> dict[str, Run]:
+    """Returns the runs that this plan assigned, and that no host has reported yet."""
+    return {job: run for job, run in plan.record.assigned.items() if job in plan.changes}
+
+
+def with_reports(plan: JobPlan, jobs: Sequence[Job], tasks: HostTasks, owner: str) -> JobPlan:
+    """Returns the plan with what its hosts have reported since it was made.
+
+    A job that turns out to have finished before it could be stopped does not start again.
+    """
+    record = record_reports(plan.record, jobs, (*plan.nodes, *plan.departed), tasks, owner, plan.made_at)
+    finished = {
+        job.name
+        for job in jobs
+        if plan.changes.get(job.name) in ("restart", "stop and wait")
+        and (run := record.started[job.name]).serial == plan.record.started[job.name].serial
+        and (job.name in record.assigned or job.name in plan.unplaced)
+        and (run.outcome == "done" or (run.outcome and len(run.ranks) == 1))
+        and run.fingerprint == job.fingerprint
+    }
+    return replace(
+        plan,
+        record=replace(record, assigned={j: run for j, run in record.assigned.items() if j not in finished}),
+        restarts={job: why for job, why in plan.restarts.items() if job not in finished},
+        unplaced={job: why for job, why in plan.unplaced.items() if job not in finished},
+        changes={job: change for job, change in plan.changes.items() if job not in finished},
+    )
+
+
+def without_starts(plan: JobPlan, reasons: Mapping[str, str]) -> JobPlan:
+    """Returns the plan with these jobs pending. None of their new tasks may have been sent."""
+    reasons = {job: reason for job, reason in reasons.items() if job in starting_runs(plan)}
+    assigned = {job: run for job, run in plan.record.assigned.items() if job not in reasons}
+    return replace(
+        plan,
+        record=replace(plan.record, assigned=assigned),
+        unplaced=plan.unplaced | {job: Unplaced("pending", reason) for job, reason in reasons.items()},
+        changes={job: change for job, change in plan.changes.items() if job not in reasons},
+    )
+
+
+def after_failed_stops(plan: JobPlan, uids: Sequence[str]) -> JobPlan:
+    """Returns the plan without the starts that had to wait for tasks on these nodes to stop."""
+    names = {node.uid: node.name for node in (*plan.departed, *plan.nodes)}
+    reasons = {}
+    for job, run in starting_runs(plan).items():
+        old = plan.record.started.get(job)
+        places = [a.place for a in (*run.ranks, *(a for a in (old.ranks if old else ()) if a.active))]
+        if stuck := next((uid for uid in places if uid in uids), None):
+            reasons[job] = f"what runs on {names[stuck]} could not be stopped"
+    return without_starts(plan, reasons)
+
+
+def without_volumes(plan: JobPlan, volumes: Collection[str]) -> JobPlan:
+    """Returns the plan without the new mounts of these volumes, and the starts that need one of them."""
+    lacking = {(m.volume, m.place) for m in plan.mounts if m.volume in volumes and not m.ready}
+    return without_mounts(plan, lacking)
+
+
+def without_mounts(plan: JobPlan, lacking: set[tuple[str, str]]) -> JobPlan:
+    """Returns the plan without these mounts, by volume and uid, and the starts that need one of them."""
+    reasons = {
+        job: f"volume {volume} could not be mounted on {allocation.node}"
+        for job, run in starting_runs(plan).items()
+        for allocation in run.ranks
+        for volume in allocation.volumes
+        if (volume, allocation.place) in lacking
+    }
+    mounts = tuple(mount for mount in plan.mounts if (mount.volume, mount.place) not in lacking)
+    return replace(without_starts(plan, reasons), mounts=mounts)
+
+
+def removals(made: JobPlan, now: JobPlan, uid: str) -> Removals:
+    """Returns the tasks to delete from a node, given the plan as it was made and as it is now."""
+    leftovers = made.leftovers.get(uid, {})
+    superseded, after_start = [], {}
+    for job, new in starting_runs(made).items():
+        old = made.record.started.get(job)
+        successor = next((i for i, a in zip(new.task_ids, new.ranks, strict=True) if a.place == uid), None)
+        for task_id, allocation in zip(old.task_ids, old.ranks, strict=True) if old else ():
+            if allocation.place == uid and now.record.started[job].serial == new.serial:
+                superseded.append(task_id)
+            elif allocation.place == uid and successor:
+                after_start[task_id] = successor
+    dropped = not set(leftovers.values()) <= set(made.jobs)
+    return Removals((*leftovers, *superseded), after_start, due=dropped or bool(superseded))
+
+
+def kept_runs(plan: JobPlan) -> list[Run]:
+    """Returns the runs whose tasks stay on their hosts."""
+    return without_removed_jobs(plan).record.runs
+
+
+def without_removed_jobs(plan: JobPlan) -> JobPlan:
+    """Returns the plan without the runs of removed jobs, but for those on a node that gave no report."""
+    declared, silent = set(plan.jobs), {node.uid for node in plan.nodes if node.reachable is False}
+
+    def kept(runs: Mapping[str, Run]) -> dict[str, Run]:
+        return {j: r for j, r in runs.items() if j in declared or any(a.place in silent for a in r.ranks)}
+
+    record = replace(plan.record, started=kept(plan.record.started), assigned=kept(plan.record.assigned))
+    return replace(plan, record=record)

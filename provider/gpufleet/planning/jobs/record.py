@@ -1,0 +1,160 @@
+"""Enters what hosts report in the record of runs. Nothing else writes a fact there.
+
+A run has an outcome once it has ended by itself or by `max_duration`:
+
+- done: all of its allocations are done, or the first is and `stop_criteria` is master-done.
+- failed: one has failed, was lost or reached its `max_duration`, and the others are accounted for. A rank
+  also fails when its peer is stopped or its peer's node is taken away, and that is not the job's own failure.
+
+A run that a deploy stopped, or whose node went from under it, never gets one.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from gpufleet.model.desired import Job
+from gpufleet.model.nodes import Node, Probes, report_of
+from gpufleet.model.runs import Allocation, AllocationState, Outcome, Run, RunRecord
+from gpufleet.model.tasks import HostTasks, TaskReport
+from gpufleet.planning.jobs.tasks import task_volumes
+from gpufleet.shim.rules import retry_window_start
+
+Reported = dict[str, tuple[Node, TaskReport]]  # by task id
+
+
+def tasks_of(nodes: Iterable[Node], probes: Probes) -> HostTasks:
+    """Returns the tasks of each node that answered."""
+    return {node.uid: report.tasks for node in nodes if (report := report_of(node, probes))}
+
+
+def record_reports(
+    record: RunRecord, jobs: Sequence[Job], nodes: Iterable[Node], tasks: HostTasks, owner: str, now: float
+) -> RunRecord:
+    """Returns the record with these reports in it. A task that is not among them stays as it was."""
+    reported = {
+        task.id: (node, task) for node in nodes for task in tasks.get(node.uid, ()) if task.owner == owner
+    }
+    record = _with_new_names(record, jobs)
+    started, assigned = dict(record.started), dict(record.assigned)
+    for name, run in record.assigned.items():
+        if not reported.keys().isdisjoint(run.task_ids):
+            started[name] = assigned.pop(name)
+    new_names = {job.renamed_from: job.name for job in jobs}
+    for name, run in _unknown_runs(record, reported):
+        name = new_names.get(name, name)
+        if name not in started or run.serial > started[name].serial:
+            started[name] = run
+    by_name = {job.name: job for job in jobs}
+    started = {name: _updated(run, by_name.get(name), reported, now) for name, run in started.items()}
+    serials = (int(task.labels["serial"]) for _, task in reported.values())
+    return _without_superseded(RunRecord(started, assigned, max([record.serial, *serials])))
+
+
+def merge_records(one: RunRecord, other: RunRecord) -> RunRecord:
+    """Returns the newest that either record has of each job. Format 1 kept two."""
+
+    def newest(*maps: Mapping[str, Run]) -> dict[str, Run]:
+        runs = [item for runs in maps for item in runs.items()]
+        return dict(sorted(runs, key=lambda item: (item[1].serial, item[1].outcome is not None)))
+
+    started, assigned = newest(one.started, other.started), newest(one.assigned, other.assigned)
+    return _without_superseded(RunRecord(started, assigned, max(one.serial, other.serial)))
+
+
+def _without_superseded(record: RunRecord) -> RunRecord:
+    started = record.started
+    newer = {
+        j: run for j, run in record.assigned.items() if j not in started or run.serial > started[j].serial
+    }
+    return replace(record, assigned=newer)
+
+
+def _with_new_names(record: RunRecord, jobs: Sequence[Job]) -> RunRecord:
+    """Returns the record with the runs of renamed jobs under their new names and fingerprints."""
+    names = {job.renamed_from: job.name for job in jobs if job.renamed_from and not record.latest(job.name)}
+    by_name = {job.name: job for job in jobs}
+
+    def renamed(runs: Mapping[str, Run]) -> dict[str, Run]:
+        moved = {names.get(name, name): run for name, run in runs.items()}
+        return {name: _with_todays_fingerprint(run, by_name.get(name)) for name, run in moved.items()}
+
+    return replace(record, started=renamed(record.started), assigned=renamed(record.assigned))
+
+
+def _with_todays_fingerprint(run: Run, job: Job | None) -> Run:
+    """Returns the run with its job's fingerprint and key digests, if it runs what the job now says.
+
+    Format 1 kept no digests and expanded no references, so its runs take the first expansion as their own.
+    """
+    if job and not run.key_digests and run.fingerprint in (job.fingerprint, job.literal_fingerprint):
+        return replace(run, fingerprint=job.fingerprint, key_digests=job.key_digests)
+    return run
+
+
+def _unknown_runs(record: RunRecord, reported: Reported) -> Iterable[tuple[str, Run]]:
+    """Yields the runs that the record lacks, made from their tasks' labels, each with its job's name."""
+    known = {task_id for run in record.runs for task_id in run.task_ids}
+    samples: dict[str, list[TaskReport]] = defaultdict(list)
+    for task_id, (_, task) in reported.items():
+        if task_id not in known:
+            samples[task_id.rpartition("-")[0]].append(task)
+    for prefix, (task, *_) in samples.items():
+        labels = task.labels
+        ranks = (Allocation("an unknown node", "", task.share),) * int(labels["ranks"])
+        port = int(labels["master_port"]) if "master_port" in labels else None
+        first_name = prefix.rpartition("-")[0]
+        yield task.job, Run(first_name, labels["fingerprint"], ranks, int(labels["serial"]), master_port=port)
+
+
+def _updated(run: Run, job: Job | None, reported: Reported, now: float) -> Run:
+    """Returns the run with the allocations and the outcome that its tasks show."""
+    found = [reported.get(task_id) for task_id in run.task_ids]
+    if not any(found):
+        return run
+    ranks = tuple(
+        _allocation_of(old, *new) if new else old for old, new in zip(run.ranks, found, strict=True)
+    )
+    unseen = any(allocation.active and not new for allocation, new in zip(ranks, found, strict=True))
+    outcome = _outcome_of(ranks, job, unseen)
+    run = _with_todays_fingerprint(replace(run, ranks=ranks), job)
+    # An outcome stays while other ranks are stopped. But the shim may start a lone task again by itself.
+    if run.outcome and not (len(ranks) == 1 and (outcome or ranks[0].active)):
+        return run
+    if outcome == "failed" and not run.outcome:
+        failed = next(allocation for allocation in ranks if allocation.failed)
+        ran_for = (failed.ended_at or now) - (failed.started_at or failed.ended_at or now)
+        run = replace(run, first_failed_at=retry_window_start(run.first_failed_at, ran_for, now))
+    return replace(run, outcome=outcome)
+
+
+def _outcome_of(ranks: Sequence[Allocation], job: Job | None, some_unseen: bool) -> Outcome | None:
+    deciding = ranks[:1] if job and job.stop_criteria == "master-done" else ranks
+    if all(allocation.state == "done" for allocation in deciding):
+        return "done"
+    stopped_at = min((a.ended_at or 0.0 for a in ranks if a.stopped_by == "deploy"), default=math.inf)
+    failed = any(a.failed and (a.ended_at or 0.0) <= stopped_at for a in ranks)
+    return "failed" if failed and not some_unseen else None
+
+
+def _allocation_of(old: Allocation, node: Node, task: TaskReport) -> Allocation:
+    state: AllocationState = (
+        "retrying" if task.retrying else "running" if task.state == "starting" else task.state
+    )
+    return Allocation(
+        node=node.name,
+        place=node.uid,
+        share=task.share,
+        volumes=task_volumes(task),
+        address=old.address if old.place else node.internal_ip,  # it stays as the task was told it
+        fleet_env=task.labels["fleet_env"],
+        state=state,
+        reason=task.reason,
+        exit_code=task.exit_code,
+        ports=task.ports,
+        attempts=task.starts,
+        stopped_by=task.stopped_by,
+        started_at=task.started_at,
+        ended_at=task.ended_at,
+    )

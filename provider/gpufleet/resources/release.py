@@ -1,0 +1,52 @@
+"""Terminates the leaving machines that nothing else has, and sweeps the regions that they leave empty.
+
+Their Instances could do it, but an update that fails runs no deletes, and they would bill on.
+"""
+
+from dataclasses import dataclass, field
+
+from gpufleet.clouds.teardown import has_live_machines
+from gpufleet.errors import GpufleetError
+from gpufleet.model.cloud import Account
+from gpufleet.model.desired import Timeouts
+from gpufleet.model.nodes import Node
+from gpufleet.parallel import in_parallel
+from gpufleet.resources.support.base import Props, Provider, Resource, noting
+from gpufleet.resources.support.cleanup import sweep, terminate_nodes, vacate_nodes
+
+
+@dataclass(frozen=True)
+class ReleaseArgs:
+    owner: str
+    accounts: dict[str, Account] = field(default_factory=dict)
+    nodes: tuple[Node, ...] = ()
+    regions: tuple[tuple[str, str], ...] = ()  # the backends and regions that left the configuration
+    timeouts: Timeouts = Timeouts()
+
+
+class ReleaseProvider(Provider[ReleaseArgs]):
+    args_type = ReleaseArgs
+
+    def has_work(self, old: Props[ReleaseArgs], new: Props[ReleaseArgs]) -> bool:
+        return bool(new.args.nodes or new.args.regions)
+
+    def apply(self, old: Props[ReleaseArgs] | None, new: Props[ReleaseArgs]) -> None:
+        session, args, faults = self.session, new.args, list[str]()
+
+        def sweep_if_empty(backend: str, region: str) -> None:
+            account = args.accounts[backend]
+            with noting(faults):
+                if not has_live_machines(session.cloud(account), region, args.owner):
+                    sweep(session, account, region, args.owner, args.timeouts)
+
+        vacate_nodes(session, args.nodes, args.owner, args.accounts, new.keys, args.timeouts)
+        terminate_nodes(
+            session, args.nodes, args.owner, args.accounts, args.timeouts, faults, bool(args.regions)
+        )
+        in_parallel(lambda pair: sweep_if_empty(*pair), args.regions)
+        if faults:
+            raise GpufleetError("\n".join(faults))
+
+
+class Release(Resource, module="gpufleet", name="Release"):
+    provider_type = ReleaseProvider

@@ -1,0 +1,78 @@
+"""Puts the statuses of runs and the causes of restarts into words. Nothing reads these words back."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.nodes import Node
+from gpufleet.model.runs import Restart, Run
+from gpufleet.text import format_names, natural_key
+
+RunStatus = Literal["assigned", "running", "retrying", "done", "failed"]
+
+
+def run_status(run: Run) -> RunStatus:
+    states = {allocation.state for allocation in run.ranks}
+    if run.outcome or any(allocation.failed for allocation in run.ranks):
+        return run.outcome or "failed"
+    return "assigned" if states == {"assigned"} else "retrying" if "retrying" in states else "running"
+
+
+def run_reason(run: Run, restart: Restart | None, nodes: Mapping[str, Node]) -> str:
+    """Returns what to say beside a run's status, given any restart that is still due and the nodes by uid."""
+    if restart:
+        return restart_reason(restart)
+    if run.outcome == "done":
+        return ""
+    if failed := next((allocation for allocation in run.ranks if allocation.failed), None):
+        return f"on {failed.node}: " * (len(run.ranks) > 1) + (failed.reason or failed.state)
+    active = [allocation for allocation in run.ranks if allocation.active]
+    unseen = [nodes[a.place] for a in active if a.place in nodes and nodes[a.place].reachable is False]
+    if silent := [node.name for node in unseen if not node.stopped]:
+        return f"as last seen: {format_names(silent)} does not answer"
+    if unseen:
+        return f"as last seen: {format_names(node.name for node in unseen)} is stopped"
+    attempts = max((allocation.attempts for allocation in active), default=0)
+    parts = (
+        f"attempt {attempts}" * (attempts > 1 or run_status(run) == "retrying"),
+        active and active[0].reason,
+    )
+    return ": ".join(part for part in parts if isinstance(part, str) and part)
+
+
+def restart_reason(restart: Restart) -> str:
+    """Returns why a job starts again, and when it will."""
+    if restart.silent_nodes:
+        when = f"once {format_names(restart.silent_nodes)} answers or is removed"
+    else:
+        when = "once it has a node" if restart.lacks_node else "at the next `pulumi up`"
+    return f"{restart_cause(restart)}, and it starts again {when}"
+
+
+def restart_cause(restart: Restart) -> str:
+    subjects = format_names(restart.subjects)
+    return {
+        "node-gone": f"{subjects} is {'leaving' if restart.lacks_node else 'gone'}",
+        "edited": f"its {subjects} changed" if subjects else "what it runs has changed",
+        "stopped": "a deploy stopped it",
+        "fleet-env": f"the env of fleet {subjects} has changed",
+        "no-record": f"{subjects} has no record of it",
+        "retry": "it failed, and has `retry`",
+    }[restart.cause]
+
+
+def job_notes(plan: JobPlan, files: Mapping[str, str]) -> Iterator[str]:
+    """Yields notes on the jobs that restart, stop or are forgotten. `files` has their uploads' digests."""
+    for job in sorted(plan.changes, key=natural_key):
+        change = plan.changes[job]
+        if change in ("stop", "forget"):
+            stopped = "it is stopped, and " * (change == "stop")
+            yield f"Job {job} was removed: {stopped}its log and files are deleted."
+        elif job in plan.restarts:
+            verb = "stops, and waits to start again" if change == "stop and wait" else "restarts"
+            yield f"Job {job} {verb}: {restart_cause(plan.restarts[job])}."
+    for job, run in plan.runs.items():
+        if run.files != files.get(job, run.files):
+            yield f"Job {job}: its files have changed since it started. To run it again, set a new `revision`."
+    if plan.unplaced:
+        yield "Pending jobs start at the next `pulumi up` that finds room for them."
