@@ -1,0 +1,65 @@
+"""What must hold once the faults have stopped and two deploys have run."""
+
+from tests.model.declared import IDLE_DURATION
+
+RULE = "the declared state is not reached"
+
+
+def check_converged(oracle, declared, stack, name_of):
+    """Reports to the oracle each way in which the hosts and the cloud differ from what is declared."""
+    machines, listed = oracle.machines(), oracle.listed(declared)
+    least, most = declared.size
+    if not least <= len(machines) <= most:
+        oracle.report(RULE, f"the pool has {len(machines)} machines")
+    for shim in machines:
+        if shim.shape.gpus[0].name != declared.gpu:
+            oracle.report(RULE, f"{name_of(shim)} has the wrong GPU")
+        if len(machines) > least and shim.idle_seconds() >= IDLE_DURATION:
+            oracle.report("an idle node bills on", name_of(shim))
+    for shim in [*machines, *listed]:
+        if not shim.holders:
+            oracle.report(RULE, f"{name_of(shim)} has no shim")
+
+    running = {name for name in declared.jobs if _runs_as_declared(oracle, declared, name)}
+    for run in oracle.runs:
+        for task in run.active_tasks:
+            wanted = run.job in running and run is oracle.runs.last(run.job)
+            if not wanted and (task.shim in [*machines, *listed] or not run.given_up):
+                oracle.report(RULE, f"{run} still runs on {name_of(task.shim)}")
+
+    busy = sum(bool(shim.active_tasks()) for shim in machines)
+    in_pool = (most if declared.buys_for_jobs else len(machines)) - busy
+    in_lab = sum(not shim.active_tasks() for shim in listed)
+    for name, job in declared.jobs.items():
+        true = {"running", "retrying"}
+        if name not in running:
+            true = _statuses_at_rest(oracle, name, job, declared.has_room(job, in_pool, in_lab))
+        if not true:
+            oracle.report(RULE, f"job {name} is not finished, has room, and does not run")
+        elif (shown := stack.jobs[name]["status"]) not in true:
+            oracle.report("a status is not true", f"job {name} is {' or '.join(sorted(true))}, not {shown}")
+
+
+def _runs_as_declared(oracle, declared, name):
+    run, listed = oracle.runs.last(name), oracle.listed(declared)
+    if not (run and run.is_whole and run.command == declared.jobs[name].command):
+        return False
+    env = str(declared.env) if declared.env else None
+    return all(
+        task.shim in oracle.machines() or (task.shim in listed and task.variable("SETTING") == env)
+        for task in run.tasks
+    )
+
+
+def _statuses_at_rest(oracle, name, job, has_room):
+    """Returns the statuses that would be true of a job that doesn't run."""
+    last, statuses = oracle.runs.last(name), set()
+    if not has_room and not (last and oracle.must_stay_finished(last, job)):
+        statuses.add("pending")
+    # A later run counts for nothing if it was gone before any deploy could see it.
+    for run in reversed(oracle.runs.by_job[name]):
+        if run.ended_by_itself and run.command == job.command:
+            statuses.add(run.outcome)
+        if run.start_known:
+            break
+    return statuses

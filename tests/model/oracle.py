@@ -1,0 +1,228 @@
+"""What must hold at each start, stop and purchase, judged from the books of the hosts and the cloud.
+
+A job is finished when its last run that really started has its present fingerprint, and ended by itself or by
+`max_duration`. A finished job may start again only if:
+
+- no deploy that ran to its end could have read the end, and then its node was preempted, or had to go while
+  it couldn't be read, or the user's `destroy` or removal of a silent host erased it;
+- the user removed the job, and deployed that;
+- it has several nodes, and either it has `retry` or a rank was lost or never started.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tests.model.runs import Runs
+
+
+@dataclass(frozen=True)
+class Violation:
+    rule: str
+    detail: str
+
+    def __str__(self):
+        return f"{self.rule}: {self.detail}"
+
+
+class Oracle:
+    """It notes violations and raises none, since gpufleet would take an exception for the host's own."""
+
+    def __init__(self, stack, own_hosts, name_of):
+        self.runs, self.violations = Runs(), []
+        self._hosts, self._cloud = stack.hosts, stack.cloud
+        self._own_hosts, self._name_of = own_hosts, name_of
+        self._declared = None  # what the operation under way deploys
+        self._destroying = False
+        self._hosts.on_start, self._hosts.on_end = self._on_start, self._on_end
+        self._cloud.on_purchase, self._cloud.on_terminate = self._on_purchase, self._on_terminate
+
+    def report(self, rule, detail):
+        self.violations.append(Violation(rule, detail))
+
+    def machines(self):
+        """Returns the shims of the machines that have not ended."""
+        return [self._cloud.shims[machine.ref.id] for machine in self._cloud.live()]
+
+    def listed(self, declared):
+        return [self._own_hosts[number] for number in sorted(declared.hosts)]
+
+    def begin(self, declared, destroying=False):
+        """Notes how things stand before an operation."""
+        self._declared, self._destroying = declared, destroying
+        self._before, self._bought = self.machines(), []
+        self._leaving = self._machines_that_may_go()
+        self._unreadable, self._refusals = set(), len(self._hosts.refusals)
+        self._ended_before = {run for run in self.runs if run.ended_by_itself}
+        self._on_hosts = {task for run in self.runs for task in run.tasks if task.exists}
+        self.note_silence()
+        self._waiting = self._jobs_that_may_start()
+
+    def note_silence(self):
+        """Notes the hosts that the operation under way can't count on."""
+        declared = self._declared
+        self._unreadable |= {shim for shim in self._hosts.shims.values() if shim.silent or not shim.powered}
+        # Without its ShimDeploy, a program has no way left to read the lab's hosts.
+        lab_is_gone = not declared.hosts and not declared.buys_for_jobs
+        for run in self.runs:
+            for shim in run.hosts:
+                unwanted = self._destroying or self._is_unlisted(shim)
+                if (unwanted and shim in self._unreadable) or (lab_is_gone and self._is_unlisted(shim)):
+                    run.given_up = True
+
+    def end(self, ran_to_its_end):
+        """Notes what the operation could have learnt, and what the user had it forget."""
+        for refusal in self._hosts.refusals[self._refusals :]:
+            self.report("a task is sent where it can't run", refusal)
+        for run in self.runs:
+            removed = run.job not in self._declared.jobs
+            if run.ended_by_itself and (removed or (self._destroying and not run.end_known)):
+                run.may_rerun = True
+            if run.active_tasks and (removed or self._destroying):
+                run.given_up = True
+            elif ran_to_its_end:
+                read = [
+                    task
+                    for task in run.tasks
+                    if task in self._on_hosts
+                    and task.shim not in self._unreadable
+                    and not self._is_lost(task)
+                ]
+                run.start_known |= bool(read)
+                run.end_known |= run in self._ended_before and read == run.tasks
+                run.given_up &= not (run.is_whole and read == run.tasks)
+
+    def note_preemption(self, shim):
+        shim.catch_up()
+        for run in self.runs:
+            if shim in run.hosts and run.ended_by_itself and not run.end_known:
+                run.may_rerun = True
+
+    def must_stay_finished(self, run, job):
+        if not run.ended_by_itself or run.command != job.command or run.may_rerun:
+            return False
+        if run.outcome == "failed" and run.size > 1 and job.retry:
+            return False
+        return run.end_known or not (run.given_up or any(map(self._goes_unread, run.hosts)))
+
+    def _on_start(self, task):
+        self._on_hosts.add(task)
+        if run := self.runs.joined_by(task):
+            run.tasks.append(task)
+        else:
+            run = self.runs.new(task)
+            self._check_new_run(run)
+            self.runs.by_job[run.job].append(run)
+        for other in task.shim.active_tasks():
+            if other is not task and set(other.share.gpus) & set(task.share.gpus):
+                self.report("a GPU has two owners", f"jobs {task.job} and {other.job}")
+            if other is not task and other.variable("MASTER_PORT") == task.variable("MASTER_PORT"):
+                self.report("a MASTER_PORT has two owners", f"jobs {task.job} and {other.job}")
+
+    def _check_new_run(self, run):
+        job, last = self._declared.jobs.get(run.job), self.runs.last(run.job)
+        starts = f"{run} starts on {self._name_of(run.hosts[0])}"
+        if job is None or job.command != run.command:
+            self.report("what nobody declared starts", starts)
+        elif last and self.must_stay_finished(last, job):
+            self.report("a finished job starts again", f"{starts}, and was {last.outcome}")
+        for earlier in self.runs.by_job[run.job]:
+            for task in earlier.active_tasks:
+                # What waits on a stopped machine for its `retry` doesn't run, but is still the job's run.
+                outdated = not task.shim.powered and self._cause_to_stop(task)
+                if not (outdated or self._is_written_off(task)):
+                    self.report("a job runs twice", f"{starts}, and is on {self._name_of(task.shim)}")
+
+    def _on_end(self, task):
+        if task.stopped_by == "deploy":
+            self._check_stop(task)
+        self.runs.note_end(task)
+
+    def _on_terminate(self, shim):
+        for task in shim.active_tasks():
+            self._check_stop(task)
+        if self._goes_unread(shim):
+            self.note_preemption(shim)
+
+    def _check_stop(self, task):
+        if not self._cause_to_stop(task):
+            run = self.runs.of(task)
+            self.report("a job is stopped without cause", f"{run} on {self._name_of(task.shim)}")
+
+    def _cause_to_stop(self, task):
+        run, declared = self.runs.of(task), self._declared
+        job, env = declared.jobs.get(run.job), str(declared.env) if declared.env else None
+        return (
+            self._destroying
+            or job is None
+            or job.command != run.command
+            or (task.shim in self._own_hosts and task.variable("SETTING") != env)
+            or any(shim in self._leaving or self._is_unlisted(shim) for shim in run.hosts)
+            or run.outcome is not None
+            or len(run.tasks) < run.size
+            or run.given_up
+            or run is not self.runs.last(run.job)
+        )
+
+    def _on_purchase(self, machine):
+        declared, live = self._declared, self.machines()
+        self._bought.append(self._cloud.shims[machine.ref.id])
+        # A silent machine with no job may be replaced in time.
+        kept = [s for s in self._before if self._meets_spec(s) and (s.active_tasks() or not s.silent)]
+        needed = max(0, declared.target - len(kept))
+        if declared.buys_for_jobs:
+            jobs = [declared.jobs[name] for name in self._waiting | self._jobs_that_may_start()]
+            needed += sum(job.nodes for job in jobs if job.may_use("pool"))
+        if sum(shim in live for shim in self._bought) > needed:
+            detail = f"{self._name_of(self._bought[-1])}, where the fleet and its jobs need {needed} more"
+            self.report("a machine is bought for nothing", detail)
+
+    def _jobs_that_may_start(self):
+        def may_start(name, job):
+            last = self.runs.last(name)
+            if last is None:
+                return True
+            if self.must_stay_finished(last, job):
+                return False
+            return all(
+                self._cause_to_stop(task)
+                and not (task.shim.silent and task.shim.powered and not self._is_written_off(task))
+                for task in last.active_tasks
+            )
+
+        return {name for name, job in self._declared.jobs.items() if may_start(name, job)}
+
+    def _machines_that_may_go(self):
+        """Returns those that the edits let go, whatever runs on them."""
+        fitting = [shim for shim in self._before if self._meets_spec(shim)]
+        going = set(self._before) - set(fitting)
+        names = Counter(self._cloud.machine_of(shim).name for shim in fitting)
+        going |= {shim for shim in fitting if names[self._cloud.machine_of(shim).name] > 1}
+        counted, most = [shim for shim in fitting if shim.powered], self._declared.size[1]
+        held = [
+            shim for shim in counted if shim.silent or any(map(self._holds_its_node, shim.active_tasks()))
+        ]
+        if len(counted) > most:
+            going |= {shim for shim in counted if len(held) > most or shim.silent or shim not in held}
+        return going
+
+    def _holds_its_node(self, task):
+        # A Fleet is not told that a Scheduler's job was removed.
+        return task.job in self._declared.jobs or not self._declared.buys_for_jobs
+
+    def _meets_spec(self, shim):
+        return shim.shape.gpus[0].name == self._declared.gpu
+
+    def _is_unlisted(self, shim):
+        return shim in self._own_hosts and shim not in self.listed(self._declared)
+
+    def _goes_unread(self, shim):
+        return shim in self._leaving and shim in self._unreadable
+
+    def _is_lost(self, task):
+        """Returns whether a task is on a host that the stack has forgotten."""
+        return self.runs.of(task).given_up and self._is_unlisted(task.shim)
+
+    def _is_written_off(self, task):
+        """Returns whether the user's edits leave no way to stop a task before its job starts elsewhere."""
+        out_of_reach = self.runs.of(task).given_up and task.shim in self._unreadable
+        return out_of_reach or self._is_lost(task) or self._goes_unread(task.shim)

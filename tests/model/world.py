@@ -1,0 +1,323 @@
+"""The steps of a story: what a user, a cloud and the hosts can do to one stack.
+
+A step picks its job or host by a number, among those that it can act on. With none it does nothing.
+"""
+
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import replace
+from random import Random
+
+from gpufleet.clouds.errors import AccessDenied
+from gpufleet.hosts.errors import Unreachable
+from tests.model.convergence import check_converged
+from tests.model.declared import GPUS, IDLE_DURATION, OWN_HOSTS
+from tests.model.oracle import Oracle
+from tests.rigs.paper_stack import PaperStack
+
+_READING = {
+    *(
+        "observe",
+        "identity",
+        "regions",
+        "availability",
+        "reservations",
+        "machines",
+        "impaired",
+        "finish_boot",
+    ),
+    *("groups", "aux_resources", "disks", "find_disk"),
+}
+
+
+class World:
+    """`story` has what has happened, in words. `seed` orders independent deletes."""
+
+    def __init__(self, folder, declared, seed=0):
+        self.stack = PaperStack(folder, declared.mode, random=Random(seed))
+        self.hosts, self.cloud = self.stack.hosts, self.stack.cloud
+        self.own_hosts = [self.stack.add_own_host(GPUS) for _ in range(OWN_HOSTS)]
+        self.oracle = Oracle(self.stack, self.own_hosts, self.name_of)
+        self.declared, self._earlier = declared, []
+        self.story = [f"With a {declared.mode}:", *(f"  {k}: {v}" for k, v in declared.facts().items())]
+        self._changes = []  # the last operation's calls that change something
+        self._text = ""  # and all that it said
+
+    def take(self, step, *arguments):
+        """Takes the step of that name, and checks the invariants."""
+        getattr(self, step)(*arguments)
+        assert not self.oracle.violations, "\n".join(
+            [*map(str, self.oracle.violations), "", *self.story, "", "The last operation said:", self._text]
+        )
+
+    def name_of(self, shim):
+        if shim in self.own_hosts:
+            return f"own-{self.own_hosts.index(shim)}"
+        machine = self.cloud.machine_of(shim)
+        return f"{machine.name} ({machine.ref.id})"
+
+    # The user's edits
+
+    def edit(self, key, value):
+        self._declare(replace(self.declared, **{key: value}))
+
+    def switch_gpu(self):
+        self.edit("gpu", "H100" if self.declared.gpu == "L4" else "L4")
+
+    def add_or_remove_host(self, number):
+        self.edit("hosts", self.declared.hosts ^ {number % OWN_HOSTS})
+
+    def change_env(self):
+        if self.declared.hosts:
+            self.edit("env", self.declared.env + 1)
+
+    def add_job(self, job):
+        if name := next((name for name in "abcde" if name not in self.declared.jobs), None):
+            self.edit("jobs", {**self.declared.jobs, name: job})
+
+    def edit_job(self, number, gpus):
+        """Changes a job's commands, or its GPUs if a number of them is given."""
+        if name := _pick(sorted(self.declared.jobs), number):
+            job = self.declared.jobs[name]
+            job = replace(job, gpus=gpus) if gpus else replace(job, version=job.version + 1)
+            self.edit("jobs", {**self.declared.jobs, name: job})
+
+    def remove_job(self, number):
+        name = _pick(sorted(self.declared.jobs), number)
+        self.edit("jobs", {other: job for other, job in self.declared.jobs.items() if other != name})
+
+    def revert(self):
+        """Undoes the last edit that has not been undone."""
+        if self._earlier:
+            self._write("Revert", self._earlier.pop())
+
+    def _declare(self, declared):
+        if declared.is_valid() and declared != self.declared:
+            self._earlier.append(self.declared)
+            self._write("Edit", declared)
+
+    def _write(self, verb, declared):
+        old, new = self.declared.facts(), declared.facts()
+        changed = [f"{key} is {new.get(key, 'removed')}" for key in old | new if old.get(key) != new.get(key)]
+        self.story.append(f"{verb}: {'; '.join(changed)}")
+        self.declared = declared
+
+    # What happens by itself, or by other hands
+
+    def end_job(self, number, status):
+        """Ends all ranks of a run with status 0, or its last with another."""
+        self.hosts.catch_up()
+        whole = [run for run in self.oracle.runs if run.is_whole]
+        if run := _pick([r for r in whole if all(task.state == "running" for task in r.tasks)], number):
+            self.story.append(f"{run} exits with {status}")
+            for task in run.tasks[-1:] if status else run.tasks:
+                task.exit(status)
+
+    def pass_time(self, minutes):
+        self.story.append(f"{minutes} minutes pass")
+        self.stack.pass_time(60 * minutes)
+
+    def sell_out_or_restock(self):
+        self.cloud.sold_out ^= {"L4", "H100"}
+        self.story.append("The cloud sells out" if self.cloud.sold_out else "The cloud has machines again")
+
+    def preempt(self, number):
+        if shim := self._pick_host(self.oracle.machines(), number, "is preempted"):
+            self.oracle.note_preemption(shim)
+            self.cloud.preempt(shim)
+
+    def stop_machine(self, number):
+        running = [shim for shim in self.oracle.machines() if shim.powered and shim.has_booted()]
+        if shim := self._pick_host(running, number, "is stopped in the console"):
+            self.cloud.stop_machine(shim)
+
+    def reboot(self, number):
+        if shim := self._pick_host([shim for shim in self._nodes() if shim.powered], number, "reboots"):
+            shim.reboot()
+
+    def silence(self, number):
+        if shim := self._pick_host(
+            [shim for shim in self._nodes() if not shim.silent], number, "goes silent"
+        ):
+            shim.silent = True
+
+    def restore(self, number):
+        if shim := self._pick_host(self._out_of_reach(), number, "is back"):
+            shim.silent = False
+            if not shim.powered:
+                self.cloud.start_machine(shim)
+
+    def _nodes(self):
+        return [*self.oracle.machines(), *self.oracle.listed(self.declared)]
+
+    def _out_of_reach(self):
+        return [
+            shim for shim in [*self.oracle.machines(), *self.own_hosts] if shim.silent or not shim.powered
+        ]
+
+    def _pick_host(self, shims, number, happens):
+        if shim := _pick(shims, number):
+            self.story.append(f"{self.name_of(shim)} {happens}")
+        return shim
+
+    # The user's commands
+
+    def up(self, *meanwhile):
+        """Deploys. Each of `meanwhile` is a moment, its number, and then "kill", "deny" or a step."""
+        self._deploy("up", (), meanwhile)
+
+    def up_while_sold_out(self):
+        before, self.cloud.sold_out = self.cloud.sold_out, {"L4", "H100"}
+        self._deploy("up, with the cloud sold out", (), ())
+        self.cloud.sold_out = before
+
+    def up_with_replace(self, number):
+        if kind := _pick(sorted(set(self.stack.kinds) - {"Claim"}), number):
+            self._deploy(f"up --replace on each {kind}", ("--replace", f"**:{kind}::**"), ())
+
+    def preview(self):
+        with self._operation("preview", ()):
+            outcome = self._run(self.stack.preview)
+        if self._changes:
+            self.oracle.report("a preview changes something", ", ".join(self._changes))
+        if outcome.status and any(shim.answers() for shim in self._nodes()):
+            self.oracle.report("a preview fails for a fault that is not the user's", "see below")
+
+    def destroy_in_vain(self):
+        # After a destroy that deleted a disk, `up` refuses until the destroy has been completed.
+        if self.oracle.machines() and not self.cloud.volumes:
+            self.cloud.always["terminate"] = AccessDenied("terminating is denied")
+            self._destroy("destroy, with the terminate denied")
+            del self.cloud.always["terminate"]
+
+    def converge(self):
+        """Ends all faults. Two deploys must then reach the declared state, and a third change nothing."""
+        self.story.append("The faults stop")
+        self.cloud.sold_out.clear()
+        while self._out_of_reach():
+            self.restore(0)
+        while not self.oracle.violations:
+            expired = self._expired()
+            outcome = [self._deploy("up", (), ()) for _ in range(3)][-1]
+            # A duration that ran out meanwhile gives the next deploy work, so the three begin again.
+            if self._expired() <= expired and not self.oracle.violations:
+                check_converged(self.oracle, self.declared, self.stack, self.name_of)
+                if outcome.steps or self._changes:
+                    self.oracle.report(
+                        "the third deploy changes something", f"{outcome.steps} {self._changes}"
+                    )
+                return
+
+    def destroy(self):
+        self._destroy("destroy")
+        left = [
+            *(machine.ref.id for machine in self.cloud.live()),
+            *self.cloud.volumes,
+            *self.cloud.placement,
+            *(f"the shim on {self.name_of(shim)}" for shim in self._nodes() if shim.holders),
+            *(record.name for record in self.stack.records),
+        ]
+        if left:
+            self.oracle.report("a destroy leaves something", ", ".join(left))
+
+    def _expired(self):
+        """Returns the machines that are past `idle_duration`, and the tasks that reached `max_duration`."""
+        self.hosts.catch_up()
+        idle = {shim for shim in self.oracle.machines() if shim.idle_seconds() >= IDLE_DURATION}
+        return idle | {task for task in self.hosts.history if task.stopped_by == "max_duration"}
+
+    def _deploy(self, words, flags, meanwhile):
+        with self._operation(words, meanwhile) as disturbances:
+            self.oracle.begin(self.declared)
+            outcome = self._run(self.stack.up, *flags)
+            self.oracle.end(ran_to_its_end=not disturbances & {"kill", "deny"})
+        if outcome.status and not (disturbances - {"end_job"} or self.cloud.sold_out or self._out_of_reach()):
+            self.oracle.report("a deploy fails with no fault", "see below")
+        return outcome
+
+    def _destroy(self, words):
+        with self._operation(words, ()):
+            self.oracle.begin(self.declared, destroying=True)
+            self._run(self.stack.destroy)
+            self.oracle.end(ran_to_its_end=False)
+
+    def _run(self, command, *flags):
+        heading, started, bought = len(self.story) - 1, len(self.hosts.history), len(self.cloud.shims)
+        machines, active = self.oracle.machines(), [task for task in self.hosts.history if task.active]
+        try:
+            outcome = command(*flags, fails=None)
+        except AssertionError as error:
+            raise AssertionError(
+                "\n".join(["a traceback is shown", "", *self.story, "", str(error)])
+            ) from None
+        effects = [
+            *(f"buys {self.name_of(shim)}" for shim in list(self.cloud.shims.values())[bought:]),
+            *(f"stops {task.job}" for task in active if task.stopped_by == "deploy"),
+            *(f"starts {task.job} on {self.name_of(task.shim)}" for task in self.hosts.history[started:]),
+            *(f"terminates {self.name_of(shim)}" for shim in machines if shim not in self.oracle.machines()),
+            *["fails"] * outcome.status,
+        ]
+        self.story[heading] += f" -> {', '.join(effects)}" * bool(effects)
+        self._text = outcome.text
+        return outcome
+
+    @contextmanager
+    def _operation(self, words, meanwhile):
+        """Has things happen at their moments of an operation, and gives the set of those that did."""
+        counts, happened, self._changes = Counter(), set(), []
+
+        def reach(moment, call=""):
+            """Returns what happens at this moment."""
+            counts[moment] += 1
+            due = [rest for when, number, *rest in meanwhile if (when, number) == (moment, counts[moment])]
+            for action, *arguments in due if "kill" not in happened else ():
+                told = len(self.story)
+                if action in ("kill", "deny"):
+                    self.story.append("the engine is killed" if action == "kill" else "the cloud denies it")
+                else:
+                    getattr(self, action)(*arguments)
+                    self.oracle.note_silence()
+                if len(self.story) > told:
+                    self.story[-1] = (
+                        f"  {moment} {counts[moment]}{f' ({call})' * bool(call)}: {self.story[-1]}"
+                    )
+                    happened.add(action)
+            return [action for action, *_ in due]
+
+        def before_call(call):
+            if call not in _READING:
+                reach("before change", call)
+                self._changes.append(call)
+
+        def before_cloud_call(call):
+            before_call(call)
+            denied = call not in _READING and "deny" in reach("before cloud change", call)
+            # A thread cannot be killed, so whatever the run still tries is refused.
+            if denied or "kill" in happened:
+                raise AccessDenied(f"{call} is denied")
+
+        def before_host_call(shim, call):
+            before_call(call)
+            if "kill" in happened:
+                raise Unreachable(f"{shim} does not answer.")
+
+        def after_call(call):
+            if call not in _READING:
+                reach("after change", call)
+
+        def is_killed():
+            reach("at the engine's step")
+            return "kill" in happened
+
+        self.story.append(words)
+        self.hosts.catch_up()
+        self.stack.config |= self.declared.config(self.own_hosts, self.cloud.region)
+        self.stack.is_killed = is_killed
+        self.cloud.before_call, self.cloud.after_call = before_cloud_call, after_call
+        self.hosts.before_call, self.hosts.after_call = before_host_call, lambda _, call: after_call(call)
+        yield happened
+        self.hosts.catch_up()
+
+
+def _pick(items, number):
+    return items[number % len(items)] if items else None
