@@ -38,6 +38,7 @@ class Node:
     has_tasks: bool = False  # it answered, and has some owner's task, active or not
     awaits_successor: bool = False  # it is leaving, and still of use until another has been bought
     was_stopped: bool = False  # in the cloud, and its fleet has been over its `max` since it was started
+    outdated: tuple[str, ...] = ()  # the settings that act only at launch and have been edited since
 
     @property
     def uid(self) -> str:
