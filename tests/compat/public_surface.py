@@ -13,7 +13,7 @@ import typer
 import pulumi_gpufleet
 from gpufleet.convert import desired_state_of, programs_of
 from gpufleet.model.codec import decode, encode
-from gpufleet.model.runs import JobPlan
+from gpufleet.model.job_plan import JobPlan
 from gpufleet.spec import parse_stack
 from gpufleet.spec.base import Section
 from gpufleet.spec.schema import stack_file_schema
@@ -126,7 +126,8 @@ def _outputs():
     share = {"blocks": [0], "gpus": [], "cpus": [], "memory_mib": 1}
     stored = {
         "nodes": [{"name": "n", "fleet": "*"}],
-        "runs": {"*": {"job": "*", "fingerprint": "", "ranks": [{**where, "share": share}]}},
+        "jobs": ["*"],
+        "record": {"started": {"*": {"job": "*", "fingerprint": "", "ranks": [{**where, "share": share}]}}},
         "unplaced": {"unplaced": {"status": "pending", "reason": ""}},
         "mounts": [{**where, "volume": "*"}],
         "volumes": [{"name": "*", "backend": "aws", "region": "r"}],

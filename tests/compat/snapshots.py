@@ -97,8 +97,11 @@ def _expanded(compact):
 
 if __name__ == "__main__":
     from tests.compat.public_surface import public_surface
-    from tests.compat.stored_fields import stored_fields
+    from tests.compat.stored_fields import readable_fields
 
     if len(sys.argv) != 2:
         raise SystemExit(__doc__)
-    add(sys.argv[1], {"stored-fields": stored_fields(), "public-surface": public_surface()})
+    add(
+        sys.argv[1],
+        {"stored-fields": readable_fields(read("stored-fields")), "public-surface": public_surface()},
+    )

@@ -8,26 +8,31 @@ from functools import cache
 from gpufleet.model.access import Keyring, Route
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Disk
-from gpufleet.model.runs import JobPlan
+from gpufleet.model.job_plan import JobPlan, SavedPlan
+from gpufleet.model.nodes import ProbeFailed
 from gpufleet.model.tasks import HostReport, Task, TaskReport, VolumeMount
 from gpufleet.resources.claim import ClaimProvider, StackIdentity
 from gpufleet.resources.instance import InstanceProvider
 from gpufleet.resources.job import JobProvider
 from gpufleet.resources.launch import LaunchProvider, LaunchResult
-from gpufleet.resources.offers import OffersProvider
+from gpufleet.resources.offers import OffersProvider, OffersResult
 from gpufleet.resources.placement_group import PlacementGroupProvider
-from gpufleet.resources.schedule import ScheduleProvider
+from gpufleet.resources.release import ReleaseProvider
+from gpufleet.resources.schedule import ScheduleProvider, ScheduleResult
 from gpufleet.resources.shim import ShimProvider
+from gpufleet.resources.support import format_1
+from gpufleet.resources.tasks import Payload, TasksProvider, TasksResult
 from gpufleet.resources.volume import VolumeProvider
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachmentProvider
 
-# The props of each resource type, then what the shim's calls take and give, then the CLI's files.
+# Resources' props, components' outputs, what the shim's calls take and give, and the CLI's files.
 ROOTS = {
     "Claim.args": ClaimProvider.args_type,
     "Claim.payload": StackIdentity,
     "Offers.args": OffersProvider.args_type,
     "Offers.keys": Keyring,
     "Offers.decision": CapacityPlan,
+    "Offers.result": OffersResult,
     "Launch.args": LaunchProvider.args_type,
     "Launch.keys": Keyring,
     "Launch.result": LaunchResult,
@@ -35,14 +40,24 @@ ROOTS = {
     "Instance.args": InstanceProvider.args_type,
     "Shim.args": ShimProvider.args_type,
     "Shim.keys": Keyring,
+    "Shim.result": ProbeFailed,
     "Schedule.args": ScheduleProvider.args_type,
     "Schedule.keys": Keyring,
     "Schedule.decision": JobPlan,
+    "Schedule.result": ScheduleResult,
     "Volume.args": VolumeProvider.args_type,
     "Volume.result": Disk,
     "VolumeAttachment.args": VolumeAttachmentProvider.args_type,
     "VolumeAttachment.keys": Keyring,
     "VolumeAttachment.result": Mounted,
+    "Tasks.args": TasksProvider.args_type,
+    "Tasks.keys": Keyring,
+    "Tasks.payload": Payload,
+    "Tasks.result": TasksResult,
+    "Release.args": ReleaseProvider.args_type,
+    "Release.keys": Keyring,
+    "component.identity": StackIdentity,
+    "component.plan": SavedPlan,
     "Job.args": JobProvider.args_type,
     "Job.keys": Keyring,
     "Job.payload": Task,
@@ -54,12 +69,30 @@ ROOTS = {
     "cli.ssh.pin": Route,
 }
 
+# What later formats no longer store, and read from format 1 with other records.
+MIGRATED = {"Offers.decision": format_1.Decision, "Schedule.decision": format_1.Decision}
+# What they don't read at all, since each operation works it out anew.
+DROPPED = (
+    "Launch.args.vacated",
+    "Offers.decision.runs.reason",
+    "Schedule.args.agenda.finished",
+    "Schedule.decision.busy_blocks",
+    "Schedule.decision.runs.reason",
+)
+
+_DROPPED_PREFIXES = tuple(f"{path}." for path in DROPPED)
 _hints = cache(typing.get_type_hints)
 
 
 def stored_fields(roots=ROOTS):
     """Returns the type, allowed values and default of each field that these roots reach, by its path."""
     return {path: entry for root, kind in roots.items() for path, entry in _entries(root, kind, {})}
+
+
+def readable_fields(released):
+    """Returns the fields that today's code stores or migrates, and those of `released` that it drops."""
+    dropped = {path: entry for path, entry in released.items() if f"{path}.".startswith(_DROPPED_PREFIXES)}
+    return dropped | stored_fields(MIGRATED) | stored_fields()
 
 
 def _entries(path, kind, default):

@@ -1,4 +1,4 @@
-"""What a deployment leaves in Pulumi's state and in each cloud. The values are the first release's."""
+"""What a deployment leaves in Pulumi's state and in each cloud. Names and marks are the first release's."""
 
 # ruff: noqa: F811
 
@@ -14,18 +14,19 @@ from tests.clouds.conftest import backend, cloud, rig, shared_login, started_rig
 from tests.compat.stored_fields import ROOTS
 from tests.faults.conftest import new_world  # noqa: F401
 
-# By type: the parent's type, the provider's module, and the props beside `__provider`, `format` and `args`.
+# By type: the parent's type, the provider's module, and the props beside `__provider`, `format`, `__args`.
 TYPES = {
     "Claim": ("Deployment", "claim", {"owner", "payload"}),
-    "Offers": ("Deployment", "offers", {"keys", "decision"}),
-    "Launch": ("Fleet", "launch", {"keys", "result"}),
+    "Offers": ("Deployment", "offers", {"keys", "__decision", "__result"}),
+    "Launch": ("Fleet", "launch", {"keys", "__result"}),
     "PlacementGroup": ("Fleet", "placement_group", set()),
     "Instance": ("Fleet", "instance", set()),
     "Shim": ("Fleet", "shim", {"keys"}),
-    "Schedule": ("Scheduler", "schedule", {"keys", "decision"}),
-    "Volume": ("Deployment", "volume", {"result"}),
-    "VolumeAttachment": ("Scheduler", "volume_attachment", {"keys", "result"}),
-    "Job": ("Scheduler", "job", {"keys", "payload", "result"}),
+    "Schedule": ("Scheduler", "schedule", {"keys", "__decision", "__result"}),
+    "Volume": ("Deployment", "volume", {"__result"}),
+    "VolumeAttachment": ("Scheduler", "volume_attachment", {"keys", "__result"}),
+    "Tasks": ("Scheduler", "tasks", {"keys", "payload", "__result"}),
+    "Release": ("Deployment", "release", {"keys"}),
 }
 
 MARKS = {
@@ -152,8 +153,10 @@ def test_resources_keep_their_types_names_parents_providers_and_props(new_world,
         texts = [value for _, value, _ in pickled if isinstance(value, str)]
         assert texts == [f"gpufleet.resources.{module}", f"{kind}Provider"]
         stored = {key for key, value in resource.outputs.items() if value}
-        assert {"format", "args", *props} <= stored
-        records |= {f"{kind}.{key}" for key in stored - {"__provider", "format", "owner"}}
+        assert {"format", "__args", *props} <= stored
+        records |= {
+            f"{kind}.{key.lstrip('_')}" for key in stored - {"__provider", "format", "owner", "summary"}
+        }
         names.add(f"{kind} {name}")
 
     assert records <= ROOTS.keys(), "the snapshot of stored fields covers every prop"
@@ -169,8 +172,15 @@ def test_resources_keep_their_types_names_parents_providers_and_props(new_world,
         "Schedule gpufleet",
         "Volume gpufleet-data",
         "VolumeAttachment gpufleet-data@train-1",
-        "Job gpufleet-keeper",
-        "Job gpufleet-other",
+        "Tasks gpufleet-train-0",
+        "Tasks gpufleet-train-1",
+        "Release gpufleet",
+    }
+    saved = {r.name: sorted(r.outputs) for r in world.project.records if "__plan" in r.outputs}
+    assert saved == {
+        "Deployment gpufleet": ["__identity", "__plan"],
+        "Runs gpufleet-observed": ["__plan"],
+        "Runs gpufleet-scheduled": ["__plan"],
     }
     tasks = [task for shim in world.hosts.shims.values() for task in shim.tasks.values()]
     assert {task.job: task.labels["fingerprint"] for task in tasks} == {

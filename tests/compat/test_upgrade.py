@@ -120,9 +120,13 @@ def test_an_upgrade_restarts_no_job_and_replaces_no_node(release, tmp_path, ente
     daemons = [daemon_of(host) for host in hosts]
     shim_differs = not has_shim_of(TODAY, lab)
 
-    upgrades = {"update": ["Shim cloud-0", "Shim desk-desk-0", "Shim lab-0"]} if shim_differs else {}
-    for steps in (upgrades, {}):
-        assert project.up().steps == steps
+    names = ["cloud-0", "desk-desk-0", "lab-0"]
+    upgrades = {"update": [f"Shim {name}" for name in names]} if shim_differs else {}
+    for is_first in (True, False):
+        outcome = project.up()
+        steps = outcome.steps_of("Shim", "Launch", "Instance", "Volume", "VolumeAttachment")
+        assert steps == upgrades if is_first else outcome.steps == {}
+        assert "Job" not in project.kinds
         assert (jobs.starts(), jobs.running()) == (starts, running)
         assert aws.changes() == changes
         assert known_parts(project.outputs, outputs) == outputs
@@ -142,7 +146,7 @@ def test_an_upgrade_restarts_no_job_and_replaces_no_node(release, tmp_path, ente
     project.config["jobs"] |= jobs.make("new", "lab") | jobs.make(
         "next", "cloud", read, volumes=["data:/mnt"]
     )
-    assert project.up().steps_of("Job") == {"create": ["Job new", "Job next"], "delete": ["Job on-cloud"]}
+    assert project.up().steps_of("Tasks") == {"update": ["Tasks cloud-0", "Tasks lab-0"]}
     jobs.wait_for("new", "next")
     assert jobs.running() == {"in-lab", "at-desk", "new", "next"}
     assert known_parts(jobs.starts(), starts) == starts

@@ -93,7 +93,7 @@ class World:
         running = self.hosts.running()
         assert sorted(job for _, job in running) == JOBS
         assert list(disk.attachments) == [machine for machine, job in running if job == "keeper"]
-        owned = " ".join(r.outputs["args"] for r in self.project.records if r.name.startswith("Instance"))
+        owned = " ".join(r.outputs["__args"] for r in self.project.records if r.name.startswith("Instance"))
         assert all(machine.id in owned for machine in rig.machines())
 
     def assert_empty(self):

@@ -6,17 +6,19 @@ from gpufleet.model.capacity import AccountRegions, CapacityPlan, Observation
 from gpufleet.model.cloud import Account, Machine, Ref
 from gpufleet.model.desired import CloudFleet, DesiredState, Job
 from gpufleet.model.hardware import Gpu, HostFacts, Shape
+from gpufleet.model.job_plan import JobInputs, JobPlan
 from gpufleet.model.nodes import ProbeFailed, ProbeOk, holder
 from gpufleet.model.offers import Offer
 from gpufleet.model.requirements import Filters, Requirements, Span
-from gpufleet.model.runs import JobPlan
 from gpufleet.model.tasks import HostReport, TaskReport
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.plan import plan_capacity
-from gpufleet.planning.jobs.plan import JobInputs, plan_jobs
+from gpufleet.planning.jobs.plan import plan_jobs
+from gpufleet.planning.jobs.progress import with_reports
 from gpufleet.planning.jobs.tasks import task_labels
 from gpufleet.planning.nodes.discovery import cloud_nodes, should_probe
 from gpufleet.planning.offers.filter import OfferSearch
+from gpufleet.views.outputs import job_outputs
 
 OWNER = "0123456789ab"
 SHAPE = Shape(4, 16384, (Gpu("nvidia", "L4", 24576),), disk_gb=100)
@@ -55,6 +57,11 @@ class SimulatedStack:
         tasks, id = self.tasks[self.host_of(job, rank)], self.job_plan.runs[job].task_id(rank)
         tasks[id] = replace(tasks[id], state=state, reason="" if state == "done" else f"it {state}")
 
+    def shown(self, job):
+        """Returns the job's status and reason in the outputs."""
+        output = job_outputs(self.job_plan)[job]
+        return output["status"], output["reason"]
+
     def running(self):
         return sorted(task.job for tasks in self.tasks.values() for task in tasks.values() if task.active)
 
@@ -63,7 +70,7 @@ class SimulatedStack:
         nodes = self._nodes(desired)
         impaired = frozenset(self.machines[id].ref for id in self.impaired & self.machines.keys())
         observation = Observation(tuple(nodes), self._probes(nodes), impaired, shim_version="1")
-        inputs = CapacityInputs(desired, self.plan, observation, OWNER, {}, self.now)
+        inputs = CapacityInputs(desired, self.plan, observation, OWNER, {}, self.now, self.job_plan.record)
         plan = plan_capacity(inputs, lambda *_: OfferSearch((OFFER,), "1 offer"))
         return replace(plan, territories=(AccountRegions(ACCOUNT, ("here",)),))
 
@@ -74,12 +81,18 @@ class SimulatedStack:
         desired = DesiredState(cloud_fleets=(self.fleet,))
         fresh = cloud_nodes(desired, {"aws": ACCOUNT}, new, CapacityPlan(), lambda _: OFFER)
         nodes = (*plan.nodes, *(replace(node, status="idle", reachable=True) for node in fresh))
-        finished = {name: run for name, run in plan.runs.items() if run.finished}
-        inputs = JobInputs(OWNER, tuple(self.jobs), nodes, finished=finished, unplaced=plan.unplaced)
-        probes = self._probes(
-            [node for node in (*self.job_plan.nodes, *nodes) if node.ref.id in self.machines]
+        ended = tuple(node.uid for node in plan.leaving if not node.registered)
+        inputs = JobInputs(
+            OWNER,
+            tuple(self.jobs),
+            nodes,
+            plan.leaving,
+            ended,
+            placements=plan.placements,
+            unplaced=plan.unplaced,
         )
-        self.job_plan = plan_jobs(inputs, self.job_plan, probes, self.now)
+        probes = self._probes([node for node in (*nodes, *plan.leaving) if node.uid not in ended])
+        self.job_plan = plan_jobs(inputs, replace(self.job_plan, record=plan.record), probes, self.now)
         self._carry_out()
         for node in plan.leaving:
             self.lose(node.ref.id)
@@ -92,7 +105,8 @@ class SimulatedStack:
     def _carry_out(self):
         for uid, ids in self.job_plan.stops.items():
             tasks = self.tasks[uid.partition(":")[2]]
-            tasks.update({id: replace(tasks[id], state="stopped") for id in ids})
+            tasks.update({id: replace(tasks[id], state="stopped", stopped_by="deploy") for id in ids})
+            self.job_plan = with_reports(self.job_plan, self.jobs, {uid: tuple(tasks.values())}, OWNER)
         for run in self.job_plan.runs.values():
             for rank, allocation in enumerate(run.ranks):
                 host, id = allocation.place.partition(":")[2], run.task_id(rank)

@@ -50,13 +50,13 @@ def test_a_node_that_answers_in_between_starts_its_twenty_minutes_anew():
     ]
 
 
-def test_a_job_that_was_never_seen_protects_every_unreachable_node():
+def test_a_job_that_was_never_seen_protects_its_own_unreachable_node():
     stack = SimulatedStack(job("a"))
     stack.up()
-    stack.unreachable = set(list(stack.machines)[:2]) | {stack.host_of("a")}
-    stack.unreachable.discard(next(id for id in stack.machines if id != stack.host_of("a")))
+    idle, _ = (id for id in stack.machines if id != stack.host_of("a"))
+    name, stack.unreachable = stack.machines[idle].name, {idle, stack.host_of("a")}
     stack.up(HOUR)
-    assert not stack.up(HOUR).leaving and stack.started == ["a"]
+    assert leaving(stack.up(HOUR)) == [name] and stack.started == ["a"]
 
 
 @pytest.mark.parametrize("state", ["terminated", "stopped"])
@@ -93,7 +93,7 @@ def test_idle_nodes_go_down_to_the_minimum_unless_a_waiting_job_takes_them():
     stack.end("a", "done"), stack.end("b", "failed")
     assert len(stack.up().leaving) == 1
     assert not stack.up().orders and len(stack.machines) == 1
-    assert {name: run.status for name, run in stack.job_plan.runs.items()} == {"a": "done", "b": "failed"}
+    assert {name: run.outcome for name, run in stack.job_plan.runs.items()} == {"a": "done", "b": "failed"}
     assert stack.started == ["a", "b"]
 
 

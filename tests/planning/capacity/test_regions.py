@@ -1,7 +1,7 @@
 """When a region that the stack no longer uses is swept."""
 
 from gpufleet.model.desired import Volume
-from gpufleet.planning.capacity.termination import terminated_by_launch, terminated_by_offers, vacated_regions
+from gpufleet.planning.capacity.termination import terminated_by_launch, terminated_by_offers
 from tests.planning.capacity.memory_stack import SMALL, MemoryStack, bare
 from tests.rigs.memory_cloud import offer
 
@@ -16,7 +16,7 @@ def test_a_removed_region_is_swept_only_once_its_nodes_have_successors():
     plan = stack.up(bare(1), regions=("west",))
     assert (regions(plan.retiring), plan.abandoned) == (["east"], ())
     assert terminated_by_offers(plan, stack.desired) == []
-    assert vacated_regions(plan, terminated_by_launch(plan, "train")) == (("aws", "east"),)
+    assert [node.awaits_successor for node in terminated_by_launch(plan, "train")] == [True]
     plan = stack.plan_capacity(bare(1), regions=("west",))
     assert (regions(plan.territories), regions(plan.abandoned)) == (["west"], ["east"])
 

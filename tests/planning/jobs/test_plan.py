@@ -6,10 +6,10 @@ from gpufleet.model.access import Hop, Route
 from gpufleet.model.cloud import Attachment, Device, Disk, Machine, Ref
 from gpufleet.model.desired import Volume, VolumeUse
 from gpufleet.model.hardware import HostFacts
+from gpufleet.model.job_plan import JobInputs, JobPlan
 from gpufleet.model.nodes import Node, ProbeFailed, ProbeOk
-from gpufleet.model.runs import JobPlan
 from gpufleet.model.tasks import HostReport, MountReport, TaskReport
-from gpufleet.planning.jobs.plan import JobInputs, plan_jobs
+from gpufleet.planning.jobs.plan import plan_jobs
 from gpufleet.planning.jobs.snapshot import volume_states
 from gpufleet.planning.jobs.tasks import task_labels
 from tests.scheduler.build import job, mount, offer

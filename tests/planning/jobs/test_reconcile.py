@@ -13,7 +13,7 @@ def test_an_edit_waits_while_the_old_run_may_still_be_going():
     stack.unreachable = {stack.host_of("a")}
     stack.jobs = [job("a", fingerprint="two")]
     stack.up()
-    assert stack.started == ["a"] and "starts again once" in stack.job_plan.runs["a"].reason
+    assert stack.started == ["a"] and "starts again once" in stack.shown("a")[1]
     stack.unreachable = set()
     stack.up()
     assert stack.started == ["a", "a"] and stack.running() == ["a"]
@@ -25,7 +25,7 @@ def test_an_edit_that_is_undone_after_a_failed_up_restarts_nothing_and_frees_no_
     stack.plan = stack.plan_capacity()
     stack.jobs = [job("a")]
     assert not stack.up().orders and not stack.up().leaving
-    assert stack.started == ["a"] and not stack.plan.runs["a"].forecast
+    assert stack.started == ["a"] and not stack.plan.placements
 
 
 def test_a_task_that_no_job_accounts_for_is_stopped_once_its_host_answers():
@@ -57,7 +57,7 @@ def test_ranks_fail_and_are_retried_together(state, retry, again):
     if again:
         stack.end("pair", state, rank=1)
         stack.up(2 * HOUR)
-    assert stack.job_plan.runs["pair"].status == "failed" and stack.running() == []
+    assert stack.shown("pair")[0] == "failed" and stack.running() == []
 
 
 def test_a_rank_that_fails_because_its_peer_was_preempted_is_no_failure():
@@ -73,4 +73,4 @@ def test_a_job_on_a_stopped_node_says_so():
     id = stack.host_of("a")
     stack.machines[id] = replace(stack.machines[id], state="stopped")
     stack.up()
-    assert stack.job_plan.runs["a"].reason == f"as last seen: {stack.machines[id].name} is stopped"
+    assert stack.shown("a")[1] == f"as last seen: {stack.machines[id].name} is stopped"

@@ -1,7 +1,5 @@
 """The problems with nodes that stop an operation."""
 
-from contextlib import nullcontext
-
 import pytest
 
 from gpufleet.errors import GpufleetError
@@ -24,9 +22,11 @@ def test_a_node_that_is_unlisted_but_answers_means_the_wrong_account():
         stack.plan_capacity()
 
 
-@pytest.mark.parametrize(("failure", "fatal"), [({"broken": True}, False), ({"locked_out": True}, True)])
-def test_only_a_refused_key_on_a_cloud_node_stops_an_up(failure, fatal):
+@pytest.mark.parametrize(
+    ("failure", "faults"), [({"broken": True}, ()), ({"locked_out": True}, ("pool-0: it said no",))]
+)
+def test_only_a_refused_key_on_a_cloud_node_is_a_fault(failure, faults):
     stack = deployed()
     stack.unreachable, stack.probe_failure = {"m1"}, ProbeFailed("it said no", **failure)
-    with pytest.raises(GpufleetError, match="pool-0: it said no") if fatal else nullcontext():
-        assert stack.plan_capacity().nodes[0].unreachable_since == stack.now
+    plan = stack.plan_capacity()
+    assert (plan.faults, plan.nodes[0].unreachable_since) == (faults, stack.now)

@@ -8,7 +8,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Disk, Ref
 from gpufleet.model.desired import Volume
 from gpufleet.planning.volumes.discovery import tagged_disk
-from gpufleet.planning.volumes.protection import missing_retain_tag, volume_errors
+from gpufleet.planning.volumes.protection import lost_disks, missing_retain_tag, volume_errors
 from gpufleet.spec.unknown import UNKNOWN
 
 DATA = Volume("data", "aws", "east", size_gb=20)
@@ -72,7 +72,9 @@ def test_a_registered_disk_must_exist_and_stay_the_same():
 
 
 def test_a_lost_disk_can_give_way_only_to_a_registered_one():
-    assert errors([DATA], disk=None, known=DISK) == ["volumes.data"]
+    assert lost_disks([DATA], [DATA], {}, {"data": DISK}) == {"data": DISK}
+    assert lost_disks([REGISTERED], [DATA], {"data": THEIRS}, {"data": DISK}) == {}
+    assert errors([REGISTERED], disk=None, known=DISK) == ["volumes.data.volume_id"]
     assert errors([REGISTERED], disk=THEIRS, known=DISK) == []
 
 

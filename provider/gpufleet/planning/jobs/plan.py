@@ -76,7 +76,7 @@ def plan_jobs(inputs: JobInputs, previous: JobPlan, probes: Probes, now: float) 
     state = reconcile(jobs, _with_files(record, inputs.files), hosts, inputs.fleet_envs, now)
 
     foreign = foreign_shares(nodes, probes, [owner])
-    mount_state = MountState(previous.mounts, inputs.disks, nodes, departed, probes, owner, inputs.ended)
+    mount_state = MountState(previous.mounts, inputs.disks, nodes, departed, probes, owner, leaving)
     multi_attach = multi_attach_volumes(inputs.volumes, inputs.disks)
     later = [job for job in state.waiting if _planned_fleets(job, inputs) & {*inputs.later_fleets}]
     while True:

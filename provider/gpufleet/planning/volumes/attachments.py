@@ -28,10 +28,11 @@ class MountState:
         departed: Sequence[Node],
         probes: Probes,
         owner: str,
-        ended: Collection[str] = (),
+        leaving: Collection[str] = (),
     ) -> None:
+        """`leaving` has the uids of those among `departed` that run on until they are released."""
         self._disks = disks
-        self._live = {node.uid for node in (*nodes, *departed)} - {*ended}
+        self._live = {node.uid for node in nodes} | {*leaving}
         self._unreachable = {node.uid for node in nodes if node.reachable is False}
         # A stopped machine writes nothing, but one that doesn't answer may.
         self._may_be_writing = self._unreachable - {node.uid for node in nodes if node.stopped}

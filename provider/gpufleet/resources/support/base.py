@@ -183,11 +183,9 @@ class Provider(dynamic.ResourceProvider, Generic[A]):
 
     def _outputs(self, olds: dict[str, Any] | None, news: dict[str, Any]) -> dict[str, Any]:
         """Applies the new props, and returns the outputs. A step that did nothing keeps the old ones."""
+        old, new = self._props(olds) if olds else None, self._props(news)
         try:
-            return {
-                **news,
-                HIDDEN["result"]: self.apply(self._props(olds) if olds else None, self._props(news)),
-            }
+            return {**news, HIDDEN["result"]: self.apply(old, new)}
         except Incomplete as error:
             return {**news, HIDDEN["result"]: error.result, "fault": str(error)}
         except GpufleetError as error:
