@@ -17,6 +17,7 @@ from tests.rigs.engine import Project
 
 HERE = Path(__file__).parent
 FIXTURES = sorted(str(export.parent.relative_to(HERE)) for export in HERE.rglob("export.json"))
+KINDS = {1: 10, 2: 11}  # how many kinds of resource each format has
 
 
 def placed(outputs):
@@ -61,7 +62,11 @@ def test_a_recorded_stack_goes_on_unchanged(fixture, tmp_path):
         before = machines, *_ = placed(project.outputs)
         finished = {name: job["reason"] for name, job in project.jobs.items() if job["status"] != "running"}
 
-        assert project.up().steps == {}
+        # The recorded hosts are silent, which is all that the update may fail for.
+        first = project.up(fails=True)
+        assert first.steps.keys() <= {"create"} and first.steps == first.steps_of("Tasks", "Release", "Schedule")
+        assert "error: No host answers" in first.text and "Kept for want" not in first.text
+        assert project.up(fails=True).steps == {}
         assert [call for rig in rigs for call in rig.changes()] == []
         assert placed(project.outputs) == before
         for name, job in project.jobs.items():
@@ -87,7 +92,7 @@ def test_each_format_has_a_fixture_with_every_kind_of_resource(number):
         resources = json.loads((HERE / fixture / "export.json").read_text())["deployment"]["resources"]
         return {item["type"] for item in resources if item.get("inputs", {}).get("format") == number}
 
-    assert max(len(kinds(fixture)) for fixture in FIXTURES) == 10
+    assert max(len(kinds(fixture)) for fixture in FIXTURES) == KINDS[number]
 
 
 def test_a_newer_format_is_refused_by_name():

@@ -17,7 +17,7 @@ def _seldom(value, usual=False):
 
 
 _NUMBER = st.integers(0, 3)
-_SIZE = st.sampled_from([(0, 2), (0, 1), (1, 1), (1, 2), (2, 2), (0, 3), (2, 3)])
+_SIZE = st.sampled_from([(0, 2), (0, 1), (0, 1), (1, 1), (1, 1), (1, 2), (2, 2), (0, 3), (2, 3)])
 _BLOCKS = st.sampled_from([1, 2, GPUS])
 _JOB = st.builds(
     Job,
@@ -32,8 +32,9 @@ _JOB = st.builds(
 
 # What happens between commands, with how often.
 EVENTS = {
-    "end a job": (7, _step("end_job", _NUMBER, _seldom(1, 0))),
-    "pass time": (4, _step("pass_time", st.sampled_from([120, 25, 45]))),
+    "end a job": (6, _step("end_job", _NUMBER, _seldom(1, 0))),
+    "pass time": (2, _step("pass_time", st.sampled_from([120, 25, 45]))),
+    "pass a night": (3, _step("pass_a_night")),
     "edit a job": (3, _step("edit_job", _NUMBER, st.sampled_from([None, None, GPUS, 1]))),
     "revert": (2, _step("revert")),
     "add a job": (2, _step("add_job", _JOB)),
@@ -93,11 +94,12 @@ def _first_configurations(draw, mode):
         size=draw(_SIZE),
         cluster=draw(st.booleans()),
         blocks=draw(_BLOCKS),
-        hosts=frozenset(range(draw(st.integers(0, OWN_HOSTS)))),
+        hosts=frozenset(range(draw(st.sampled_from([0, 0, 1, 1, OWN_HOSTS])))),
     )
     if not replace(declared, jobs={"a": Job()}).is_valid():
         declared = replace(declared, hosts=frozenset([0]))
-    for name, job in zip("abcd", draw(st.lists(_JOB, min_size=1, max_size=4)), strict=False):
+    for name in "abcd"[: draw(st.integers(1, 4))]:
+        job = draw(_JOB)
         # A job that could never run loses what stands in its way.
         simpler = [
             job,
@@ -119,7 +121,7 @@ def stories(mode, events=EVENTS, commands=COMMANDS):
         edit = _one_of(EVENTS, [name for name in events if name.startswith("edit")])
         tried = st.tuples(edit, command, st.lists(event, max_size=1), command)
         rounds |= tried.map(lambda r: [r[0], r[1], *r[2], ("revert",), r[3]])
-    steps = st.tuples(command, st.lists(rounds, min_size=2, max_size=6)).map(
+    steps = st.tuples(command, st.lists(rounds, min_size=3, max_size=6)).map(
         lambda drawn: [drawn[0], *chain.from_iterable(drawn[1])]
     )
     return st.tuples(_first_configurations(mode), steps, st.integers(0, 9))

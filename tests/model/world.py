@@ -113,6 +113,12 @@ class World:
             for task in run.tasks[-1:] if status else run.tasks:
                 task.exit(status)
 
+    def pass_a_night(self):
+        """Ends every run, and lets every idle node become overdue."""
+        for _ in self.declared.jobs:
+            self.end_job(0, 0)
+        self.pass_time(8 * 60)
+
     def pass_time(self, minutes):
         self.story.append(f"{minutes} minutes pass")
         self.stack.pass_time(60 * minutes)
@@ -248,7 +254,7 @@ class World:
             outcome = command(*flags, fails=None)
         except AssertionError as error:
             raise AssertionError(
-                "\n".join(["a traceback is shown", "", *self.story, "", str(error)])
+                "\n".join(["a traceback is shown: see below", "", *self.story, "", str(error)])
             ) from None
         effects = [
             *(f"buys {self.name_of(shim)}" for shim in list(self.cloud.shims.values())[bought:]),
