@@ -64,7 +64,8 @@ def test_a_recorded_stack_goes_on_unchanged(fixture, tmp_path):
 
         # The recorded hosts are silent, which is all that the update may fail for.
         first = project.up(fails=True)
-        assert first.steps.keys() <= {"create"} and first.steps == first.steps_of("Tasks", "Release", "Schedule")
+        assert first.steps.keys() <= {"create"}
+        assert first.steps == first.steps_of("Tasks", "Release", "Schedule")
         assert "error: No host answers" in first.text and "Kept for want" not in first.text
         assert project.up(fails=True).steps == {}
         assert [call for rig in rigs for call in rig.changes()] == []

@@ -29,5 +29,5 @@ def test_a_fleet_buys_the_cheapest_mix_for_its_jobs_within_the_budget(aws, cloud
     jobs = {f"job{number}": sleeper(tmp_path, "job", "L4:1") for number in range(6)}
     fleet = {"nodes": "0..9", "blocks": "auto", "resources": {"gpu": "1.."}}
     preview = cloud_project(aws, budget=4, fleets={"f": fleet}, jobs=jobs).preview()
-    assert len(preview.steps_of("Job")["create"]) == 5 and "left of the budget" in preview.text
+    assert preview.text.count(" assigned ") == 5 and "left of the budget" in preview.text
     assert "Total: 2 nodes, $3.30/h" in preview.text and "g6.12xlarge" in preview.text

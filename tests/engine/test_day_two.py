@@ -66,9 +66,10 @@ def test_only_nodes_that_are_surely_lost_are_replaced(aws, aws_hosts, cloud_proj
     # As for a deployer with no VPN.
     for host in hosts.values():
         host.stop()
-    project.up()
+    project.up(fails=True)
     project.pass_time(1)
-    assert project.up().steps == {}
+    blind = project.up(fails=True)
+    assert blind.steps == {} and "No host answers" in blind.text and "cost $2.40/h" in blind.text
     assert ids(project) == first and {node["health"] for node in project.nodes.values()} == {"unreachable"}
 
     hosts[witness].start()

@@ -93,7 +93,7 @@ def test_right_sizing_follows_what_failover_bought(aws, aws_hosts, cloud_project
 
     aws.capacity.clear()
     jobs["d"] = sleeper(tmp_path, "d", "H100:1")
-    assert project.preview().steps_of("Launch", "Instance", "Job") == {"create": ["Job d"]}
+    assert project.preview().steps_of("Launch", "Instance", "Tasks") == {"update": [f"Tasks {node['name']}"]}
 
 
 @pytest.mark.real_engine

@@ -48,7 +48,7 @@ def test_a_systemd_host_comes_back_from_a_restart_and_tells_the_truth(project, t
     assert project.jobs["once"]["reason"] and project.nodes["lab-0"]["busy_blocks"] == 1
 
     jobs["once"]["revision"] = 2
-    assert project.up().steps_of("Job") == {"replace": ["Job once"]}
+    assert project.up().steps_of("Tasks") == {"update": ["Tasks lab-0"]}
     assert len(starts(out, "once", 2)) == len(starts(out, "again")) == 2
 
     project.destroy()
@@ -75,7 +75,7 @@ def test_two_ranks_wait_for_whole_hosts_and_then_connect(project, tmp_path, ente
 
     assert "next `pulumi up`" in project.up().text
     assert (project.jobs["pair"]["status"], project.jobs["pair"]["placements"]) == ("pending", [])
-    assert "small" in project.jobs["pair"]["reason"] and project.kinds["Job"] == 1
+    assert "small" in project.jobs["pair"]["reason"] and project.kinds["Tasks"] == 1
 
     del jobs["small"]
     project.up()

@@ -77,12 +77,8 @@ def test_an_edit_restarts_only_the_jobs_that_it_changes(project, site, tmp_path)
     del jobs["right"]
     jobs["next"] = sleeper(tmp_path, "next", gpu="H100:1")
     edit = project.up()
-    assert "Job left restarts: what it runs has changed" in edit.text
-    assert edit.steps_of("Job", "Shim") == {
-        "create": ["Job next"],
-        "replace": ["Job left"],
-        "delete": ["Job right"],
-    }
+    assert "Job left restarts: its env changed" in edit.text
+    assert edit.steps_of("Tasks", "Shim") == {"update": ["Tasks lab-0"]}
     assert alive(starts(tmp_path, "left", 2)[1]) and alive(starts(tmp_path, "next")[0])
     assert not alive(pids["left"]) and not alive(pids["right"])
     assert starts(tmp_path, "wide") == [pids["wide"]] and alive(pids["wide"])
@@ -98,8 +94,12 @@ def test_a_renamed_fleet_on_another_route_has_the_same_hosts_and_jobs(project, s
     del lab["ssh_config"]["proxy_jump"]
     project.config["fleets"] = {"bench": lab}
     renamed = project.up()
-    assert renamed.steps_of("Job") == {"update": ["Job left", "Job right", "Job wide"]}
-    assert alive(pids["wide"]) and project.jobs["wide"]["placements"][0]["node"] == "bench-0"
+    assert renamed.steps_of("Tasks") == {
+        "create": ["Tasks bench-0", "Tasks bench-1"],
+        "delete": ["Tasks lab-0", "Tasks lab-1"],
+    }
+    assert all(alive(pid) and starts(tmp_path, name) == [pid] for name, pid in pids.items())
+    assert project.jobs["wide"]["placements"][0]["node"] == "bench-0"
 
     lab["ssh_config"]["hosts"][0]["user"] = "someone"
     assert "its `user` can't become someone" in project.preview(fails=True).text
@@ -107,6 +107,15 @@ def test_a_renamed_fleet_on_another_route_has_the_same_hosts_and_jobs(project, s
     project.destroy()
     assert not alive(pids["wide"])
     assert not (first.home / ".gpufleet").exists() and not (second.home / ".gpufleet").exists()
+
+
+def test_a_host_that_loses_its_jump_host_keeps_its_jobs(project, site, tmp_path):
+    project.up()
+    pids = {name: starts(tmp_path, name)[0] for name in site.jobs}
+    del site.lab["ssh_config"]["proxy_jump"]
+    project.up()
+    assert project.up().steps == {}
+    assert all(alive(pid) and starts(tmp_path, name) == [pid] for name, pid in pids.items())
 
 
 def test_a_host_that_stops_answering_is_kept_with_its_jobs(project, tmp_path, enter):
@@ -125,7 +134,7 @@ def test_a_host_that_stops_answering_is_kept_with_its_jobs(project, tmp_path, en
 
     first.stop()
     project.refresh()
-    assert project.kinds["Shim"] == 2 and project.kinds["Job"] == 1
+    assert project.kinds["Shim"] == 2 and project.kinds["Tasks"] == 1
     assert [
         r["outputs"].get("state") for r in project.state if r["urn"].endswith("Shim::gpufleet-lab-0")
     ] == ["unreachable"]
@@ -133,7 +142,7 @@ def test_a_host_that_stops_answering_is_kept_with_its_jobs(project, tmp_path, en
     jobs["other"] = sleeper(tmp_path, "other")
     marked = project.up()
     assert "lab-0 is unreachable" in marked.text
-    assert marked.steps_of("Job", "Shim") == {"create": ["Job other"]}
+    assert marked.steps_of("Tasks", "Shim") == {"create": ["Tasks lab-1"]}
     assert (project.nodes["lab-0"]["reachable"], project.nodes["lab-0"]["health"]) == (False, "unreachable")
     assert (project.jobs["long"]["status"], project.jobs["long"]["placements"]) == ("running", placed)
     assert project.jobs["other"]["placements"][0]["node"] == "lab-1"
@@ -155,14 +164,14 @@ def test_a_silent_host_can_be_removed_but_no_host_may_change_its_key(project, tm
     first.stop()
     del lab["ssh_config"]["hosts"][0], jobs["long"]
     removed = project.up()
-    assert removed.steps_of("Job", "Shim") == {"delete": ["Job long", "Shim lab-0"]}
+    assert removed.steps_of("Tasks", "Shim") == {"delete": ["Shim lab-0", "Tasks lab-0"]}
     assert "is forgotten" in removed.text
     assert list(project.nodes) == ["lab-1"] and len(starts(tmp_path, "other")) == 1
 
     second.change_host_key()
     assert "host key" in project.up(fails=True).text
     second.stop()
-    assert "No host answers" in project.preview(fails=True).text
+    assert "No host answers" in project.preview().text and "No host answers" in project.up(fails=True).text
 
 
 def test_every_fault_of_a_login_is_named_before_any_connection(project, tmp_path):
@@ -240,7 +249,7 @@ def test_secrets_stay_secret_and_rotating_them_restarts_nothing(project, tmp_pat
     project.set_secret("jobs.train.env.DIRECT", "marker-direct-2")
     (project.root / "code/train.sh").write_text("exit 1\n")
     rotated = project.up("--diff", "--refresh")
-    assert rotated.steps == {"update": ["Job train"]}
+    assert rotated.steps == {"update": ["Tasks lab-0"]}
     assert podman.containers() == [container] and len(text_of(shared / "starts").split()) == 1
 
     diffs = [event for event in rotated.events if "preludeEvent" not in event]  # that is the stack file

@@ -112,8 +112,8 @@ def test_a_preview_takes_volumes_whose_place_is_not_known_yet(aws, cloud_project
     job = {"commands": ["true"], "volumes": [f"{name}:/{name}" for name in volumes], "regions": [aws.region]}
     config = {"fleets": {"cpu": {"nodes": "0..1"}}, "volumes": volumes, "jobs": {"job": job}}
     project = cloud_project(aws, program=WITH_UNKNOWNS, **config)
-    assert project.preview().steps_of("Volume", "Job") == {
-        "create": ["Job job", *(f"Volume {name}" for name in sorted(volumes))]
+    assert project.preview().steps_of("Volume", "Tasks") == {
+        "create": ["Tasks cpu-0", *(f"Volume {name}" for name in sorted(volumes))]
     }
 
 

@@ -141,9 +141,8 @@ def test_jobs_share_a_disk_that_grows_under_them(aws, aws_hosts, cloud_project, 
 
     project.config["volumes"]["data"]["size"] = "60GB"
     del project.config["jobs"]["failing"]
-    assert project.up().steps_of("Volume", "VolumeAttachment", "Job") == {
-        "update": ["Volume data", "VolumeAttachment data@cpu-0"],
-        "delete": ["Job failing"],
+    assert project.up().steps_of("Volume", "VolumeAttachment", "Tasks") == {
+        "update": ["Tasks cpu-0", "Volume data", "VolumeAttachment data@cpu-0"]
     }
     assert (aws.disks(), disk.size_gb, project.outputs["volumes"]["data"]["size_gb"]) == ([disk], 60, 60)
     assert os.statvfs(inside).f_blocks > 2 * blocks
@@ -193,8 +192,7 @@ def test_disks_that_are_not_blank_or_not_ours_are_never_formatted(aws, aws_hosts
     for name, holds in (("ours", "a partition table"), ("theirs", "no filesystem")):
         project.config["jobs"] = {"job": using(tmp_path, "job", [name])}
         assert f"holds {holds}, and was left untouched" in project.up(fails=True).text
-        # No record has it, since its create failed. The next run released the one before it all the same.
-        assert project.kinds["VolumeAttachment"] == 0
+        assert project.jobs["job"]["status"] == "pending"
         assert [disk.id for disk in aws.disks() if disk.attachments] == [
             theirs.id if name == "theirs" else aws.disks()[1].id
         ]

@@ -150,7 +150,7 @@ def test_an_old_record_does_not_take_a_disk_from_its_new_name(new_stack):
     stack = new_stack(retain=True).up()
     machine, node = stack.holder, stack.node_of(stack.holder)
     stack.config.update(volumes={}, jobs={})
-    stack.project.is_killed = lambda: any(step.startswith("delete Job") for step in stack.project.applied)
+    stack.project.is_killed = lambda: any(step.startswith("delete Tasks") for step in stack.project.applied)
     assert stack.world.up()
     stack.project.is_killed = lambda: False
 

@@ -5,7 +5,7 @@ It follows the engine, not our code, and tests/engine/test_both_engines.py compa
 - `check` gets the last checked inputs, and what it returns is stored even when nothing changes.
 - A preview's creates and updates answer with their checked inputs, so all else is unknown.
 - A step is recorded only after it has run, and a failed step stops the run.
-- Creates come before deletes, and deletes follow dependencies.
+- Creates come before deletes, and those with the longest chains of dependencies are deleted first.
 - A component keeps its outputs until it registers others, or is replaced. It may register them once in an
   operation, and `getResource` reads them.
 - An error that is only logged fails nothing.
@@ -101,13 +101,16 @@ class Operation:
         self.delete_unregistered()
 
     def delete_unregistered(self):
+        unwanted, rounds = [r for r in self.records if r.replaced or r.urn not in self._registered], []
+        while left := {record.urn for record in unwanted}:
+            rounds.append([record for record in unwanted if left.isdisjoint(record.needs)])
+            unwanted = [record for record in unwanted if not left.isdisjoint(record.needs)]
         with suppress(_Stopped):
-            while unwanted := [r for r in self.records if r.replaced or r.urn not in self._registered]:
-                needed = {urn for record in unwanted for urn in record.needs}
-                record = self._random.choice([record for record in unwanted if record.urn not in needed])
-                if record.custom and not record.deleted:
-                    self._delete("delete-replaced" if record.replaced else "delete", record)
-                self._store(record)
+            for records in reversed(rounds):
+                for record in self._random.sample(records, len(records)):
+                    if record.custom and not record.deleted:
+                        self._delete("delete-replaced" if record.replaced else "delete", record)
+                    self._store(record)
 
     def refresh(self):
         with suppress(_Stopped):

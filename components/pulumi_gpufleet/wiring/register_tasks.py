@@ -57,6 +57,7 @@ async def register_tasks(
                 node, context.owner, fleets.accounts.get(node.backend), context.desired.timeouts
             ),
             owner=context.owner,
+            ids=tuple(run.task_id(rank) for _, run, rank in here),
             reachable=node.reachable is not False,
             files={t.job: context.upload_digests[t.job] for t in tasks if t.job in context.upload_digests},
             removals=progress.removals(made, now, node.uid),

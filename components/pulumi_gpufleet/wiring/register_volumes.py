@@ -38,12 +38,12 @@ class RegisteredVolumes:
     ) -> JobPlan:
         """Registers the volumes that now have a zone, and the attachments to these nodes.
 
-        Returns the plan without the mounts that failed, and the starts that needed them.
+        Returns the plan without the starts whose mounts failed.
         """
         await self._register_volumes(plan, capacity, all_fleets)
         plan = progress.without_volumes(plan, self._unusable)
         failed = await self._register_attachments(plan, fleets_by_node, schedule)
-        return progress.without_mounts(plan, failed)
+        return progress.after_failed_mounts(plan, failed)
 
     async def _register_volumes(
         self, plan: JobPlan, capacity: CapacityPlan, all_fleets: Sequence[RegisteredFleets]

@@ -21,6 +21,7 @@ class Mount:
     place: str  # the node's uid
     read_only: bool = False
     ready: bool = False  # nothing says that it still has to be attached and mounted
+    failed: bool = False  # it is not mounted, but its disk may have been attached
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ Payload = tuple[Task, ...]  # the node's tasks that should be active
 class TasksArgs:
     address: NodeHandle
     owner: str
+    ids: tuple[str, ...] = ()  # of the node's tasks that stay, ended ones too
     reachable: bool = True
     files: dict[str, str] = field(default_factory=dict)  # a digest of each job's uploads
     removals: Removals = Removals()
@@ -37,7 +38,9 @@ class TasksProvider(Provider[TasksArgs]):
     args_type = TasksArgs
 
     def decide(self, old: Props[TasksArgs] | None, new: Props[TasksArgs]) -> dict[str, str]:
-        self.session.declared.tasks.add((new.args.owner, new.args.address.place))
+        declared, args = self.session.declared, new.args
+        declared.nodes_with_tasks.add((args.owner, args.address.place))
+        declared.tasks.update((args.owner, task_id) for task_id in args.ids)
         return {}
 
     def has_work(self, old: Props[TasksArgs], new: Props[TasksArgs]) -> bool:

@@ -127,7 +127,7 @@ def volume_outputs(
                     "device": devices.get((volume.name, mount.node)),
                 }
                 for mount in job_plan.mounts
-                if mount.volume == volume.name
+                if not mount.failed and mount.volume == volume.name
             ],
         }
     return outputs

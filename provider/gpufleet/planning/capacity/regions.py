@@ -58,11 +58,12 @@ def with_regions(plan: CapacityPlan, desired: DesiredState, previous: CapacityPl
         if not (desired.cloud_fleets and is_configured(desired, *region))
         and region[0] not in plan.failed_backends
     }
+    has_jobs = bool(desired.jobs or desired.jobs_elsewhere)
     still_needed = {
         (node.ref.backend, node.ref.region)
         for node in plan.leaving
         if node.ref and node.status == "terminating"
-        if node.fleet in plan.orders or node.fleet in plan.blocked_fleets or node.has_tasks
+        if node.fleet in plan.orders or node.fleet in plan.blocked_fleets or (node.has_tasks and has_jobs)
     }
 
     def by_account(regions: set[Region]) -> tuple[AccountRegions, ...]:

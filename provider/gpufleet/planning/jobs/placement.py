@@ -41,14 +41,20 @@ class _Packing:
     def __init__(self, hosts: Sequence[Host], mounts: Iterable[Mount], inputs: JobInputs) -> None:
         self.hosts = {host.name: host for host in hosts}
         self.placements: Placements = {}
-        self._mounts, self._inputs = list(mounts), inputs
+        self._mounts = list(mounts)
+        # A writer whose mount doesn't stay is detached before anything is mounted.
+        kept = {(mount.volume, mount.node) for mount in self._mounts}
+        self._disks = {
+            name: replace(disk, writers=tuple(node for node in disk.writers if (name, node) in kept))
+            for name, disk in inputs.disks.items()
+        }
         self._volumes = {volume.name: volume for volume in inputs.volumes}
         self._multi_attach = multi_attach_volumes(inputs.volumes, inputs.disks)
 
     def add(self, jobs: Sequence[Job], names: Sequence[str], **limits: int) -> dict[str, Unplaced]:
         """Places the jobs that fit on the named hosts, and returns why the others don't."""
         volumes = tuple(self._volumes.values()) if any(job.volumes for job in jobs) else ()
-        states = volume_states(volumes, self._inputs.disks, self._mounts)
+        states = volume_states(volumes, self._disks, self._mounts)
         solution = solve(
             Problem(tuple(jobs), tuple(self.hosts[name] for name in names), (), states), **limits
         )

@@ -68,7 +68,7 @@ def plan_jobs(inputs: JobInputs, previous: JobPlan, probes: Probes, now: float) 
     current, departed = nodes_of(inputs, previous)
     nodes = [_apply_probe(node, probes, owner) for node in current]
     tasks = tasks_of([*nodes, *departed], probes)
-    record = record_reports(previous.record, jobs, [*nodes, *departed], tasks, owner, now)
+    record = record_reports(previous.record, jobs, [*departed, *nodes], tasks, owner, now)
     # A leaving machine that gives no report may run its jobs until it is terminated.
     leaving = {node.uid for node in inputs.leaving if node.machine} - {*inputs.ended}
     silent = [node for node in departed if node.uid in leaving and node.uid not in tasks]

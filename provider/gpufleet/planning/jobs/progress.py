@@ -33,7 +33,7 @@ def with_reports(plan: JobPlan, jobs: Sequence[Job], tasks: HostTasks, owner: st
 
     A job that turns out to have finished before it could be stopped does not start again.
     """
-    record = record_reports(plan.record, jobs, (*plan.nodes, *plan.departed), tasks, owner, plan.made_at)
+    record = record_reports(plan.record, jobs, (*plan.departed, *plan.nodes), tasks, owner, plan.made_at)
     finished = {
         job.name
         for job in jobs
@@ -79,11 +79,12 @@ def after_failed_stops(plan: JobPlan, uids: Sequence[str]) -> JobPlan:
 def without_volumes(plan: JobPlan, volumes: Collection[str]) -> JobPlan:
     """Returns the plan without the new mounts of these volumes, and the starts that need one of them."""
     lacking = {(m.volume, m.place) for m in plan.mounts if m.volume in volumes and not m.ready}
-    return without_mounts(plan, lacking)
+    mounts = tuple(mount for mount in plan.mounts if (mount.volume, mount.place) not in lacking)
+    return after_failed_mounts(replace(plan, mounts=mounts), lacking)
 
 
-def without_mounts(plan: JobPlan, lacking: set[tuple[str, str]]) -> JobPlan:
-    """Returns the plan without these mounts, by volume and uid, and the starts that need one of them."""
+def after_failed_mounts(plan: JobPlan, lacking: set[tuple[str, str]]) -> JobPlan:
+    """Returns the plan without the starts that need one of these mounts, which are by volume and uid."""
     reasons = {
         job: f"volume {volume} could not be mounted on {allocation.node}"
         for job, run in starting_runs(plan).items()
@@ -91,7 +92,7 @@ def without_mounts(plan: JobPlan, lacking: set[tuple[str, str]]) -> JobPlan:
         for volume in allocation.volumes
         if (volume, allocation.place) in lacking
     }
-    mounts = tuple(mount for mount in plan.mounts if (mount.volume, mount.place) not in lacking)
+    mounts = tuple(replace(m, failed=True) if (m.volume, m.place) in lacking else m for m in plan.mounts)
     return replace(without_starts(plan, reasons), mounts=mounts)
 
 

@@ -32,7 +32,10 @@ def tasks_of(nodes: Iterable[Node], probes: Probes) -> HostTasks:
 def record_reports(
     record: RunRecord, jobs: Sequence[Job], nodes: Iterable[Node], tasks: HostTasks, owner: str, now: float
 ) -> RunRecord:
-    """Returns the record with these reports in it. A task that is not among them stays as it was."""
+    """Returns the record with these reports in it. A task that is not among them stays as it was.
+
+    A host whose route was edited reports under two uids, and the later of those nodes counts.
+    """
     reported = {
         task.id: (node, task) for node in nodes for task in tasks.get(node.uid, ()) if task.owner == owner
     }

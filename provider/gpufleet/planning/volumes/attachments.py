@@ -55,7 +55,7 @@ class MountState:
                 self._ours[key] = Mount(reported.volume, node.name, node.uid, reported.read_only)
                 if reported.mounted:
                     self._mounted[key] = self._ours[key]
-        self._ours |= {(mount.volume, mount.place): mount for mount in remembered}
+        self._ours |= {(mount.volume, mount.place): replace(mount, failed=False) for mount in remembered}
         self._existing |= self._ours
 
     def kept(self, used: Mounts, volumes: Sequence[Volume], silent: Collection[str] = ()) -> Mounts:

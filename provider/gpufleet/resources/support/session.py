@@ -29,7 +29,8 @@ class Declarations:
     machines: set[Ref | None] = field(default_factory=set)
     groups: set[Ref | None] = field(default_factory=set)
     shims: set[tuple[str, str, str, str | None]] = field(default_factory=set)  # owner, node, uid and user
-    tasks: set[tuple[str, str]] = field(default_factory=set)  # owner and node uid
+    nodes_with_tasks: set[tuple[str, str]] = field(default_factory=set)  # owner and node uid
+    tasks: set[tuple[str, str]] = field(default_factory=set)  # owner and task id
     volumes: set[tuple[str, str]] = field(default_factory=set)  # owner and name
     attachments: set[tuple[Ref | None, str]] = field(default_factory=set)  # disk and node uid
 

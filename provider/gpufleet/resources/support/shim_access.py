@@ -92,13 +92,17 @@ def is_being_terminated(session: Session, handle: NodeHandle) -> bool:
 def remove_tasks(
     session: Session, handle: NodeHandle, keys: Keyring, owner: str, ids: Sequence[str] = ()
 ) -> None:
-    """Removes the owner's tasks of these ids, or all of them, unless a Tasks resource has taken them over."""
+    """Removes the owner's tasks of these ids, or all of them, unless a Tasks resource has taken them over.
+
+    That may have the host under another uid, if its route was edited.
+    """
 
     def remove(shim: ShimClient) -> None:
         listed = ids or [task.id for task in shim.observe().tasks if task.owner == owner]
-        (shim.stop if is_being_terminated(session, handle) else shim.remove)(owner, listed)
+        unwanted = [task_id for task_id in listed if (owner, task_id) not in session.declared.tasks]
+        (shim.stop if is_being_terminated(session, handle) else shim.remove)(owner, unwanted)
 
-    if (owner, handle.place) not in session.declared.tasks:
+    if (owner, handle.place) not in session.declared.nodes_with_tasks:
         clean_up(session, handle, keys, "the jobs", remove)
 
 
