@@ -142,6 +142,11 @@ class _OneFleet(pulumi.ComponentResource):
             raise GpufleetError(
                 f"{name}: a Fleet has `nodes`, and a ShimDeploy has `ssh_config` or `local: true`."
             )
+        if any(f.renamed_from for f in context.desired.cloud_fleets or context.desired.host_fleets):
+            raise GpufleetError(
+                f"{name}: `renamed_from` works only in a Deployment, so to keep its nodes a {kind} must keep "
+                "its name."
+            )
         context = replace(context, desired=replace(context.desired, jobs_elsewhere=True))
         fleets = await register_offers(context, RunRecord())
         start_fleets(fleets, lambda _kind, _fleet: self)

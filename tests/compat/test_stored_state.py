@@ -67,6 +67,7 @@ def test_a_recorded_stack_goes_on_unchanged(fixture, tmp_path):
         assert first.steps.keys() <= {"create"}
         assert first.steps == first.steps_of("Tasks", "Release", "Schedule")
         assert "error: No host answers" in first.text and "Kept for want" not in first.text
+        assert "outdated" not in first.text
         assert project.up(fails=True).steps == {}
         assert [call for rig in rigs for call in rig.changes()] == []
         assert placed(project.outputs) == before

@@ -13,9 +13,10 @@ import pulumi
 from pulumi.runtime import rpc, settings
 from pulumi.runtime.proto import RegisterResourceOutputsRequest
 
+from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.job_plan import JobPlan, SavedPlan
 from gpufleet.resources.claim import StackIdentity
-from gpufleet.resources.support.base import SAVED_IDENTITY, SAVED_PLAN, pack, unpack
+from gpufleet.resources.support.base import SAVED_FLEETS, SAVED_IDENTITY, SAVED_PLAN, pack, unpack
 
 SLOT_TYPE = "gpufleet:index:Runs"
 
@@ -29,6 +30,7 @@ class Memory:
         self._unwritten: set[str] = set()
         self._newest: SavedPlan | None = None
         self.identity: StackIdentity | None = None
+        self.fleets = CapacityPlan()  # the part of the capacity plan that must outlive `--replace`
 
     @property
     def plan(self) -> JobPlan | None:
@@ -37,7 +39,8 @@ class Memory:
 
     async def open(self) -> None:
         """Reads what the last complete operation saved."""
-        identity, text = await _read_outputs(self._root, SAVED_IDENTITY, SAVED_PLAN)
+        identity, text, fleets = await _read_outputs(self._root, SAVED_IDENTITY, SAVED_PLAN, SAVED_FLEETS)
+        self.fleets = unpack(fleets, CapacityPlan) if fleets else CapacityPlan()
         self.identity = unpack(identity, StackIdentity) if identity else None
         self._newest = unpack(text, SavedPlan) if text else None
 
@@ -57,9 +60,9 @@ class Memory:
     async def close(self, identity: StackIdentity, plan: JobPlan | None) -> None:
         """Writes the last slot, and completes those that this operation had no use for."""
         saved = self._next(identity.owner, plan, ()) if plan else None
-        await _write_outputs(
-            self._root, {SAVED_IDENTITY: pulumi.Output.secret(pack(identity)), SAVED_PLAN: saved}
-        )
+        fleets = None if self.fleets == CapacityPlan() else pack(self.fleets)
+        secret = pulumi.Output.secret(pack(identity))
+        await _write_outputs(self._root, {SAVED_IDENTITY: secret, SAVED_PLAN: saved, SAVED_FLEETS: fleets})
         await asyncio.gather(*(_write_outputs(self._slots[slot], {}) for slot in self._unwritten))
 
     def _next(self, owner: str, plan: JobPlan, slots: tuple[str, ...]) -> str:

@@ -18,6 +18,7 @@ from gpufleet.model.orders import Order
 from gpufleet.model.runs import RunRecord
 from gpufleet.model.tasks import HostTasks
 from gpufleet.planning.capacity.provisioning import may_wait, nodes_after_launch
+from gpufleet.planning.capacity.renames import plan_to_remember
 from gpufleet.planning.capacity.termination import (
     nodes_released_first,
     terminated_by_launch,
@@ -25,10 +26,11 @@ from gpufleet.planning.capacity.termination import (
 )
 from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.routes import known_pins, with_pins
+from gpufleet.planning.nodes.status import is_leaving
 from gpufleet.planning.offers.filter import takes_group
 from gpufleet.resources.instance import Instance, InstanceArgs
 from gpufleet.resources.launch import Launch, LaunchArgs, LaunchResult
-from gpufleet.resources.offers import Offers, OffersArgs, OffersResult
+from gpufleet.resources.offers import Offers, OffersArgs, OffersResult, Remembered
 from gpufleet.resources.placement_group import PlacementGroup, PlacementGroupArgs
 from gpufleet.resources.support.session import login_only
 from pulumi_gpufleet.wiring.context import Context, stack_tag
@@ -75,10 +77,12 @@ async def register_offers(context: Context, record: RunRecord | None) -> Registe
     catalog = os.path.relpath(context.catalog) if context.catalog else None
     args = OffersArgs(context.owner, desired, context.env_fingerprints, catalog)
     opts = child_of(context.root, context.claim, *context.sources)
+    given = Remembered(record, context.memory.fleets)
     offers, plan = await register_planner(
-        lambda file: Offers(context.name, args, opts, keys=context.keyring, given=record, decision_file=file),
+        lambda file: Offers(context.name, args, opts, keys=context.keyring, given=given, decision_file=file),
         CapacityPlan,
     )
+    context.memory.fleets = plan_to_remember(plan)
     for warning in plan.warnings:
         pulumi.log.warn(warning, context.root)
     context.faults.add(context.root, *plan.faults)
@@ -157,15 +161,14 @@ def _group_to_reuse(planned: Node, others: Sequence[Node]) -> Ref | None:
     """Returns the placement group that a planned cluster node will join, if that exists already.
 
     In a preview a new cluster has no group yet. One with the zone and instance type of the old cluster
-    gets that one's.
+    gets that one's, unless the old one was bought under another name.
     """
 
     def location_and_type(node: Node) -> tuple[object, ...]:
         return node.backend, node.zone, node.offer and (node.offer.region, node.offer.instance_type)
 
-    groups = (
-        n.machine.group for n in others if n.machine and location_and_type(n) == location_and_type(planned)
-    )
+    alike = [n for n in others if location_and_type(n) == location_and_type(planned)]
+    groups = (n.machine.group for n in alike if n.machine and not (n.first_name and is_leaving(n)))
     return next(filter(None, groups), None)
 
 
@@ -192,6 +195,7 @@ async def _register_launch(
         ),
         strays=tuple(terminated_by_launch(plan, fleet.name)),
         release_first=tuple(nodes_released_first(plan) if reserved else ()),
+        renamed=fleet.name in plan.former_names,
         max_offers=fleet.max_offers,
         timeouts=context.desired.timeouts,
     )

@@ -89,6 +89,7 @@ def _account(spec: StackSpec, name: str, routes: RouteResolver) -> Account:
         tags=backend.tags or {},
         public_ips=backend.public_ips,
         jump=routes(jump).target if jump else None,
+        unknown_keys=spec.unknown_keys.get(name, ()),
     )
 
 

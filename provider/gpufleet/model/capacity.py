@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gpufleet.model.cloud import Account, Disk, Ref
+from gpufleet.model.cloud import Account, Disk, LaunchSettings, Ref
 from gpufleet.model.desired import Volume
 from gpufleet.model.nodes import Event, Node, Probes
 from gpufleet.model.orders import Order
@@ -62,6 +62,9 @@ class CapacityPlan:
     lost_volumes: tuple[str, ...] = ()  # their disks no longer exist
     spare_zones: dict[str, str] = field(default_factory=dict)  # for zoneless volumes that no job uses
     fleets: dict[str, FleetProgress] = field(default_factory=dict)
+    # What each fleet last ordered with, by "BACKEND/REGION".
+    ordered_with: dict[str, dict[str, LaunchSettings]] = field(default_factory=dict)
+    former_names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by fleet, the latest first
     territories: tuple[AccountRegions, ...] = ()  # the regions that were planned for
     abandoned: tuple[AccountRegions, ...] = ()  # no longer configured and empty: to sweep and forget
     retiring: tuple[AccountRegions, ...] = ()  # no longer configured: to sweep once their nodes are released

@@ -12,6 +12,9 @@ FLEET_TAG = "gpufleet-fleet"
 VOLUME_TAG = "gpufleet-volume"
 RETAIN_TAG = "gpufleet-retain"  # "true" on a volume that no sweep may delete
 
+# The settings that act only at launch and are set, by the names that users write.
+LaunchSettings = dict[str, str]
+
 
 @dataclass(frozen=True)
 class Network:
@@ -37,6 +40,7 @@ class Account:
     public_ips: bool = True
     jump: Hop | None = None
     identity: str = ""  # the account, project or subscription that the credentials were found to be for
+    unknown_keys: tuple[str, ...] = ()  # those whose values this preview does not know yet
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class LaunchRequest:
     tags: dict[str, str] = field(default_factory=dict)  # the user's, and STACK_TAG
     cluster: bool = False  # all or none, with the type's fast networking
     group: Ref | None = None
+    member: Ref | None = None  # a machine of the cluster that these join
 
 
 @dataclass(frozen=True)
@@ -93,10 +98,11 @@ class Machine:
     reason: str = ""  # the cloud's word on why it stopped or ended
     preempted: bool = False  # taken back by the cloud, whatever state that left it in
     stack: str = ""  # STACK_TAG
+    subnet: str | None = None  # only where a launch may take another than the first that is configured
 
     @property
     def name(self) -> str:
-        """Returns the name of its node."""
+        """Returns the name that it was bought under. Its node has another once its fleet is renamed."""
         return f"{self.fleet}-{self.slot}"
 
 

@@ -1,10 +1,10 @@
 """A stack's nodes, their probes and their events."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gpufleet.model.access import Route
-from gpufleet.model.cloud import Machine, Ref
+from gpufleet.model.cloud import LaunchSettings, Machine, Ref
 from gpufleet.model.hardware import HostFacts, Shape
 from gpufleet.model.offers import Offer
 from gpufleet.model.requirements import Blocks
@@ -39,6 +39,13 @@ class Node:
     awaits_successor: bool = False  # it is leaving, and still of use until another has been bought
     was_stopped: bool = False  # in the cloud, and its fleet has been over its `max` since it was started
     outdated: tuple[str, ...] = ()  # the settings that act only at launch and have been edited since
+    launched_with: LaunchSettings | None = field(default=None, hash=False)  # None until a plan has seen it
+    first_name: str = ""  # set while its fleet has another name than it had when the node came
+
+    @property
+    def holder_name(self) -> str:
+        """Returns the name that its shim knows it by, which a rename of its fleet leaves alone."""
+        return self.first_name or self.name
 
     @property
     def uid(self) -> str:

@@ -33,10 +33,12 @@ class Order:
     shim: bool = True  # wait for SSH
     retry: Retry | None = None
     tags: dict[str, str] = field(default_factory=dict)  # the fleet's, and STACK_TAG; an account's beat them
-    existing: tuple[Ref, ...] = ()  # the fleet's machines before the order; never adopted or terminated
+    existing: tuple[Ref, ...] = ()  # older machines in the fleet or with its tag; never adopted or ended
     spent_tokens: tuple[str, ...] = ()  # on GCP and Azure they would make a new machine with an old one's id
     spend_limit: float | None = None  # for the new nodes together
     capped: bool = False  # `max_offers` left offers out
+    adopts: bool = True  # not after an edit of the settings that an interrupted `up` launched with
+    member: Ref | None = None  # one of the cluster's kept nodes
 
 
 @dataclass(frozen=True)

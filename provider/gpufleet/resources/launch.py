@@ -14,7 +14,7 @@ from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Node, ProbeFailed, ProbeOk
 from gpufleet.model.orders import LaunchedNode, Order
 from gpufleet.parallel import in_parallel
-from gpufleet.planning.nodes.routes import cloud_route
+from gpufleet.planning.nodes.routes import account_of, cloud_route
 from gpufleet.resources.support.base import Props, Provider, Resource, log, noting, result_or_faults
 from gpufleet.resources.support.cleanup import terminate_nodes, tracking_launch
 from gpufleet.resources.support.session import Session
@@ -29,6 +29,7 @@ class LaunchArgs:
     booting: tuple[Node, ...] = ()  # kept, but perhaps never waited for
     strays: tuple[Node, ...] = ()  # leaving nodes to terminate; those that await successors go last
     release_first: tuple[Node, ...] = ()  # those whose reservation slots an order needs
+    renamed: bool = False  # so a new Launch may keep machines that another one tagged
     max_offers: int = 25
     timeouts: Timeouts = Timeouts()
 
@@ -49,7 +50,7 @@ class LaunchProvider(Provider[LaunchArgs]):
 
     def apply(self, old: Props[LaunchArgs] | None, new: Props[LaunchArgs]) -> str:
         session, args, keys = self.session, new.args, new.keys
-        for backend, (tags, dropped) in _retags(old.args, args).items() if old else ():
+        for backend, (tags, dropped) in _retags(old.args if old else None, args).items():
             refs = [ref for ref in args.kept if ref.backend == backend]
             session.cloud(args.accounts[backend]).retag(refs, tags, dropped)
         faults: list[str] = []
@@ -143,7 +144,7 @@ def _never_awaited(old: Props[LaunchArgs] | None, args: LaunchArgs) -> list[Node
 def _await_boot(session: Session, args: LaunchArgs, keys: Keyring, node: Node) -> LaunchedNode | None:
     """Waits for a node that an interrupted `up` bought. One that never answers counts as unreachable."""
     assert node.machine and node.offer
-    ref, offer, account = node.machine.ref, node.offer, args.accounts[node.backend]
+    ref, offer, account = node.machine.ref, node.offer, account_of(node, args.accounts[node.backend])
     cloud, clock = session.cloud(account), session.clock
     ready: list[LaunchedNode] = []
 
@@ -162,12 +163,14 @@ def _await_boot(session: Session, args: LaunchArgs, keys: Keyring, node: Node) -
     return ready[0] if ready else None
 
 
-def _retags(old: LaunchArgs, new: LaunchArgs) -> dict[str, tuple[dict[str, str], list[str]]]:
+def _retags(old: LaunchArgs | None, new: LaunchArgs) -> dict[str, tuple[dict[str, str], list[str]]]:
     """Returns the tags to set and the keys to remove, for each backend whose tags changed."""
 
     def tags(args: LaunchArgs, backend: str) -> dict[str, str]:
         return {**args.order.tags, **(args.accounts[backend].tags if backend in args.accounts else {})}
 
+    if old is None:
+        return {ref.backend: (tags(new, ref.backend), []) for ref in new.kept if new.renamed}
     return {
         backend: (tags(new, backend), sorted(tags(old, backend).keys() - tags(new, backend).keys()))
         for backend in {ref.backend for ref in new.kept}

@@ -19,9 +19,10 @@ from gpufleet.planning.capacity.edits import capacity_was_edited, edited_jobs, u
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.plan import plan_capacity
 from gpufleet.planning.capacity.regions import accounts_in_use, with_regions, without_regions
+from gpufleet.planning.capacity.renames import new_fleet_names, rename_notes, renamed_plan, renamed_state
 from gpufleet.planning.capacity.termination import (
     dropped_clusters,
-    fleets_with_unowned_groups,
+    groups_in_use,
     nodes_released_first,
     terminated_by_offers,
 )
@@ -41,6 +42,14 @@ class OffersArgs:
     wants: DesiredState
     fleet_envs: dict[str, str] = field(default_factory=dict)
     catalog: str | None = None
+
+
+@dataclass(frozen=True)
+class Remembered:
+    """What the program has saved, and gives to `check`."""
+
+    record: RunRecord | None = None  # None if none was ever saved
+    plan: CapacityPlan = field(default_factory=CapacityPlan)  # stands for the stored one under `--replace`
 
 
 @dataclass(frozen=True)
@@ -64,8 +73,13 @@ class OffersProvider(Provider[OffersArgs]):
                 "The stack's Claim was replaced, which would orphan its machines. Run without --replace."
             )
         before = old.args.wants if old else DesiredState()
+        saved = new.need("given", Remembered)
+        previous = (
+            old.need("decision", CapacityPlan) if old else _plan_before_first(session, args, saved.plan)
+        )
+        names = new_fleet_names(desired, previous)
+        previous, before = renamed_plan(previous, desired, names), renamed_state(before, names)
         outages = Outages(desired, before)
-        previous = old.need("decision", CapacityPlan) if old else _plan_before_first(session, args)
         previous = prune_regions(session, previous, desired, args.owner, outages)
         accounts = accounts_in_use(desired, previous)
         clouds = session.clouds(accounts)
@@ -83,7 +97,7 @@ class OffersProvider(Provider[OffersArgs]):
         )
         # Here too, since a volume with no zone yet has no resource to declare it.
         session.declared.add_volumes(args.owner, desired.volumes)
-        given = new.get("given", RunRecord)
+        given = saved.record
         record = given or (format_1.offers_record(old, observation.nodes) if old else None) or previous.record
         now = session.clock.now()
         inputs = CapacityInputs(
@@ -105,6 +119,7 @@ class OffersProvider(Provider[OffersArgs]):
             plan,
             faults=(*outages.values(), *plan.faults, *faults),
             warnings=tuple(dict.fromkeys([*plan.warnings, *expiring, *offers.notes])),
+            notes=(*rename_notes(names), *plan.notes),
         )
         plan = with_account_ids(session, with_regions(plan, desired, previous), previous)
         # The record stays here only until the program has saved it for the first time.
@@ -180,27 +195,28 @@ def _disks_to_tag(plan: CapacityPlan) -> list[Disk]:
     return missing_retain_tag(volumes, plan.disks)
 
 
-def _plan_before_first(session: Session, args: OffersArgs) -> CapacityPlan:
+def _plan_before_first(session: Session, args: OffersArgs, saved: CapacityPlan) -> CapacityPlan:
     """Returns what stands for the previous plan where none is stored.
 
     `--replace` hides the stored one. Unless we find the machines again, a launch would terminate them.
     """
     if not (args.owner in session.declared.existing_claims and args.wants.cloud_fleets):
-        return CapacityPlan()
+        return saved
     regions = (find_regions_in_use(session, account, args.owner) for account in args.wants.accounts)
-    return CapacityPlan(territories=tuple(regions))
+    return replace(saved, territories=tuple(regions))
 
 
 def _delete_unowned_groups(
     session: Session, previous: CapacityPlan, plan: CapacityPlan, args: OffersArgs
 ) -> None:
     """Deletes the placement groups that an interrupted launch made for clusters that were since removed."""
-    fleets = fleets_with_unowned_groups(previous, plan, args.wants)
+    fleets = dropped_clusters(previous, args.wants)
+    in_use = groups_in_use(plan, args.wants)
     for entry in plan.territories if fleets else ():
         cloud = session.cloud(entry.account)
         for region in entry.regions:
             for group in cloud.groups(region, args.owner):
-                if group.owner == args.owner and group.fleet in fleets:
+                if group.owner == args.owner and group.fleet in fleets and group.ref.key not in in_use:
                     teardown.delete_group(cloud, group.ref, args.wants.timeouts)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from gpufleet.hosts.errors import Unreachable
 from gpufleet.hosts.probe import probe_host
-from gpufleet.model.nodes import ProbeFailed, ProbeOk, holder
+from gpufleet.model.nodes import ProbeFailed, ProbeOk
 from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.resources.support.base import Props, Provider, Resource, pack
 from gpufleet.resources.support.shim_access import NodeHandle, clean_up, connect_shim, is_being_terminated
@@ -21,7 +21,7 @@ class ShimProvider(Provider[ShimArgs]):
 
     def decide(self, old: Props[ShimArgs] | None, new: Props[ShimArgs]) -> dict[str, str]:
         handle = new.args.address
-        self.session.declared.shims.add((handle.owner, handle.node, *_home(handle)))
+        self.session.declared.shims.add((handle.holder, *_home(handle)))
         if old is None or handle.machine is None or self.needs_replacing(old, new):
             return {}
         route = with_earlier_pin(handle.route, old.args.address.route)
@@ -39,20 +39,19 @@ class ShimProvider(Provider[ShimArgs]):
         if new.args.install:
             try:
                 with connect_shim(self.session, handle, new.keys) as shim:
-                    shim.install(holder(handle.owner, handle.node))
+                    shim.install(handle.holder)
             except Unreachable as error:
                 return pack(ProbeFailed(str(error)))
         return None
 
     def remove(self, old: Props[ShimArgs]) -> None:
         handle = old.args.address
-        if (handle.owner, handle.node, *_home(handle)) in self.session.declared.shims:
+        if (handle.holder, *_home(handle)) in self.session.declared.shims:
             return
         if is_being_terminated(self.session, handle):
             clean_up(self.session, handle, old.keys, "the jobs", lambda shim: shim.vacate())
         else:
-            name = holder(handle.owner, handle.node)
-            clean_up(self.session, handle, old.keys, "the shim", lambda shim: shim.uninstall(name))
+            clean_up(self.session, handle, old.keys, "the shim", lambda shim: shim.uninstall(handle.holder))
 
     def refresh(self, old: Props[ShimArgs]) -> dict[str, str]:
         """Marks a host that doesn't answer, and never drops it."""

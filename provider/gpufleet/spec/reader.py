@@ -51,6 +51,7 @@ class Reader:
         self._unread: set[str] = set()  # top-level maps whose names are not all known
         self._cloud_fleets: set[str] = set()
         self._fleets_with_unknowns: set[str] = set()
+        self._unknown_keys: dict[str, tuple[str, ...]] = {}
 
     def report(self, diagnostics: Iterable[Diagnostic], where: str = "") -> None:
         """Adds the diagnostics to `errors` or `warnings`, with `where` before their paths."""
@@ -142,6 +143,8 @@ class Reader:
                 self._cloud_fleets.add(name)
             elif holds_unknown(value.get("ssh_config")):
                 self._fleets_with_unknowns.add(name)
+        if section == "backends":
+            self._unknown_keys[name] = tuple(sorted(key for key in value if holds_unknown(value[key])))
         self._entries[section][name] = entry
 
     def _validate(self, model: type[S], value: Any, where: str) -> S | None:
@@ -184,6 +187,7 @@ class Reader:
             timeouts=keys.timeouts or TimeoutsSpec(),
             outputs=keys.outputs,
             origins=self._origins,
+            unknown_keys=self._unknown_keys,
             **{section: dict(sorted(entries.items())) for section, entries in self._entries.items()},  # type: ignore[arg-type]
         )
         if whole_stack:

@@ -103,6 +103,7 @@ class StackSpec:
     timeouts: TimeoutsSpec = field(default_factory=TimeoutsSpec)
     outputs: Outputs = "full"
     origins: dict[tuple[str, str], Origin] = field(default_factory=dict, repr=False)  # by ("jobs", name)
+    unknown_keys: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of each backend, in a preview
     warnings: list[str] = field(default_factory=list)
 
     def secret(self, name: str) -> str:

@@ -77,4 +77,5 @@ def to_machine(region: str, instance: Json) -> Machine:
         reason=reason.get("Message", ""),
         preempted=reason.get("Code") in _PREEMPTION_CODES,
         stack=tags.get(STACK_TAG, ""),
+        subnet=instance.get("SubnetId") or None,
     )

@@ -5,7 +5,7 @@ from contextlib import suppress
 from gpufleet.clouds.azure import names
 from gpufleet.clouds.azure.api import COMPUTE_API, Api, Json
 from gpufleet.clouds.azure.errors import NotFound, translate_errors
-from gpufleet.clouds.azure.instances import list_vms
+from gpufleet.clouds.azure.instances import get_vm, list_vms
 from gpufleet.clouds.azure.names import canonical, group_and_name, linked_id
 from gpufleet.clouds.azure.resource_groups import ensure_resource_group
 from gpufleet.clouds.azure.tags import aux_resource_tags
@@ -62,6 +62,10 @@ def create_scale_set(api: Api, resource_group: str, request: LaunchRequest) -> s
     VMs share an InfiniBand fabric only within a scale set or an availability set. An availability set would
     take them out of their zone, and so away from their volumes.
     """
+    # The name comes from the fleet's, so a cluster that was renamed must be asked which one it is in.
+    member = get_vm(api, request.member.id) if request.member else None
+    if member and (existing := linked_id(member["properties"], "virtualMachineScaleSet")):
+        return existing
     offer, zone = request.offer, zone_for(request)
     group = request.group.id if request.group and not offer.reservation else ""
     identity = request.owner, offer.region, zone, offer.instance_type, group

@@ -84,7 +84,7 @@ class Launcher:
         sizes = Counter(machine.token for machine in untracked)
         for machine in sorted(state.untracked(untracked), key=lambda m: (-sizes[m.token], m.token, m.slot)):
             candidate = candidate_to_adopt(order, candidates, state.progress(), machine)
-            if candidate and self._joins_cluster(candidate, machine):
+            if candidate and order.adopts and self._joins_cluster(candidate, machine):
                 state.hold(machine, candidate, seen=True)
         if order.cluster and len(state.nodes) < len(order.batches[0].slots):
             terminate_nodes(state, list(state.nodes.values()))
@@ -153,6 +153,7 @@ class Launcher:
                 tags={**order.tags, **state.accounts[offer.backend].tags},
                 cluster=order.cluster,
                 group=group,
+                member=order.member,
             )
             self._counters[attempt] += 1
             if request.token in order.spent_tokens:

@@ -7,7 +7,8 @@ A node is removed for the first of these reasons that applies. Before jobs are p
 3. Its backend or region is no longer in `gpufleet:backends`.
 4. It has been unreachable for `timeouts.unreachable`, and either the cloud reports it impaired, or it has no
    job while other cloud nodes answer.
-5. It no longer meets its fleet's spec, as `spec_mismatch` in offers/filter.py defines that.
+5. It no longer meets its fleet's spec, as `spec_mismatch` in offers/filter.py defines that. Or it is
+   outdated, and its fleet's `on_drift` replaces it now (drift.py).
 6. Another machine has its name, which an interrupted `up` can cause.
 7. Its fleet is a cluster, and it is not in the cluster's zone, type and placement group.
 8. Its fleet has more nodes than `nodes.max`, not counting those that were stopped in the cloud.
@@ -34,6 +35,7 @@ from gpufleet.model.desired import CloudFleet, Job
 from gpufleet.model.nodes import Node, Probes, report_of
 from gpufleet.model.placement import Solution
 from gpufleet.model.runs import Run
+from gpufleet.planning.capacity.drift import nodes_to_replace
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.provisioning import FleetDemand
 from gpufleet.planning.capacity.regions import is_configured
@@ -103,6 +105,7 @@ def _mark_in_fleet(
     rules: list[tuple[Callable[[Sequence[Node]], Reasons], bool]] = [
         (lambda kept: _unreachable(kept, inputs), False),
         (lambda kept: _outside_spec(fleet, kept), True),
+        (lambda kept: _outdated(fleet, kept), True),
         (_duplicates, False),
         (lambda kept: _outside_cluster(fleet, kept), True),
         (lambda kept: _surplus(fleet, kept, progress), False),
@@ -124,6 +127,10 @@ def _outside_spec(fleet: CloudFleet, nodes: Sequence[Node]) -> Reasons:
         if mismatch := spec_mismatch(fleet, node.offer, node.machine):
             reasons[node.uid] = f"it no longer meets its fleet's spec: {mismatch}"
     return reasons
+
+
+def _outdated(fleet: CloudFleet, nodes: Sequence[Node]) -> Reasons:
+    return {n.uid: f"it is outdated in {', '.join(n.outdated)}" for n in nodes_to_replace(fleet, nodes)}
 
 
 def _unreachable(nodes: Sequence[Node], inputs: CapacityInputs) -> Reasons:

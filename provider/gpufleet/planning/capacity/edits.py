@@ -29,7 +29,8 @@ def capacity_was_edited(desired: DesiredState, before: DesiredState) -> bool:
 
     def capacity(state: DesiredState) -> object:
         fleets = [(f.name, _terms(f), f.min, f.target, f.max, f.shim) for f in state.cloud_fleets]
-        return fleets, state.host_fleets, state.volumes, state.budget, _reach(state)
+        hosts = [(f.name, f.hosts, f.cluster, f.network) for f in state.host_fleets]
+        return fleets, hosts, state.volumes, state.budget, _reach(state)
 
     return capacity(desired) != capacity(before)
 

@@ -25,6 +25,7 @@ from gpufleet.model.placement import Problem, Solution, Unplaced
 from gpufleet.planning.capacity import edits, provisioning
 from gpufleet.planning.capacity.budget import check_budget
 from gpufleet.planning.capacity.disruption import expired_idle_nodes, mark_for_removal, removed_hosts
+from gpufleet.planning.capacity.drift import drift_errors, drift_warnings, with_ordered_settings
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.provisioning import CannotBuy, FleetDemand
 from gpufleet.planning.capacity.refresh import fleet_progress, refresh_nodes
@@ -77,16 +78,20 @@ def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
     inputs = replace(inputs, observation=observation)
     progress = {fleet.name: fleet_progress(fleet, previous, nodes) for fleet in desired.cloud_fleets}
     nodes = mark_for_removal(inputs, runs, progress)
-    _raise_errors(host_errors(nodes, observation.probes))
+    _raise_errors(
+        [*host_errors(nodes, observation.probes), *drift_errors(nodes, desired, inputs.desired_before)]
+    )
 
-    plan = _plan_around_faults(inputs, nodes, progress, lost, search)
+    plan = with_ordered_settings(
+        _plan_around_faults(inputs, nodes, progress, lost, search), desired, previous
+    )
     warnings, notes = warnings_and_notes(desired, plan, runs)
     lost_faults = (missing_disk_error(name, disk) for name, disk in lost.items())
     return replace(
         plan,
         lost_volumes=tuple(lost),
         faults=(*plan.faults, *lost_faults, *host_faults(nodes, observation)),
-        warnings=(*plan.warnings, *warnings),
+        warnings=(*plan.warnings, *warnings, *drift_warnings(desired, plan.nodes)),
         notes=notes,
     )
 
@@ -273,6 +278,7 @@ def _build_plan(
         disks=disks,
         spare_zones=spare_zones(desired, disks, [*kept, *planned], search),
         fleets={d.fleet.name: _next_progress(d, nodes, progress[d.fleet.name]) for d in draft.demands},
+        former_names=previous.former_names,
         events=record_events(previous.events, before, [*nodes, *removed, *planned], inputs.now),
     )
 
@@ -287,7 +293,7 @@ def _orders(draft: _Draft, nodes: Sequence[Node], progress: Mapping[str, FleetPr
     for demand in draft.demands:
         name = demand.fleet.name
         if purchases := [purchase for purchase in draft.solution.purchases if purchase.fleet == name]:
-            existing = [node for node in nodes if node.fleet == name]
+            existing = [n for n in nodes if n.machine and name in (n.fleet, n.machine.fleet)]
             generation = progress[name].generation
             orders[name] = provisioning.order_of(demand, purchases, jobs_by_node, existing, generation)
     return orders

@@ -151,7 +151,8 @@ def order_of(
     """Returns the order for a fleet's purchases.
 
     `jobs_by_node` has the jobs planned for each node, by its name. `existing` has the fleet's nodes, leaving
-    ones included. If the fleet has no `retry`, the order takes its jobs' longest one for no-capacity.
+    ones included, and those that were bought under its name and since renamed. If the fleet has no `retry`,
+    the order takes its jobs' longest one for no-capacity.
     """
     fleet = demand.fleet
     member = demand.kept[0].machine if fleet.cluster and demand.kept else None
@@ -168,6 +169,7 @@ def order_of(
         cluster=fleet.cluster,
         group=member.group if member else None,
         grows_cluster=member is not None,
+        member=member.ref if member else None,
         shim=fleet.shim,
         retry=fleet.retry or max(on_no_capacity, key=lambda retry: retry.duration, default=None),
         existing=tuple(node.machine.ref for node in existing if node.machine),
@@ -188,14 +190,13 @@ def nodes_after_launch(
     """Returns the fleet's kept nodes, and those of its launch that were planned or were still booting."""
     nodes = {node.name: node for node in kept}
     planned_names = {node.name for node in planned}
-    booting = {node.machine.ref for node in kept if node.machine and node.status == "provisioning"}
+    booting = {node.machine.ref: node for node in kept if node.machine and node.status == "provisioning"}
     for launched in bought:
         machine = launched.machine
         if machine.name not in planned_names and machine.ref not in booting:
             continue
-        node = Node(
-            name=machine.name,
-            fleet=fleet.name,
+        node = replace(
+            booting.get(machine.ref) or Node(machine.name, fleet.name),
             status="idle",
             reason="no job" if fleet.shim else "running, with no shim",
             route=launched.route or cloud_route(machine, Account(machine.ref.backend)),

@@ -81,18 +81,19 @@ def nodes_released_first(plan: CapacityPlan) -> list[Node]:
 
 
 def dropped_clusters(previous: CapacityPlan, desired: DesiredState) -> set[str]:
-    """Returns the clusters that the last `up` ordered, perhaps interrupted, and that are now removed."""
+    """Returns the clusters that the last `up` ordered, perhaps interrupted, and whose names are now gone."""
     fleets = {fleet.name for fleet in desired.cloud_fleets}
     return {name for name, order in previous.orders.items() if order.cluster and name not in fleets}
 
 
-def fleets_with_unowned_groups(previous: CapacityPlan, plan: CapacityPlan, desired: DesiredState) -> set[str]:
-    """Returns the dropped clusters whose placement groups Offers deletes itself.
+def groups_in_use(plan: CapacityPlan, desired: DesiredState) -> set[str]:
+    """Returns the keys of the placement groups that Offers leaves to a PlacementGroup to delete.
 
-    Where the machines are terminated later, a PlacementGroup deletes the group.
+    Their machines are terminated later, or stay under their fleet's new name.
     """
     terminated = terminated_by_offers(plan, desired)
-    return dropped_clusters(previous, desired) - {n.fleet for n in plan.leaving if n not in terminated}
+    machines = (node.machine for node in (*plan.nodes, *plan.leaving) if node not in terminated)
+    return {machine.group.key for machine in machines if machine and machine.group}
 
 
 def to_terminate(plan: CapacityPlan) -> list[Node]:

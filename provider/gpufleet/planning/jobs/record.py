@@ -30,7 +30,7 @@ def tasks_of(nodes: Iterable[Node], probes: Probes) -> HostTasks:
 
 
 def record_reports(
-    record: RunRecord, jobs: Sequence[Job], nodes: Iterable[Node], tasks: HostTasks, owner: str, now: float
+    record: RunRecord, jobs: Sequence[Job], nodes: Sequence[Node], tasks: HostTasks, owner: str, now: float
 ) -> RunRecord:
     """Returns the record with these reports in it. A task that is not among them stays as it was.
 
@@ -39,7 +39,7 @@ def record_reports(
     reported = {
         task.id: (node, task) for node in nodes for task in tasks.get(node.uid, ()) if task.owner == owner
     }
-    record = _with_new_names(record, jobs)
+    record = _with_node_names(_with_new_names(record, jobs), nodes)
     started, assigned = dict(record.started), dict(record.assigned)
     for name, run in record.assigned.items():
         if not reported.keys().isdisjoint(run.task_ids):
@@ -75,15 +75,37 @@ def _without_superseded(record: RunRecord) -> RunRecord:
 
 
 def _with_new_names(record: RunRecord, jobs: Sequence[Job]) -> RunRecord:
-    """Returns the record with the runs of renamed jobs under their new names and fingerprints."""
-    names = {job.renamed_from: job.name for job in jobs if job.renamed_from and not record.latest(job.name)}
+    """Returns the record with the runs of renamed jobs under their new names and fingerprints.
+
+    A rename that is reverted needs no key: the run goes back to the name that it started under.
+    """
     by_name = {job.name: job for job in jobs}
+    heirs = {job.name: job.renamed_from for job in jobs if not record.latest(job.name)}
+    names = {old: new for new, old in heirs.items() if old and record.latest(old)}
+    for name, run in (record.started | record.assigned).items():
+        if name not in by_name and run.job in heirs and run.job not in names.values():
+            names.setdefault(name, run.job)
 
     def renamed(runs: Mapping[str, Run]) -> dict[str, Run]:
         moved = {names.get(name, name): run for name, run in runs.items()}
         return {name: _with_todays_fingerprint(run, by_name.get(name)) for name, run in moved.items()}
 
     return replace(record, started=renamed(record.started), assigned=renamed(record.assigned))
+
+
+def _with_node_names(record: RunRecord, nodes: Iterable[Node]) -> RunRecord:
+    """Returns the record with today's name for each node whose fleet was renamed, even if it is silent."""
+    names = {node.uid: node.name for node in nodes}
+
+    def renamed(run: Run) -> Run:
+        if all(names.get(a.place, a.node) == a.node for a in run.ranks):
+            return run
+        return replace(run, ranks=tuple(replace(a, node=names.get(a.place, a.node)) for a in run.ranks))
+
+    started, assigned = (
+        {j: renamed(r) for j, r in runs.items()} for runs in (record.started, record.assigned)
+    )
+    return replace(record, started=started, assigned=assigned)
 
 
 def _with_todays_fingerprint(run: Run, job: Job | None) -> Run:

@@ -6,11 +6,12 @@ from itertools import count
 
 from gpufleet.model.access import Route
 from gpufleet.model.capacity import CapacityPlan
-from gpufleet.model.cloud import Account, Machine
+from gpufleet.model.cloud import Account, LaunchSettings, Machine
 from gpufleet.model.desired import CloudFleet, DesiredState, HostFleet
 from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
-from gpufleet.planning.nodes.routes import cloud_route, known_pins, with_pins
+from gpufleet.planning.nodes.launch_settings import launch_settings, outdated_settings
+from gpufleet.planning.nodes.routes import account_of, cloud_route, known_pins, with_pins
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.text import natural_key
 
@@ -64,35 +65,62 @@ def cloud_nodes(
     fleets = {fleet.name: fleet for fleet in desired.cloud_fleets}
     before = {node.machine.ref: node for node in (*previous.leaving, *previous.nodes) if node.machine}
     missing = {node.machine.ref: node for node in previous.nodes if node.machine}
+    seen = {m.ref: before.get(m.ref) or _new_node(m, fleets, previous) for m in machines}
     # Only the last order's own machines can have ended unseen, and only those with no successor matter.
-    planned = {node.name for node in previous.planned} - {m.name for m in machines if not has_ended(m)}
+    live = {seen[machine.ref].name for machine in machines if not has_ended(machine)}
+    planned = {node.name for node in previous.planned} - live
     ordered = ordered_offers(previous)
     jump_pins = known_pins(Route(n.route.jump) for n in previous.nodes if n.route and n.route.jump)
     nodes = []
     for machine in machines:
         was_kept = missing.pop(machine.ref, None)
-        old = before.get(machine.ref)
-        just_ordered = not old and machine.name in planned and offer_of_machine(machine, ordered)
+        old, node = before.get(machine.ref), seen[machine.ref]
+        just_ordered = not old and node.name in planned and offer_of_machine(machine, ordered)
         if has_ended(machine) and not was_kept and not just_ordered:
             continue  # ended machines linger in listings
         offer = old.offer if old else offer_of_machine(machine, ordered) or find_offer(machine)
-        route = cloud_route(machine, accounts[machine.ref.backend])
+        account, fleet = accounts[machine.ref.backend], fleets.get(node.fleet)
+        node = replace(node, machine=machine, offer=offer, internal_ip=machine.private_ip)
+        node = with_fleet_settings(node, fleet)
+        if node.launched_with is None:
+            node = replace(node, launched_with=_launched_with(node, account, fleet, previous))
+        node = replace(node, outdated=outdated_settings(node, account, fleet))
+        route = cloud_route(machine, account_of(node, account))
         if route and route.target:
             # The key is the machine's, not its address's: addresses change, and are handed on.
             pin = old.route.target.pinned_key if old and old.route and old.route.target else None
             route = replace(with_pins(route, jump_pins), target=replace(route.target, pinned_key=pin))
-        node = old or Node(machine.name, machine.fleet, "provisioning", "bought")
         if old and not was_kept:
             # The `up` that was to terminate it failed first, so it is considered afresh, as if it held a job.
-            node = replace(old, status="busy")
-        node = replace(node, machine=machine, offer=offer, route=route or node.route)
-        nodes.append(
-            with_fleet_settings(replace(node, internal_ip=machine.private_ip), fleets.get(machine.fleet))
-        )
+            node = replace(node, status="busy")
+        nodes.append(replace(node, route=route or node.route))
     for node in missing.values():
         assert node.machine
         nodes.append(replace(node, machine=replace(node.machine, state="terminated", reason=UNLISTED)))
     return sort_nodes(nodes)
+
+
+def _new_node(machine: Machine, declared: Collection[str], previous: CapacityPlan) -> Node:
+    """Returns the node of a machine that no plan has seen. Its fleet may have been renamed since."""
+    node = Node(machine.name, machine.fleet, "provisioning", "bought")
+    heir = next((fleet for fleet, names in previous.former_names.items() if machine.fleet in names), None)
+    if heir is None or machine.fleet in declared or machine.fleet in previous.fleets:
+        return node
+    return replace(node, name=f"{heir}-{machine.slot}", fleet=heir, first_name=machine.name)
+
+
+def _launched_with(
+    node: Node, account: Account, fleet: CloudFleet | None, previous: CapacityPlan
+) -> LaunchSettings:
+    """Returns the settings of the order that bought the node's machine.
+
+    With no such order stored, as after an upgrade, those of the previous plan's account count as its own.
+    """
+    assert node.ref
+    backend, region = node.ref.backend, node.ref.region
+    earlier = (each.account for each in previous.territories if each.account.backend == backend)
+    assumed = launch_settings(next(earlier, account), fleet, region)
+    return previous.ordered_with.get(node.fleet, {}).get(f"{backend}/{region}", assumed)
 
 
 def sort_nodes(nodes: Iterable[Node]) -> list[Node]:

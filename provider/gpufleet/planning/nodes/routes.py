@@ -9,6 +9,7 @@ from gpufleet.model.access import Hop, Route, stack_key
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import HostFleet
 from gpufleet.model.nodes import Node
+from gpufleet.planning.nodes.launch_settings import keeps_direct_route, was_public
 
 
 def cloud_route(machine: Machine, account: Account) -> Route | None:
@@ -19,6 +20,12 @@ def cloud_route(machine: Machine, account: Account) -> Route | None:
     address = machine.public_ip if account.public_ips and not account.jump else machine.private_ip
     address = address or (machine.private_ip if machine.state == "running" else None)
     return Route(Hop(address, machine.user, key=stack_key(machine.owner)), account.jump) if address else None
+
+
+def account_of(node: Node, account: Account) -> Account:
+    """Returns the account as it reaches a cloud node that may have been launched with other settings."""
+    jump = None if keeps_direct_route(node) else account.jump
+    return replace(account, public_ips=was_public(node), jump=jump)
 
 
 def known_pins(routes: Iterable[Route | None]) -> dict[str, str]:

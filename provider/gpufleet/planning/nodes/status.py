@@ -62,7 +62,7 @@ def apply_report(node: Node, probe: ProbeOk, *, owner: str, version: str) -> Nod
     """Returns the node with the status, facts and health that its host reported."""
     report = probe.report
     shortfall = node.offer and gpu_shortfall(node.offer.shape, report.facts.shape)
-    registered = holder(owner, node.name) in report.holders
+    registered = holder(owner, node.holder_name) in report.holders
     jobs = sorted({task.job for task in report.tasks if task.active})
     return replace(
         node,

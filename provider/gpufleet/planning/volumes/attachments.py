@@ -55,7 +55,10 @@ class MountState:
                 self._ours[key] = Mount(reported.volume, node.name, node.uid, reported.read_only)
                 if reported.mounted:
                     self._mounted[key] = self._ours[key]
-        self._ours |= {(mount.volume, mount.place): replace(mount, failed=False) for mount in remembered}
+        names = {node.uid: node.name for node in machines.values()}  # a fleet may have been renamed
+        self._ours |= {
+            (m.volume, m.place): replace(m, node=names.get(m.place, m.node), failed=False) for m in remembered
+        }
         self._existing |= self._ours
 
     def kept(self, used: Mounts, volumes: Sequence[Volume], silent: Collection[str] = ()) -> Mounts:

@@ -29,7 +29,7 @@ from gpufleet.resources.support.session import Session
 
 FORMAT = 2
 HIDDEN = {"args": "__args", "decision": "__decision", "result": "__result"}  # format 1 has the plain names
-SAVED_IDENTITY, SAVED_PLAN = "__identity", "__plan"  # the outputs of components
+SAVED_IDENTITY, SAVED_PLAN, SAVED_FLEETS = "__identity", "__plan", "__fleets"  # the outputs of components
 UNSTORED = ("decision_file", "given")  # what the program hands to `check` alone
 # The engine writes the whole state at every step, so a large fleet's records would cost time quadratically.
 PACK_ABOVE = 16_384

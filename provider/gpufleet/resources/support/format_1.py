@@ -38,7 +38,7 @@ def offers_record(props: Props[Any], nodes: Sequence[Node]) -> RunRecord | None:
     """Returns the record that an Offers kept, or None if its format is later. `nodes` are as they are now."""
     if props.raw["format"] > 1:
         return None
-    return _record(props.need("decision", Decision), {node.name: node.uid for node in nodes})
+    return _record(props.need("decision", Decision), {node.holder_name: node.uid for node in nodes})
 
 
 def stored_job_plan(props: Props[Any]) -> JobPlan:

@@ -28,7 +28,7 @@ class Declarations:
     existing_claims: set[str] = field(default_factory=set)  # owners that were in the state already
     machines: set[Ref | None] = field(default_factory=set)
     groups: set[Ref | None] = field(default_factory=set)
-    shims: set[tuple[str, str, str, str | None]] = field(default_factory=set)  # owner, node, uid and user
+    shims: set[tuple[str, str, str | None]] = field(default_factory=set)  # holder, uid and user
     nodes_with_tasks: set[tuple[str, str]] = field(default_factory=set)  # owner and node uid
     tasks: set[tuple[str, str]] = field(default_factory=set)  # owner and task id
     volumes: set[tuple[str, str]] = field(default_factory=set)  # owner and name

@@ -12,7 +12,7 @@ from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.model.access import Keyring, Route
 from gpufleet.model.cloud import Account, Ref
 from gpufleet.model.desired import Timeouts
-from gpufleet.model.nodes import Node, ProbeOk
+from gpufleet.model.nodes import Node, ProbeOk, holder
 from gpufleet.planning.jobs.tasks import task_volumes
 from gpufleet.planning.nodes.checks import unlisted_error
 from gpufleet.resources.support.base import log
@@ -30,6 +30,11 @@ class NodeHandle:
     machine: Ref | None = None
     account: Account | None = None
     timeouts: Timeouts = Timeouts()
+    first_name: str = ""  # the node's
+
+    @property
+    def holder(self) -> str:
+        return holder(self.owner, self.first_name or self.node)
 
 
 def handle_of(node: Node, owner: str, account: Account | None, timeouts: Timeouts) -> NodeHandle:
@@ -42,6 +47,7 @@ def handle_of(node: Node, owner: str, account: Account | None, timeouts: Timeout
         machine=node.ref,
         account=account and login_only(account),
         timeouts=timeouts,
+        first_name=node.first_name,
     )
 
 

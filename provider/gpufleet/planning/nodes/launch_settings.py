@@ -1,0 +1,100 @@
+"""Lists the settings that act only at a machine's launch, and compares a node's with today's.
+
+Every other key of a backend or a cloud fleet acts in place, or is in the spec (offers/filter.py).
+"""
+
+from collections.abc import Callable
+
+from gpufleet.model.cloud import Account, LaunchSettings, Network
+from gpufleet.model.desired import CloudFleet
+from gpufleet.model.nodes import Node
+
+_JUMP = "proxy_jump"  # it acts in place, and is noted only for the route to an outdated node
+_SUBNETS, _CLUSTER_SUBNETS = "network.subnets", "network.cluster_subnets"
+
+
+def launch_settings(account: Account, fleet: CloudFleet | None, region: str) -> LaunchSettings:
+    """Returns the settings that a machine of this fleet is launched with, by the names that users write.
+
+    What is unset is left out, so neither a new key nor a new built-in default makes a node outdated.
+    """
+    # A managed network's ids are ours, and a preview may not know them.
+    network = Network() if account.managed_network else (account.networks or {}).get(region, Network())
+    settings = {
+        "image": account.images.get(region) or account.images.get("*"),
+        "user": account.user,
+        "public_ips": None if account.public_ips else "false",
+        "network": "managed" if account.managed_network else None,
+        _SUBNETS: " ".join(network.subnets),
+        "network.security_groups": " ".join(sorted(set(network.security_groups))),
+        _CLUSTER_SUBNETS: " ".join(network.cluster_subnets) if fleet and fleet.cluster else None,
+        "resource_group": account.options.get("resource_group"),
+        _JUMP: "true" if account.jump else None,
+    }
+    return {name: value for name, value in settings.items() if value}
+
+
+def outdated_settings(node: Node, account: Account, fleet: CloudFleet | None) -> tuple[str, ...]:
+    """Returns the settings in which the node differs from a machine that would be launched today.
+
+    One that a preview does not know yet counts as unchanged.
+    """
+    machine, then = node.machine, node.launched_with
+    if machine is None or then is None:
+        return ()
+    now = launch_settings(account, fleet, machine.ref.region)
+    subnets_then, subnets_now = (settings.get(_SUBNETS, "").split() for settings in (then, now))
+    gpus = node.offer.shape.gpus if node.offer else ()
+    # The edits that leave this machine as a new one could be.
+    is_unaffected: dict[str, Callable[[], bool]] = {
+        "image": lambda: any(gpu.vendor == "google" for gpu in gpus),  # a TPU has its own runtime
+        "user": lambda: machine.user == now.get("user"),
+        _SUBNETS: lambda: (machine.subnet or next(iter(subnets_then), None)) in subnets_now,
+        _CLUSTER_SUBNETS: lambda: (
+            not node.cluster or set() < _words(then, _CLUSTER_SUBNETS) <= _words(now, _CLUSTER_SUBNETS)
+        ),
+        _JUMP: lambda: True,
+    }
+    # Ids that name no region belong to the one in `regions`.
+    unknown = {"network" if key == "regions" else key for key in account.unknown_keys}
+    names = [
+        name
+        for name in sorted({*then, *now})
+        if then.get(name) != now.get(name) and _key_of(name) not in unknown
+        if not (name in is_unaffected and is_unaffected[name]())
+    ]
+    return tuple(name for name in names if name == _key_of(name) or _key_of(name) not in names)
+
+
+def unknown_settings(account: Account) -> list[str]:
+    """Returns the keys that could make nodes outdated, once this preview's unknown values are known."""
+    return [key for key in account.unknown_keys if key not in ("regions", "tags", _JUMP)]
+
+
+def was_public(node: Node) -> bool:
+    """Returns whether the node was launched with a public address."""
+    return "public_ips" not in (node.launched_with or {})
+
+
+def keeps_direct_route(node: Node) -> bool:
+    """Returns whether the node was reached with no jump host, in a network that today's may not reach."""
+    had_jump = node.route.jump if node.route else _JUMP in (node.launched_with or {})
+    return not had_jump and is_in_other_network(node)
+
+
+def is_in_managed_network(node: Node) -> bool:
+    return (node.launched_with or {}).get("network") == "managed"
+
+
+def is_in_other_network(node: Node) -> bool:
+    """Returns whether the node is outdated in a setting that decides how it can be reached."""
+    return any(_key_of(name) in ("network", "public_ips") for name in node.outdated)
+
+
+def _key_of(name: str) -> str:
+    """Returns the key of the backend under which a setting is written."""
+    return name.partition(".")[0]
+
+
+def _words(settings: LaunchSettings, name: str) -> set[str]:
+    return set(settings.get(name, "").split())
