@@ -41,6 +41,13 @@ def is_alive(pid):
 
 
 class Driver(ShimClient):
+    def start(self, task, files=None):
+        """Starts one task and returns its report, or raises the refusal."""
+        (answer,) = self.start_all([(task, files)]).values()
+        if isinstance(answer, str):
+            raise HostError(answer)
+        return answer
+
     def launch(self, task):
         return self.start(task, uploads.pack(task.program.uploads) if task.program.uploads else None)
 

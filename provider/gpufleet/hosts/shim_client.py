@@ -49,14 +49,6 @@ class ShimClient:
         """
         self._call("uninstall", _STOP_SECONDS, holder=holder, public_key=public_key)
 
-    def start(self, task: Task, files: BinaryIO | None = None) -> TaskReport:
-        """Starts a task, and returns its report.
-
-        A known id never restarts: its program and files are kept for a retry, and its limits apply now.
-        """
-        request = self._request("start", **_start_request(task, files))
-        return decode(json.dumps(self._upload(request, [files] if files else [])), TaskReport)
-
     def start_all(self, tasks: Sequence[tuple[Task, BinaryIO | None]]) -> dict[str, TaskReport | str]:
         """Starts the tasks, with their files, in one call. Returns each id's report, or why it was refused.
 

@@ -58,11 +58,6 @@ def _control(folder: Folder, request: Json) -> Any:
     call = request["call"]
     if call == "start_all":
         return control.start_all(folder, request["tasks"], sys.stdin.buffer)
-    if call == "start":
-        (reply,) = control.start_all(folder, [request], sys.stdin.buffer).values()
-        if "error" in reply:
-            raise Refusal(reply["error"])
-        return reply["report"]
     if call == "vacate":
         control.vacate(folder, request["owner"])
         return _observe(folder)
