@@ -13,23 +13,27 @@ from gpufleet.model.job_plan import JobPlan
 from gpufleet.model.runs import RunRecord
 from gpufleet.planning.capacity.provisioning import may_wait
 from gpufleet.planning.jobs.progress import without_removed_jobs
+from gpufleet.resources.support.base import PARTLY_TARGETED
 from gpufleet.views import outputs
 from gpufleet.views.job_wording import job_notes
 from pulumi_gpufleet.summary import format_summary
 from pulumi_gpufleet.wiring.context import Context, build_context
 from pulumi_gpufleet.wiring.faults import Faults
+from pulumi_gpufleet.wiring.left_out import LeftOut
 from pulumi_gpufleet.wiring.register_fleets import RegisteredFleets, register_offers, start_fleets
 from pulumi_gpufleet.wiring.register_releases import register_releases
 from pulumi_gpufleet.wiring.registration import register_component, run_in_background
+from pulumi_gpufleet.wiring.roster import RootComponent
 from pulumi_gpufleet.wiring.secret_env import with_env_secrets_named
 
 if TYPE_CHECKING:
     from pulumi_gpufleet.wiring.register_jobs import RegisteredJobs
 
 Section = Mapping[str, Any]
+NOTHING_DEPLOYED = {"hourly_cost": 0.0, "fleets": {}, "volumes": {}, "jobs": {}, "nodes": []}
 
 
-class Deployment(pulumi.ComponentResource):
+class Deployment(RootComponent):
     """Fleets, volumes and jobs, planned together: this is what a stack file describes.
 
     A budget across fleets, buying for jobs and volumes all need the whole picture, so only this has them.
@@ -53,7 +57,7 @@ class Deployment(pulumi.ComponentResource):
 
         It has the stack file's keys without `gpufleet:`, such as `backends`, `fleets` and `jobs`.
         """
-        super().__init__("gpufleet:index:Deployment", name, opts=opts)
+        super().__init__("Deployment", name, opts)
         faults = Faults.of_operation()
         deployed = run_in_background(self._deploy(name, config, Path(base_dir).absolute()), self)
         faults.fail_after(deployed, self)
@@ -61,6 +65,8 @@ class Deployment(pulumi.ComponentResource):
 
     async def _deploy(self, name: str, config: Section, base_dir: Path) -> dict[str, Any]:
         context = await build_context(self, name, await with_env_secrets_named(config), base_dir)
+        if isinstance(context, LeftOut):
+            return await context.register()
         desired, jobs = context.desired, None
         if (
             desired.jobs
@@ -77,7 +83,7 @@ class Deployment(pulumi.ComponentResource):
         start_fleets(fleets, lambda kind, fleet: register_component(kind, context.child_name(fleet), self))
         releases = asyncio.ensure_future(register_releases(fleets, [jobs or _NoJobs()]))
         await asyncio.gather(releases, *([jobs.register()] if jobs else []))
-        plan, notes = await _close(context, jobs)
+        plan, notes = _final_plan(context, jobs)
         nodes = [*fleets.nodes, *releases.result()]
         result = {
             "hourly_cost": outputs.hourly_cost(nodes),
@@ -87,6 +93,7 @@ class Deployment(pulumi.ComponentResource):
             else {},
             "jobs": outputs.job_outputs(plan),
         }
+        await _close(context, jobs, result)
         pulumi.log.info(format_summary(result, nodes, [*fleets.plan.notes, *notes]), self)
         return result
 
@@ -107,37 +114,43 @@ async def _open_jobs(context: Context, parent: pulumi.Resource, may_wait: Sequen
     return jobs
 
 
-async def _close(context: Context, jobs: "RegisteredJobs | None") -> tuple[JobPlan, list[str]]:
-    """Saves the component's memory for the last time, and returns its job plan with the notes on that."""
-    if jobs is None:
-        await context.memory.close(context.identity, None)
-        return JobPlan(), []
+async def _close(context: Context, jobs: "RegisteredJobs | None", result: dict[str, Any]) -> None:
+    """Saves the component's memory for the last time, with its outputs."""
     # An update that fails deletes nothing, so a job that is put back then finds its run again.
-    await context.memory.close(
-        context.identity, jobs.plan if context.faults.any else without_removed_jobs(jobs.plan)
-    )
+    plan = (jobs.plan if context.faults.any else without_removed_jobs(jobs.plan)) if jobs else None
+    await context.memory.close(context.identity, plan, result)
+
+
+def _final_plan(context: Context, jobs: "RegisteredJobs | None") -> tuple[JobPlan, list[str]]:
+    """Returns the component's job plan as this operation leaves it, with the notes on that."""
+    if jobs is None:
+        return JobPlan(), []
     plan = replace(jobs.plan, changes=jobs.changes, restarts=jobs.restarts)
     return plan, [*jobs.notes, *job_notes(plan, context.upload_digests)]
 
 
-class _OneFleet(pulumi.ComponentResource):
+class _OneFleet(RootComponent):
     """A component with one fleet and no jobs: the base of Fleet and ShimDeploy."""
 
     nodes: pulumi.Output[list[dict[str, Any]]]
     hourly_cost: pulumi.Output[float]
 
     def __init__(self, kind: str, name: str, config: Section, opts: pulumi.ResourceOptions | None) -> None:
-        super().__init__(f"gpufleet:index:{kind}", name, opts=opts)
+        super().__init__(kind, name, opts)
         self._config = config
         self._schedulers: list[Scheduler] = []
         faults = Faults.of_operation()
         self._registration = run_in_background(self._register(kind, name), self)
         # A Scheduler's configuration may use the outputs, so those can't wait for it as releasing nodes does.
-        _set_outputs(self, run_in_background(self._summarize(name), self), "nodes", "hourly_cost")
-        faults.fail_after(run_in_background(self._release(), self), self)
+        summary = run_in_background(self._summarize(name), self)
+        _set_outputs(self, summary, "nodes", "hourly_cost")
+        faults.fail_after(run_in_background(self._release(summary), self), self)
 
-    async def _register(self, kind: str, name: str) -> RegisteredFleets:
+    async def _register(self, kind: str, name: str) -> RegisteredFleets | LeftOut:
         context = await build_context(self, name, self._config, Path.cwd())
+        if isinstance(context, LeftOut):
+            await context.register()
+            return context
         if bool(context.desired.cloud_fleets) != (kind == "Fleet"):
             raise GpufleetError(
                 f"{name}: a Fleet has `nodes`, and a ShimDeploy has `ssh_config` or `local: true`."
@@ -152,19 +165,28 @@ class _OneFleet(pulumi.ComponentResource):
         start_fleets(fleets, lambda _kind, _fleet: self)
         return fleets
 
-    async def _release(self) -> None:
+    async def _release(self, summary: pulumi.Output[dict[str, Any]]) -> None:
+        if await self._left_out():
+            return
         fleets = await self._registered_fleets()
         await asyncio.gather(*fleets.ready.values())
         await register_releases(fleets, [await scheduler._opened_jobs() for scheduler in self._schedulers])
-        await _close(fleets.context, None)
+        await _close(fleets.context, None, await summary.future() or {})
+
+    async def _left_out(self) -> LeftOut | None:
+        registered = await self._registration.future()
+        return registered if isinstance(registered, LeftOut) else None
 
     async def _registered_fleets(self) -> RegisteredFleets:
         registered = await self._registration.future()
-        assert registered
+        if not isinstance(registered, RegisteredFleets):
+            raise GpufleetError(PARTLY_TARGETED)
         return registered
 
     async def _summarize(self, name: str) -> dict[str, Any]:
         """Prints the plan, and returns the component's outputs."""
+        if left_out := await self._left_out():
+            return left_out.roster.outputs
         registered = await self._registered_fleets()
         await asyncio.gather(*registered.ready.values())
         fleets = outputs.fleet_outputs([name], registered.nodes, JobPlan())
@@ -215,7 +237,7 @@ class ShimDeploy(_OneFleet):
         )
 
 
-class Scheduler(pulumi.ComponentResource):
+class Scheduler(RootComponent):
     """Jobs on the blocks of fleets that were declared before. It buys nothing."""
 
     jobs: pulumi.Output[dict[str, Any]]
@@ -230,7 +252,7 @@ class Scheduler(pulumi.ComponentResource):
         timeouts: Section | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
-        super().__init__("gpufleet:index:Scheduler", name, opts=opts)
+        super().__init__("Scheduler", name, opts)
         config: dict[str, Any] = {"jobs": jobs, "secrets": dict(secrets or {}), "timeouts": timeouts}
         # Jobs are checked against their fleets, and get their `env`.
         for fleet in fleets:
@@ -243,10 +265,12 @@ class Scheduler(pulumi.ComponentResource):
         faults.fail_after(scheduled, self)
         _set_outputs(self, scheduled, "jobs")
 
-    async def _open(self, name: str, config: Section) -> "RegisteredJobs":
+    async def _open(self, name: str, config: Section) -> "RegisteredJobs | LeftOut":
         context = await build_context(
             self, name, await with_env_secrets_named(config), Path.cwd(), buys=False
         )
+        if isinstance(context, LeftOut):
+            return context
         # A Fleet buys without knowing the jobs, so their `retry` makes it wait for nothing.
         return await _open_jobs(
             context, self, [f.name for f in context.desired.cloud_fleets if may_wait(f, ())]
@@ -254,15 +278,21 @@ class Scheduler(pulumi.ComponentResource):
 
     async def _opened_jobs(self) -> "RegisteredJobs":
         jobs = await self._jobs.future()
-        assert jobs
+        if jobs is None or isinstance(jobs, LeftOut):
+            raise GpufleetError(PARTLY_TARGETED)
         return jobs
 
     async def _schedule(self, fleets: Sequence[_OneFleet]) -> dict[str, Any]:
+        if isinstance(left_out := await self._jobs.future(), LeftOut):
+            if not all([await fleet._left_out() for fleet in fleets]):
+                raise GpufleetError(PARTLY_TARGETED)
+            return await left_out.register(fleets)
         jobs = await self._opened_jobs()
         await jobs.save_observed([await fleet._registered_fleets() for fleet in fleets], None)
         await jobs.register()
-        plan, notes = await _close(jobs.context, jobs)
+        plan, notes = _final_plan(jobs.context, jobs)
         result = {"jobs": outputs.job_outputs(plan)}
+        await _close(jobs.context, jobs, result)
         pulumi.log.info(format_summary(result, [], notes), self)
         return result
 
@@ -271,5 +301,7 @@ def _set_outputs(
     component: pulumi.ComponentResource, values: pulumi.Output[dict[str, Any]], *keys: str
 ) -> None:
     """Sets an attribute of the component for each key. Its registered outputs are its memory instead."""
+    # A new component that an operation leaves out has no values.
+    complete = values.apply(lambda known: {**NOTHING_DEPLOYED, **known})
     for key in keys:
-        setattr(component, key, values[key])
+        setattr(component, key, complete[key])

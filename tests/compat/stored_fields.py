@@ -24,6 +24,7 @@ from gpufleet.resources.support import format_1
 from gpufleet.resources.tasks import Payload, TasksProvider, TasksResult
 from gpufleet.resources.volume import VolumeProvider
 from gpufleet.resources.volume_attachment import Mounted, VolumeAttachmentProvider
+from pulumi_gpufleet.wiring.roster import SavedRoster
 
 # Resources' props, components' outputs, what the shim's calls take and give, and the CLI's files.
 ROOTS = {
@@ -58,6 +59,7 @@ ROOTS = {
     "Release.keys": Keyring,
     "component.identity": StackIdentity,
     "component.plan": SavedPlan,
+    "component.roster": SavedRoster,
     "Job.args": JobProvider.args_type,
     "Job.keys": Keyring,
     "Job.payload": Task,

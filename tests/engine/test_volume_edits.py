@@ -86,7 +86,7 @@ def test_an_edit_that_would_lose_a_disk_is_refused(aws, project, names, ids):
 def test_a_target_that_skips_the_refusing_check_loses_no_disk(aws, project):
     calls = len(aws.changes())
     del project.config["volumes"]["kept"]
-    assert "Run without --target" in project.up("--target", "**:Volume::gpufleet-kept", fails=True).text
+    assert "run without --target" in project.up("--target", "**:Volume::gpufleet-kept", fails=True).text
     assert len(aws.changes()) == calls
 
 

@@ -22,8 +22,12 @@ from gpufleet.spec import Login, SpecError, parse_stack
 from gpufleet.spec.unknown import holds_unknown
 from pulumi_gpufleet.project import stack_label
 from pulumi_gpufleet.wiring.faults import Faults
+from pulumi_gpufleet.wiring.left_out import LeftOut
 from pulumi_gpufleet.wiring.memory import Memory
 from pulumi_gpufleet.wiring.registration import child_of, resolve
+from pulumi_gpufleet.wiring.roster import RootComponent, SavedRoster
+
+NO_PLANS = "gpufleet plans anew in each update and cannot follow a saved plan, so run without --plan"
 
 
 @dataclass(frozen=True)
@@ -62,11 +66,12 @@ def stack_tag() -> dict[str, str]:
 
 
 async def build_context(
-    root: pulumi.ComponentResource, name: str, config: Mapping[str, Any], base_dir: Path, *, buys: bool = True
-) -> Context:
+    root: RootComponent, name: str, config: Mapping[str, Any], base_dir: Path, *, buys: bool = True
+) -> Context | LeftOut:
     """Checks the configuration, registers the Claim and any managed networks, and returns the context.
 
-    Every diagnostic is raised here, before any resource is touched.
+    Every diagnostic is raised here, before any resource is touched. An operation that does not check the
+    Claim leaves the component out.
     """
     sources: set[pulumi.Resource] = set()
     spec = parse_stack(await resolve({k: v for k, v in config.items() if v is not None}, sources), base_dir)
@@ -87,8 +92,22 @@ async def build_context(
     )
     memory = Memory(root, name)
     await memory.open()
-    claim = Claim(name, args, child_of(root), payload="", given=memory.identity)
-    identity = unpack(await claim.payload.future() or "", StackIdentity)
+    claim = Claim(name, args, _claim_options(root, sources), payload="", given=memory.identity)
+    payload = await claim.payload.future()
+    if not await claim.was_checked():
+        # The Claim is made first and deleted last, so without one the state has nothing to keep.
+        roster = await memory.complete_roster() if payload else SavedRoster()
+        if roster is None:
+            raise GpufleetError(
+                f"{name}: the last update was cut short or made by an earlier gpufleet, "
+                "so run without --target, --exclude and --run-program."
+            )
+        networks = [_managed_network(a, root, name) for a in desired.accounts if buys and a.managed_network]
+        return LeftOut(root, roster, (*sources, *networks))
+    if not payload:  # under --continue-on-error
+        raise GpufleetError(f"{name} was skipped, since a resource in its configuration failed.")
+    await memory.begin_update()
+    identity = unpack(payload, StackIdentity)
     if identity.private_key:
         keyring[stack_key(identity.owner)] = identity.private_key
     if buys:
@@ -124,6 +143,18 @@ async def build_context(
         envs={fleet: replace(env, fingerprint=salted(env.fingerprint)) for fleet, env in envs.items()},
         sources=tuple(sources),
     )
+
+
+def _claim_options(root: pulumi.Resource, sources: set[pulumi.Resource]) -> pulumi.ResourceOptions:
+    """Returns options with which `--target-dependents` of a source takes in the Claim, and `--plan` fails.
+
+    A program is not told of a plan. The engine compares this option with the preview's before it compares
+    the props, which it would print with their secrets, and it quotes the difference. The option changes
+    nothing else, but the two lists must be equally long, or the engine panics.
+    """
+    opts = child_of(root, *sources)
+    opts.additional_secret_outputs = ["payload" if pulumi.runtime.is_dry_run() else NO_PLANS]
+    return opts
 
 
 def _backends_to_buy_from(desired: DesiredState) -> tuple[str, ...]:
@@ -170,6 +201,17 @@ async def _with_networks(
     """Returns the account with its networks where they are known, and registers a managed one."""
     if not account.managed_network:
         return replace(account, networks=None) if holds_unknown(repr(account.networks)) else account
+    network = _managed_network(account, root, name)
+    sources.add(network)
+    by_region = await resolve(network.networks, sources)
+    if holds_unknown(by_region):
+        return account
+    networks = {region: Network(**{k: tuple(v) for k, v in ids.items()}) for region, ids in by_region.items()}
+    return replace(account, networks=networks)
+
+
+def _managed_network(account: Account, root: pulumi.Resource, name: str) -> Any:
+    """Registers the account's managed network, and returns its component."""
     if not account.regions:
         raise GpufleetError(
             f"backends.{account.backend}: a managed network is made in each region, so list `regions`."
@@ -181,10 +223,4 @@ async def _with_networks(
             f"backends.{account.backend}.network: managed needs {error.name}. "
             f"Install it with: pip install 'pulumi-gpufleet[{account.backend}]'"
         ) from error
-    network = module.managed(f"{name}-{account.backend}", account, pulumi.ResourceOptions(parent=root))
-    sources.add(network)
-    by_region = await resolve(network.networks, sources)
-    if holds_unknown(by_region):
-        return account
-    networks = {region: Network(**{k: tuple(v) for k, v in ids.items()}) for region, ids in by_region.items()}
-    return replace(account, networks=networks)
+    return module.managed(f"{name}-{account.backend}", account, pulumi.ResourceOptions(parent=root))

@@ -2,6 +2,7 @@
 
 A custom resource is read and written in a single step. A component's outputs can be read first and written
 last, but only once. The job plan must be saved more often, so it has several slots. The newest counts.
+One more slot has the number of the last update that began, which tells whether the saved roster is complete.
 """
 
 import asyncio
@@ -16,19 +17,30 @@ from pulumi.runtime.proto import RegisterResourceOutputsRequest
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.job_plan import JobPlan, SavedPlan
 from gpufleet.resources.claim import StackIdentity
-from gpufleet.resources.support.base import SAVED_FLEETS, SAVED_IDENTITY, SAVED_PLAN, pack, unpack
+from gpufleet.resources.support.base import (
+    SAVED_FLEETS,
+    SAVED_IDENTITY,
+    SAVED_PLAN,
+    SAVED_ROSTER,
+    SAVED_UPDATE,
+    pack,
+    unpack,
+)
+from pulumi_gpufleet.wiring.registration import twin_of
+from pulumi_gpufleet.wiring.roster import RootComponent, SavedRoster
 
-SLOT_TYPE = "gpufleet:index:Runs"
+SLOT_TYPE, UPDATE_TYPE = "gpufleet:index:Runs", "gpufleet:index:Update"
 
 
 class Memory:
-    """One component's saved identity and job plan. The component itself is the slot that is written last."""
+    """One component's saved identity, job plan and roster. The component itself is the slot written last."""
 
-    def __init__(self, root: pulumi.ComponentResource, name: str) -> None:
+    def __init__(self, root: RootComponent, name: str) -> None:
         self._root, self._name = root, name
         self._slots: dict[str, pulumi.Resource] = {}
         self._unwritten: set[str] = set()
         self._newest: SavedPlan | None = None
+        self._roster, self._update = SavedRoster(), 0
         self.identity: StackIdentity | None = None
         self.fleets = CapacityPlan()  # the part of the capacity plan that must outlive `--replace`
 
@@ -39,10 +51,23 @@ class Memory:
 
     async def open(self) -> None:
         """Reads what the last complete operation saved."""
-        identity, text, fleets = await _read_outputs(self._root, SAVED_IDENTITY, SAVED_PLAN, SAVED_FLEETS)
+        keys = SAVED_IDENTITY, SAVED_PLAN, SAVED_FLEETS, SAVED_ROSTER
+        identity, text, fleets, roster = await _read_outputs(self._root, *keys)
         self.fleets = unpack(fleets, CapacityPlan) if fleets else CapacityPlan()
+        self._roster = unpack(roster, SavedRoster) if roster else SavedRoster()
         self.identity = unpack(identity, StackIdentity) if identity else None
         self._newest = unpack(text, SavedPlan) if text else None
+
+    async def begin_update(self) -> None:
+        """Saves that an update has begun, which may make resources that the saved roster lacks."""
+        slot, last = await self._open_update_slot()
+        self._update = max(last, self._roster.update) + 1
+        await _write_outputs(slot, {SAVED_UPDATE: str(self._update)})
+
+    async def complete_roster(self) -> SavedRoster | None:
+        """Returns the saved roster, or None if the last update that began did not save one."""
+        _, last = await self._open_update_slot()
+        return self._roster if last and last == self._roster.update else None
 
     async def open_slots(self, names: Sequence[str]) -> None:
         """Registers the slots of this operation, and reads what an incomplete one may have left in any."""
@@ -57,18 +82,28 @@ class Memory:
             self._slots[slot], {SAVED_PLAN: self._next(owner, plan, tuple(sorted(self._unwritten)))}
         )
 
-    async def close(self, identity: StackIdentity, plan: JobPlan | None) -> None:
+    async def close(self, identity: StackIdentity, plan: JobPlan | None, outputs: dict[str, Any]) -> None:
         """Writes the last slot, and completes those that this operation had no use for."""
-        saved = self._next(identity.owner, plan, ()) if plan else None
-        fleets = None if self.fleets == CapacityPlan() else pack(self.fleets)
-        secret = pulumi.Output.secret(pack(identity))
-        await _write_outputs(self._root, {SAVED_IDENTITY: secret, SAVED_PLAN: saved, SAVED_FLEETS: fleets})
+        saved = {
+            SAVED_ROSTER: pack(await self._root.roster.complete(self._roster, self._update, outputs)),
+            SAVED_IDENTITY: pulumi.Output.secret(pack(identity)),
+            SAVED_PLAN: self._next(identity.owner, plan, ()) if plan else None,
+            SAVED_FLEETS: None if self.fleets == CapacityPlan() else pack(self.fleets),
+        }
+        await _write_outputs(self._root, saved)
         await asyncio.gather(*(_write_outputs(self._slots[slot], {}) for slot in self._unwritten))
 
     def _next(self, owner: str, plan: JobPlan, slots: tuple[str, ...]) -> str:
         newest = self._newest or SavedPlan()
         self._newest = replace(newest, owner=owner, version=newest.version + 1, plan=plan, slots=slots)
         return pack(self._newest)
+
+    async def _open_update_slot(self) -> tuple[pulumi.Resource, int]:
+        slot = pulumi.ComponentResource(
+            UPDATE_TYPE, self._name, opts=pulumi.ResourceOptions(parent=self._root)
+        )
+        (number,) = await _read_outputs(slot, SAVED_UPDATE)
+        return slot, int(number or 0)
 
     async def _open_slot(self, name: str) -> None:
         opts = pulumi.ResourceOptions(parent=self._root)
@@ -81,8 +116,7 @@ class Memory:
 
 async def _read_outputs(component: pulumi.Resource, *keys: str) -> list[str | None]:
     """Returns outputs that a component got in an earlier operation, which it keeps until it gets others."""
-    opts = pulumi.ResourceOptions(urn=await component.urn.future())
-    stored = pulumi.ComponentResource(component.pulumi_resource_type, "stored", dict.fromkeys(keys), opts)
+    stored = await twin_of(component, *keys)
     return [await getattr(stored, key).future() for key in keys]
 
 

@@ -34,7 +34,7 @@ from gpufleet.resources.offers import Offers, OffersArgs, OffersResult, Remember
 from gpufleet.resources.placement_group import PlacementGroup, PlacementGroupArgs
 from gpufleet.resources.support.session import login_only
 from pulumi_gpufleet.wiring.context import Context, stack_tag
-from pulumi_gpufleet.wiring.registration import child_of, register_planner, result_of
+from pulumi_gpufleet.wiring.registration import child_of, result_of
 
 # Returns the parent of a fleet's resources, given its component's kind and its name.
 ParentOf = Callable[[str, str], pulumi.Resource]
@@ -78,10 +78,8 @@ async def register_offers(context: Context, record: RunRecord | None) -> Registe
     args = OffersArgs(context.owner, desired, context.env_fingerprints, catalog)
     opts = child_of(context.root, context.claim, *context.sources)
     given = Remembered(record, context.memory.fleets)
-    offers, plan = await register_planner(
-        lambda file: Offers(context.name, args, opts, keys=context.keyring, given=given, decision_file=file),
-        CapacityPlan,
-    )
+    offers = Offers(context.name, args, opts, keys=context.keyring, given=given)
+    plan = await offers.answer(CapacityPlan)
     context.memory.fleets = plan_to_remember(plan)
     for warning in plan.warnings:
         pulumi.log.warn(warning, context.root)

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import pulumi
 
-from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.job_plan import JobChange, JobInputs, JobPlan
 from gpufleet.model.runs import Restart
@@ -24,7 +23,7 @@ from pulumi_gpufleet.wiring.context import Context
 from pulumi_gpufleet.wiring.register_fleets import RegisteredFleets
 from pulumi_gpufleet.wiring.register_tasks import register_tasks
 from pulumi_gpufleet.wiring.register_volumes import RegisteredVolumes
-from pulumi_gpufleet.wiring.registration import child_of, register_planner, result_of
+from pulumi_gpufleet.wiring.registration import child_of, result_of
 
 # The slots in which the job plan is saved: before any launch, and before any task is sent or node released.
 OBSERVED, SCHEDULED = "observed", "scheduled"
@@ -120,9 +119,8 @@ class RegisteredJobs:
         }
         shims = [fleets.resources[node][-1] for node, fleets in fleets_by_node.items()]
         opts = child_of(self._parent, context.claim, *(fleets.offers for fleets in all_fleets), *shims)
-        schedule, made = await register_planner(
-            lambda file: Schedule(name, args, opts, keys=keys, given=self.plan, decision_file=file), JobPlan
-        )
+        schedule = Schedule(name, args, opts, keys=keys, given=self.plan)
+        made = await schedule.answer(JobPlan)
         context.faults.add(context.root, *made.faults)
         await context.faults.add_from(context.root, schedule)
         # With nothing to stop or release, the result is an earlier operation's.
@@ -153,10 +151,8 @@ class RegisteredJobs:
         self.notes += [note for note in self.plan.notes if note not in self.notes]
 
     def _job_inputs(self, served: set[str]) -> JobInputs:
-        """Returns a Schedule's inputs. Raises if `--target` left the capacity plan's volumes out of date."""
+        """Returns a Schedule's inputs."""
         context, capacity, all_fleets = self.context, self._capacity, self._all_fleets
-        if capacity.volumes != context.desired.volumes:  # the engine skipped Offers, which checks such edits
-            raise GpufleetError("The stack's volumes have changed. Run without --target.")
         later = self._unserved - served
         # A fleet that is served later may be getting its new nodes just now.
         nodes = [node for fleets in all_fleets for node in fleets.nodes if node.fleet not in later]

@@ -1,8 +1,7 @@
 """Registers resources with Pulumi's engine, and awaits users' outputs and our resources' results."""
 
 import inspect
-import tempfile
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +13,6 @@ from gpufleet.spec.unknown import UNKNOWN
 from gpufleet.spec.yaml_file import MAX_DEPTH
 
 T = TypeVar("T")
-R = TypeVar("R", bound=Resource)
 
 
 def run_in_background(work: Coroutine[Any, Any, T], source: pulumi.Resource) -> pulumi.Output[T]:
@@ -52,22 +50,6 @@ async def resolve(value: Any, sources: set[pulumi.Resource], depth_left: int = M
     return str(value) if isinstance(value, Path) else value
 
 
-async def register_planner(register: Callable[[Path], R], kind: type[T]) -> tuple[R, T]:
-    """Registers Offers or Schedule, and returns it with the plan that it made in this operation.
-
-    `register` gets the file to which the resource's `check` writes that plan.
-    """
-    with tempfile.TemporaryDirectory(prefix="gpufleet-") as folder:
-        decision_file = Path(folder, "decision")
-        resource = register(decision_file)
-        stored = await resource.output("decision")
-        # The engine skips `check` for a resource that --target leaves out.
-        text = decision_file.read_text() if decision_file.exists() else stored
-    if not text:
-        raise GpufleetError("gpufleet's resources depend on each other. Run without --target.")
-    return resource, unpack(text, kind)
-
-
 async def result_of(resource: Resource, kind: type[T]) -> T | None:
     """Returns the resource's result, or None if its step did nothing or is only being previewed."""
     text = await resource.output("result")
@@ -77,6 +59,12 @@ async def result_of(resource: Resource, kind: type[T]) -> T | None:
 def child_of(parent: pulumi.Resource, *depends_on: pulumi.Resource | None) -> pulumi.ResourceOptions:
     """Returns the options of a child of `parent` that depends on each of the others that is not None."""
     return pulumi.ResourceOptions(parent=parent, depends_on=[resource for resource in depends_on if resource])
+
+
+async def twin_of(component: pulumi.Resource, *outputs: str) -> pulumi.Resource:
+    """Returns a second object for a registered component, with no children and these stored outputs."""
+    opts = pulumi.ResourceOptions(urn=await component.urn.future())
+    return pulumi.ComponentResource(component.pulumi_resource_type, "twin", dict.fromkeys(outputs), opts)
 
 
 def register_component(kind: str, name: str, parent: pulumi.Resource) -> pulumi.ComponentResource:

@@ -10,8 +10,10 @@ import base64
 import os
 import select
 import sys
+import tempfile
 import threading
 import traceback
+import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -30,7 +32,9 @@ from gpufleet.resources.support.session import Session
 FORMAT = 2
 HIDDEN = {"args": "__args", "decision": "__decision", "result": "__result"}  # format 1 has the plain names
 SAVED_IDENTITY, SAVED_PLAN, SAVED_FLEETS = "__identity", "__plan", "__fleets"  # the outputs of components
-UNSTORED = ("decision_file", "given")  # what the program hands to `check` alone
+SAVED_ROSTER, SAVED_UPDATE = "__roster", "__update"
+UNSTORED = ("answer_file", "given")  # what the program hands to `check` alone
+PARTLY_TARGETED = "gpufleet's resources can only be updated together, so run without --target and --exclude."
 # The engine writes the whole state at every step, so a large fleet's records would cost time quadratically.
 PACK_ABOVE = 16_384
 PACKED = "zlib:"
@@ -162,8 +166,9 @@ class Provider(dynamic.ResourceProvider, Generic[A]):
             added = self.decide(self._props(_olds) if _olds else None, self._props(news))
         except GpufleetError as error:
             return dynamic.CheckResult(inputs, [dynamic.CheckFailure("", str(error))])
-        if "decision_file" in news:
-            Path(news["decision_file"]).write_text(added.pop("answer", "") or added["decision"])
+        answer = added.pop("answer", "") or added.get("decision", "")
+        if "answer_file" in news:
+            Path(news["answer_file"]).write_text(answer)
         return dynamic.CheckResult({**inputs, **_as_stored(added)}, [])
 
     def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:
@@ -226,25 +231,46 @@ class Resource(dynamic.Resource):
         payload: str | None = None,
         summary: Mapping[str, str] | None = None,
         given: object = None,
-        decision_file: Path | None = None,
     ) -> None:
-        """Registers it. `check` writes to `decision_file`, since outputs go stale when nothing changes."""
+        """Registers it. `check` answers in a file, since outputs go stale when nothing changes."""
+        self._answer_file = Path(_answer_folder().name, uuid.uuid4().hex)
         props: dict[str, Any] = {"format": FORMAT, HIDDEN["args"]: pack(args), "summary": summary or None}
         props |= dict.fromkeys(["result", HIDDEN["result"], "fault", "unapplied"])
+        props["answer_file"] = str(self._answer_file)
         if given is not None:
             props["given"] = pulumi.Output.secret(pack(given))
         if keys:
             props["keys"] = pulumi.Output.secret(encode(dict(sorted(keys.items())), Keyring))
         if payload is not None:
             props["payload"] = pulumi.Output.secret(payload)
-        if decision_file:
-            props |= {"decision_file": str(decision_file), "decision": None, HIDDEN["decision"]: None}
         super().__init__(self.provider_type(), name, props, opts)
+
+    async def was_checked(self) -> bool:
+        """Waits for its step, and returns whether the operation includes it. `--target` may leave it out."""
+        await self.urn.future()
+        return self._answer_file.exists()
+
+    async def require_checked(self) -> None:
+        """Waits for its step, and raises if the operation leaves it out, since its outputs are then stale."""
+        if not await self.was_checked():
+            raise GpufleetError(PARTLY_TARGETED)
+
+    async def answer(self, kind: type[T]) -> T:
+        """Returns what its `check` decided in this operation."""
+        await self.require_checked()
+        return unpack(self._answer_file.read_text(), kind)
 
     async def output(self, prop: str) -> str | None:
         """Returns an output, or None if it has none or this is the preview of a step that will make it."""
+        await self.require_checked()
         text: str | None = (prop in HIDDEN and await getattr(self, HIDDEN[prop]).future()) or None
         return text or await getattr(self, prop).future()
+
+
+@cache
+def _answer_folder() -> tempfile.TemporaryDirectory[str]:
+    """Returns the folder for the answers to this program, which is removed when it exits."""
+    return tempfile.TemporaryDirectory(prefix="gpufleet-")
 
 
 def log(text: str) -> None:
