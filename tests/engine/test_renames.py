@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from gpufleet.clouds.errors import AccessDenied
 from tests.engine.buying import bare, ids, live
 from tests.engine.stories import SMALL, alive, sleeper, starts
 from tests.rigs.paper_stack import HOUR, MODES, PaperStack, cloud_fleet, job, ssh_fleet
@@ -139,6 +140,29 @@ def test_a_host_that_is_silent_during_the_rename_keeps_its_job(stack):
     stack.up()
     assert stack.jobs["runs"]["placements"][0]["node"] in stack.nodes
     stack.is_killed, shim.silent = lambda: False, False
+    stack.up()
+    assert_settled(stack, before)
+
+
+def test_a_rename_while_the_cloud_is_down_loses_nothing_even_if_the_key_then_goes(stack):
+    stack.up()
+    before, fleet = possessions(stack), rename(stack)
+    stack.cloud.always["machines"] = AccessDenied("the login has expired")
+    stack.up(fails=True)
+    stack.cloud.always.clear()
+    del fleet["renamed_from"]
+    stack.up()
+    assert_settled(stack, before)
+
+
+def test_a_fleet_that_waits_for_capacity_keeps_its_jobs_through_a_rename(stack):
+    stack.config["fleets"]["old"]["retry"] = {"on_events": ["no-capacity"], "duration": 60}
+    stack.config["fleets"]["other"] = cloud_fleet("0..1", "H100:1")
+    stack.up()
+    before, fleet = possessions(stack), rename(stack)
+    fleet["nodes"], stack.cloud.sold_out = 3, {"L4"}
+    stack.up(fails=True)
+    fleet["nodes"] = 2
     stack.up()
     assert_settled(stack, before)
 
