@@ -133,6 +133,9 @@ the rest it is an error.
 
 {table(BackendSpec)}
 
+`image`, `user`, `network` and `public_ips` act at launch, so an edit leaves nodes
+[outdated](capacity.md#outdated-nodes).
+
 {cloud_tables()}
 
 The existing ids of one region in `network`:
@@ -218,6 +221,8 @@ A node's name or hostname, or:
 ## Keys of fleets and jobs
 
 {table(ProvisioningSpec)}
+
+[Renaming a fleet or a job](capacity.md#renaming-a-fleet-or-a-job) has the rules of `renamed_from`.
 
 ### `resources`
 
