@@ -14,9 +14,10 @@ from gpufleet.model.runs import RunRecord
 from gpufleet.planning.capacity.provisioning import may_wait
 from gpufleet.planning.jobs.progress import without_removed_jobs
 from gpufleet.resources.support.base import PARTLY_TARGETED
+from gpufleet.spec.unknown import holds_unknown
 from gpufleet.views import outputs
-from gpufleet.views.job_wording import job_notes
-from pulumi_gpufleet.summary import format_summary
+from gpufleet.views.plan_report import PlanReport, report_on_nodes, with_jobs
+from pulumi_gpufleet.summary import format_plan, format_unchanged
 from pulumi_gpufleet.wiring.context import Context, build_context
 from pulumi_gpufleet.wiring.faults import Faults
 from pulumi_gpufleet.wiring.left_out import LeftOut
@@ -83,7 +84,7 @@ class Deployment(RootComponent):
         start_fleets(fleets, lambda kind, fleet: register_component(kind, context.child_name(fleet), self))
         releases = asyncio.ensure_future(register_releases(fleets, [jobs or _NoJobs()]))
         await asyncio.gather(releases, *([jobs.register()] if jobs else []))
-        plan, notes = _final_plan(context, jobs)
+        plan = _final_plan(jobs)
         nodes = [*fleets.nodes, *releases.result()]
         result = {
             "hourly_cost": outputs.hourly_cost(nodes),
@@ -94,7 +95,8 @@ class Deployment(RootComponent):
             "jobs": outputs.job_outputs(plan),
         }
         await _close(context, jobs, result)
-        pulumi.log.info(format_summary(result, nodes, [*fleets.plan.notes, *notes]), self)
+        report = report_on_nodes(result, desired, fleets.plan, nodes)
+        _print(context, _with_jobs(report, jobs, plan) if jobs else report)
         return result
 
 
@@ -121,12 +123,29 @@ async def _close(context: Context, jobs: "RegisteredJobs | None", result: dict[s
     await context.memory.close(context.identity, plan, result)
 
 
-def _final_plan(context: Context, jobs: "RegisteredJobs | None") -> tuple[JobPlan, list[str]]:
-    """Returns the component's job plan as this operation leaves it, with the notes on that."""
+def _final_plan(jobs: "RegisteredJobs | None") -> JobPlan:
+    """Returns the component's job plan as this operation leaves it, with all its Schedules' changes."""
     if jobs is None:
-        return JobPlan(), []
-    plan = replace(jobs.plan, changes=jobs.changes, restarts=jobs.restarts)
-    return plan, [*jobs.notes, *job_notes(plan, context.upload_digests)]
+        return JobPlan()
+    return replace(jobs.plan, changes=jobs.changes, restarts=jobs.restarts, notes=tuple(jobs.notes))
+
+
+def _with_jobs(report: PlanReport, jobs: "RegisteredJobs", plan: JobPlan) -> PlanReport:
+    context = jobs.context
+    known_files = {
+        job: digest
+        for job, digest in context.upload_digests.items()
+        if not any(holds_unknown(upload.local_path) for upload in context.programs[job].uploads)
+    }
+    return with_jobs(report, context.desired, plan, jobs.before, known_files)
+
+
+def _print(context: Context, report: PlanReport) -> None:
+    """Prints the plan. An `up` ends with the stack's outputs, so it needs no other totals."""
+    if report.has_changes or context.outputs == "full":
+        pulumi.log.info(format_plan(report), context.root)
+    elif text := format_unchanged(report, with_totals=pulumi.runtime.is_dry_run()):
+        pulumi.log.info(text, context.root)
 
 
 class _OneFleet(RootComponent):
@@ -191,7 +210,8 @@ class _OneFleet(RootComponent):
         await asyncio.gather(*registered.ready.values())
         fleets = outputs.fleet_outputs([name], registered.nodes, JobPlan())
         result = {"hourly_cost": outputs.hourly_cost(registered.nodes), "fleets": fleets}
-        pulumi.log.info(format_summary(result, registered.nodes, registered.plan.notes), self)
+        context = registered.context
+        _print(context, report_on_nodes(result, context.desired, registered.plan, registered.nodes))
         return {**result, **fleets[name]}
 
 
@@ -290,10 +310,10 @@ class Scheduler(RootComponent):
         jobs = await self._opened_jobs()
         await jobs.save_observed([await fleet._registered_fleets() for fleet in fleets], None)
         await jobs.register()
-        plan, notes = _final_plan(jobs.context, jobs)
+        plan = _final_plan(jobs)
         result = {"jobs": outputs.job_outputs(plan)}
         await _close(jobs.context, jobs, result)
-        pulumi.log.info(format_summary(result, [], notes), self)
+        _print(jobs.context, _with_jobs(PlanReport(result), jobs, plan))
         return result
 
 

@@ -10,6 +10,7 @@ import pulumi
 from gpufleet.spec.load import PREFIX
 from gpufleet.spec.stack import StackKeys
 from gpufleet.spec.yaml_file import read_yaml
+from gpufleet.views.outputs import job_counts, node_count
 from pulumi_gpufleet.components import Deployment
 from pulumi_gpufleet.project import find_project
 
@@ -20,8 +21,14 @@ def from_config() -> Deployment:
     for suffix in ("yaml", "yml"):
         _mark_secure_env(settings, folder / f"Pulumi.{pulumi.get_stack()}.{suffix}")
     deployment = Deployment("gpufleet", settings, base_dir=folder)
-    for key in ("hourly_cost", "fleets", "volumes", "jobs"):
-        pulumi.export(key, getattr(deployment, key))
+    pulumi.export("hourly_cost", deployment.hourly_cost)
+    # The counts have their own keys, so that a script that wants the lists fails and misreads nothing.
+    if str(settings.get("outputs")).strip().lower() == "summary":
+        pulumi.export("node_count", deployment.fleets.apply(node_count))
+        pulumi.export("job_counts", deployment.jobs.apply(job_counts))
+    else:
+        for key in ("fleets", "volumes", "jobs"):
+            pulumi.export(key, getattr(deployment, key))
     return deployment
 
 

@@ -1,55 +1,128 @@
-"""Formats the plan that a preview or an `up` prints."""
+"""Formats the plan that a preview or an `up` prints. Changes come first, and like rows are counted."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
 
-from gpufleet.model.hardware import Shape
-from gpufleet.model.nodes import Node
-from gpufleet.text import dollars, format_ranges
+from gpufleet.text import MOST_LISTED, count_of, dollars, format_ranges, group_names
+from gpufleet.views.outputs import all_nodes, hourly_cost
+from gpufleet.views.plan_report import PlanReport
 from pulumi_gpufleet import tables
 from pulumi_gpufleet.tables import Outputs, Row
 
-MAX_ROWS = 60
-_NODE_HEADER = ("NODE", "WHERE", "TYPE", "HARDWARE", "PRICE", "BLOCKS", "STATUS")
+T = TypeVar("T")
+
+MAX_ROWS = 30
+MAX_CHANGES_LISTED = 16  # up to this many changed jobs each have a row, with their GPUs
+_MAX_NAMES = 3
+_NODE_HEADER = ("NODE", "CHANGE", "WHERE", "TYPE", "HARDWARE", "PRICE", "BLOCKS", "STATUS", "OUTDATED")
+_JOB_HEADER = ("JOB", "CHANGE", *tables.JOB_HEADER[1:])
 _WHEN_EMPTY = {"WHERE": "not known yet", "TYPE": "-", "PRICE": "-"}
+_CHANGE_ORDER = ("stop and wait", "restart", "start again", "start", "wait", "")
 
 
-def format_summary(outputs: Outputs, nodes: Sequence[Node], notes: Iterable[str]) -> str:
-    """Returns a table for each of the nodes, jobs and volumes that `outputs` has, and then the notes."""
-    lines = ["Plan:"]
+def format_plan(report: PlanReport) -> str:
+    """Returns the notes on changes, a table for each of the nodes, jobs and volumes, and the other notes."""
+    outputs, sections = report.outputs, [_printable(report.change_notes)]
     if "fleets" in outputs:
-        listed = tables.all_nodes(outputs)
-        count = f"{len(listed)} node{'' if len(listed) == 1 else 's'}"
-        lines += _short_table(_NODE_HEADER, _node_rows(listed, {node.name: node.shape for node in nodes}))
-        lines.append(f"Total: {count}, {dollars(outputs['hourly_cost'])}")
-    if jobs := outputs.get("jobs"):
-        lines += ["", *_short_table(tables.JOB_HEADER, tables.job_rows(jobs))]
-    if volumes := outputs.get("volumes"):
-        lines += ["", *_short_table(tables.VOLUME_HEADER, tables.volume_rows(volumes))]
-    if notes := list(notes):
-        lines += ["", *map(tables.printable, notes)]
-    return "\n".join(lines)
+        sections.append([*_short_table(_NODE_HEADER, _node_rows(report)), _format_total(report)])
+    sections += [
+        _short_table(_JOB_HEADER, _job_rows(report)),
+        _short_table(tables.VOLUME_HEADER, tables.volume_rows(outputs.get("volumes", {}))),
+        _printable([*report.notes, *report.reminders]),
+    ]
+    return "Plan:\n" + "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def _node_rows(nodes: Sequence[Outputs], shapes: Mapping[str, Shape | None]) -> list[Row]:
-    """Returns the nodes' rows. More than four alike in a row share one, named as in `pool-[0-7]`."""
+def format_unchanged(report: PlanReport, *, with_totals: bool) -> str:
+    """Returns what is left to say of a plan with no changes, which may be nothing."""
+    totals = [tables.format_totals(report.outputs)] if with_totals else []
+    return "\n".join([*totals, *_printable(report.notes)])
 
-    def fleet_and_cells(node: Outputs) -> Row:
-        cells = tables.node_cells(node, shapes[node["name"]], _format_price)
-        cells["NODE"] = node["name"].rpartition("-")[0]
-        if tables.is_unhealthy(node):
+
+def _format_total(report: PlanReport) -> str:
+    now = f"{count_of(len(report.nodes), 'node')}, {dollars(report.outputs['hourly_cost'])}"
+    before = f"{count_of(len(report.nodes_before), 'node')}, {dollars(hourly_cost(report.nodes_before))}"
+    return f"Total: {now}" + f" (was {before})" * (before != now)
+
+
+def _node_rows(report: PlanReport) -> list[Row]:
+    """Returns the nodes' rows: new ones first, then those that are unhealthy or outdated."""
+    nodes = {node.name: node for node in report.nodes}
+
+    def cells_of(entry: Outputs) -> dict[str, str]:
+        node = nodes[entry["name"]]
+        cells = tables.node_cells(entry, node, _format_price)
+        cells |= {"CHANGE": report.node_changes.get(node.name, ""), "OUTDATED": ", ".join(node.outdated)}
+        if tables.is_unhealthy(entry):
             cells["STATUS"] += f", {cells['HEALTH']}"
-        return [cells[heading] or _WHEN_EMPTY.get(heading, "") for heading in _NODE_HEADER]
+        return {heading: cells[heading] or _WHEN_EMPTY.get(heading, "") for heading in _NODE_HEADER}
+
+    def likeness(cells: dict[str, str]) -> Hashable:
+        node = nodes[cells["NODE"]]
+        own = ("NODE", "BLOCKS") if node.offer else ("NODE", "BLOCKS", "WHERE")
+        return node.fleet, *(cell for heading, cell in cells.items() if heading not in own)
+
+    def order(entry: Outputs) -> tuple[bool, ...]:
+        name = entry["name"]
+        return name not in report.node_changes, not tables.is_unhealthy(entry), not nodes[name].outdated
+
+    rows = []
+    for alike in _groups(map(cells_of, sorted(all_nodes(report.outputs), key=order)), likeness):
+        rows += [_shared_node_row(alike)] if len(alike) > MOST_LISTED else alike
+    return [list(row.values()) for row in rows]
+
+
+def _shared_node_row(alike: Sequence[dict[str, str]]) -> dict[str, str]:
+    busy = sorted({int(cells["BLOCKS"].partition("/")[0]) for cells in alike})
+    totals = sorted({cells["BLOCKS"].partition("/")[2] for cells in alike})
+    return alike[0] | {
+        "NODE": _counted([cells["NODE"] for cells in alike]),
+        "WHERE": _format_some(cells["WHERE"] for cells in alike),
+        "BLOCKS": f"{format_ranges(busy)}/{','.join(totals)}",
+    }
+
+
+def _job_rows(report: PlanReport) -> list[Row]:
+    """Returns the jobs' rows: those that change first, then those that are in trouble."""
+    jobs, changes = report.outputs.get("jobs", {}), report.job_changes
+    starting = sum(job["status"] != "pending" for name, job in jobs.items() if name in changes)
+
+    def likeness(name: str) -> tuple[int, int, str]:
+        status, reason = jobs[name]["status"], jobs[name]["reason"]
+        return _CHANGE_ORDER.index(changes.get(name, "")), tables.STATUS_ORDER.index(status), reason
 
     rows: list[Row] = []
-    for (fleet, *cells), alike in groupby(nodes, fleet_and_cells):
-        names = [node["name"] for node in alike]
-        numbers = [name.rpartition("-")[2] for name in names]
-        if len(names) > 4 and all(number.isdecimal() for number in numbers):
-            names = [f"{fleet}-[{format_ranges(map(int, numbers))}]"]
-        rows += [(name, *cells) for name in names]
+    for alike in _groups(sorted(jobs, key=lambda name: likeness(name)[:2]), likeness):
+        change, first = changes.get(alike[0], ""), jobs[alike[0]]
+        is_listed = change and first["placements"] and starting <= MAX_CHANGES_LISTED
+        for names in [[name] for name in alike] if is_listed or len(alike) <= MOST_LISTED else [alike]:
+            placements = [placement for name in names for placement in jobs[name]["placements"]]
+            if len(names) > 1 or len(placements) > MOST_LISTED:
+                where = _format_some(placement["node"] for placement in placements) or "-"
+                rows.append((_counted(names), change, first["status"], where, "", "", "", first["reason"]))
+            else:
+                listed = tables.job_rows({names[0]: jobs[names[0]]})
+                rows += [(name, change if name else "", *cells) for name, *cells in listed]
     return rows
+
+
+def _groups(items: Iterable[T], likeness: Callable[[T], Hashable]) -> list[list[T]]:
+    """Returns the items that are alike together, in the order of each group's first."""
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(likeness(item), []).append(item)
+    return list(groups.values())
+
+
+def _counted(names: Sequence[str]) -> str:
+    """Returns several names as in `sweep-[0-47] (48)`."""
+    return _format_some(names) + f" ({len(names):,})" * (len(names) > 1)
+
+
+def _format_some(names: Iterable[str]) -> str:
+    parts = group_names(names)
+    return ", ".join([*parts[:_MAX_NAMES], *["..."] * (len(parts) > _MAX_NAMES)])
 
 
 def _format_price(price: float) -> str:
@@ -61,5 +134,9 @@ def _short_table(header: Row, rows: Sequence[Row]) -> list[str]:
     """Returns a table of the first MAX_ROWS rows, and a line that counts the rest."""
     lines = tables.format_table(header, rows[:MAX_ROWS])
     if len(rows) > MAX_ROWS:
-        lines.append(f"... and {len(rows) - MAX_ROWS} more rows in the stack's outputs")
+        lines.append(f"... and {count_of(len(rows) - MAX_ROWS, 'more row')}")
     return lines
+
+
+def _printable(notes: Iterable[str]) -> list[str]:
+    return [tables.printable(note) for note in notes]

@@ -5,35 +5,46 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpufleet.model.hardware import Shape
-from gpufleet.text import format_ranges
+from gpufleet.model.nodes import Node
+from gpufleet.text import dollars, format_ranges
+from gpufleet.views.outputs import all_nodes, job_counts
 
 Outputs = Mapping[str, Any]  # the stack's outputs, or a part of them
 Row = Sequence[str]
 
 JOB_HEADER = ("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "CPUS", "REASON")
 VOLUME_HEADER = ("VOLUME", "WHERE", "SIZE", "ID", "ATTACHED TO")
-
-
-def all_nodes(outputs: Outputs) -> list[Outputs]:
-    return [node for fleet in outputs["fleets"].values() for node in fleet["nodes"]]
+# The statuses of jobs, the worst first.
+STATUS_ORDER = (
+    "unschedulable",
+    "failed",
+    "retrying",
+    "pending",
+    "running",
+    "assigned",
+    "done",
+)
 
 
 def is_unhealthy(node: Outputs) -> bool:
     return node["health"] not in ("healthy", "unknown")
 
 
-def node_cells(node: Outputs, shape: Shape | None, format_price: Callable[[float], str]) -> dict[str, str]:
-    """Returns a node's row, by heading. A cell that doesn't apply to the node is empty."""
-    instance_type = node["instance_type"]
+def node_cells(entry: Outputs, node: Node, format_price: Callable[[float], str]) -> dict[str, str]:
+    """Returns a node's row, by heading, given its entry in the outputs. Cells that don't apply are empty."""
+    instance_type, alias = (
+        entry["instance_type"],
+        node.route and node.route.target and node.route.target.alias,
+    )
     return {
-        "NODE": node["name"],
-        "WHERE": format_location(node) if instance_type else node["hostname"] or "",
-        "TYPE": f"{instance_type}{' spot' if node['spot'] else ''}" if instance_type else "",
-        "HARDWARE": format_hardware(shape),
-        "PRICE": format_price(node["price"]) if instance_type else "",
-        "STATUS": node["status"],
-        "HEALTH": "" if node["health"] == "unknown" else node["health"],
-        "BLOCKS": f"{node['busy_blocks']}/{node['total_blocks'] or '?'}",
+        "NODE": entry["name"],
+        "WHERE": format_location(entry) if instance_type else alias or entry["hostname"] or "",
+        "TYPE": f"{instance_type}{' spot' if entry['spot'] else ''}" if instance_type else "",
+        "HARDWARE": format_hardware(node.shape),
+        "PRICE": format_price(entry["price"]) if instance_type else "",
+        "STATUS": entry["status"],
+        "HEALTH": "" if entry["health"] == "unknown" else entry["health"],
+        "BLOCKS": f"{entry['busy_blocks']}/{entry['total_blocks'] or '?'}",
     }
 
 
@@ -67,6 +78,17 @@ def volume_rows(volumes: Outputs) -> list[Row]:
         )
         for name, volume in volumes.items()
     ]
+
+
+def format_totals(outputs: Outputs) -> str:
+    """Returns the line that counts nodes, cost, blocks and jobs."""
+    nodes = all_nodes(outputs)
+    busy, blocks = (sum(node[key] or 0 for node in nodes) for key in ("busy_blocks", "total_blocks"))
+    jobs = ", ".join(f"{count:,} {status}" for status, count in job_counts(outputs["jobs"]).items())
+    return (
+        f"Nodes: {len(nodes):,}, {dollars(outputs['hourly_cost'])}. "
+        f"Busy blocks: {busy:,} of {blocks:,}. Jobs: {jobs or 'none'}."
+    )
 
 
 def format_hardware(shape: Shape | None) -> str:

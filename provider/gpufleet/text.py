@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+MOST_LISTED = 4  # more things alike than this are counted
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 
@@ -33,6 +34,31 @@ def format_names(names: Iterable[str], most: int = 6) -> str:
     """Returns the first `most` names, and counts the rest."""
     listed = list(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def format_all_names(names: Iterable[str]) -> str:
+    """Returns every name in natural order. More than four of one stem are joined, as in `pool-[0-7]`."""
+    return ", ".join(group_names(names))
+
+
+def group_names(names: Iterable[str]) -> list[str]:
+    """Returns the parts of `format_all_names`."""
+    stems: dict[tuple[str, bool], list[str]] = {}
+    for name in sorted(set(names), key=natural_key):
+        numbered = re.fullmatch(r"(.*[^0-9])(?:0|[1-9][0-9]*)", name)
+        stems.setdefault((numbered[1], True) if numbered else (name, False), []).append(name)
+    parts = []
+    for (stem, _), alike in stems.items():
+        if len(alike) > MOST_LISTED:
+            parts.append(f"{stem}[{format_ranges(int(name[len(stem) :]) for name in alike)}]")
+        else:
+            parts += alike
+    return parts
+
+
+def count_of(count: int, noun: str) -> str:
+    """Returns `1 node` or `2 nodes`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:

@@ -188,7 +188,7 @@ def test_forward_finds_a_bridged_containers_published_port(lab, gpufleet):
     [
         (("ssh", "lab0"), {}, "Did you mean lab-0?"),
         (("logs", "twin"), {}, "Use one of: "),
-        (("logs", "late"), {}, "Job late has not started: "),
+        (("logs", "late"), {}, "Job late has not started. At the last `pulumi up`: "),
         (("logs", "web", "--rank", 1), {}, "the last rank of job web is 0"),
         (("status", "--stack", "other"), {}, "`pulumi stack ls` lists"),
         (("status",), {"PULUMI_CONFIG_PASSPHRASE": "wrong"}, "Set PULUMI_CONFIG_PASSPHRASE"),

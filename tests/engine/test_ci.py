@@ -55,6 +55,7 @@ def test_a_second_checkout_continues_the_stack_from_s3(aws, aws_hosts, new_proje
     config = {
         "backends": {"aws": {"regions": [aws.region]}},
         "catalog": "prices",
+        "outputs": "summary",
         "fleets": {
             "lab": {"ssh_config": {"hosts": [login], "ssh_key": "${{ secrets.LAB_KEY }}"}},
             "pool": {"nodes": 1, "resources": {"gpu": "L4:1"}},

@@ -9,14 +9,17 @@ from gpufleet.model import desired
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Account
 from gpufleet.model.hardware import Shape
+from gpufleet.model.job_plan import DiskLocation, JobInputs, JobPlan
 from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
 from gpufleet.model.placement import Unplaced
-from gpufleet.model.runs import Allocation, DiskLocation, JobPlan, Run
+from gpufleet.model.runs import Allocation, Restart, Run, RunRecord
 from gpufleet.model.tasks import Share
-from gpufleet.resources.support.base import FORMAT, pack
+from gpufleet.resources.schedule import ScheduleArgs
+from gpufleet.resources.support.base import FORMAT, HIDDEN, pack
 from gpufleet.resources.volume import VolumeArgs
 from pulumi_gpufleet.cli import main
+from tests.engine.buying import bare
 
 
 @pytest.fixture
@@ -33,11 +36,11 @@ def cost_diff(tmp_path, capsys):
     return cost_diff
 
 
-def step(kind, old, new, prop="decision", op="update", format=FORMAT):
+def step(kind, old, new, prop="decision", op="update", format=FORMAT, args=None):
     states = {
         side: {
             "type": f"pulumi-python:dynamic/gpufleet:{kind}",
-            "inputs": {"format": format, prop: pack(record)},
+            "inputs": {"format": format, HIDDEN["args"]: args and pack(args), HIDDEN[prop]: pack(record)},
         }
         for side, record in (("oldState", old), ("newState", new))
         if record
@@ -81,30 +84,73 @@ def test_no_change(cost_diff):
     assert comment.startswith("### Hourly cost: $1,234.50/h, unchanged\n\nNo node, job or volume changes.")
 
 
-def test_only_a_job_that_still_runs_is_said_to_stop(cost_diff):
-    host = node("host", reachable=True)
+def schedule_step(old, new):
+    return step("Schedule", old, new, args=ScheduleArgs(JobInputs("owner")))
 
-    def runs(names, serial, place=host.uid):
-        rank = Allocation("host", place, Share((0,), (), (0,), 64), state="running")
-        return {name: Run(name, "", (rank,), serial, status="running") for name in names.split()}
 
-    old = runs("kept edited redone dropped ended grown", 1) | runs("evicted", 1, "a released node")
-    new = JobPlan(
-        nodes=(host,),
-        runs=runs("kept", 1) | runs("edited redone added", 2),
+def run(name, **fields):
+    return Run(name, "", (Allocation("host", "uid", Share((0,), (), (0,), 64), state="running"),), **fields)
+
+
+def test_each_job_has_its_change_and_the_cause(cost_diff):
+    plan = JobPlan(
+        record=RunRecord({name: run(name) for name in ("kept", "edited", "dropped", "grown")}),
+        changes={"edited": "restart", "dropped": "stop", "grown": "stop and wait"},
+        restarts={"edited": Restart("edited", ("env", "image")), "grown": Restart("edited", ("resources",))},
         unplaced={name: Unplaced("pending", "no room") for name in ("grown", "queued")},
-        stops={host.uid: ("edited-1-0", "dropped-1-0", "grown-1-0")},
     )
-    assert changes(cost_diff(preview(step("Schedule", JobPlan(runs=old), new)), "--json")["jobs"]) == {
-        "added": "start",
-        "edited": "restart",
-        "redone": "start again",
-        "dropped": "stop",
-        "evicted": "stop",
-        "ended": "forget",
-        "grown": "stop and wait",
-        "queued": "wait",
+    rows = cost_diff(preview(schedule_step(JobPlan(), plan)), "--json")["jobs"]
+    assert {row["name"]: (row["change"], row["reason"]) for row in rows} == {
+        "edited": ("restart", "its env, image changed"),
+        "dropped": ("stop", ""),
+        "grown": ("stop and wait", "its resources changed; no room"),
+        "queued": ("wait", "no room"),
     }
+
+
+def test_of_a_deleted_schedules_jobs_only_one_that_still_runs_is_said_to_stop(cost_diff):
+    record = RunRecord({"runs": run("runs"), "ended": run("ended", outcome="done")})
+    deleted = schedule_step(JobPlan(jobs=("runs", "ended"), record=record), None) | {"op": "delete"}
+    assert changes(cost_diff(preview(deleted), "--json")["jobs"]) == {"runs": "stop", "ended": "forget"}
+
+
+def test_faults_are_shown_outside_the_folded_plan(cost_diff):
+    capacity, jobs = (
+        CapacityPlan(faults=("sold out", "a changed key")),
+        JobPlan(faults=("a changed key", "no fit")),
+    )
+    comment = cost_diff(preview(step("Offers", None, capacity), schedule_step(None, jobs)))
+    assert "and then fail:**\n\n```text\nsold out\n\na changed key\n\nno fit\n```" in comment
+
+
+def test_every_outdated_node_is_named_with_its_settings(cost_diff):
+    nodes = [node(f"pool-{n}", outdated=("public_ips",)) for n in range(100)]
+    plan = CapacityPlan(nodes=(*nodes, node("old-0", outdated=("image", "subnet_ids")), node("fresh-0")))
+    comment = cost_diff(preview(step("Offers", plan, plan, op="same")))
+    assert "\n- `pool-[0-99]`: `public_ips`\n- `old-0`: `image, subnet_ids`\n" in comment
+    assert "fresh" not in comment
+
+
+@pytest.mark.real_engine
+def test_a_fleet_that_may_grow_is_not_called_unchanged(aws, cloud_project, cost_diff):
+    project = cloud_project(aws, outputs="summary", fleets={"pool": bare(2, resources={"gpu": "1"})})
+    project.up()
+
+    def comment(**keys):
+        project.config["fleets"]["pool"] |= keys
+        project.write_config()
+        return cost_diff(project.pulumi("preview", "--json", "--show-sames").encode())
+
+    # The dearest machine with one GPU costs $4.40/h.
+    limit = "The limit to what the stack may cost is"
+    assert comment().startswith(f"### Hourly cost: $1.60/h, unchanged\n\n{limit} $8.80/h.\n\nNo node")
+    assert comment(nodes="2..200", idle_duration="off").startswith(
+        f"### Hourly cost: $1.60/h for now, and up to $880.00/h\n\n{limit} $880.00/h. It was $8.80/h.\n\n"
+        "- Fleet `pool` may have 200 nodes at up to $4.40/h each, and never releases an idle one.\n"
+    )
+    assert comment(nodes="2..").startswith("### Hourly cost: $1.60/h for now, with no known limit\n")
+    project.config["budget"] = 30
+    assert comment().startswith("### Hourly cost: $1.60/h for now, and up to $30.00/h\n")
 
 
 def test_a_volume_that_loses_its_data_says_so(cost_diff):
@@ -142,6 +188,7 @@ def test_a_large_change_fits_in_a_comment_and_shows_releases_first(cost_diff):
     leaving = (node("idle", status="terminating", reason="x" * 100_000),)
     decision = CapacityPlan(planned=tuple(node(f"pool-{n}") for n in range(2000)), leaving=leaving)
     plan = {"severity": "info", "message": "row\n" * 100_000}
+    decision = replace(decision, faults=("y" * 100_000,))
     comment = cost_diff(preview(step("Offers", None, decision), diagnostics=[plan]))
     assert len(comment) < 65_536 and "(+$1,999.00/h)" in comment
     assert "| `idle` | release |" in comment and "Not shown: 1,961 (buy)." in comment

@@ -4,6 +4,7 @@ A preview's JSON has no future outputs, but it has the plans of Offers and Sched
 """
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,9 +15,12 @@ import typer
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import CapacityPlan
+from gpufleet.model.desired import DesiredState
 from gpufleet.model.job_plan import JobChange, JobPlan
 from gpufleet.model.nodes import Node
-from gpufleet.text import dollars, natural_key
+from gpufleet.text import count_of, dollars, format_all_names, natural_key
+from gpufleet.views.costs import fleet_limits, max_hourly_cost, nodes_before
+from gpufleet.views.job_wording import restart_cause
 from gpufleet.views.outputs import hourly_cost
 from pulumi_gpufleet.cli.support.options import AsJson
 from pulumi_gpufleet.tables import format_hardware, printable
@@ -28,7 +32,8 @@ Row = dict[str, Any]
 _ADVICE = "Make it with: pulumi preview --json --show-sames"
 MAX_BYTES = 512 << 20
 # These keep a comment well under GitHub's 65,536 characters.
-MAX_ROWS, MAX_CELL_WIDTH, MAX_TEXT = 40, 160, 8000
+MAX_ROWS, MAX_BULLETS, MAX_CELL_WIDTH, MAX_TEXT = 40, 20, 160, 6000
+_OUTDATED = "These nodes stay **outdated**, since these settings act only at launch. See `on_drift`."
 _OUR_TYPES = "pulumi-python:dynamic/gpufleet:"
 _CHANGING_OPS = ("create", "update", "replace", "delete")
 
@@ -39,10 +44,15 @@ class Changes:
 
     hourly_cost_before: float | None = None
     hourly_cost_after: float | None = None
+    max_hourly_cost_before: float | None = None  # None where no limit is known
+    max_hourly_cost_after: float | None = None
+    fleets: list[Row] = field(default_factory=list)  # those whose limits change
     nodes: list[Row] = field(default_factory=list)
+    outdated: list[Row] = field(default_factory=list)
     jobs: list[Row] = field(default_factory=list)
     volumes: list[Row] = field(default_factory=list)
     other_resources: dict[str, int] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
     messages: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
@@ -56,8 +66,8 @@ def command(
 ) -> None:
     """Turn a preview into Markdown for a pull request.
 
-    It gives the hourly cost before and after, and the nodes, jobs and volumes that change. For a preview
-    that failed it gives the errors, and the exit status is 1.
+    It gives the hourly cost before and after, the most that the stack may cost, and the nodes, jobs and
+    volumes that change. For a preview that failed it gives the errors, and the exit status is 1.
 
     Example: pulumi preview --json --show-sames | gpufleet cost-diff -
     """
@@ -92,13 +102,16 @@ def changes_in(preview: Mapping[str, Any]) -> Changes:
     for step in _of_kind("Offers", steps):
         plan = _read_prop(step, "newState", "decision", CapacityPlan) or _plan_of_deleted(step, steps)
         leaving = [node for node in plan.leaving if node.offer]
-        before += [*plan.nodes, *(node for node in leaving if node.status != "terminated")]
+        before += nodes_before(plan)
         after += [*plan.nodes, *plan.planned]
         changes.nodes += [
             *(_node_row(node, bought=True) for node in plan.planned),
             *map(_node_row, leaving),
         ]
+        changes.outdated += _outdated_rows(plan.nodes)
     changes.hourly_cost_before, changes.hourly_cost_after = hourly_cost(before), hourly_cost(after)
+    _add_limits(changes, _of_kind("Offers", steps))
+    changes.faults = _faults(steps)
     changes.jobs = _job_rows(_of_kind("Schedule", steps))
     changes.volumes = [row for step in _of_kind("Volume", steps) for row in _volume_rows(step)]
     changes.other_resources = dict(
@@ -149,6 +162,43 @@ def _plan_of_deleted(step: Step, steps: Sequence[Step]) -> CapacityPlan:
     return CapacityPlan(leaving=tuple(replace(node, reason="removed from the program") for node in nodes))
 
 
+def _add_limits(changes: Changes, steps: Sequence[Step]) -> None:
+    """Adds the most that these steps' Offers allowed and will allow, and the fleets whose limits change."""
+    before = after = 0.0
+    for step in steps:
+        (was, old), (now, new) = (_desired_and_plan(step, side) for side in ("oldState", "newState"))
+        old_prices = new.top_prices | old.top_prices  # an earlier release stored none
+        before += max_hourly_cost(was, old, old_prices)
+        after += max_hourly_cost(now, new, new.top_prices)
+        same = fleet_limits(was, old, old_prices)
+        changes.fleets += [
+            asdict(limit) for limit in fleet_limits(now, new, new.top_prices) if limit not in same
+        ]
+    changes.max_hourly_cost_before, changes.max_hourly_cost_after = (
+        None if cost == math.inf else round(cost, 6) for cost in (before, after)
+    )
+
+
+def _desired_and_plan(step: Step, side: str) -> tuple[DesiredState, CapacityPlan]:
+    from gpufleet.resources.offers import OffersArgs
+
+    args, plan = _read_prop(step, side, "args", OffersArgs), _read_prop(step, side, "decision", CapacityPlan)
+    return args.wants if args else DesiredState(), plan or CapacityPlan()
+
+
+def _faults(steps: Sequence[Step]) -> list[str]:
+    """Returns the faults with which the update will fail once it has done everything else."""
+    plans = [
+        *(_read_prop(step, "newState", "decision", CapacityPlan) for step in _of_kind("Offers", steps)),
+        *(_read_prop(step, "newState", "decision", JobPlan) for step in _of_kind("Schedule", steps)),
+    ]
+    return list(dict.fromkeys(fault for plan in plans if plan for fault in plan.faults))
+
+
+def _outdated_rows(nodes: Sequence[Node]) -> list[Row]:
+    return [{"name": node.name, "settings": list(node.outdated)} for node in nodes if node.outdated]
+
+
 def _node_row(node: Node, bought: bool = False) -> Row:
     assert node.offer
     gone = node.status == "terminated"
@@ -175,12 +225,14 @@ def _job_rows(steps: Sequence[Step]) -> list[Row]:
         for name in {*plan.changes, *plan.unplaced}:
             key, unplaced = (props.args.agenda.owner, name), plan.unplaced.get(name)
             run = plan.record.latest(name) if name in plan.changes else None
+            restart = plan.restarts.get(name)
+            reasons = restart_cause(restart) if restart else "", unplaced.reason if unplaced else ""
             if name in plan.changes or key not in rows:
                 rows[key] = {
                     "name": name,
                     "change": plan.changes.get(name, "wait"),
                     "nodes": ", ".join(allocation.node for allocation in run.ranks) if run else "",
-                    "reason": unplaced.reason if unplaced else "",
+                    "reason": "; ".join(filter(None, reasons)),
                 }
     return sorted(rows.values(), key=lambda row: natural_key(row["name"]))
 
@@ -217,16 +269,15 @@ def format_markdown(changes: Changes) -> str:
     before, after = changes.hourly_cost_before, changes.hourly_cost_after
     if before is None or after is None:
         return "\n\n".join(["### The preview failed", _code_block(changes.errors)])
-    difference = round(after - before, 2)
-    parts = [
-        f"### Hourly cost: {dollars(before)} to {dollars(after)} ({_signed_dollars(difference)})"
-        if difference
-        else f"### Hourly cost: {dollars(after)}, unchanged"
-    ]
+    parts = [_heading(changes, before, after), *_limit_paragraphs(changes)]
+    if changes.faults:
+        parts += ["**The update will do everything else, and then fail:**", _code_block(changes.faults)]
     tables = {"Node": changes.nodes, "Job": changes.jobs, "Volume": changes.volumes}
     parts += [_table(title, rows) for title, rows in tables.items() if rows] or [
         "No node, job or volume changes."
     ]
+    if changes.outdated:
+        parts += [_OUTDATED, _outdated_list(changes.outdated)]
     if others := ", ".join(f"{count} to {op}" for op, count in sorted(changes.other_resources.items())):
         parts.append(f"Other resources: {others}.")
     parts.append("These are list prices of machines. Disks, traffic and other resources are not counted.")
@@ -237,6 +288,51 @@ def format_markdown(changes: Changes) -> str:
             "</details>",
         ]
     return "\n\n".join(parts)
+
+
+def _heading(changes: Changes, before: float, after: float) -> str:
+    if difference := round(after - before, 2):
+        return f"### Hourly cost: {dollars(before)} to {dollars(after)} ({_signed_dollars(difference)})"
+    old, new = changes.max_hourly_cost_before, changes.max_hourly_cost_after
+    if new is None:
+        may_rise = old is not None or bool(changes.fleets)
+    else:
+        may_rise = old is not None and round(new - old, 2) > 0
+    limit = "with no known limit" if new is None else f"and up to {dollars(new)}"
+    return f"### Hourly cost: {dollars(after)}" + (f" for now, {limit}" if may_rise else ", unchanged")
+
+
+def _limit_paragraphs(changes: Changes) -> Iterator[str]:
+    """Yields the most that the stack may cost, and a list of the fleets whose limits change."""
+    old, new = changes.max_hourly_cost_before, changes.max_hourly_cost_after
+    was = "" if old == new else " None was known before." if old is None else f" It was {dollars(old)}."
+    if new is None:
+        yield f"No limit is known to what the stack may cost.{was} `gpufleet:budget` sets one."
+    elif new or old != new:
+        yield f"The limit to what the stack may cost is {dollars(new)}.{was}"
+    if changes.fleets:
+        yield _bullets([_describe_limit(row) for row in changes.fleets])
+
+
+def _describe_limit(row: Row) -> str:
+    nodes = "any number of nodes" if row["max_nodes"] is None else count_of(row["max_nodes"], "node")
+    price = "" if row["max_price"] is None else f" at up to {dollars(row['max_price'])} each"
+    idle = "" if row["releases_idle_nodes"] else ", and never releases an idle one"
+    return f"Fleet {_cell('name', row['name'])} may have {nodes}{price}{idle}."
+
+
+def _outdated_list(rows: Sequence[Row]) -> str:
+    alike: dict[str, list[str]] = {}
+    for row in rows:
+        alike.setdefault(", ".join(row["settings"]), []).append(row["name"])
+    return _bullets(
+        [f"{_cell('name', format_all_names(names))}: {_cell('name', keys)}" for keys, names in alike.items()]
+    )
+
+
+def _bullets(items: Sequence[str]) -> str:
+    more = [f"{len(items) - MAX_BULLETS:,} more."] * (len(items) > MAX_BULLETS)
+    return "\n".join(f"- {item}" for item in (*items[:MAX_BULLETS], *more))
 
 
 def _signed_dollars(hourly: float) -> str:

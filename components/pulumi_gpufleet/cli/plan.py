@@ -31,7 +31,7 @@ from gpufleet.text import dollars
 from gpufleet.views.offline_plan import OfflinePlan, plan_offline
 from pulumi_gpufleet.cli.support import terminal
 from pulumi_gpufleet.cli.support.options import AsJson, Limit
-from pulumi_gpufleet.tables import JOB_HEADER, job_rows, printable
+from pulumi_gpufleet.tables import JOB_HEADER, format_totals, job_rows, printable
 
 MAX_INVENTORY_BYTES = 16 * 1024**2
 _JSON_ADVICE = "Write one list, with plain double quotes, no comments or ``` lines and no trailing comma."
@@ -147,15 +147,15 @@ def _read_inventory(path: Path) -> Inventory:
 
 
 def _format_plan(plan: OfflinePlan, limit: int) -> list[str]:
-    outputs, capacity_plan = plan.outputs, plan.capacity_plan
+    outputs = plan.outputs
     jobs = job_rows(terminal.troubled_first(outputs["jobs"], limit))
     return [
-        *terminal.node_table(outputs, {node.name: node.shape for node in plan.nodes}, limit),
+        *terminal.node_table(outputs, plan.nodes, limit),
         *terminal.table(JOB_HEADER, jobs, limit),
         *terminal.volume_table(outputs["volumes"], limit),
-        terminal.format_totals(outputs),
+        format_totals(outputs),
         *([_format_proof(plan)] if jobs else []),
-        *map(printable, capacity_plan.notes),
+        *map(printable, plan.notes),
     ]
 
 

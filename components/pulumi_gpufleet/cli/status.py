@@ -13,10 +13,11 @@ from gpufleet.hosts.probe import probe_hosts
 from gpufleet.model.nodes import Node, Probes
 from gpufleet.parallel import in_parallel
 from gpufleet.text import format_ranges
+from gpufleet.views.outputs import all_nodes
 from gpufleet.views.status import Deployed, DeployedFleets, current_status, should_probe_for_status
 from pulumi_gpufleet.cli.support import destinations, terminal
 from pulumi_gpufleet.cli.support.options import AsJson, Limit, ProjectFolder, StackName
-from pulumi_gpufleet.tables import Outputs, Row, all_nodes, is_unhealthy, job_rows
+from pulumi_gpufleet.tables import Outputs, Row, format_totals, is_unhealthy, job_rows
 
 WATCH_SECONDS = 5
 LATEST_EVENTS = 10
@@ -46,7 +47,7 @@ def command(
         else:
             lead = "" if not watch else _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
             heading = [f"{lead}At {_format_time(time.time())}", ""] if watch else []
-            terminal.echo([*heading, *_format_status(nodes, outputs, limit)])
+            terminal.echo([*heading, *format_status(nodes, outputs, limit)])
         if not watch:
             return
         time.sleep(WATCH_SECONDS)
@@ -66,7 +67,7 @@ def _probe_all(deployed: Deployed) -> Probes:
     }
 
 
-def _format_status(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[str]:
+def format_status(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[str]:
     troubles = [
         (node["name"], node["reason"])
         for node in all_nodes(outputs)
@@ -75,14 +76,14 @@ def _format_status(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[
     events = outputs["events"][-LATEST_EVENTS if limit else 0 :]
     jobs = job_rows(terminal.troubled_first(outputs["jobs"], limit), _placement_cells, ("-", "-", "", "", ""))
     return [
-        *terminal.node_table(outputs, {node.name: node.shape for node in nodes}, limit),
+        *terminal.node_table(outputs, nodes, limit),
         *terminal.table(("NODE", "TROUBLE"), troubles, limit),
         *terminal.table(("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "EXIT", "PORTS", "REASON"), jobs, limit),
         *terminal.volume_table(outputs["volumes"], limit),
         *terminal.table(
             ("TIME", "NODE", "EVENT"), [(_format_time(e["at"]), e["node"], e["text"]) for e in events]
         ),
-        terminal.format_totals(outputs),
+        format_totals(outputs),
     ]
 
 

@@ -19,6 +19,7 @@ from gpufleet.model.tasks import Program
 from gpufleet.resources.claim import Claim, ClaimArgs, StackIdentity
 from gpufleet.resources.support.base import unpack
 from gpufleet.spec import Login, SpecError, parse_stack
+from gpufleet.spec.stack import Outputs
 from gpufleet.spec.unknown import holds_unknown
 from pulumi_gpufleet.project import stack_label
 from pulumi_gpufleet.wiring.faults import Faults
@@ -47,6 +48,7 @@ class Context:
     upload_digests: dict[str, str]  # by job
     envs: dict[str, FleetEnv]
     sources: tuple[pulumi.Resource, ...]  # the resources that the configuration came from
+    outputs: Outputs
 
     @property
     def owner(self) -> str:
@@ -142,6 +144,7 @@ async def build_context(
         upload_digests=upload_digests,
         envs={fleet: replace(env, fingerprint=salted(env.fingerprint)) for fleet, env in envs.items()},
         sources=tuple(sources),
+        outputs=spec.outputs,
     )
 
 

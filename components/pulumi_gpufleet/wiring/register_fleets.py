@@ -26,7 +26,7 @@ from gpufleet.planning.capacity.termination import (
 )
 from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.routes import known_pins, with_pins
-from gpufleet.planning.nodes.status import is_leaving
+from gpufleet.planning.nodes.status import as_fallen_silent, is_leaving
 from gpufleet.planning.offers.filter import takes_group
 from gpufleet.resources.instance import Instance, InstanceArgs
 from gpufleet.resources.launch import Launch, LaunchArgs, LaunchResult
@@ -209,6 +209,9 @@ async def _register_launch(
         return launch
     # With nothing to buy, the result is an earlier operation's, and must not revive an unreachable node.
     bought = [item for item in result.bought if planned or item.machine.ref in result.awaited]
+    # Offers has not heard from a node that was bought by the last `up`, and takes its silence for a boot.
+    answered = {item.machine.ref for item in result.bought if item.facts and item not in bought}
+    kept = [as_fallen_silent(node, answered, busy=context.desired.jobs_elsewhere) for node in kept]
     fleets.ended |= to_end.intersection(result.ended)
     fleets.nodes_by_fleet[fleet.name] = nodes = nodes_after_launch(fleet, kept, planned, bought)
     if len(nodes) < len(kept) + len(planned):

@@ -48,7 +48,7 @@ class RegisteredJobs:
         self._has_saved = False
         self._turn = asyncio.Lock()
         self.volumes = RegisteredVolumes(context, parent)
-        self.plan = JobPlan()
+        self.plan = self.before = JobPlan()  # as it is now, and as the last operation left it
         self.changes: dict[str, JobChange] = {}  # of all its Schedules
         self.restarts: dict[str, Restart] = {}
         self.notes: list[str] = []
@@ -57,7 +57,7 @@ class RegisteredJobs:
         """Reads the job plan that was saved last."""
         memory = self.context.memory
         await memory.open_slots([OBSERVED, SCHEDULED, *map(slot_of, self._apart)])
-        self.plan = memory.plan or JobPlan()
+        self.plan = self.before = memory.plan or JobPlan()
 
     async def save_observed(
         self, all_fleets: Sequence[RegisteredFleets], capacity: CapacityPlan | None

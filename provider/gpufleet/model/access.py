@@ -1,6 +1,6 @@
 """The records that say how to reach a host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Hop:
     key: str | None = None  # names a private key in a Keyring; None uses the SSH agent
     host_key: str | None = None  # "TYPE BASE64" from the configuration, which beats known_hosts
     pinned_key: str | None = None  # "TYPE BASE64" seen at first contact, which known_hosts beats
+    alias: str | None = field(default=None, compare=False)  # the ~/.ssh/config name that led to `hostname`
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class Route:
         """Returns the addresses and ports on the way. Two routes with the same ones lead to one host."""
         hops = [f"{hop.hostname.lower()}:{hop.port}" for hop in (self.target, self.jump) if hop]
         return " via ".join(hops) or "this machine"
+
+    @property
+    def label(self) -> str:
+        """Returns what messages call the host: its identity, after any alias that the user wrote."""
+        return (
+            f"{self.target.alias} ({self.identity})" if self.target and self.target.alias else self.identity
+        )
 
 
 # Private keys by name. They travel apart from routes, so that only they are Pulumi secrets.

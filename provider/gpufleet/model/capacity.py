@@ -65,6 +65,8 @@ class CapacityPlan:
     # What each fleet last ordered with, by "BACKEND/REGION".
     ordered_with: dict[str, dict[str, LaunchSettings]] = field(default_factory=dict)
     former_names: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by fleet, the latest first
+    # The price of each fleet's dearest offer, as of the last edit or purchase.
+    top_prices: dict[str, float] = field(default_factory=dict)
     territories: tuple[AccountRegions, ...] = ()  # the regions that were planned for
     abandoned: tuple[AccountRegions, ...] = ()  # no longer configured and empty: to sweep and forget
     retiring: tuple[AccountRegions, ...] = ()  # no longer configured: to sweep once their nodes are released

@@ -113,6 +113,7 @@ class Unplaced:
 
     status: Literal["pending", "unschedulable"]
     reason: str
+    holders: tuple[str, ...] = ()  # the jobs that `reason` names, which is true only while they run
 
 
 @dataclass(frozen=True)

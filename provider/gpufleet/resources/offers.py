@@ -115,8 +115,10 @@ class OffersProvider(Provider[OffersArgs]):
             if fleet.name not in plan.orders and not outages
             for warning in reservation_warnings(fleet, desired.accounts, clouds, now)
         ]
+        reprice = plan.orders or capacity_was_edited(desired, before)  # else the catalog is not read
         plan = replace(
             plan,
+            top_prices=offers.top_prices(desired.cloud_fleets) if reprice else previous.top_prices,
             faults=(*outages.values(), *plan.faults, *faults),
             warnings=tuple(dict.fromkeys([*plan.warnings, *expiring, *offers.notes])),
             notes=(*rename_notes(names), *plan.notes),

@@ -93,7 +93,8 @@ class _Explainer:
             return Unplaced("unschedulable", conflict)
         sizes = {node_class: self._size(job_class, node_class) for node_class in job_class.node_classes}
         largest = max(self._potential_nodes(job_class, sizes).values(), default=0)
-        tallies = [self._host_tally(job_class, sizes), self._offer_tally(job_class, sizes)]
+        host_tally, holders = self._host_tally(job_class, sizes)
+        tallies = [host_tally, self._offer_tally(job_class, sizes)]
         reason = (
             "; ".join(tally for tally in tallies if tally)
             or "the stack has no host, and no offer that it may use"
@@ -101,7 +102,7 @@ class _Explainer:
         if job.nodes > 1:
             room = f", and none can have more than {largest} that fit" if 0 < largest < job.nodes else ""
             reason = f"it needs {job.nodes} whole hosts of one cluster fleet{room}; {reason}"
-        return Unplaced("pending" if largest >= job.nodes else "unschedulable", reason)
+        return Unplaced("pending" if largest >= job.nodes else "unschedulable", reason, holders)
 
     def _size(self, job_class: JobClass, node_class: NodeClass) -> int | Mismatch:
         sizes = [job_class.size(node_class, rank) for rank in range(len(job_class.fits))]
@@ -127,7 +128,10 @@ class _Explainer:
             fitting[fleet] = job_class.job.nodes if pool.at_most is None else kept + pool.at_most
         return fitting
 
-    def _host_tally(self, job_class: JobClass, sizes: dict[NodeClass, int | Mismatch]) -> str:
+    def _host_tally(
+        self, job_class: JobClass, sizes: dict[NodeClass, int | Mismatch]
+    ) -> tuple[str, tuple[str, ...]]:
+        """Returns the count of hosts under what ruled each out, and the jobs that it names."""
         counts: Counter[Mismatch] = Counter()
         holders: list[str] = []
         for node_class, size in sizes.items():
@@ -148,7 +152,8 @@ class _Explainer:
             counts[Mismatch("held", f"are held by {_format_list(holders)}")] = counts.pop(_HELD)
         total = self._existing.total() + self._bought.total()
         counts[Mismatch("instances", "are not in `instances`")] = total - counts.total()
-        return describe_tally(total, "host", counts) if total else ""
+        named = tuple(sorted(set(holders), key=natural_key)[:_NAMES_SHOWN])
+        return describe_tally(total, "host", counts) if total else "", named
 
     def _why_room_is_unused(self, job_class: JobClass, node_class: NodeClass, name: str) -> Mismatch:
         """Returns why the job is not on a host that has enough blocks free."""

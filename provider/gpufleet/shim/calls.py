@@ -77,7 +77,7 @@ def _locate(folder: Folder, request: Json) -> list[str]:
     task = Task.named(folder, request["owner"], request["id"])
     report = task.report()
     if report is None:
-        raise Refusal(f"it has no task {request['id']} of this stack")
+        raise Refusal("it has no record of this run")
     if request["call"] == "exec" and report["state"] != "running":
         raise Refusal(f"job {report['job']} is not running: it is {report['state']}")
     return folder.command("exec", task.path.name)

@@ -1,12 +1,13 @@
 """Puts the statuses of runs and the causes of restarts into words. Nothing reads these words back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
 from gpufleet.model.job_plan import JobPlan
 from gpufleet.model.nodes import Node
+from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import Restart, Run
-from gpufleet.text import format_names, natural_key
+from gpufleet.text import format_names
 
 RunStatus = Literal["assigned", "running", "retrying", "done", "failed"]
 
@@ -61,18 +62,10 @@ def restart_cause(restart: Restart) -> str:
     }[restart.cause]
 
 
-def job_notes(plan: JobPlan, files: Mapping[str, str]) -> Iterator[str]:
-    """Yields notes on the jobs that restart, stop or are forgotten. `files` has their uploads' digests."""
-    for job in sorted(plan.changes, key=natural_key):
-        change = plan.changes[job]
-        if change in ("stop", "forget"):
-            stopped = "it is stopped, and " * (change == "stop")
-            yield f"Job {job} was removed: {stopped}its log and files are deleted."
-        elif job in plan.restarts:
-            verb = "stops, and waits to start again" if change == "stop and wait" else "restarts"
-            yield f"Job {job} {verb}: {restart_cause(plan.restarts[job])}."
-    for job, run in plan.runs.items():
-        if run.files != files.get(job, run.files):
-            yield f"Job {job}: its files have changed since it started. To run it again, set a new `revision`."
-    if plan.unplaced:
-        yield "Pending jobs start at the next `pulumi up` that finds room for them."
+def waiting_reason(why: Unplaced, plan: JobPlan, runs: Mapping[str, Run]) -> str:
+    """Returns why a job waits, without blaming jobs that have let go since. `runs` are the plan's."""
+    holders = [job for job in why.holders if job in plan.jobs]
+    if gone := [job for job in holders if job not in runs or not any(a.active for a in runs[job].ranks)]:
+        verb = "does" if len(gone) == 1 else "do"
+        return f"it waited for {format_names(gone)}, which {verb} not run now. Run `pulumi up` again"
+    return why.reason

@@ -15,16 +15,18 @@ from gpufleet.planning.jobs.snapshot import mounts_of, multi_attach_volumes
 from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.offers.filter import SearchOffers
 from gpufleet.spec.unknown import UNKNOWN
+from gpufleet.views.notes import idle_duration_reminders
 from gpufleet.views.outputs import Outputs, fleet_outputs, hourly_cost, job_outputs, volume_outputs
 
 
 @dataclass(frozen=True)
 class OfflinePlan:
-    """The capacity plan, the nodes and the outputs of a first `up`."""
+    """The capacity plan, the nodes, the outputs and the notes of a first `up`."""
 
     capacity_plan: CapacityPlan
     nodes: list[Node]
     outputs: Outputs
+    notes: tuple[str, ...]
 
 
 def plan_offline(
@@ -49,7 +51,7 @@ def plan_offline(
         "bound": plan.gpu_bound,
         "cost_bound": round(plan.cost_bound, 6),
     }
-    return OfflinePlan(plan, nodes, result)
+    return OfflinePlan(plan, nodes, result, tuple(idle_duration_reminders(desired.cloud_fleets, nodes)))
 
 
 def _job_plan(desired: DesiredState, plan: CapacityPlan, nodes: Sequence[Node]) -> JobPlan:

@@ -1,5 +1,6 @@
 """Builds the stack's outputs. Their keys are public."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from gpufleet.planning.jobs.snapshot import hosts_of, total_blocks
 from gpufleet.scheduler.blocks import busy_blocks
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.text import natural_key
-from gpufleet.views.job_wording import run_reason, run_status
+from gpufleet.views.job_wording import run_reason, run_status, waiting_reason
 
 Outputs = dict[str, Any]
 
@@ -21,6 +22,20 @@ Outputs = dict[str, Any]
 def hourly_cost(nodes: Iterable[Node]) -> float:
     """Returns what the nodes cost per hour, less stopped machines, which bill only for their disks."""
     return round(sum(node.price for node in nodes if not node.stopped), 6)
+
+
+def all_nodes(outputs: Mapping[str, Any]) -> list[Outputs]:
+    return [node for fleet in outputs["fleets"].values() for node in fleet["nodes"]]
+
+
+def node_count(fleets: Outputs) -> int:
+    """Returns the `node_count` output, given `fleets`."""
+    return sum(len(fleet["nodes"]) for fleet in fleets.values())
+
+
+def job_counts(jobs: Outputs) -> dict[str, int]:
+    """Returns the `job_counts` output, given `jobs`."""
+    return dict(sorted(Counter(job["status"] for job in jobs.values()).items()))
 
 
 def fleet_outputs(fleets: Iterable[str], nodes: Sequence[Node], job_plan: JobPlan) -> Outputs:
@@ -33,16 +48,18 @@ def fleet_outputs(fleets: Iterable[str], nodes: Sequence[Node], job_plan: JobPla
         own = {job: runs[job] for job in jobs.get(node.uid, ())}
         busy = sum(len(busy_blocks(host)) for host in hosts_of([node], own, (), job_plan.foreign))
         others = [used.job for used in job_plan.foreign.get(node.uid, ())]
-        outputs[node.fleet]["nodes"].append(
-            _node_output(node, busy, [*sorted(own, key=natural_key), *others])
-        )
+        names = [*sorted(own, key=natural_key), *others] if node.uid in latest else None
+        outputs[node.fleet]["nodes"].append(_node_output(node, busy, names))
     return outputs
 
 
-def _node_output(node: Node, busy: int, jobs: Sequence[str]) -> Outputs:
-    """Returns one node's entry. Its status counts the `busy` blocks and `jobs` that are planned for it."""
+def _node_output(node: Node, busy: int, jobs: Sequence[str] | None) -> Outputs:
+    """Returns one node's entry. Its status counts the `busy` blocks and `jobs` that are planned for it.
+
+    A node that the job plan doesn't know has None for those, and keeps the status that its host reported.
+    """
     status, reason = node.status, node.reason
-    if node.reachable and not node.bare and status != "terminating":
+    if jobs is not None and node.reachable and not node.bare and status != "terminating":
         status = "busy" if busy else "idle"
         reason = f"runs {', '.join(jobs)}" if jobs else "no job"
     elif busy and status == "idle":
@@ -73,11 +90,12 @@ def _node_output(node: Node, busy: int, jobs: Sequence[str]) -> Outputs:
 def job_outputs(job_plan: JobPlan) -> Outputs:
     """Returns the `jobs` output."""
     restarts, nodes = job_plan.restarts, {node.uid: node for node in job_plan.nodes}
-    jobs: Outputs = {
-        name: {"status": why.status, "reason": why.reason, "attempts": 0, "placements": []}
-        for name, why in job_plan.unplaced.items()
-    }
-    for name, run in job_plan.runs.items():
+    runs = job_plan.runs
+    jobs: Outputs = {}
+    for name, why in job_plan.unplaced.items():
+        reason = waiting_reason(why, job_plan, runs)
+        jobs[name] = {"status": why.status, "reason": reason, "attempts": 0, "placements": []}
+    for name, run in runs.items():
         jobs[name] = {
             "status": run_status(run),
             "reason": run_reason(run, None if name in job_plan.changes else restarts.get(name), nodes),

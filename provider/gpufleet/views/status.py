@@ -137,7 +137,10 @@ def current_status(deployed: Deployed, probes: Probes, now: float) -> tuple[list
         job: replace(run, outcome=None) for job, run in runs.items() if any(a.active for a in run.ranks)
     }
     in_use = JobPlan(
-        jobs=tuple(active), record=RunRecord(active), foreign=foreign_shares(nodes, probes, owners)
+        jobs=tuple(active),
+        record=RunRecord(active),
+        nodes=tuple(nodes),
+        foreign=foreign_shares(nodes, probes, owners),
     )
     fleets = {deployed.label("fleet", c, fleet) for c in deployed.fleet_components for fleet in c.fleets}
     return nodes, {
@@ -200,14 +203,14 @@ def _volume_outputs(component: DeployedJobs, by_uid: Mapping[str, Node]) -> Outp
 
 
 def _job_outputs(job_plan: JobPlan) -> Outputs:
-    """Returns the jobs' outputs, with the exit code and the ports of each allocation."""
+    """Returns the jobs' outputs, with the state, the exit code and the ports of each allocation."""
     jobs = job_outputs(job_plan)
     labels = {node.uid: node.name for node in job_plan.nodes}
     for name, run in job_plan.runs.items():
         for placement, allocation in zip(jobs[name]["placements"], run.ranks, strict=True):
             ports = [vars(port) for port in allocation.ports]
             placement |= {"node": labels.get(allocation.place, allocation.node)}
-            placement |= {"exit_code": allocation.exit_code, "ports": ports}
+            placement |= {"state": allocation.state, "exit_code": allocation.exit_code, "ports": ports}
     return jobs
 
 

@@ -56,9 +56,8 @@ def find_job(deployed: Deployed, name: str, rank: int) -> Destination:
     run = jobs.job_plan.record.latest(job.name)
     if run is None:
         unplaced = jobs.job_plan.unplaced.get(job.name)
-        raise GpufleetError(
-            f"Job {name} has not started" + (f": {printable(unplaced.reason)}" if unplaced else ".")
-        )
+        why = f" At the last `pulumi up`: {printable(unplaced.reason)}" if unplaced else ""
+        raise GpufleetError(f"Job {name} has not started.{why}")
     if rank >= len(run.ranks):
         raise GpufleetError(f"--rank {rank}: the last rank of job {name} is {len(run.ranks) - 1}.")
     found = deployed.find_node(jobs, run.ranks[rank].place, run.ranks[rank].node)

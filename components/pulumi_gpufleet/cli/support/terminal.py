@@ -3,14 +3,15 @@
 import os
 import string
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import cycle
 
 import typer
 
-from gpufleet.model.hardware import Shape
+from gpufleet.model.nodes import Node
 from gpufleet.text import dollars
+from gpufleet.views.outputs import all_nodes
 from pulumi_gpufleet import tables
 from pulumi_gpufleet.tables import Outputs, Row, printable
 
@@ -42,18 +43,18 @@ def _framed(lines: Sequence[str], row_count: int, limit: int) -> list[str]:
     return [typer.style(lines[0], bold=True), *lines[1:], *more, ""]
 
 
-def node_table(outputs: Outputs, shapes: Mapping[str, Shape | None], limit: int) -> list[str]:
+def node_table(outputs: Outputs, records: Iterable[Node], limit: int) -> list[str]:
     """Returns the table of nodes, each with a map of its blocks.
 
     Where rows must be left out, unhealthy nodes are kept first, then busy ones.
     """
-    nodes = tables.all_nodes(outputs)
+    nodes, by_name = all_nodes(outputs), {node.name: node for node in records}
     if not nodes:
         return []
     ranked = sorted(nodes, key=lambda node: (not tables.is_unhealthy(node), not node["busy_blocks"]))
     kept = {node["name"] for node in ranked[: limit or None]}
     shown = [node for node in nodes if node["name"] in kept]
-    rows = [tables.node_cells(node, shapes[node["name"]], dollars) for node in shown]
+    rows = [tables.node_cells(node, by_name[node["name"]], dollars) for node in shown]
     lines = tables.format_table(list(rows[0]), [list(row.values()) for row in rows])
     width = max(map(len, lines))
     held = _held_blocks(outputs["jobs"])
@@ -68,8 +69,10 @@ def _held_blocks(jobs: Outputs) -> dict[str, list[tuple[Sequence[int], str]]]:
     """Returns, for each node, the blocks that each job holds there."""
     held = defaultdict(list)
     for name, job in jobs.items():
-        for placement in job["placements"] if job["status"] in ("assigned", "running") else ():
-            held[placement["node"]].append((placement["blocks"], name))
+        for placement in job["placements"]:
+            # A rank can outlive its job, or end before it. Only `status` knows each one's state.
+            if placement.get("state", job["status"]) in ("assigned", "running", "retrying"):
+                held[placement["node"]].append((placement["blocks"], name))
     return held
 
 
@@ -111,17 +114,4 @@ def troubled_first(jobs: Outputs, limit: int) -> Outputs:
     """
     if not 0 < limit < len(jobs):
         return jobs
-    order = ("unschedulable", "failed", "pending", "running", "assigned", "done")
-    return dict(sorted(jobs.items(), key=lambda item: order.index(item[1]["status"])))
-
-
-def format_totals(outputs: Outputs) -> str:
-    """Returns the line that counts nodes, cost, blocks and jobs."""
-    nodes = tables.all_nodes(outputs)
-    busy, blocks = (sum(node[key] or 0 for node in nodes) for key in ("busy_blocks", "total_blocks"))
-    counts = Counter(job["status"] for job in outputs["jobs"].values())
-    jobs = ", ".join(f"{count:,} {state}" for state, count in sorted(counts.items())) or "none"
-    return (
-        f"Nodes: {len(nodes):,}, {dollars(outputs['hourly_cost'])}. "
-        f"Busy blocks: {busy:,} of {blocks:,}. Jobs: {jobs}."
-    )
+    return dict(sorted(jobs.items(), key=lambda item: tables.STATUS_ORDER.index(item[1]["status"])))

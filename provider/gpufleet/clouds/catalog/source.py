@@ -47,6 +47,18 @@ class OfferSource:
             )
         return self._found[key]
 
+    def top_prices(self, fleets: Sequence[CloudFleet]) -> dict[str, float]:
+        """Returns the price of each fleet's dearest offer in the catalog, or none if that can't be read."""
+        try:
+            found = {
+                f.name: find_offers(f, self._accounts, self._catalog, None, self._clock.now()) for f in fleets
+            }
+        except GpufleetError:
+            return {}
+        return {
+            name: max(offer.price for offer in each.offers) for name, each in found.items() if each.offers
+        }
+
     def offer_of(self, machine: Machine) -> Offer:
         """Returns the offer of a machine of ours that no stored order accounts for."""
         ref = machine.ref

@@ -57,9 +57,9 @@ class Logins:
         return self._aliases[login]
 
     def _hop(self, login: Login, alias: Alias) -> Hop:
-        hop = Hop(
-            alias.hostname, alias.user, alias.port, self._key(login, alias), login.host_key or alias.host_key
-        )
+        key, host_key = self._key(login, alias), login.host_key or alias.host_key
+        written = login.hostname if login.hostname.lower() != alias.hostname.lower() else None
+        hop = Hop(alias.hostname, alias.user, alias.port, key, host_key, alias=written)
         if not hop.host_key or is_unknown(hop.host_key):
             return hop
         if not (host_key := keys.find_public_key(hop.host_key)):

@@ -31,7 +31,7 @@ class SshTransport(Transport):
         self, route: Route, keyring: Keyring, timeout: float, silence: float = SILENCE_SECONDS
     ) -> None:
         assert route.target
-        self.name = route.identity
+        self.name = route.label
         self._keyring, self._timeout, self._silence = keyring, timeout, silence
         with ExitStack() as held:
             link, jump = None, route.jump
@@ -60,14 +60,14 @@ class SshTransport(Transport):
         self, jump: Hop, target: Hop, held: ExitStack, retry: bool = True
     ) -> tuple[Channel, str]:
         """Returns a channel through the jump host to the target, and the jump host's key."""
-        label = f"jump host {Route(jump).identity}"
+        label = f"jump host {Route(jump).label}"
         trust = trust_in(jump)
         # Whoever shares a connection could have made the same login alone.
         login = (jump.hostname, jump.port, jump.user, self._key_of(jump), os.environ.get("SSH_AUTH_SOCK"))
         try:
             connection = held.enter_context(_JUMPS.borrow((login, trust), lambda: self._connect(jump, label)))
         except HostError as error:
-            raise type(error)(f"On the way to {Route(target).identity}: {error}") from error
+            raise type(error)(f"On the way to {Route(target).label}: {error}") from error
         try:
             link = connection.forward(target.hostname, target.port, self._timeout)
         except Unreachable:

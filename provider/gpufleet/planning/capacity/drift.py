@@ -20,7 +20,7 @@ from gpufleet.planning.nodes.launch_settings import (
     was_public,
 )
 from gpufleet.planning.nodes.status import is_leaving, is_unreachable
-from gpufleet.text import format_names
+from gpufleet.text import format_all_names, format_names
 
 
 def nodes_to_replace(fleet: CloudFleet, nodes: Sequence[Node]) -> list[Node]:
@@ -73,7 +73,7 @@ def drift_warnings(desired: DesiredState, nodes: Sequence[Node]) -> Iterator[str
                 alike[node.backend, node.outdated, _outlook(fleet, node)].append(node.name)
         for (backend, settings, outlook), names in alike.items():
             yield (
-                f"{format_names(names)} {'is' if len(names) == 1 else 'are'} outdated: an edit of "
+                f"{format_all_names(names)} {'is' if len(names) == 1 else 'are'} outdated: an edit of "
                 f"{', '.join(settings)} in backends.{backend} acts only at launch. {outlook}"
             )
         for account in desired.accounts if fleet.on_drift != "keep" else ():

@@ -85,7 +85,7 @@ def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
     plan = with_ordered_settings(
         _plan_around_faults(inputs, nodes, progress, lost, search), desired, previous
     )
-    warnings, notes = warnings_and_notes(desired, plan, runs)
+    warnings, notes = warnings_and_notes(plan, runs)
     lost_faults = (missing_disk_error(name, disk) for name, disk in lost.items())
     return replace(
         plan,

@@ -3,19 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpufleet.model.capacity import CapacityPlan
-from gpufleet.model.desired import DesiredState
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run
 from gpufleet.planning.capacity.termination import nodes_released_first
 from gpufleet.planning.jobs.runs import jobs_by_uid
 from gpufleet.planning.nodes.status import is_unreachable
-from gpufleet.text import dollars, format_duration, format_names
+from gpufleet.text import format_all_names
 
 
-def warnings_and_notes(
-    desired: DesiredState, plan: CapacityPlan, runs: Mapping[str, Run]
-) -> tuple[list[str], tuple[str, ...]]:
-    """Returns the plan's warnings and its notes. `runs` are those from before any node left."""
+def warnings_and_notes(plan: CapacityPlan, runs: Mapping[str, Run]) -> tuple[list[str], tuple[str, ...]]:
+    """Returns the plan's warnings, and notes on the nodes that go. `runs` are from before any left."""
     warnings = list(_node_warnings(plan.nodes))
     jobs = jobs_by_uid(runs)
     replaced = {node.name for node in plan.planned}
@@ -26,20 +23,20 @@ def warnings_and_notes(
         fate = f"{'replaced' if node.name in replaced else 'released'}: {node.reason}"
         if node.uid in jobs and node.status == "terminating":
             warnings.append(
-                f"{node.name} is {fate}. This stops the running jobs {format_names(jobs[node.uid], 50)}."
+                f"{node.name} is {fate}. This stops the running jobs {format_all_names(jobs[node.uid])}."
             )
         else:
             names_by_fate.setdefault(fate, {})[node.name] = None
     # A launch that fails after these are gone leaves fewer nodes than before.
     if first := [node.name for node in nodes_released_first(plan)]:
         warnings.append(
-            f"A reservation is too full for the new nodes, so these go first: {format_names(first)}."
+            f"A reservation is too full for the new nodes, so these go first: {format_all_names(first)}."
         )
     notes = [
-        f"{format_names(names)} {'is' if len(names) == 1 else 'are'} {fate}."
+        f"{format_all_names(names)} {'is' if len(names) == 1 else 'are'} {fate}."
         for fate, names in names_by_fate.items()
     ]
-    return warnings, (*notes, *_idle_notes(desired, plan))
+    return warnings, tuple(notes)
 
 
 def _node_warnings(nodes: Sequence[Node]) -> Iterator[str]:
@@ -52,19 +49,3 @@ def _node_warnings(nodes: Sequence[Node]) -> Iterator[str]:
             yield f"{node.name} is unhealthy, and gets no new jobs: {node.health_reason}"
         elif node.health == "warning":
             yield f"{node.name} has a health warning: {node.health_reason}"
-
-
-def _idle_notes(desired: DesiredState, plan: CapacityPlan) -> Iterator[str]:
-    """Yields what idle nodes cost, and that only an `up` releases them."""
-    for fleet in desired.cloud_fleets:
-        count = sum(node.fleet == fleet.name for node in (*plan.nodes, *plan.planned))
-        if fleet.shim and fleet.idle_duration is not None and count > fleet.min:
-            yield (
-                f"Fleet {fleet.name}: idle_duration ({format_duration(fleet.idle_duration)}) acts only at "
-                "the next `pulumi up`. Until then an idle node keeps billing."
-            )
-    busy = {placement.node for placements in plan.placements.values() for placement in placements}
-    idle = [n for n in plan.nodes if n.offer and n.status == "idle" and n.reachable and n.name not in busy]
-    if idle:
-        cost = dollars(sum(node.price for node in idle))
-        yield f"Idle nodes cost {cost}: {format_names(node.name for node in idle)}."

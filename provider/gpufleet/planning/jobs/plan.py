@@ -240,7 +240,7 @@ def _explain_unplaced(inputs: JobInputs, unplaced: Mapping[str, Unplaced]) -> di
             return inputs.unplaced[job]
         if job in inputs.placements:
             now = f", and it fits none now: {why.reason}" if inputs.nodes else ""
-            return Unplaced("pending", f"no node could be bought for it{now}")
+            return Unplaced("pending", f"no node could be bought for it{now}", why.holders)
         return replace(why, status="pending") if inputs.short_fleets or inputs.later_fleets else why
 
     return {job: explain(job, why) for job, why in unplaced.items()}

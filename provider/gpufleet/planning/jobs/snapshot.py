@@ -167,7 +167,7 @@ def pending_while_hosts_unknown(
     ]
     if not unknown:
         return dict(unplaced)
+    doubt = f"what {format_names(unknown)} can hold is not known yet"
     return {
-        job: Unplaced("pending", f"{why.reason}; what {format_names(unknown)} can hold is not known yet")
-        for job, why in unplaced.items()
+        job: replace(why, status="pending", reason=f"{why.reason}; {doubt}") for job, why in unplaced.items()
     }

@@ -10,13 +10,15 @@ The first of these that applies decides:
 6. Any other node keeps its status. It is unreachable, unless it is a user's own host that was not probed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from gpufleet.model.cloud import Ref
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.hardware import Shape
 from gpufleet.model.nodes import Event, Node, NodeStatus, ProbeFailed, ProbeOk, holder
 from gpufleet.planning.nodes.discovery import has_ended
+from gpufleet.text import natural_key
 
 MAX_EVENTS = 200
 # ECC and firmware take up to this much of the memory that a GPU is sold with.
@@ -63,7 +65,7 @@ def apply_report(node: Node, probe: ProbeOk, *, owner: str, version: str) -> Nod
     report = probe.report
     shortfall = node.offer and gpu_shortfall(node.offer.shape, report.facts.shape)
     registered = holder(owner, node.holder_name) in report.holders
-    jobs = sorted({task.job for task in report.tasks if task.active})
+    jobs = sorted({task.job for task in report.tasks if task.active}, key=natural_key)
     return replace(
         node,
         route=probe.route,
@@ -92,6 +94,15 @@ def gpu_shortfall(promised: Shape, found: Shape) -> str | None:
     if least < wanted * USABLE_GPU_MEMORY:
         return f"it has a GPU of {least} MiB, and its offer promised {wanted} MiB"
     return None
+
+
+def as_fallen_silent(node: Node, answered: Collection[Ref], *, busy: bool) -> Node:
+    """Returns a node that seems to be booting as unreachable, if its machine has `answered` before."""
+    if node.ref not in answered or node.status != "provisioning":
+        return node
+    return replace(
+        node, status="busy" if busy else "idle", reason="it answered after its launch, and now does not"
+    )
 
 
 def is_leaving(node: Node) -> bool:

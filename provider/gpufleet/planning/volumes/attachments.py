@@ -96,7 +96,8 @@ class MountState:
             old = {mount.place: mount.node for mount in releases if mount.volume == volume}
             new = [m.node for m in mounts if m.volume == volume and not m.ready and m.place not in old]
             if new:
-                yield f"Volume {volume} moves from {format_names(old.values())} to {format_names(new)}."
+                to = format_names(f"the new {name}" if name in old.values() else name for name in new)
+                yield f"Volume {volume} moves from {format_names(old.values())} to {to}."
         for key, mount in sorted(kept.items()):
             if mount.place in self._may_be_writing:
                 yield f"Volume {mount.volume} stays on {mount.node} until that answers, stops or is removed."

@@ -1,0 +1,148 @@
+"""Writes the sentences that a plan prints around its tables. Jobs of which the same is true share one."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from gpufleet.model.desired import CloudFleet, Job, Volume
+from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.nodes import Node
+from gpufleet.model.runs import Run
+from gpufleet.planning.jobs.runs import active_allocations
+from gpufleet.scheduler.matching import filters_mismatch
+from gpufleet.text import dollars, format_all_names, format_duration, natural_key
+from gpufleet.views.job_wording import restart_cause
+
+# The key of a job behind each kind of mismatch.
+_FILTER_KEYS = {
+    "backend": "backends",
+    "region": "regions",
+    "zone": "availability_zones",
+    "instance-type": "instance_types",
+    "reservation": "reservation",
+    "spot": "spot_policy",
+    "price": "max_price",
+}
+
+
+def job_change_notes(plan: JobPlan, before: JobPlan, jobs: Sequence[Job]) -> Iterator[str]:
+    """Yields what the plan stops, deletes, restarts and renames, with the losses first."""
+    yield from _of_jobs({job: _removal(plan, job) for job in plan.changes if job not in plan.jobs})
+    yield from _missed_renames(plan, jobs)
+    yield from _of_jobs(
+        {job: _restart(plan, before, job) for job in plan.changes.keys() & plan.restarts.keys()}
+    )
+    stopped = {task_id for ids in plan.stops.values() for task_id in ids}
+    ended = [job for job, run in plan.runs.items() if run.outcome and not stopped.isdisjoint(run.task_ids)]
+    yield from _of_jobs(dict.fromkeys(ended, "has ended, so its other ranks are stopped."))
+    for job in jobs:
+        if job.renamed_from and before.record.latest(job.renamed_from) and job.name not in before.jobs:
+            yield f"Job {job.renamed_from} is renamed to {job.name}."
+
+
+def _removal(plan: JobPlan, job: str) -> str:
+    stopped = "it is stopped, and " * (plan.changes[job] == "stop")
+    return f"was removed: {stopped}its log and files are deleted."
+
+
+def _missed_renames(plan: JobPlan, jobs: Sequence[Job]) -> Iterator[str]:
+    """Yields advice for each new job that runs the same as one removed job, and is alone in that."""
+    removed = {job: plan.record.started.get(job) for job in plan.changes if job not in plan.jobs}
+    new = [job for job in jobs if job.name not in plan.record.started]
+    for old, run in removed.items():
+        alike = [job.name for job in new if run and job.fingerprint == run.fingerprint]
+        if len(alike) == 1 and len(removed) == 1:
+            yield f"If {alike[0]} is its new name, set `renamed_from: {old}` to keep its run."
+
+
+def _restart(plan: JobPlan, before: JobPlan, job: str) -> str:
+    change, cause = plan.changes[job], restart_cause(plan.restarts[job])
+    if change == "stop and wait":
+        return f"stops, and waits to start again: {cause}."
+    last, kept = before.record.started.get(job), {node.uid for node in plan.nodes}
+    deleted = " Its last run's log and files are deleted." * bool(last and _is_on(last, kept))
+    return f"{'restarts' if change == 'restart' else 'starts again'}: {cause}.{deleted}"
+
+
+def lost_results_notes(plan: JobPlan, spared: Collection[str]) -> Iterator[str]:
+    """Yields the finished jobs whose logs and files go with a leaving node. `spared` has uids that stay."""
+    leaving = {n.uid: n.name for n in plan.departed if n.status == "terminating" and n.uid not in spared}
+    lost = {job: run for job, run in plan.runs.items() if run.outcome and _is_on(run, leaving)}
+    if lost:
+        nodes = (leaving[a.place] for run in lost.values() for a in run.ranks if a.place in leaving)
+        yield f"The logs and files of {format_all_names(lost)} are deleted with {format_all_names(nodes)}."
+
+
+def _is_on(run: Run, uids: Collection[str]) -> bool:
+    return any(allocation.place in uids for allocation in run.ranks)
+
+
+def dropped_volume_notes(volumes: Sequence[Volume], before: JobPlan) -> Iterator[str]:
+    """Yields what becomes of each disk whose volume is no longer declared."""
+    dropped = before.disks.keys() - {volume.name for volume in volumes}
+    for volume in before.volumes:
+        if volume.name in dropped:
+            fate = "its disk is kept" if volume.volume_id or volume.retain else "it is deleted, with its data"
+            yield f"Volume {volume.name} was removed: {fate}."
+
+
+def unapplied_edit_notes(plan: JobPlan, jobs: Sequence[Job], files: Mapping[str, str]) -> Iterator[str]:
+    """Yields the edits that restart nothing, and so have not reached a run. `files` has uploads' digests."""
+    runs = {job: run for job, run in plan.runs.items() if job not in plan.restarts}
+    stale = [job for job, run in runs.items() if run.files != files.get(job, run.files)]
+    yield from _of_jobs(
+        dict.fromkeys(stale, "started with other files than today's. To run it again, set a new `revision`.")
+    )
+    by_name, nodes = {job.name: job for job in jobs}, {node.uid: node for node in plan.nodes}
+    yield from _of_jobs(
+        {
+            job: f"runs on in a place that its `{key}` now rules out. To move it, set a new `revision`."
+            for job, allocation in active_allocations(runs)
+            if allocation.place in nodes and (key := _key_against(by_name[job], nodes[allocation.place]))
+        }
+    )
+
+
+def _key_against(job: Job, node: Node) -> str | None:
+    """Returns a key of the job that would keep it off the node."""
+    if job.fleets is not None and node.fleet not in job.fleets:
+        return "fleets"
+    if job.instances is not None and {node.name, node.hostname}.isdisjoint(job.instances):
+        return "instances"
+    offer = node.offer
+    mismatch = filters_mismatch(
+        job.filters,
+        backend=node.backend,
+        region=offer.region if offer else None,
+        zones=None if node.zone is None else (node.zone,),
+        instance_type=offer.instance_type if offer else None,
+        spot=bool(offer and offer.spot),
+        price=node.price,
+        reservation=offer.reservation.id if offer and offer.reservation else None,
+    )
+    return _FILTER_KEYS[mismatch.kind] if mismatch else None
+
+
+def idle_cost_notes(idle: Sequence[Node]) -> Iterator[str]:
+    if idle:
+        cost = dollars(sum(node.price for node in idle))
+        together = " together" * (len(idle) > 1)
+        yield f"Idle nodes cost {cost}{together}: {format_all_names(node.name for node in idle)}."
+
+
+def idle_duration_reminders(fleets: Sequence[CloudFleet], nodes: Sequence[Node]) -> Iterator[str]:
+    """Yields, for each fleet that is above its `min`, that only an `up` releases an idle node."""
+    for fleet in fleets:
+        count = sum(node.fleet == fleet.name for node in nodes)
+        if fleet.shim and fleet.idle_duration is not None and count > fleet.min:
+            yield (
+                f"Fleet {fleet.name}: idle_duration ({format_duration(fleet.idle_duration)}) acts only at "
+                "the next `pulumi up`. Until then an idle node keeps billing."
+            )
+
+
+def _of_jobs(sentences: Mapping[str, str]) -> Iterator[str]:
+    """Yields each sentence once, after the names of all the jobs that it is about."""
+    alike: dict[str, list[str]] = {}
+    for job in sorted(sentences, key=natural_key):
+        alike.setdefault(sentences[job], []).append(job)
+    for sentence, names in alike.items():
+        yield f"{'Job' if len(names) == 1 else 'Each of the jobs'} {format_all_names(names)} {sentence}"

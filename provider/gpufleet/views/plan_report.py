@@ -1,0 +1,77 @@
+"""Gathers what one component's preview or `up` has to tell a person."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from gpufleet.model.capacity import CapacityPlan
+from gpufleet.model.desired import DesiredState
+from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.nodes import Node
+from gpufleet.views import notes
+from gpufleet.views.costs import nodes_before
+from gpufleet.views.outputs import Outputs, all_nodes
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    """A component's full outputs, with what changes and what to say of it."""
+
+    outputs: Outputs
+    nodes: Sequence[Node] = ()
+    nodes_before: Sequence[Node] = ()
+    node_changes: Mapping[str, str] = field(default_factory=dict)  # by name
+    job_changes: Mapping[str, str] = field(default_factory=dict)
+    makes_volumes: bool = False
+    change_notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what a person may want to act on, even if nothing changes
+    reminders: tuple[str, ...] = ()  # how gpufleet works, which is not worth repeating when nothing changes
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self.node_changes or self.job_changes or self.makes_volumes or self.change_notes)
+
+
+def report_on_nodes(
+    outputs: Outputs, desired: DesiredState, capacity: CapacityPlan, nodes: Sequence[Node]
+) -> PlanReport:
+    """Returns the report on the nodes that the capacity plan has led to."""
+    before = nodes_before(capacity)
+    known = {node.uid for node in before}
+    changes = {node.name: "buy" for node in nodes if node.offer and node.uid not in known}
+    changes |= {n.name: "add" for n in capacity.nodes if not n.offer and n.reachable and not n.registered}
+    idle = {node["name"] for node in all_nodes(outputs) if node["status"] == "idle" and node["reachable"]}
+    if desired.jobs_elsewhere:  # a Scheduler may be about to fill the new ones
+        idle -= changes.keys()
+    return PlanReport(
+        outputs,
+        nodes,
+        before,
+        changes,
+        makes_volumes=any(
+            volume["zone"] and name not in capacity.disks
+            for name, volume in outputs.get("volumes", {}).items()
+        ),
+        change_notes=capacity.notes,
+        notes=tuple(notes.idle_cost_notes([node for node in nodes if node.offer and node.name in idle])),
+        reminders=tuple(notes.idle_duration_reminders(desired.cloud_fleets, nodes)),
+    )
+
+
+def with_jobs(
+    report: PlanReport, desired: DesiredState, plan: JobPlan, before: JobPlan, files: Mapping[str, str]
+) -> PlanReport:
+    """Returns the report with the jobs and volumes, given the job plan that the last operation left."""
+    waiting = dict.fromkeys(plan.unplaced.keys() - before.unplaced.keys(), "wait")
+    pending = ["Pending jobs start at the next `pulumi up` that finds room for them."] * bool(plan.unplaced)
+    return replace(
+        report,
+        job_changes={**waiting, **plan.changes},
+        change_notes=(
+            *report.change_notes,
+            *notes.lost_results_notes(plan, {node.uid for node in report.nodes}),
+            *notes.dropped_volume_notes(desired.volumes, before),
+            *notes.job_change_notes(plan, before, desired.jobs),
+        ),
+        notes=(*plan.notes, *notes.unapplied_edit_notes(plan, desired.jobs, files), *report.notes),
+        reminders=(*report.reminders, *pending),
+    )
