@@ -96,6 +96,9 @@ async def build_context(
     await memory.open()
     claim = Claim(name, args, _claim_options(root, sources), payload="", given=memory.identity)
     payload = await claim.payload.future()
+    if payload:
+        # Users' resources depend on each child, and may be deleted along with one that is deleted first.
+        root._childResources.discard(claim)
     if not await claim.was_checked():
         # The Claim is made first and deleted last, so without one the state has nothing to keep.
         roster = await memory.complete_roster() if payload else SavedRoster()
@@ -149,13 +152,12 @@ async def build_context(
 
 
 def _claim_options(root: pulumi.Resource, sources: set[pulumi.Resource]) -> pulumi.ResourceOptions:
-    """Returns options with which `--target-dependents` of a source takes in the Claim, and `--plan` fails.
-
-    A program is not told of a plan. The engine compares this option with the preview's before it compares
-    the props, which it would print with their secrets, and it quotes the difference. The option changes
-    nothing else, but the two lists must be equally long, or the engine panics.
-    """
-    opts = child_of(root, *sources)
+    """Returns the options by which the Claim, as the first resource, stands guard for the others."""
+    opts = child_of(root, *sources)  # so that `--target-dependents` takes in all of them or none
+    opts.delete_before_replace = True  # its delete refuses a `--replace` that would lose things
+    # A program is not told of `--plan`. The engine compares this option with the preview's before it compares
+    # the props, which it would print with their secrets, and it quotes the difference. The option changes
+    # nothing else, but the two lists must be equally long, or the engine panics.
     opts.additional_secret_outputs = ["payload" if pulumi.runtime.is_dry_run() else NO_PLANS]
     return opts
 

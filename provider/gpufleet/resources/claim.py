@@ -6,7 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from gpufleet.errors import GpufleetError
 from gpufleet.resources.support.base import Props, Provider, Resource, pack
+
+REPLACES_TOO_MUCH = (
+    "Replacing a Claim together with its component or its provider would lose the machines, jobs and disks, "
+    "so give --replace a narrower pattern."
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,25 @@ class ClaimProvider(Provider[ClaimArgs]):
             self.session.declared.existing_claims.add(identity.owner)
         if new.args.needs_key and not identity.private_key:
             identity = replace(identity, private_key=_new_key(new.args))
+        if not (old or new.args.preview):
+            self.session.new_claims.add(identity.owner)
         return {"payload": pack(identity), "owner": identity.owner}
 
     def has_work(self, old: Props[ClaimArgs], new: Props[ClaimArgs]) -> bool:
         return old.differs(new, "payload")
+
+    def apply(self, old: Props[ClaimArgs] | None, new: Props[ClaimArgs]) -> None:
+        self.session.new_claims.discard(new.raw["owner"])
+
+    def remove(self, old: Props[ClaimArgs]) -> None:
+        """Refuses a replacement by a Claim that has another identity, or that another process has checked.
+
+        Either way, the deletes of the other old records would spare nothing. A Claim is deleted before it is
+        replaced, and so before any of those is.
+        """
+        session = self.session
+        if old.raw["owner"] not in session.declared.existing_claims and session.new_claims.take_all():
+            raise GpufleetError(REPLACES_TOO_MUCH)
 
 
 def _new_key(args: ClaimArgs) -> str:

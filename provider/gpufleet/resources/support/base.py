@@ -129,7 +129,8 @@ class Provider(dynamic.ResourceProvider, Generic[A]):
     serialize_as_secret_always = False
     args_type: type[A]
     is_essential: ClassVar[bool] = False  # nothing can go on without it, so its failure is Pulumi's at once
-    session = Session()  # shared by all the providers of this process, which serves one operation
+    # All the providers of this process share it. The process's arguments have the engine's address.
+    session = Session(operation=" ".join(sys.argv[1:]))
 
     def decide(self, old: Props[A] | None, new: Props[A]) -> dict[str, str]:
         """Returns the props to add in `check`. `old` has the last checked inputs, even with no diff.

@@ -1,6 +1,7 @@
 """All that the providers remember and reach in one Pulumi operation: the clock, the clouds and the hosts."""
 
 import threading
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -13,6 +14,7 @@ from gpufleet.hosts.connect import OpenTransport, open_transport
 from gpufleet.model.cloud import Account, Machine, Ref
 from gpufleet.model.codec import encode
 from gpufleet.model.desired import Volume
+from gpufleet.resources.support.new_claims import NewClaims
 
 
 @dataclass
@@ -59,10 +61,13 @@ class Session:
         clock: Clock = SYSTEM_CLOCK,
         connect: Callable[[Account], Cloud] = registry.connect,
         open_transport: OpenTransport = open_transport,
+        operation: str = "",
     ) -> None:
+        """`operation` is a text that only the provider processes of this operation have in common."""
         self.clock = clock
         self.open_transport = open_transport
         self.declared = Declarations()
+        self.new_claims = NewClaims(operation or uuid.uuid4().hex)
         self.launches = Launches()
         self.confirmed_gone: set[str] = set()  # uids of nodes that are neither listed nor reachable
         self.terminated: set[Ref] = set()  # by this operation, ahead of their Instances
