@@ -1,9 +1,11 @@
 """Each of Pulumi's other commands works, or refuses in one sentence."""
 
+import copy
 import json
 
 import pytest
 
+from gpufleet.resources.claim import REPLACES_TOO_MUCH
 from gpufleet.resources.support.base import PARTLY_TARGETED
 from pulumi_gpufleet.wiring.context import NO_PLANS
 from tests.engine.buying import bare, live
@@ -23,6 +25,10 @@ class NoteProvider(dynamic.ResourceProvider):
 
     def update(self, id_, olds, news):
         return dynamic.UpdateResult(news)
+
+    def diff(self, id_, olds, news):
+        replaces = ["cost"] if olds.get("cost") != news.get("cost") else []
+        return dynamic.DiffResult(bool(replaces) or olds["text"] != news["text"], replaces)
 
 
 class Note(dynamic.Resource, name="Note"):
@@ -118,12 +124,13 @@ def test_no_target_or_replacement_stops_or_deletes_anything(aws, busy, tmp_path)
         assert [call.op for call in aws.changes()[calls:]] == ["retag_disk"]  # as the new Volume adopts it
         return alive(pid) and starts(tmp_path, "a") == [pid]
 
+    # The user's note would be replaced too if its cost depended on a record that is deleted first.
     replaced = busy.up(*(f"--replace=**:{kind}::**" for kind in KINDS)).steps["replace"]
     assert {name.split()[0] for name in replaced} == set(KINDS)
     assert nothing_happened() and busy.outputs == outputs
 
     # From here on, an update that followed the configuration would stop the job and delete its node and disk.
-    before = ours(busy)
+    before, config = ours(busy), copy.deepcopy(busy.config)
     busy.config |= {"jobs": {}, "volumes": {"new": busy.config["volumes"]["data"]}}
     del busy.config["fleets"]["c"]
     write_note(busy, "second")
@@ -140,6 +147,10 @@ def test_no_target_or_replacement_stops_or_deletes_anything(aws, busy, tmp_path)
     others = targets(*(f"**:{kind}::**" for kind in KINDS if kind != "Offers"))
     assert PARTLY_TARGETED in busy.up(*others, fails=True).text
     assert "the last update was cut short" in busy.up(*of_the_node, fails=True).text
+    # This has replaced the provider by the time it is refused, so another process gets the next deletes.
+    assert REPLACES_TOO_MUCH in busy.up("--replace=**", fails=True).text
+    busy.config = config
+    assert busy.up("--replace=**:Instance::**").steps["replace"] == ["Instance c-0"]
     assert nothing_happened()
 
     busy.destroy()

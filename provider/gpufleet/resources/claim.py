@@ -10,7 +10,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.resources.support.base import Props, Provider, Resource, pack
 
 REPLACES_TOO_MUCH = (
-    "Replacing a Claim together with its component or its provider would lose the machines, jobs and disks, "
+    "Replacing a component together with its Claim would lose its machines, jobs and disks, "
     "so give --replace a narrower pattern."
 )
 
@@ -37,28 +37,26 @@ class ClaimProvider(Provider[ClaimArgs]):
         # `--replace` hides the old one, and a new id would orphan the stack's machines and tasks.
         known = old.need("payload", StackIdentity) if old else new.get("given", StackIdentity)
         identity = known or StackIdentity(secrets.token_hex(6), secrets.token_hex(16))
-        if known:
-            self.session.declared.existing_claims.add(identity.owner)
+        declared = self.session.declared
+        (declared.existing_claims if known else declared.new_claims).add(identity.owner)
         if new.args.needs_key and not identity.private_key:
             identity = replace(identity, private_key=_new_key(new.args))
-        if not (old or new.args.preview):
-            self.session.new_claims.add(identity.owner)
         return {"payload": pack(identity), "owner": identity.owner}
 
     def has_work(self, old: Props[ClaimArgs], new: Props[ClaimArgs]) -> bool:
         return old.differs(new, "payload")
 
     def apply(self, old: Props[ClaimArgs] | None, new: Props[ClaimArgs]) -> None:
-        self.session.new_claims.discard(new.raw["owner"])
+        self.session.declared.made_claims.add(new.raw["owner"])
+        self.session.share_declarations()
 
     def remove(self, old: Props[ClaimArgs]) -> None:
-        """Refuses a replacement by a Claim that has another identity, or that another process has checked.
+        """Refuses to make way for a Claim with a new identity.
 
-        Either way, the deletes of the other old records would spare nothing. A Claim is deleted before it is
-        replaced, and so before any of those is.
+        Only a replacement deletes a Claim while another waits to be made, and before any other record.
         """
-        session = self.session
-        if old.raw["owner"] not in session.declared.existing_claims and session.new_claims.take_all():
+        declared = self.session.declared
+        if old.raw["owner"] not in declared.existing_claims and declared.new_claims - declared.made_claims:
             raise GpufleetError(REPLACES_TOO_MUCH)
 
 

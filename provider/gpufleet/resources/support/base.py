@@ -167,9 +167,12 @@ class Provider(dynamic.ResourceProvider, Generic[A]):
             added = self.decide(self._props(_olds) if _olds else None, self._props(news))
         except GpufleetError as error:
             return dynamic.CheckResult(inputs, [dynamic.CheckFailure("", str(error))])
+        self.session.share_declarations()
         answer = added.pop("answer", "") or added.get("decision", "")
         if "answer_file" in news:
-            Path(news["answer_file"]).write_text(answer)
+            file = Path(news["answer_file"])
+            file.touch(0o600)
+            file.write_text(answer)
         return dynamic.CheckResult({**inputs, **_as_stored(added)}, [])
 
     def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:
@@ -200,6 +203,7 @@ class Provider(dynamic.ResourceProvider, Generic[A]):
             return {**(olds or news), "fault": str(error), "unapplied": "update" if olds else "create"}
 
     def delete(self, _id: str, _props: dict[str, Any]) -> None:
+        self.session.learn_declarations()
         self.remove(self._props(_props))
 
     def read(self, id_: str, props: dict[str, Any]) -> dynamic.ReadResult:
@@ -234,10 +238,10 @@ class Resource(dynamic.Resource):
         given: object = None,
     ) -> None:
         """Registers it. `check` answers in a file, since outputs go stale when nothing changes."""
-        self._answer_file = Path(_answer_folder().name, uuid.uuid4().hex)
+        answer_file = Path(tempfile.gettempdir(), f"gpufleet-{uuid.uuid4().hex}")
         props: dict[str, Any] = {"format": FORMAT, HIDDEN["args"]: pack(args), "summary": summary or None}
         props |= dict.fromkeys(["result", HIDDEN["result"], "fault", "unapplied"])
-        props["answer_file"] = str(self._answer_file)
+        props["answer_file"] = str(answer_file)
         if given is not None:
             props["given"] = pulumi.Output.secret(pack(given))
         if keys:
@@ -245,11 +249,11 @@ class Resource(dynamic.Resource):
         if payload is not None:
             props["payload"] = pulumi.Output.secret(payload)
         super().__init__(self.provider_type(), name, props, opts)
+        self._answer = self.urn.apply(lambda _: _take_answer(answer_file))
 
     async def was_checked(self) -> bool:
         """Waits for its step, and returns whether the operation includes it. `--target` may leave it out."""
-        await self.urn.future()
-        return self._answer_file.exists()
+        return await self._answer.future() is not None
 
     async def require_checked(self) -> None:
         """Waits for its step, and raises if the operation leaves it out, since its outputs are then stale."""
@@ -259,7 +263,7 @@ class Resource(dynamic.Resource):
     async def answer(self, kind: type[T]) -> T:
         """Returns what its `check` decided in this operation."""
         await self.require_checked()
-        return unpack(self._answer_file.read_text(), kind)
+        return unpack(await self._answer.future() or "", kind)
 
     async def output(self, prop: str) -> str | None:
         """Returns an output, or None if it has none or this is the preview of a step that will make it."""
@@ -268,10 +272,13 @@ class Resource(dynamic.Resource):
         return text or await getattr(self, prop).future()
 
 
-@cache
-def _answer_folder() -> tempfile.TemporaryDirectory[str]:
-    """Returns the folder for the answers to this program, which is removed when it exits."""
-    return tempfile.TemporaryDirectory(prefix="gpufleet-")
+def _take_answer(file: Path) -> str | None:
+    """Returns what `check` wrote and removes its file, or returns None if there was no check."""
+    if not file.exists():
+        return None
+    answer = file.read_text()
+    file.unlink()
+    return answer
 
 
 def log(text: str) -> None:

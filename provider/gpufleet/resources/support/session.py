@@ -1,7 +1,7 @@
 """All that the providers remember and reach in one Pulumi operation: the clock, the clouds and the hosts."""
 
+import os
 import threading
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +14,7 @@ from gpufleet.hosts.connect import OpenTransport, open_transport
 from gpufleet.model.cloud import Account, Machine, Ref
 from gpufleet.model.codec import encode
 from gpufleet.model.desired import Volume
-from gpufleet.resources.support.new_claims import NewClaims
+from gpufleet.resources.support.shared_sets import SharedSets
 
 
 @dataclass
@@ -28,6 +28,8 @@ class Declarations:
 
     owners: set[str] = field(default_factory=set)  # whose `up` this is; empty in a `destroy`
     existing_claims: set[str] = field(default_factory=set)  # owners that were in the state already
+    new_claims: set[str] = field(default_factory=set)  # owners that this operation has thought up
+    made_claims: set[str] = field(default_factory=set)  # owners whose Claims it has created
     machines: set[Ref | None] = field(default_factory=set)
     groups: set[Ref | None] = field(default_factory=set)
     shims: set[tuple[str, str, str | None]] = field(default_factory=set)  # holder, uid and user
@@ -67,14 +69,24 @@ class Session:
         self.clock = clock
         self.open_transport = open_transport
         self.declared = Declarations()
-        self.new_claims = NewClaims(operation or uuid.uuid4().hex)
         self.launches = Launches()
         self.confirmed_gone: set[str] = set()  # uids of nodes that are neither listed nor reachable
         self.terminated: set[Ref] = set()  # by this operation, ahead of their Instances
+        self._shared = SharedSets(operation) if operation and os.name == "posix" else None
         self._connect = connect
         self._lock = threading.Lock()
         self._clouds: dict[str, RetryingCloud] = {}
         self._listings: dict[tuple[str, str, str], dict[str, Machine]] = {}
+
+    def share_declarations(self) -> None:
+        """Lets the operation's other provider processes, if it has any, see what has been declared."""
+        if self._shared:
+            self._shared.write(vars(self.declared))
+
+    def learn_declarations(self) -> None:
+        """Adds what another provider process of this operation has seen declared."""
+        if self._shared:
+            self._shared.read_into(vars(self.declared))
 
     def cloud(self, account: Account) -> RetryingCloud:
         """Returns the account's cloud. Raises if the credentials now lead to another account.
