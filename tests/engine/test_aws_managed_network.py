@@ -8,13 +8,21 @@ import pytest
 from pulumi.runtime.rpc import unwrap_rpc_secret
 
 from gpufleet.resources.claim import ClaimProvider
+from gpufleet.resources.instance import InstanceProvider
 from gpufleet.resources.launch import LaunchProvider
 from gpufleet.resources.offers import OffersProvider
+from gpufleet.resources.release import ReleaseProvider
 from pulumi_gpufleet import Deployment
 from tests.engine.buying import bare
 from tests.rigs.cloud import write_catalog
 
-PROVIDERS = {"Claim": ClaimProvider(), "Offers": OffersProvider(), "Launch": LaunchProvider()}
+PROVIDERS = {
+    "Claim": ClaimProvider(),
+    "Offers": OffersProvider(),
+    "Launch": LaunchProvider(),
+    "Instance": InstanceProvider(),
+    "Release": ReleaseProvider(),
+}
 
 
 class Engine(pulumi.runtime.Mocks):
