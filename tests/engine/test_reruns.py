@@ -267,3 +267,37 @@ def test_a_fleet_that_shrinks_as_a_job_is_removed_gives_up_that_jobs_node(stack)
     stack.up()
     assert (list(stack.nodes), stack.machines("f")) == (["f-1"], [kept.shim])
     assert kept.active and len(stack.hosts.started) == 2
+
+
+@only_a_deployment_buys_for_jobs
+def test_a_job_stops_with_its_removed_host_although_no_other_node_can_be_bought(stack):
+    own, stack.cloud.sold_out = stack.add_own_host(), {"L4"}
+    stack.config |= {"fleets": {"pool": cloud_fleet(1), "lab": ssh_fleet(own)}, "jobs": {"a": job()}}
+    stack.up(fails=True)
+    del stack.config["fleets"]["lab"]
+    stack.up(fails=True)
+    assert (stack.hosts.started, stack.tasks("a")) == (["a"], [])
+
+
+def test_a_removed_job_is_erased_although_the_up_that_sent_it_was_killed(stack):
+    own = stack.add_own_host()
+    stack.config |= {"fleets": {"lab": ssh_fleet(own)}, "jobs": {"a": job()}}
+    stack.is_killed = lambda: bool(stack.hosts.started)
+    stack.up(fails=True)
+    stack.is_killed, stack.config["jobs"] = lambda: False, {}
+    stack.up()
+    assert (own.tasks, stack.up().steps) == ({}, {})
+
+
+@pytest.mark.parametrize("mode", ["Deployment"])  # each ShimDeploy is an owner of its own
+def test_a_destroy_removes_the_shim_of_a_host_that_was_given_up_and_listed_again(stack):
+    first, second = stack.add_own_host(), stack.add_own_host()
+    stack.config["fleets"] = {"lab": ssh_fleet(first, second)}
+    stack.up()
+    second.silent, stack.config["fleets"] = True, {"lab": ssh_fleet(first)}
+    stack.up()
+    second.silent, stack.config["fleets"] = False, {"lab": ssh_fleet(first), "other": ssh_fleet(second)}
+    stack.up()
+    assert len(second.holders) == 2
+    stack.destroy()
+    assert not first.holders and not second.holders

@@ -9,7 +9,8 @@ def check_converged(oracle, declared, stack, name_of):
     """Reports to the oracle each way in which the hosts and the cloud differ from what is declared."""
     machines, listed = oracle.machines(), oracle.listed(declared)
     least, most = declared.size
-    if not least <= len(machines) <= most:
+    # A machine that a person has started again is theirs to look at, until it has been idle for too long.
+    if len(machines) < least or len(set(machines) - oracle.started_by_hand) > most:
         oracle.report(RULE, f"the pool has {len(machines)} machines")
     for shim in machines:
         if shim.shape.gpus[0].name != declared.gpu:

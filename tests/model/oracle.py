@@ -33,6 +33,7 @@ class Oracle:
         self._own_hosts, self._name_of = own_hosts, name_of
         self._declared = None  # what the operation under way deploys
         self._destroying = False
+        self.started_by_hand = set()  # the machines that were stopped in the console, and started again
         self._hosts.on_start, self._hosts.on_end = self._on_start, self._on_end
         self._cloud.on_purchase, self._cloud.on_terminate = self._on_purchase, self._on_terminate
 

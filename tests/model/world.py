@@ -152,6 +152,7 @@ class World:
             shim.silent = False
             if not shim.powered:
                 self.cloud.start_machine(shim)
+                self.oracle.started_by_hand.add(shim)
 
     def _nodes(self):
         return [*self.oracle.machines(), *self.oracle.listed(self.declared)]

@@ -89,7 +89,7 @@ async def register_tasks(
         {job: refused[run.task_id(0)] for job, run in starting.items() if refused.keys() >= {*run.task_ids}},
     )
     # The other nodes come last, so that they can remove the runs that have just got a successor.
-    in_use = {allocation.place for run in progress.kept_runs(now) for allocation in run.ranks}
+    in_use = progress.nodes_in_use(now)
     await asyncio.gather(*(send(node, now) for uid, node in nodes.items() if uid in in_use - results.keys()))
     return now
 

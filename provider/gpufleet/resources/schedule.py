@@ -1,5 +1,6 @@
 """Plans which job runs where, and frees the GPUs and volumes that new runs need."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from gpufleet.hosts.errors import Unreachable
@@ -11,6 +12,7 @@ from gpufleet.model.tasks import HostTasks
 from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.edits import edited_jobs, unschedulable_faults
 from gpufleet.planning.jobs.plan import nodes_to_probe, plan_jobs
+from gpufleet.planning.jobs.progress import removals_from_empty_nodes
 from gpufleet.planning.jobs.record import merge_records
 from gpufleet.resources.support.base import (
     Props,
@@ -72,6 +74,7 @@ class ScheduleProvider(Provider[ScheduleArgs]):
         accounts = dict(old.args.accounts) if old else {}
         accounts |= {who: {**accounts.get(who, {}), **theirs} for who, theirs in args.accounts.items()}
         nodes = {node.uid: node for node in (*plan.departed, *plan.nodes)}
+        removals = removals_from_empty_nodes(plan)
         reports: HostTasks = {}
         faults: list[str] = []
 
@@ -90,6 +93,11 @@ class ScheduleProvider(Provider[ScheduleArgs]):
                 except Unreachable as error:
                     log(f"warning: {jobs} may still run on {nodes[uid].name}: {error}")
 
+        def remove(uid: str) -> None:
+            # The next `up` finds what a silent host has kept.
+            with noting(faults), suppress(Unreachable), connect_shim(session, handle(uid), keys) as shim:
+                shim.remove(owner, removals[uid])
+
         def release(mount: Mount) -> str | None:
             """Releases the mount, or returns its volume's name."""
             log(f"Detaching volume {mount.volume} from {mount.node}")
@@ -107,6 +115,7 @@ class ScheduleProvider(Provider[ScheduleArgs]):
             return mount.volume
 
         in_parallel(stop, plan.stops)
+        in_parallel(remove, removals)
         undetached = tuple(filter(None, in_parallel(release, plan.releases)))
         unstopped = tuple(uid for uid in plan.stops if uid not in reports)
         return result_or_faults(ScheduleResult(reports, unstopped, undetached), faults)

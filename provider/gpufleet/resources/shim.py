@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from gpufleet.hosts.errors import Unreachable
 from gpufleet.hosts.probe import probe_host
-from gpufleet.model.nodes import ProbeFailed, ProbeOk
+from gpufleet.hosts.shim_client import ShimClient
+from gpufleet.model.nodes import ProbeFailed, ProbeOk, holder
 from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.resources.support.base import Props, Provider, Resource, pack
 from gpufleet.resources.support.shim_access import NodeHandle, clean_up, connect_shim, is_being_terminated
@@ -51,7 +52,15 @@ class ShimProvider(Provider[ShimArgs]):
         if is_being_terminated(self.session, handle):
             clean_up(self.session, handle, old.keys, "the jobs", lambda shim: shim.vacate())
         else:
-            clean_up(self.session, handle, old.keys, "the shim", lambda shim: shim.uninstall(handle.holder))
+            clean_up(self.session, handle, old.keys, "the shim", lambda shim: self._uninstall(shim, handle))
+
+    def _uninstall(self, shim: ShimClient, handle: NodeHandle) -> None:
+        """Removes the node's holder. A `destroy` also removes those that were forgotten on a silent host."""
+        holders = {handle.holder}
+        if handle.owner not in self.session.declared.owners:
+            holders |= {name for name in shim.observe().holders if name.startswith(holder(handle.owner, ""))}
+        for name in sorted(holders):
+            shim.uninstall(name)
 
     def refresh(self, old: Props[ShimArgs]) -> dict[str, str]:
         """Marks a host that doesn't answer, and never drops it."""

@@ -86,7 +86,7 @@ def plan_jobs(inputs: JobInputs, previous: JobPlan, probes: Probes, now: float) 
         open_hosts = _open_hosts(hosts_of(nodes, state.runs, jobs, foreign), inputs)
         placements, unplaced = place(now_jobs, open_hosts, kept_mounts.values(), inputs)
         unplaced |= {job.name: Unplaced("pending", "its fleet is waiting for capacity") for job in later}
-        if not _keep_running(state, unplaced, [*nodes, *departed], tasks, inputs):
+        if not _keep_running(state, unplaced, [*nodes, *(n for n in departed if n.machine)], tasks, inputs):
             break
         later = [job for job in later if job in state.waiting]
 
@@ -163,7 +163,7 @@ def _keep_running(
 ) -> bool:
     """Lets the runs stand that would be stopped with nowhere to go, because a fleet is short of nodes.
 
-    Returns whether there were any.
+    Returns whether there were any. Only those on `nodes` can, since a host that was removed is forgotten.
     """
     fleets = {node.uid: node.fleet for node in nodes}
     short = {*inputs.short_fleets, *inputs.later_fleets}
@@ -174,7 +174,7 @@ def _keep_running(
         if job.name not in unplaced or not run or not is_intact(run):
             continue
         active = [(task_id, a.place) for task_id, a in zip(run.task_ids, run.ranks, strict=True) if a.active]
-        running = all(uid in tasks and not answering.lacks(uid, task_id) for task_id, uid in active)
+        running = all(answering.has(uid, task_id) for task_id, uid in active)
         if running and short & (_planned_fleets(job, inputs) | {fleets[uid] for _, uid in active}):
             kept[job.name] = run
             state.restarts[job.name] = replace(state.restarts[job.name], lacks_node=True)

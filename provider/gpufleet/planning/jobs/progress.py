@@ -112,9 +112,20 @@ def removals(made: JobPlan, now: JobPlan, uid: str) -> Removals:
     return Removals((*leftovers, *superseded), after_start, due=dropped or bool(superseded))
 
 
-def kept_runs(plan: JobPlan) -> list[Run]:
-    """Returns the runs whose tasks stay on their hosts."""
-    return without_removed_jobs(plan).record.runs
+def removals_from_empty_nodes(plan: JobPlan) -> dict[str, list[str]]:
+    """Returns the ids of removed jobs' tasks on the nodes where no run stays, by uid.
+
+    Such a node may have no Tasks resource to delete, if the `up` that sent them was killed.
+    """
+    empty = {node.uid for node in plan.nodes} - nodes_in_use(plan)
+    declared = set(plan.jobs)
+    removed = {uid: list(jobs) for uid, jobs in plan.leftovers.items() if {*jobs.values()} - declared}
+    return {uid: ids for uid, ids in removed.items() if uid in empty}
+
+
+def nodes_in_use(plan: JobPlan) -> set[str]:
+    """Returns the uids of the nodes that have a task which stays."""
+    return {allocation.place for run in without_removed_jobs(plan).record.runs for allocation in run.ranks}
 
 
 def without_removed_jobs(plan: JobPlan) -> JobPlan:

@@ -62,6 +62,9 @@ class Hosts:
         """Returns whether tasks may be running there unseen. On a stopped machine none can."""
         return self.gave_no_report(uid) and not (uid in self.nodes and self.nodes[uid].stopped)
 
+    def has(self, uid: str, task_id: str) -> bool:
+        return task_id in self._ids.get(uid, ())
+
     def lacks(self, uid: str, task_id: str) -> bool:
         return uid in self._ids and task_id not in self._ids[uid]
 
