@@ -97,6 +97,7 @@ def test_a_second_checkout_continues_the_stack_from_s3(aws, aws_hosts, new_proje
     assert comment.startswith("### Hourly cost: $0.80/h to $4.00/h (+$3.20/h)\n")
     assert re.search(r"` \| release \| `g6.xlarge.* -\$0.80/h", comment), comment
     assert re.search(r"` \| buy \| `p5.4xlarge.* \+\$4.00/h", comment), comment
+    assert "may cost is $4.00/h. It was $0.80/h." in comment and "`its revision changed`" in comment
     assert changes(comment).items() >= {"reader": "restart", "trainer": "stop"}.items()
     assert stored(s3) == before and aws.changes() == calls, "a preview needs no right to write"
     state = b"".join(s3.get_object(Bucket="state", Key=name)["Body"].read() for name in before)

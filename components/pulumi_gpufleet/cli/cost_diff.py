@@ -34,6 +34,7 @@ MAX_BYTES = 512 << 20
 # These keep a comment well under GitHub's 65,536 characters.
 MAX_ROWS, MAX_BULLETS, MAX_CELL_WIDTH, MAX_TEXT = 40, 20, 160, 6000
 _OUTDATED = "These nodes stay **outdated**, since these settings act only at launch. See `on_drift`."
+_REMOVED = "removed, with its log and files"
 _OUR_TYPES = "pulumi-python:dynamic/gpufleet:"
 _CHANGING_OPS = ("create", "update", "replace", "delete")
 
@@ -226,7 +227,8 @@ def _job_rows(steps: Sequence[Step]) -> list[Row]:
             key, unplaced = (props.args.agenda.owner, name), plan.unplaced.get(name)
             run = plan.record.latest(name) if name in plan.changes else None
             restart = plan.restarts.get(name)
-            reasons = restart_cause(restart) if restart else "", unplaced.reason if unplaced else ""
+            cause = _REMOVED if plan.changes.get(name) in ("stop", "forget") else ""
+            reasons = restart_cause(restart) if restart else cause, unplaced.reason if unplaced else ""
             if name in plan.changes or key not in rows:
                 rows[key] = {
                     "name": name,

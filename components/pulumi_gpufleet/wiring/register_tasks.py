@@ -14,7 +14,7 @@ from gpufleet.planning.jobs import progress
 from gpufleet.planning.jobs.tasks import nodes_to_start_first, task_of
 from gpufleet.resources.support.shim_access import handle_of, keys_for
 from gpufleet.resources.tasks import Payload, Tasks, TasksArgs, TasksResult
-from gpufleet.text import format_ranges
+from gpufleet.text import format_all_names
 from pulumi_gpufleet.wiring.context import Context
 from pulumi_gpufleet.wiring.register_fleets import RegisteredFleets
 from pulumi_gpufleet.wiring.registration import child_of, result_of
@@ -69,7 +69,7 @@ async def register_tasks(
             child_of(parent, schedule, *fleets.resources[node.name], *mounts, *context.sources),
             keys=keys_for(node.route, fleets.context.keyring),
             payload=encode(tasks, Payload),
-            summary={job: _describe(run, rank) for job, run, rank in here},
+            summary=_describe({job: run for job, run, _ in here}),
         )
 
     async def send(node: Node, now: JobPlan) -> TasksResult | None:
@@ -94,8 +94,9 @@ async def register_tasks(
     return now
 
 
-def _describe(run: Run, rank: int) -> str:
-    """Returns a task as a diff shows it."""
-    share = run.ranks[rank].share
-    held = f"GPUs {format_ranges(share.gpus)}" if share.gpus else f"blocks {format_ranges(share.blocks)}"
-    return f"run {run.serial}{f', rank {rank}' * (len(run.ranks) > 1)}, {held}"
+def _describe(runs: Mapping[str, Run]) -> str:
+    """Returns a node's jobs as a diff shows them: in one line, with the newest runs first."""
+    by_serial = defaultdict(list)
+    for job, run in runs.items():
+        by_serial[run.serial].append(job)
+    return "; ".join(f"{format_all_names(by_serial[n])} (run {n})" for n in sorted(by_serial, reverse=True))

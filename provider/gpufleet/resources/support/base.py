@@ -234,7 +234,7 @@ class Resource(dynamic.Resource):
         *,
         keys: Keyring | None = None,
         payload: str | None = None,
-        summary: Mapping[str, str] | None = None,
+        summary: str | None = None,
         given: object = None,
     ) -> None:
         """Registers it. `check` answers in a file, since outputs go stale when nothing changes."""
