@@ -46,7 +46,10 @@ def test_a_lab_behind_a_jump_host(project, site, tmp_path):
     gate, first, gpus, jobs = site.gate, site.first, site.gpus, site.jobs
     preview = project.preview()
     assert "2xH100" in preview.text and "Total: 2 nodes, $0.00/h" in preview.text
-    assert any(line.split()[:4] == ["wide", "assigned", "lab-1", "0-1"] for line in preview.text.splitlines())
+    assert any(
+        line.split()[:5] == ["wide", "start", "assigned", "lab-1", "0-1"]
+        for line in preview.text.splitlines()
+    )
     assert not (first.home / ".gpufleet").exists(), "a preview changes nothing"
 
     project.up()
