@@ -27,7 +27,7 @@ def test_a_job_keeps_its_output_and_exit_status_and_never_runs_twice(host):
     assert host.log("a", tail=1) == "err\n"
     host.remove(OWNER, ["a", "never-existed"])
     assert not list((host.state / "tasks").iterdir())
-    with pytest.raises(HostError, match="no task a"):
+    with pytest.raises(HostError, match="no record of this run"):
         host.log("a")
 
 

@@ -1,7 +1,7 @@
 """Bad configuration: each error has its key, its value and its fix, and no secret."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpufleet.convert import desired_state_of, programs_of, resolve_fleet_envs
@@ -232,6 +232,7 @@ junk = st.recursive(
 @pytest.mark.slow
 @settings(max_examples=200)
 @given(st.sampled_from(list(paths_in(EVERY_KEY))), junk)
+@example(("backends", "aws"), {"min": UNKNOWN, 1: UNKNOWN})
 def test_any_value_anywhere_is_read_or_refused(path, value):
     try:
         spec = parse_stack(replaced(EVERY_KEY, path, value), BASE)

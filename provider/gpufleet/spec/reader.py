@@ -144,7 +144,8 @@ class Reader:
             elif holds_unknown(value.get("ssh_config")):
                 self._fleets_with_unknowns.add(name)
         if section == "backends":
-            self._unknown_keys[name] = tuple(sorted(key for key in value if holds_unknown(value[key])))
+            keys = sorted(type(entry).model_fields)
+            self._unknown_keys[name] = tuple(key for key in keys if holds_unknown(value.get(key)))
         self._entries[section][name] = entry
 
     def _validate(self, model: type[S], value: Any, where: str) -> S | None:
