@@ -163,7 +163,8 @@ class _OneFleet(RootComponent):
         # A Scheduler's configuration may use the outputs, so those can't wait for it as releasing nodes does.
         summary = run_in_background(self._summarize(name), self)
         _set_outputs(self, summary, "nodes", "hourly_cost")
-        faults.fail_after(run_in_background(self._release(summary), self), self)
+        self._released = run_in_background(self._release(summary), self)
+        faults.fail_after(self._released, self)
 
     async def _register(self, kind: str, name: str) -> RegisteredFleets | LeftOut:
         context = await build_context(self, name, self._config, Path.cwd())
@@ -282,7 +283,7 @@ class Scheduler(RootComponent):
         faults = Faults.of_operation()
         self._jobs = run_in_background(self._open(name, config), self)
         scheduled = run_in_background(self._schedule(fleets), self)
-        faults.fail_after(scheduled, self)
+        faults.fail_after(run_in_background(self._close(fleets, scheduled), self), self)
         _set_outputs(self, scheduled, "jobs")
 
     async def _open(self, name: str, config: Section) -> "RegisteredJobs | LeftOut":
@@ -312,9 +313,15 @@ class Scheduler(RootComponent):
         await jobs.register()
         plan = _final_plan(jobs)
         result = {"jobs": outputs.job_outputs(plan)}
-        await _close(jobs.context, jobs, result)
         _print(jobs.context, _with_jobs(PlanReport(result), jobs, plan))
         return result
+
+    async def _close(self, fleets: Sequence[_OneFleet], scheduled: pulumi.Output[dict[str, Any]]) -> None:
+        """Saves the memory once the fleets' faults are known, which is too late for the outputs."""
+        result, jobs = await scheduled.future(), await self._jobs.future()
+        if jobs and not isinstance(jobs, LeftOut):
+            await asyncio.gather(*(fleet._released.future() for fleet in fleets))
+            await _close(jobs.context, jobs, result or {})
 
 
 def _set_outputs(

@@ -1,5 +1,6 @@
 """A fault in the world holds up only what it touches. One in what the user wrote changes nothing."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -9,11 +10,13 @@ from gpufleet.clouds.errors import AccessDenied
 from gpufleet.model.offers import Reservation
 from tests.engine.buying import bare, live, sell_out
 from tests.engine.stories import sleeper, starts
+from tests.rigs.paper_hosts import Refusal
 from tests.rigs.paper_stack import (
     HOUR,
     MODES,
     ONE_UNTIL_IDLE,
     PROGRAMS,
+    WAIT,
     PaperStack,
     cloud_fleet,
     job,
@@ -22,6 +25,7 @@ from tests.rigs.paper_stack import (
 from tests.rigs.processes import wait_until
 
 RESERVATION = "cr-0123456789abcdef0"
+only_a_deployment = pytest.mark.parametrize("mode", ["Deployment"])
 
 
 @pytest.fixture(params=MODES)
@@ -58,15 +62,78 @@ def assert_up_does_the_rest_and_fails(stack, fault):
     assert re.search(f"(?is)error: .*{fault}", text), text
 
 
-def test_a_reservation_that_ended_holds_up_no_other_fleet(stack):
+def deploy_and_end_a_reservation(stack):
     cloud = stack.cloud
     held = Reservation(RESERVATION, "aws", cloud.region, cloud.zone, "fast-small", "active", 1, 1)
     cloud.reserved = [held]
-    deploy_beside_an_idle_node(stack, prepaid=cloud_fleet(1, "H100:1", reservation=RESERVATION))
+    deploy_beside_an_idle_node(
+        stack, prepaid=cloud_fleet(1, "H100:1", reservation=RESERVATION, backends=["aws"])
+    )
     cloud.reserved = [replace(held, state="expired", free=0, ends_at=stack.clock.now())]
     cloud.preempt(*stack.machines("prepaid"))
+
+
+def test_a_reservation_that_ended_holds_up_no_other_fleet(stack):
+    deploy_and_end_a_reservation(stack)
     assert_preview_warns(stack, RESERVATION)
     assert_up_does_the_rest_and_fails(stack, RESERVATION)
+
+
+@pytest.mark.parametrize("edit", ["a higher budget", "one cloud fewer"])
+def test_an_unrelated_edit_is_not_blamed_for_a_reservation_that_ended(tmp_path, edit):
+    stack = PaperStack(tmp_path, "Deployment", backends=("aws", "gcp"))
+    stack.config["budget"] = 50
+    deploy_and_end_a_reservation(stack)
+    if edit == "a higher budget":
+        stack.config["budget"] = 60
+    else:
+        del stack.config["backends"]["gcp"]
+    assert_preview_warns(stack, RESERVATION)
+
+
+@pytest.mark.parametrize("then", ["another fleet shrinks", "a fleet that may wait must buy"])
+def test_a_job_that_already_fitted_nothing_stays_a_fault(stack, then):
+    host = stack.add_own_host(4)
+    stack.config["fleets"] = {"lab": ssh_fleet(host), "big": cloud_fleet(2, "H100:1", retry=WAIT)}
+    stack.config["jobs"] = {name: job(4) for name in "ab"}
+    stack.up()
+    host.shape = replace(host.shape, gpus=host.shape.gpus[:3])
+    stack.up(fails=True)
+    if then == "another fleet shrinks":
+        stack.config["fleets"]["big"]["nodes"] = 1
+    else:
+        stack.cloud.preempt(stack.machines("big")[0])
+    assert_preview_warns(stack, "fits nothing")
+
+
+@only_a_deployment
+@pytest.mark.parametrize("fault", ["denied", "no longer exists"])
+def test_a_fault_of_a_new_disk_holds_up_no_fleet(stack, fault):
+    stack.config["volumes"] = {"data": {"backend": "aws", "region": stack.cloud.region, "size": "10GB"}}
+    deploy_beside_an_idle_node(stack)
+    if fault == "denied":
+        stack.config["volumes"]["data"]["retain"] = True
+        stack.cloud.always["retag_disk"] = AccessDenied("denied")
+    else:
+        stack.cloud.volumes.clear()
+        assert_preview_warns(stack, fault)
+    assert_up_does_the_rest_and_fails(stack, fault)
+
+
+def test_a_failed_step_keeps_secret_the_key_that_has_left_the_configuration(stack, tmp_path, monkeypatch):
+    def refuse(holder):
+        raise Refusal("no space left on device")
+
+    host = stack.add_own_host()
+    stack.config["fleets"] = {"lab": ssh_fleet(host)}
+    stack.up()
+    del stack.config["fleets"]["lab"]["ssh_config"]["identity_file"]
+    stack.env["SSH_AUTH_SOCK"] = str(tmp_path / "agent")
+    monkeypatch.setattr("gpufleet.hosts.ssh.signers.agent_keys", lambda: ["ssh-ed25519 AAAA"])
+    host.holders.clear()
+    host.install = refuse
+    assert "no space left" in stack.up(fails=True).text
+    assert "PRIVATE KEY" not in json.dumps(stack.state)
 
 
 def test_a_spot_node_that_is_gone_and_sold_out_holds_up_no_other_fleet(stack):
@@ -88,16 +155,12 @@ def test_a_changed_host_key_holds_up_no_other_host(stack):
 
 
 def test_one_clouds_denied_login_holds_up_no_other_cloud(mode, tmp_path):
-    def deny(call):
-        raise AccessDenied("gcp: the login has expired")
-
     stack = PaperStack(tmp_path, mode, backends=("aws", "gcp"))
     deploy_beside_an_idle_node(stack, other=cloud_fleet(1, backends=["gcp"]))
-    stack.clouds["gcp"].before_call = deny
-    assert_preview_warns(stack, "the login has expired")
-    assert_up_does_the_rest_and_fails(stack, "the login has expired")
+    with stack.outage("gcp"):
+        assert_preview_warns(stack, "the login has expired")
+        assert_up_does_the_rest_and_fails(stack, "the login has expired")
 
-    stack.clouds["gcp"].before_call = lambda call: None
     stack.up()
     assert (stack.purchases, len(stack.machines("other"))) == (2, 1)
 
@@ -148,7 +211,7 @@ def test_a_host_that_freezes_during_its_install_keeps_no_job_from_the_healthy_on
     assert hosts[frozen].machine.address in text
 
 
-@pytest.mark.parametrize("mode", ["Deployment"])  # only it buys for jobs
+@only_a_deployment
 def test_a_stopped_node_is_kept_and_does_not_count_toward_the_maximum(stack):
     stack.config |= {"fleets": {"pool": cloud_fleet("0..1")}, "jobs": {"a": job()}}
     stack.up()

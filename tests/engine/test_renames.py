@@ -405,3 +405,15 @@ def test_the_cli_reads_jobs_after_they_and_their_fleet_are_renamed(project, tmp_
 
     project.destroy()
     assert not alive(pid)
+
+
+def test_a_job_with_a_secret_in_its_env_is_renamed_and_back_with_no_restart(tmp_path):
+    stack = PaperStack(tmp_path, "Deployment")
+    stack.config |= {"fleets": {"lab": ssh_fleet(stack.add_own_host())}, "jobs": {"a": job()}}
+    stack.set_secret("jobs.a.env.TOKEN", "hunter2")
+    stack.up()
+    keys = stack.config["jobs"]["a"]
+    for jobs in {"b": {**keys, "renamed_from": "a"}}, {"b": keys}, {"a": keys}:
+        stack.config["jobs"] = jobs
+        stack.up()
+        assert (stack.hosts.started, stack.statuses) == (["a"], dict.fromkeys(jobs, "running"))

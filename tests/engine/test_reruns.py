@@ -301,3 +301,32 @@ def test_a_destroy_removes_the_shim_of_a_host_that_was_given_up_and_listed_again
     assert len(second.holders) == 2
     stack.destroy()
     assert not first.holders and not second.holders
+
+
+def test_a_job_whose_new_run_is_in_doubt_can_be_removed(stack):
+    def freeze(shim, call):
+        shim.silent |= call == "start_all"
+
+    hosts = stack.add_own_host(), stack.add_own_host()
+    stack.config |= {"fleets": {"lab": ssh_fleet(*hosts)}, "jobs": {"a": job(instances=["lab-0"])}}
+    stack.up()
+    stack.finish("a")
+    stack.config["jobs"]["a"], stack.hosts.before_call = job(instances=["lab-1"], revision="2"), freeze
+    stack.up()
+    del stack.config["jobs"]["a"]
+    stack.up()
+    assert (stack.hosts.started, stack.statuses) == (["a"], {})
+
+
+def test_a_finished_job_that_is_put_back_after_a_failed_release_stays_finished(stack):
+    fleets = {"lab": ssh_fleet(stack.add_own_host()), "pool": cloud_fleet(ONE_UNTIL_IDLE)}
+    jobs = {"a": job(fleets="lab")}
+    stack.config |= {"fleets": fleets, "jobs": jobs}
+    stack.up()
+    stack.finish("a")
+    stack.pass_time(2 * HOUR)
+    stack.config["jobs"], stack.cloud.always["terminate"] = {}, AccessDenied("terminating is denied")
+    stack.up(fails=True)
+    stack.config["jobs"], stack.cloud.always = jobs, {}
+    stack.up()
+    assert (stack.hosts.started, stack.statuses) == (["a"], {"a": "done"})

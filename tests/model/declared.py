@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tests.rigs.paper_stack import HOUR, ssh_fleet
+from tests.rigs.paper_stack import HOUR, WAIT, ssh_fleet
 
 GPUS = 4  # on every node
 OWN_HOSTS = 2
@@ -63,6 +63,7 @@ class Declared:
     size: tuple = (0, 2)  # the pool's least and most nodes
     gpu: str = "L4"
     cluster: bool = False
+    waits: bool = False  # the pool has a `retry`
     blocks: int = 1  # of both fleets
     hosts: frozenset = frozenset()  # the numbers of the lab's hosts
     env: int = 0  # the value of the lab's variable, which it lacks at 0
@@ -99,6 +100,7 @@ class Declared:
             "blocks": self.blocks,
             "idle_duration": IDLE_DURATION,
             "placement": "cluster" if self.cluster else "any",
+            "retry": self.waits and WAIT,
         }
         if self.buys_for_jobs:
             del pool["nodes"]["target"]
@@ -118,6 +120,7 @@ class Declared:
         return {
             "pool's nodes": f"{self.size[0]}..{self.size[1]}" + " in a cluster" * self.cluster,
             "pool's GPU": self.gpu,
+            "pool's retry": "on" if self.waits else "off",
             "blocks": str(self.blocks),
             "lab's hosts": ", ".join(f"own-{number}" for number in sorted(self.hosts)) or "none",
             "lab's env": f"SETTING={self.env}" if self.env else "empty",

@@ -71,6 +71,7 @@ _END = _at(_MOMENT, EVENTS["end a job"][1])
 COMMANDS = {
     "up": (6, _step("up")),
     "up, sold out": (2, _step("up_while_sold_out")),
+    "up, in an outage": (2, _step("up_in_an_outage")),
     "up, killed": (3, _step("up", _KILL)),
     "up, denied": (1, _step("up", _step("before cloud change", st.integers(1, 4), st.just("deny")))),
     "up, as a job ends": (2, _step("up", _END)),
@@ -93,6 +94,7 @@ def _first_configurations(draw, mode):
         mode,
         size=draw(_SIZE),
         cluster=draw(st.booleans()),
+        waits=draw(_seldom(True)),
         blocks=draw(_BLOCKS),
         hosts=frozenset(range(draw(st.sampled_from([0, 0, 1, 1, OWN_HOSTS])))),
     )

@@ -40,6 +40,7 @@ class World:
         self.oracle = Oracle(self.stack, self.own_hosts, self.name_of)
         self.declared, self._earlier = declared, []
         self.story = [f"With a {declared.mode}:", *(f"  {k}: {v}" for k, v in declared.facts().items())]
+        self._cloud_is_down = False
         self._changes = []  # the last operation's calls that change something
         self._text = ""  # and all that it said
 
@@ -178,6 +179,11 @@ class World:
         self._deploy("up, with the cloud sold out", (), ())
         self.cloud.sold_out = before
 
+    def up_in_an_outage(self):
+        self._cloud_is_down = True
+        self._deploy("up, with the cloud refusing every call", (), ())
+        self._cloud_is_down = False
+
     def up_with_replace(self, number):
         if kind := _pick(sorted(set(self.stack.kinds) - {"Claim"}), number):
             self._deploy(f"up --replace on each {kind}", ("--replace", f"**:{kind}::**"), ())
@@ -297,6 +303,9 @@ class World:
                 self._changes.append(call)
 
         def before_cloud_call(call):
+            if self._cloud_is_down:
+                happened.add("deny")
+                raise AccessDenied("the login has expired")
             before_call(call)
             denied = call not in _READING and "deny" in reach("before cloud change", call)
             # A thread cannot be killed, so whatever the run still tries is refused.

@@ -162,7 +162,7 @@ class PaperTask:
         self.report = replace(self.report, **changes)
 
 
-class _Refusal(Exception):
+class Refusal(Exception):
     pass
 
 
@@ -248,7 +248,7 @@ class Shim:
             return known.report
         if obstacle := self._obstacle_to(definition):
             self.hosts.refusals.append(f"job {definition.job} cannot start: {obstacle}")
-            raise _Refusal(self.hosts.refusals[-1])
+            raise Refusal(self.hosts.refusals[-1])
         started = self.tasks[key] = PaperTask(self, definition)
         started.attempt(self.hosts.clock.now())
         self.hosts.history.append(started)
@@ -261,7 +261,7 @@ class Shim:
         for request in tasks:
             try:
                 replies[request["task"]["id"]] = {"report": _as_json(self.start(**request))}
-            except _Refusal as refusal:
+            except Refusal as refusal:
                 replies[request["task"]["id"]] = {"error": str(refusal)}
         return replies
 
@@ -284,19 +284,19 @@ class Shim:
     def mount(self, mount):
         self._require_shim()
         if self.devices().isdisjoint(mount["device"]["links"]):
-            raise _Refusal(f"no device for volume {mount['volume']}")
+            raise Refusal(f"no device for volume {mount['volume']}")
         key = mount["owner"], mount["volume"]
         self.mounts[key] = MountReport(*key, True, mount["read_only"])
 
     def unmount(self, owner, volume):
         for task in self.active_tasks():
             if task.owner == owner and volume in _volumes_of(task.definition):
-                raise _Refusal(f"cannot unmount volume {volume}: job {task.job} is using it")
+                raise Refusal(f"cannot unmount volume {volume}: job {task.job} is using it")
         self.mounts.pop((owner, volume), None)
 
     def _require_shim(self):
         if not self.holders:
-            raise _Refusal("no shim is installed")
+            raise Refusal("no shim is installed")
 
     def _obstacle_to(self, definition):
         for other in self.active_tasks():
@@ -353,7 +353,7 @@ class _Connection:
         shim.catch_up()
         try:
             reply = {"result": _as_json(getattr(shim, call)(**request))}
-        except _Refusal as refusal:
+        except Refusal as refusal:
             reply = {"error": str(refusal)}
         hosts.after_call(shim, call)
         self._require_answer()

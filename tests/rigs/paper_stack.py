@@ -1,10 +1,12 @@
 """A project on the in-process engine with paper clouds and paper hosts, where an operation is cheapest."""
 
 from concurrent.futures import Executor, Future
+from contextlib import contextmanager
 from unittest.mock import patch
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from gpufleet.clouds.errors import AccessDenied
 from gpufleet.hosts.ssh.keys import openssh_text
 from gpufleet.model.hardware import Gpu, Shape
 from tests.rigs.engine import PROGRAM
@@ -33,6 +35,7 @@ PROGRAMS = {"Deployment": PROGRAM, "Scheduler": COMPONENTS}
 MODES = tuple(PROGRAMS)
 HOUR = 3600
 ONE_UNTIL_IDLE = {"min": 0, "target": 1, "max": 1}  # as `nodes`, it buys one in either mode
+WAIT = {"on_events": ["no-capacity"], "duration": 60}  # as a fleet's `retry`
 
 
 class PaperStack(InProcessProject):
@@ -94,6 +97,16 @@ class PaperStack(InProcessProject):
     def pass_time(self, seconds):
         super().pass_time(seconds)
         self.hosts.catch_up()
+
+    @contextmanager
+    def outage(self, backend="aws"):
+        """Has the cloud refuse every call."""
+
+        def deny(call):
+            raise AccessDenied(f"{backend}: the login has expired")
+
+        with patch.object(self.clouds[backend], "before_call", deny):
+            yield
 
     def _operate(self, command, *flags):
         with patch("gpufleet.parallel.ThreadPoolExecutor", _OneAtATime):

@@ -14,7 +14,7 @@ from gpufleet.views.notes import dropped_volume_notes
 from gpufleet.views.outputs import fleet_outputs
 from gpufleet.views.plan_report import report_on_nodes
 from pulumi_gpufleet.summary import format_plan
-from tests.rigs.paper_stack import HOUR, ONE_UNTIL_IDLE, cloud_fleet, job, ssh_fleet
+from tests.rigs.paper_stack import HOUR, ONE_UNTIL_IDLE, WAIT, cloud_fleet, job, ssh_fleet
 
 only_a_deployment = pytest.mark.parametrize("mode", ["Deployment"])
 
@@ -192,3 +192,22 @@ def test_with_summary_an_operation_that_changes_nothing_prints_no_tables(stack):
     assert stack.up().text == ""
     del stack.config["outputs"]
     assert "Plan:" in stack.up().text and stack.outputs.keys() == {"hourly_cost", "fleets", "volumes", "jobs"}
+
+
+def test_a_preview_beside_a_fleet_that_waits_shows_the_jobs_as_the_update_leaves_them(stack):
+    on_one_host(stack, {"old": job(1, fleets="lab")})
+    stack.config["fleets"]["big"] = cloud_fleet(1, "H100:1", retry=WAIT)
+    stack.config["jobs"] = {"old": job(1, fleets="lab", revision="2"), "new": job(1, fleets="lab")}
+    planned = rows(stack.preview().text, "JOB")
+    assert [row.split()[:3] for row in planned] == [
+        ["new", "start", "running"],
+        ["old", "restart", "running"],
+    ]
+    assert rows(stack.up().text, "JOB") == planned
+
+
+@only_a_deployment
+def test_a_preview_places_the_jobs_of_two_fleets_that_both_may_wait(stack):
+    stack.config["fleets"] = {"x": cloud_fleet("0..1"), "y": cloud_fleet("0..1", "H100:1")}
+    stack.config["jobs"] = {"a": job("L4:1", retry=True), "b": job("H100:1")}
+    assert [row.split()[3] for row in rows(stack.preview().text, "JOB")] == ["x-0", "y-0"]

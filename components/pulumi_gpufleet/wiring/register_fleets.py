@@ -17,9 +17,11 @@ from gpufleet.model.nodes import Node, ProbeFailed
 from gpufleet.model.orders import Order
 from gpufleet.model.runs import RunRecord
 from gpufleet.model.tasks import HostTasks
+from gpufleet.planning.capacity.budget import billed_nodes
 from gpufleet.planning.capacity.provisioning import may_wait, nodes_after_launch
 from gpufleet.planning.capacity.renames import plan_to_remember
 from gpufleet.planning.capacity.termination import (
+    awaiting_successors,
     nodes_released_first,
     terminated_by_launch,
     terminated_by_offers,
@@ -105,8 +107,12 @@ def start_fleets(fleets: RegisteredFleets, parent_of: ParentOf) -> None:
         work = _register_shims(fleets, parent_of("ShimDeploy", host_fleet.name), host_fleet.name)
         fleets.ready[host_fleet.name] = asyncio.ensure_future(work)
     # Under a budget, launches run in turn, and each may spend what the others leave.
-    budget = _Budget(desired.budget, [*plan.nodes, *plan.planned])
-    for fleet in sorted(desired.cloud_fleets, key=lambda fleet: fleets.is_waiting(fleet.name)):
+    # Replacements go first, since a node that gets no successor bills on.
+    budget = _Budget(desired.budget, billed_nodes(plan))
+    replacing = {node.fleet for node in awaiting_successors(plan.leaving, plan.orders)}
+    for fleet in sorted(
+        desired.cloud_fleets, key=lambda f: (fleets.is_waiting(f.name), f.name not in replacing)
+    ):
         work = _register_cloud_fleet(fleets, parent_of("Fleet", fleet.name), fleet, budget)
         fleets.ready[fleet.name] = asyncio.ensure_future(work)
 
@@ -216,6 +222,10 @@ async def _register_launch(
     fleets.nodes_by_fleet[fleet.name] = nodes = nodes_after_launch(fleet, kept, planned, bought)
     if len(nodes) < len(kept) + len(planned):
         fleets.short.add(fleet.name)
+        nodes = [
+            *nodes,
+            *(n for n in awaiting_successors(plan.leaving, [fleet.name]) if n.uid not in fleets.ended),
+        ]
     if budget.remaining is not None:
         budget.remaining -= sum(node.price for node in nodes) - sum(node.price for node in (*kept, *planned))
     return launch

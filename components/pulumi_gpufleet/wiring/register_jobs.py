@@ -11,7 +11,7 @@ from dataclasses import replace
 import pulumi
 
 from gpufleet.model.capacity import CapacityPlan
-from gpufleet.model.job_plan import JobChange, JobInputs, JobPlan
+from gpufleet.model.job_plan import STARTS, JobChange, JobInputs, JobPlan
 from gpufleet.model.runs import Restart
 from gpufleet.model.tasks import HostTasks
 from gpufleet.planning.jobs import progress
@@ -44,6 +44,7 @@ class RegisteredJobs:
         self._capacity = CapacityPlan()
         self._served: set[str] = set()
         self._unserved: set[str] = set()
+        self._still_mounted: set[str] = set()  # the uids of the nodes whose volumes could not be released
         self._saved = asyncio.Condition()
         self._has_saved = False
         self._turn = asyncio.Lock()
@@ -95,10 +96,10 @@ class RegisteredJobs:
             await Schedule(context.child_name(name), args, opts, given=JobPlan()).urn.future()
 
     async def busy_nodes(self, fleets: Collection[str]) -> set[str]:
-        """Returns the uids of the nodes where runs stand, once the plan for these fleets has been saved."""
+        """Returns the uids of the nodes with a run or a volume, once the plan for these fleets is saved."""
         async with self._saved:
             await self._saved.wait_for(lambda: self._has_saved and self._unserved.isdisjoint(fleets))
-        return set(jobs_by_uid(self.plan.runs))
+        return set(jobs_by_uid(self.plan.runs)) | self._still_mounted
 
     async def _schedule(self, name: str, slot: str, served: set[str]) -> None:
         """Registers one Schedule, saves its plan, and registers the resources that carry that out."""
@@ -131,6 +132,7 @@ class RegisteredJobs:
                 self._with_reports(made, result.reports), result.unstopped
             )
             self.plan = progress.without_volumes(self.plan, result.undetached)
+            self._still_mounted |= {m.place for m in made.releases if m.volume in result.undetached}
         await context.memory.save(slot, context.owner, self.plan)
         async with self._saved:
             self._served |= served
@@ -173,6 +175,8 @@ class RegisteredJobs:
             short_fleets=tuple(sorted(name for fleets in all_fleets for name in fleets.short)),
             later_fleets=tuple(sorted(later)),
             earlier_fleets=tuple(sorted(self._served)),
+            starting=tuple(job for job, change in self.changes.items() if change in STARTS),
+            edited=self.plan.edited if self._has_saved else None,
             failed_backends=tuple(name for fleets in all_fleets for name in fleets.plan.failed_backends),
         )
 

@@ -17,7 +17,7 @@ class JobOwner(Protocol):
     """A Deployment or a Scheduler, as the fleets that run its jobs see it."""
 
     async def busy_nodes(self, fleets: Collection[str]) -> set[str]:
-        """Returns the uids of the nodes where its runs stand, once it has saved its plan for these fleets."""
+        """Returns the uids of the nodes with a run or a volume, once its plan for these fleets is saved."""
 
 
 async def register_releases(fleets: RegisteredFleets, owners: Sequence[JobOwner]) -> list[Node]:
@@ -59,5 +59,5 @@ async def register_releases(fleets: RegisteredFleets, owners: Sequence[JobOwner]
     )
     if spared := left():
         names, cost = format_names(node.name for node in spared), dollars(sum(node.price for node in spared))
-        context.faults.add(context.root, f"Kept for want of a replacement, at {cost}: {names}.")
+        context.faults.add(context.root, f"Not released for now, at {cost}: {names}.")
     return spared

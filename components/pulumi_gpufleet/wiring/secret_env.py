@@ -1,10 +1,11 @@
 """Treats a secret written straight into `env` as one of `secrets`, so rotating it restarts nothing."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 import pulumi
+
+from gpufleet.convert.fingerprints import inline_secret_name
 
 
 async def with_env_secrets_named(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -14,8 +15,7 @@ async def with_env_secrets_named(config: Mapping[str, Any]) -> dict[str, Any]:
     async def reference(value: Any, *path: str) -> Any:
         if not (isinstance(value, pulumi.Output) and await value.is_secret()):
             return value
-        # A job's fingerprint covers this name.
-        name = "env-" + hashlib.sha256(repr(path).encode()).hexdigest()[:16]
+        name = inline_secret_name(*path)
         named[name] = value
         return f"${{{{ secrets.{name} }}}}"
 

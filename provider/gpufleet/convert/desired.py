@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from gpufleet.convert.fingerprints import job_fingerprint, job_parts, key_digests
+from gpufleet.convert.fingerprints import job_fingerprint, job_parts, key_digests, parts_as_named
 from gpufleet.convert.references import Resolver
 from gpufleet.convert.requirements import filters_of, requirements_of, retry_of
 from gpufleet.model.access import Hop, Route
@@ -150,9 +150,8 @@ def _job(spec: StackSpec, name: str, job: JobSpec) -> Job:
     requirements = requirements_of(job.resources)
     parts = job_parts(job, spec, origin, requirements)
     fingerprint = job_fingerprint(parts)
-    literal = (
-        fingerprint if job is written else job_fingerprint(job_parts(written, spec, origin, requirements))
-    )
+    unexpanded = parts if job is written else job_parts(written, spec, origin, requirements)
+    literal = job_fingerprint(parts_as_named(unexpanded, name, job.renamed_from or name))
     return Job(
         name=name,
         requirements=requirements,
@@ -173,7 +172,7 @@ def _job(spec: StackSpec, name: str, job: JobSpec) -> Job:
         host_ports=tuple(sorted(port.local_port for port in job.ports if port.local_port)),
         fingerprint=fingerprint,
         renamed_from=job.renamed_from,
-        key_digests=key_digests(parts),
+        key_digests=key_digests(parts_as_named(parts, name, "")),
         literal_fingerprint="" if literal == fingerprint else literal,
     )
 

@@ -74,6 +74,22 @@ def key_digests(parts: Mapping[str, Any]) -> dict[str, str]:
     return {key: _digest(by_key[key]) for key in sorted(by_key)}
 
 
+def inline_secret_name(section: str, name: str, variable: str) -> str:
+    """Returns the name among `secrets` for one that is written straight into a job's or fleet's `env`."""
+    return "env-" + hashlib.sha256(repr((section, name, variable)).encode()).hexdigest()[:16]
+
+
+def parts_as_named(parts: Mapping[str, Any], name: str, other_name: str) -> dict[str, Any]:
+    """Returns the parts that the job would have under another name. Only its inline secrets differ."""
+
+    def reference(job: str, variable: str) -> str:
+        return f"${{{{ secrets.{inline_secret_name('jobs', job, variable)} }}}}"
+
+    env = parts.get("env", {})
+    renamed = {key: reference(other_name, key) for key, value in env.items() if value == reference(name, key)}
+    return _without_empty({**parts, "env": env | renamed})
+
+
 def env_fingerprint(env: Mapping[str, str]) -> str:
     """Returns the fingerprint of a fleet's literal variables, or "" if it has none."""
     literal = {name: value for name, value in env.items() if not any(references(value))}

@@ -47,6 +47,7 @@ class CapacityPlan:
     nodes: tuple[Node, ...] = ()  # those that stay
     planned: tuple[Node, ...] = ()  # those to buy
     leaving: tuple[Node, ...] = ()
+    unseen: tuple[Node, ...] = ()  # planned earlier, and perhaps bought in a cloud that could not be asked
     orders: dict[str, Order] = field(default_factory=dict)  # by fleet
     release_first: tuple[str, ...] = ()  # uids of nodes whose reservation slots an order needs
     blocked_fleets: tuple[str, ...] = ()  # those that a fault keeps from buying

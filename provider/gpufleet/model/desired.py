@@ -101,8 +101,9 @@ class Job:
     host_ports: tuple[int, ...] = ()  # the fixed ones that it publishes; two jobs on a host cannot share one
     renamed_from: str | None = None
     # A digest of each key that is in the fingerprint and is set, by the key's name in the stack file.
+    # Unlike the fingerprint, they never depend on the job's name.
     key_digests: dict[str, str] = field(default_factory=dict, hash=False)
-    # The fingerprint with references to the environment taken as text, as in format 1, if that differs.
+    # What format 1 had, if that differs: it took references to the environment as text, and had no renames.
     literal_fingerprint: str = ""
 
 

@@ -10,6 +10,7 @@ from gpufleet.model.placement import Placement, Unplaced, UsedShare
 from gpufleet.model.runs import Restart, Run, RunRecord
 
 JobChange = Literal["start", "start again", "restart", "stop and wait", "stop", "forget"]
+STARTS: tuple[JobChange, ...] = ("start", "start again", "restart")  # the changes that assign a run
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class JobInputs:
     short_fleets: tuple[str, ...] = ()  # those that have not got all the nodes that they need
     later_fleets: tuple[str, ...] = ()  # those that a later Schedule of this operation serves
     earlier_fleets: tuple[str, ...] = ()  # those that an earlier one has served
+    starting: tuple[str, ...] = ()  # the jobs to which an earlier one has assigned a run
+    edited: tuple[str, ...] | None = None  # as the first one found them, so None for that one
     failed_backends: tuple[str, ...] = ()  # the clouds that could not be asked for their machines
 
 
@@ -62,6 +65,7 @@ class JobPlan:
 
     made_at: float = 0.0  # by a Schedule; until one has run, a plan only holds `record`
     jobs: tuple[str, ...] = ()  # the declared ones
+    edited: tuple[str, ...] = ()  # those of them that are new, or ask for other nodes than before
     record: RunRecord = RunRecord()
     restarts: dict[str, Restart] = field(default_factory=dict)
     unplaced: dict[str, Unplaced] = field(default_factory=dict)

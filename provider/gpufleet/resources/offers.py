@@ -15,7 +15,7 @@ from gpufleet.model.desired import DesiredState, Timeouts
 from gpufleet.model.runs import RunRecord
 from gpufleet.model.tasks import HostTasks
 from gpufleet.parallel import in_parallel
-from gpufleet.planning.capacity.edits import capacity_was_edited, edited_jobs, unschedulable_faults
+from gpufleet.planning.capacity.edits import capacity_was_edited, jobs_touched_by_edits, unschedulable_faults
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.plan import plan_capacity
 from gpufleet.planning.capacity.regions import accounts_in_use, with_regions, without_regions
@@ -104,7 +104,7 @@ class OffersProvider(Provider[OffersArgs]):
             desired, previous, observation, args.owner, args.fleet_envs, now, record, before
         )
         plan = plan_capacity(inputs, outages.around(offers.search))
-        edited = edited_jobs(desired.jobs, () if capacity_was_edited(desired, before) else before.jobs)
+        edited = jobs_touched_by_edits(desired, before, previous.unplaced)
         try:
             faults = unschedulable_faults({} if outages else plan.unplaced, edited)
         except GpufleetError as error:
@@ -141,10 +141,11 @@ class OffersProvider(Provider[OffersArgs]):
     def apply(self, old: Props[OffersArgs] | None, new: Props[OffersArgs]) -> str:
         session, args, plan = self.session, new.args, new.need("decision", CapacityPlan)
         accounts = {entry.account.backend: entry.account for entry in (*plan.territories, *plan.abandoned)}
+        timeouts, faults = args.wants.timeouts, list[str]()
         # First of all, or a `destroy` after a failed launch would sweep a volume that is to be retained.
         for disk in _disks_to_tag(plan):
-            session.cloud(accounts[disk.ref.backend]).retag_disk(disk.ref, {RETAIN_TAG: "true"}, [])
-        timeouts, faults = args.wants.timeouts, list[str]()
+            with noting(faults):
+                session.cloud(accounts[disk.ref.backend]).retag_disk(disk.ref, {RETAIN_TAG: "true"}, [])
         first, nodes = nodes_released_first(plan), terminated_by_offers(plan, args.wants)
         reports = vacate_nodes(session, first, args.owner, accounts, keys_of(old, new), timeouts)
         # The last ones stay, in case the update that they were for ended before it had saved them.

@@ -61,8 +61,11 @@ class ScheduleProvider(Provider[ScheduleArgs]):
         plan = plan_jobs(inputs, previous, probes, session.clock.now())
         # The capacity plan has judged the jobs that it knows.
         unplaced = {job: why for job, why in plan.unplaced.items() if job not in inputs.unplaced}
-        faults = unschedulable_faults(unplaced, edited_jobs(inputs.jobs, old.args.agenda.jobs if old else ()))
-        return {"decision": pack(replace(plan, faults=(*plan.faults, *faults)))}
+        edited = inputs.edited
+        if edited is None:
+            edited = tuple(sorted(edited_jobs(inputs.jobs, old.args.agenda.jobs if old else ())))
+        faults = unschedulable_faults(unplaced, edited)
+        return {"decision": pack(replace(plan, edited=edited, faults=(*plan.faults, *faults)))}
 
     def has_work(self, old: Props[ScheduleArgs], new: Props[ScheduleArgs]) -> bool:
         plan = new.need("decision", JobPlan)

@@ -61,10 +61,15 @@ class VolumeProvider(Provider[VolumeArgs]):
         args, volume = new.args, new.args.volume
         cloud = self.session.cloud(args.account)
         if volume.volume_id:
-            return pack(replace(_existing(cloud, args, volume.volume_id), attachments=()))
+            if not (disk := _find(cloud, args, volume.volume_id)):
+                raise GpufleetError(
+                    f"volumes.{volume.name}: {volume.volume_id} does not exist in {volume.region}."
+                )
+            return pack(replace(disk, attachments=()))
         assert volume.size_gb
         if known := old.need("result", Disk) if old else args.found:
-            disk = _existing(cloud, args, known.ref.id)
+            if not (disk := _find(cloud, args, known.ref.id)):
+                raise GpufleetError(missing_disk_error(volume.name, known))
         else:
             disk = cloud.create_disk(_request(args))
         dropped = sorted(old.args.tags.keys() - args.tags.keys()) if old else []
@@ -107,7 +112,7 @@ def _find_unseen(session: Session, old: VolumeArgs, new: VolumeArgs, made: Disk)
     if disk:
         _refuse(edit_errors(new.volume, old.volume, disk))
     elif not new.volume.volume_id:
-        raise GpufleetError(missing_disk_error(new.volume.name, made))
+        log(f"warning: {missing_disk_error(new.volume.name, made)}")
     return disk
 
 
@@ -144,12 +149,6 @@ def _request(args: VolumeArgs) -> DiskRequest:
 
 def _find(cloud: Storage, args: VolumeArgs, disk_id: str) -> Disk | None:
     return cloud.find_disk(args.volume.region, disk_id)
-
-
-def _existing(cloud: Storage, args: VolumeArgs, disk_id: str) -> Disk:
-    if disk := _find(cloud, args, disk_id):
-        return disk
-    raise GpufleetError(f"volumes.{args.volume.name}: {disk_id} does not exist in {args.volume.region}.")
 
 
 class Volume(Resource, module="gpufleet", name="Volume"):

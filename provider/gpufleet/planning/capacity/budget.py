@@ -2,13 +2,21 @@
 
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.desired import DesiredState
+from gpufleet.model.nodes import Node
 from gpufleet.planning.capacity.provisioning import CannotBuy
+from gpufleet.planning.capacity.termination import awaiting_successors, to_terminate
 from gpufleet.text import dollars
+
+
+def billed_nodes(plan: CapacityPlan) -> list[Node]:
+    """Returns the nodes that count against the budget once the plan has been carried out."""
+    spared = awaiting_successors(to_terminate(plan), plan.blocked_fleets)
+    return [node for node in (*plan.nodes, *plan.planned, *plan.unseen, *spared) if node.offer]
 
 
 def check_budget(desired: DesiredState, plan: CapacityPlan) -> None:
     """Raises if the nodes that the plan keeps and buys would cost more than the budget."""
-    nodes = [node for node in (*plan.nodes, *plan.planned) if node.offer]
+    nodes = billed_nodes(plan)
     total = sum(node.price for node in nodes)
     if desired.budget is not None and round(total - desired.budget, 6) > 0:
         fleets: dict[str, list[float]] = {}

@@ -16,7 +16,13 @@ def fleet_was_edited(name: str, desired: DesiredState, before: DesiredState) -> 
     old, new = ({fleet.name: fleet for fleet in each.cloud_fleets}.get(name) for each in (before, desired))
     if old is None or new is None:
         return True
-    return _terms(old) != _terms(new) or new.min > old.min or _reach(desired) != _reach(before)
+    then, now = _reach(before), _reach(desired)
+    moved = any(then.get(backend) != now.get(backend) for backend in new.filters.backends or {*then, *now})
+    return _terms(old) != _terms(new) or new.min > old.min or moved
+
+
+def budget_was_lowered(desired: DesiredState, before: DesiredState) -> bool:
+    return desired.budget is not None and (before.budget is None or desired.budget < before.budget)
 
 
 def backend_was_edited(backend: str, desired: DesiredState, before: DesiredState) -> bool:
@@ -39,6 +45,17 @@ def edited_jobs(jobs: Sequence[Job], before: Sequence[Job]) -> set[str]:
     """Returns the jobs that are new, or ask for other nodes than before."""
     old = {job.name: _needs(job) for job in before}
     return {job.name for job in jobs if old.get(job.name) != _needs(job)}
+
+
+def jobs_touched_by_edits(
+    desired: DesiredState, before: DesiredState, unplaced: Mapping[str, Unplaced]
+) -> set[str]:
+    """Returns the jobs that an edit may have made unschedulable. `unplaced` is from the plan for `before`."""
+    edited = edited_jobs(desired.jobs, before.jobs)
+    if capacity_was_edited(desired, before):
+        already = {job for job, why in unplaced.items() if why.status == "unschedulable"}
+        edited |= {job.name for job in desired.jobs} - already
+    return edited
 
 
 def unschedulable_faults(unplaced: Mapping[str, Unplaced], edited: Collection[str]) -> list[str]:

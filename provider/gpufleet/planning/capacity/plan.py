@@ -22,14 +22,14 @@ from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node
 from gpufleet.model.orders import Order
 from gpufleet.model.placement import Problem, Solution, Unplaced
-from gpufleet.planning.capacity import edits, provisioning
+from gpufleet.planning.capacity import edits, outages, provisioning
 from gpufleet.planning.capacity.budget import check_budget
 from gpufleet.planning.capacity.disruption import expired_idle_nodes, mark_for_removal, removed_hosts
 from gpufleet.planning.capacity.drift import drift_errors, drift_warnings, with_ordered_settings
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.capacity.provisioning import CannotBuy, FleetDemand
 from gpufleet.planning.capacity.refresh import fleet_progress, refresh_nodes
-from gpufleet.planning.capacity.termination import freed_machines, uids_to_release_first
+from gpufleet.planning.capacity.termination import awaiting_successors, freed_machines, uids_to_release_first
 from gpufleet.planning.capacity.warnings import warnings_and_notes
 from gpufleet.planning.jobs.reconcile import Reconciliation
 from gpufleet.planning.jobs.record import record_reports, tasks_of
@@ -104,12 +104,8 @@ def _plan_around_faults(
     search: SearchOffers,
 ) -> CapacityPlan:
     """Takes steps 3 to 5, and blocks fleets until the others can buy what they must."""
-    desired, before, previous = inputs.desired, inputs.desired_before, inputs.previous
-    # Such a fleet may have machines that we can't see.
-    failed = inputs.observation.failed_backends
-    blocked = {node.fleet for node in (*previous.nodes, *previous.leaving) if node.backend in failed}
-    for fleet, order in previous.orders.items():
-        blocked |= {fleet for batch in order.batches for offer in batch.offers if offer.backend in failed}
+    desired, before = inputs.desired, inputs.desired_before
+    blocked = outages.fleets_in_doubt(inputs)
     faults: list[str] = []
     while True:
         try:
@@ -124,7 +120,7 @@ def _plan_around_faults(
             return replace(plan, faults=tuple(faults), warnings=tuple(dict.fromkeys(draft.warnings)))
         except CannotBuy as error:
             edited = any(edits.fleet_was_edited(fleet, desired, before) for fleet in error.fleets)
-            if edited or not error.fleets or desired.budget != before.budget:
+            if edited or not error.fleets or edits.budget_was_lowered(desired, before):
                 raise
             blocked |= {*error.fleets}
             faults.append(str(error))
@@ -158,7 +154,7 @@ def _place_jobs(
     ]
     multi_attach = multi_attach_volumes(desired.volumes, observation.disks)
     mounts = mounts_of(reconciliation.runs, desired.jobs, multi_attach)
-    spent = sum(node.price for node in kept)
+    spent = sum(n.price for n in (*kept, *outages.unseen_nodes(inputs), *awaiting_successors(nodes, blocked)))
     foreign = foreign_shares(kept, observation.probes, [inputs.owner])
     diskless = {
         job.name: Unplaced("pending", f"the disk of volume {name} no longer exists")
@@ -257,13 +253,15 @@ def _build_plan(
     planned = [provisioning.planned_node(purchase, fleets[purchase.fleet]) for purchase in solution.purchases]
     removed = removed_hosts(previous, nodes)
     orders = _orders(draft, nodes, progress)
-    volume_names = {volume.name for volume in desired.volumes}
+    volumes = outages.tracked_volumes(inputs)
+    volume_names = {volume.name for volume in volumes}
     disks = {name: disk for name, disk in inputs.observation.disks.items() if name in volume_names}
     before = [*previous.leaving, *previous.nodes]
     return CapacityPlan(
         nodes=tuple(sort_nodes(kept)),
         planned=tuple(sort_nodes(planned)),
-        leaving=(*filter(is_leaving, nodes), *removed),
+        leaving=(*filter(is_leaving, nodes), *removed, *outages.still_leaving(inputs)),
+        unseen=outages.unseen_nodes(inputs),
         orders=orders,
         release_first=uids_to_release_first(solution.purchases, nodes),
         blocked_fleets=tuple(demand.fleet.name for demand in draft.demands if demand.blocked),
@@ -274,7 +272,7 @@ def _build_plan(
         optimal=solution.optimal,
         gpu_bound=solution.gpu_bound,
         cost_bound=solution.cost_bound,
-        volumes=desired.volumes,
+        volumes=volumes,
         disks=disks,
         spare_zones=spare_zones(desired, disks, [*kept, *planned], search),
         fleets={d.fleet.name: _next_progress(d, nodes, progress[d.fleet.name]) for d in draft.demands},

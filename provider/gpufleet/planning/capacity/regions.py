@@ -83,6 +83,8 @@ def with_regions(plan: CapacityPlan, desired: DesiredState, previous: CapacityPl
 
 def occupied_regions(plan: CapacityPlan, backend: str) -> set[str]:
     """Returns the backend's regions where the stack had, or was about to buy, a node or a volume."""
-    bought = [n.offer for n in (*plan.nodes, *plan.leaving) if n.offer and n.status != "terminated"]
+    bought = [
+        n.offer for n in (*plan.nodes, *plan.leaving, *plan.unseen) if n.offer and n.status != "terminated"
+    ]
     regions = {offer.region for offer in (*bought, *ordered_offers(plan)) if offer.backend == backend}
     return regions | {volume.region for volume in plan.volumes if volume.backend == backend}

@@ -87,6 +87,7 @@ def renamed_plan(previous: CapacityPlan, desired: DesiredState, names: NewNames)
         nodes=tuple(map(renamed, previous.nodes)),
         planned=tuple(map(renamed, previous.planned)),
         leaving=tuple(map(renamed, previous.leaving)),
+        unseen=tuple(map(renamed, previous.unseen)),
         orders={name: replace(order, fleet=name) for name, order in by_new_name(previous.orders).items()},
         fleets=by_new_name(previous.fleets),
         ordered_with=by_new_name(previous.ordered_with),

@@ -9,7 +9,8 @@ No machine that reports a task is terminated before its last report has been sav
    has no shim, or does not answer, and must be dead before its jobs and volumes go elsewhere. One that awaits
    a successor goes only once the launch has succeeded, since capacity that is given up may not come back.
 4. Release terminates the others, once their jobs have stopped and their volumes are detached. It spares a
-   node whose job has nowhere else to go, and those that a fleet needs for its `min` after a failed launch.
+   node whose job has nowhere else to go or whose volume could not be released, and those that a fleet needs
+   for its `min` after a failed launch.
 
 The user's own hosts are released, and never terminated.
 """
@@ -49,7 +50,7 @@ def terminated_by_launch(plan: CapacityPlan, fleet: str) -> list[Node]:
 def spared_nodes(leaving: Sequence[Node], busy: Collection[str], missing: Mapping[str, int]) -> list[Node]:
     """Returns those of `leaving` that rule 4 spares.
 
-    `busy` has the uids of the nodes where a run stands, and `missing` how far each fleet is below its `min`.
+    `busy` has the uids of those with a run or a volume, and `missing` how far each fleet is below its `min`.
     """
     spared = [node for node in leaving if node.uid in busy]
     for fleet, count in missing.items():
@@ -57,6 +58,11 @@ def spared_nodes(leaving: Sequence[Node], busy: Collection[str], missing: Mappin
         count -= sum(node.uid in busy for node in waiting)
         spared += [node for node in waiting if node.uid not in busy][: max(0, count)]
     return spared
+
+
+def awaiting_successors(nodes: Sequence[Node], fleets: Collection[str]) -> list[Node]:
+    """Returns the leaving nodes that may be spared, and so bill on, if these fleets get no new ones."""
+    return [n for n in nodes if n.fleet in fleets and n.status == "terminating" and n.awaits_successor]
 
 
 def freed_machines(nodes: Sequence[Node]) -> list[Machine]:
@@ -97,8 +103,9 @@ def groups_in_use(plan: CapacityPlan, desired: DesiredState) -> set[str]:
 
 
 def to_terminate(plan: CapacityPlan) -> list[Node]:
-    """Returns the leaving nodes whose machines have not ended yet."""
-    return [node for node in plan.leaving if node.machine and node.status == "terminating"]
+    """Returns the leaving nodes whose machines have not ended yet, in the clouds that can be asked."""
+    live = (node for node in plan.leaving if node.machine and node.status == "terminating")
+    return [node for node in live if node.backend not in plan.failed_backends]
 
 
 def _is_in(node: Node, regions: Collection[Region]) -> bool:

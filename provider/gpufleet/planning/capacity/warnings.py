@@ -8,7 +8,7 @@ from gpufleet.model.runs import Run
 from gpufleet.planning.capacity.termination import nodes_released_first
 from gpufleet.planning.jobs.runs import jobs_by_uid
 from gpufleet.planning.nodes.status import is_unreachable
-from gpufleet.text import format_all_names
+from gpufleet.text import dollars, format_all_names
 
 
 def warnings_and_notes(plan: CapacityPlan, runs: Mapping[str, Run]) -> tuple[list[str], tuple[str, ...]]:
@@ -18,15 +18,27 @@ def warnings_and_notes(plan: CapacityPlan, runs: Mapping[str, Run]) -> tuple[lis
     replaced = {node.name for node in plan.planned}
     names_by_fate: dict[str, dict[str, None]] = {}
     for node in plan.leaving:
-        if node.awaits_successor and node.fleet in plan.blocked_fleets:
+        if node.backend in plan.failed_backends or (
+            node.awaits_successor and node.fleet in plan.blocked_fleets
+        ):
             continue  # it stays, as a fault will say
         fate = f"{'replaced' if node.name in replaced else 'released'}: {node.reason}"
         if node.uid in jobs and node.status == "terminating":
-            warnings.append(
-                f"{node.name} is {fate}. This stops the running jobs {format_all_names(jobs[node.uid])}."
+            stops = f"This stops the running jobs {format_all_names(jobs[node.uid])}."
+            unless = " They run on if no new node can be bought." * (
+                node.registered and node.name in replaced
             )
+            warnings.append(f"{node.name} is {fate}. {stops}{unless}")
         else:
             names_by_fate.setdefault(fate, {})[node.name] = None
+    if plan.unseen:
+        names, cost = (
+            format_all_names(n.name for n in plan.unseen),
+            dollars(sum(n.price for n in plan.unseen)),
+        )
+        warnings.append(
+            f"The cost leaves out {names}, which may have been bought at {cost}, and can't be seen."
+        )
     # A launch that fails after these are gone leaves fewer nodes than before.
     if first := [node.name for node in nodes_released_first(plan)]:
         warnings.append(

@@ -48,9 +48,9 @@ def nodes_of(inputs: JobInputs, previous: JobPlan) -> tuple[list[Node], list[Nod
         return replace(node, route=with_earlier_pin(node.route, old.route)) if old and node.machine else node
 
     current, leaving = list(map(pinned, inputs.nodes)), list(map(pinned, inputs.leaving))
-    in_use = {mount.place for mount in previous.mounts}
-    in_use |= {a.place for run in previous.record.runs for a in run.ranks if a.active}
-    dropped = [node for node in previous.nodes if node.uid in before and node.uid in in_use]
+    active = {a.place for run in previous.record.runs for a in run.ranks if a.active}
+    in_use = {mount.place for mount in previous.mounts} | (active & {node.uid for node in previous.nodes})
+    dropped = [node for node in before.values() if node.uid in in_use]
     unlisted = [node for node in dropped if node.backend in inputs.failed_backends]
     current += [replace(node, reachable=False) for node in unlisted]
     return current, [*leaving, *(node for node in dropped if node not in unlisted)]
@@ -73,7 +73,7 @@ def plan_jobs(inputs: JobInputs, previous: JobPlan, probes: Probes, now: float) 
     leaving = {node.uid for node in inputs.leaving if node.machine} - {*inputs.ended}
     silent = [node for node in departed if node.uid in leaving and node.uid not in tasks]
     hosts = Hosts([*nodes, *silent], tasks, inputs.failed_backends)
-    state = reconcile(jobs, _with_files(record, inputs.files), hosts, inputs.fleet_envs, now)
+    state = reconcile(jobs, _with_files(record, inputs.files), hosts, inputs.fleet_envs, now, inputs.starting)
 
     foreign = foreign_shares(nodes, probes, [owner])
     mount_state = MountState(previous.mounts, inputs.disks, nodes, departed, probes, owner, leaving)
@@ -97,13 +97,14 @@ def plan_jobs(inputs: JobInputs, previous: JobPlan, probes: Probes, now: float) 
     by_uid = {node.uid: node for node in (*departed, *nodes)}
     node_by_volume = {mount.volume: by_uid[mount.place] for mount in mounts}
     dropped = {mount.volume for mount in releases} - {volume.name for volume in inputs.volumes}
+    changes = _changes(jobs, state.record, assigned, stops, hosts)
     return JobPlan(
         made_at=now,
         jobs=tuple(job.name for job in jobs),
         record=record,
         restarts=state.restarts,
         unplaced=_explain_unplaced(inputs, pending_while_hosts_unknown(unplaced, nodes)),
-        changes=dict(_changes(jobs, state.record, assigned, stops, hosts)),
+        changes={job: change for job, change in changes if job not in inputs.starting},
         nodes=tuple(nodes),
         departed=tuple(departed),
         foreign=foreign,

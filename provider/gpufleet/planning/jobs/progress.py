@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpufleet.model.desired import Job
-from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.job_plan import STARTS, JobPlan
 from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import Run
 from gpufleet.model.tasks import HostTasks
@@ -25,7 +25,7 @@ class Removals:
 
 def starting_runs(plan: JobPlan) -> dict[str, Run]:
     """Returns the runs that this plan assigned, and that no host has reported yet."""
-    return {job: run for job, run in plan.record.assigned.items() if job in plan.changes}
+    return {job: run for job, run in plan.record.assigned.items() if plan.changes.get(job) in STARTS}
 
 
 def with_reports(plan: JobPlan, jobs: Sequence[Job], tasks: HostTasks, owner: str) -> JobPlan:

@@ -70,18 +70,26 @@ class Hosts:
 
 
 def reconcile(
-    jobs: Sequence[Job], record: RunRecord, hosts: Hosts, fleet_envs: Mapping[str, str], now: float
+    jobs: Sequence[Job],
+    record: RunRecord,
+    hosts: Hosts,
+    fleet_envs: Mapping[str, str],
+    now: float,
+    starting: Collection[str] = (),
 ) -> Reconciliation:
-    """Compares the jobs with a record that has the hosts' latest reports in it."""
+    """Compares the jobs with a record that has the hosts' latest reports in it.
+
+    The jobs in `starting` got their runs in this operation. Those stand, though a preview sends none.
+    """
     in_doubt = {
         job: run
         for job, run in record.assigned.items()
-        if any(hosts.gave_no_report(a.place) for a in run.ranks)
+        if job in starting or any(hosts.gave_no_report(a.place) for a in run.ranks)
     }
     result = Reconciliation(replace(record, assigned=in_doubt))
     for job in jobs:
         run = result.record.latest(job.name)
-        restart = run and _restart_of(job, run, hosts, fleet_envs, now)
+        restart = _restart_of(job, run, hosts, fleet_envs, now) if run and job.name not in starting else None
         if run and restart:
             silent = tuple(a.node for a in run.ranks if a.active and hosts.is_silent(a.place))
             restart = result.restarts[job.name] = replace(restart, silent_nodes=silent)

@@ -111,11 +111,16 @@ def _with_node_names(record: RunRecord, nodes: Iterable[Node]) -> RunRecord:
 def _with_todays_fingerprint(run: Run, job: Job | None) -> Run:
     """Returns the run with its job's fingerprint and key digests, if it runs what the job now says.
 
+    A rename can change the fingerprint alone.
     Format 1 kept no digests and expanded no references, so its runs take the first expansion as their own.
     """
-    if job and not run.key_digests and run.fingerprint in (job.fingerprint, job.literal_fingerprint):
-        return replace(run, fingerprint=job.fingerprint, key_digests=job.key_digests)
-    return run
+    if job is None:
+        return run
+    if run.key_digests:
+        same = run.fingerprint != job.fingerprint and run.key_digests == job.key_digests
+    else:
+        same = run.fingerprint in (job.fingerprint, job.literal_fingerprint)
+    return replace(run, fingerprint=job.fingerprint, key_digests=job.key_digests) if same else run
 
 
 def _unknown_runs(record: RunRecord, reported: Reported) -> Iterable[tuple[str, Run]]:

@@ -244,7 +244,7 @@ class Resource(dynamic.Resource):
         props["answer_file"] = str(answer_file)
         if given is not None:
             props["given"] = pulumi.Output.secret(pack(given))
-        if keys:
+        if keys is not None:  # even none, since a step that fails keeps the old ones, which must stay secret
             props["keys"] = pulumi.Output.secret(encode(dict(sorted(keys.items())), Keyring))
         if payload is not None:
             props["payload"] = pulumi.Output.secret(payload)
