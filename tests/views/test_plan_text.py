@@ -198,12 +198,11 @@ def test_a_preview_beside_a_fleet_that_waits_shows_the_jobs_as_the_update_leaves
     on_one_host(stack, {"old": job(1, fleets="lab")})
     stack.config["fleets"]["big"] = cloud_fleet(1, "H100:1", retry=WAIT)
     stack.config["jobs"] = {"old": job(1, fleets="lab", revision="2"), "new": job(1, fleets="lab")}
-    planned = rows(stack.preview().text, "JOB")
-    assert [row.split()[:3] for row in planned] == [
-        ["new", "start", "running"],
-        ["old", "restart", "running"],
-    ]
-    assert rows(stack.up().text, "JOB") == planned
+    for operate, status in (stack.preview, "assigned"), (stack.up, "running"):
+        assert [row.split()[:5] for row in rows(operate().text, "JOB")] == [
+            ["old", "restart", status, "lab-0", "1"],
+            ["new", "start", status, "lab-0", "0"],
+        ]
 
 
 @only_a_deployment
