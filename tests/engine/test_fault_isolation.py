@@ -274,3 +274,10 @@ def test_a_fleet_that_waits_for_capacity_holds_up_no_other_fleet(
         status = engine.wait(120)
     assert status == 0, (project.folder / "killed.log").read_text()
     assert (len(live(aws)), len(starts(tmp_path, "a"))) == (2, 1)
+
+
+def test_an_up_after_the_launch_of_a_fleet_that_may_wait_changes_nothing(stack):
+    fleets = {"lab": ssh_fleet(stack.add_own_host()), "big": cloud_fleet(1, "H100:1", retry=WAIT)}
+    stack.config |= {"fleets": fleets, "jobs": {"a": job(fleets="big"), "b": job(fleets="lab")}}
+    stack.up()
+    assert stack.up().steps == {}

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pulumi
 
+from gpufleet.model.access import Keyring
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.job_plan import STARTS, JobChange, JobInputs, JobPlan
 from gpufleet.model.runs import Restart
@@ -42,6 +43,7 @@ class RegisteredJobs:
         self.context, self._parent, self._apart = context, parent, apart
         self._all_fleets: Sequence[RegisteredFleets] = ()
         self._capacity = CapacityPlan()
+        self._keys: Keyring = {}
         self._served: set[str] = set()
         self._unserved: set[str] = set()
         self._still_mounted: set[str] = set()  # the uids of the nodes whose volumes could not be released
@@ -65,6 +67,7 @@ class RegisteredJobs:
     ) -> None:
         """Saves what the fleets' Offers have read. `capacity` is the plan of one that knew these jobs."""
         self._all_fleets, self._capacity = all_fleets, capacity or CapacityPlan()
+        self._keys = {name: key for fleets in all_fleets for name, key in fleets.context.keyring.items()}
         self._unserved = {name for fleets in all_fleets for name in fleets.nodes_by_fleet}
         if capacity:
             self.plan = replace(self.plan, record=capacity.record)
@@ -93,7 +96,8 @@ class RegisteredJobs:
         await asyncio.gather(*(serve(context.child_name(name), slot_of(name), [name]) for name in waiting))
         for name in set(self._apart) - set(waiting):
             args, opts = ScheduleArgs(JobInputs(context.owner)), child_of(self._parent, context.claim)
-            await Schedule(context.child_name(name), args, opts, given=JobPlan()).urn.future()
+            idle = Schedule(context.child_name(name), args, opts, keys=self._keys, given=JobPlan())
+            await idle.urn.future()
 
     async def busy_nodes(self, fleets: Collection[str]) -> set[str]:
         """Returns the uids of the nodes with a run or a volume, once the plan for these fleets is saved."""
@@ -111,7 +115,6 @@ class RegisteredJobs:
             for fleets in all_fleets
         }
         args = ScheduleArgs(self._job_inputs(served), accounts, context.desired.timeouts)
-        keys = {name: key for fleets in all_fleets for name, key in fleets.context.keyring.items()}
         fleets_by_node = {
             node.name: fleets
             for fleets in all_fleets
@@ -120,7 +123,7 @@ class RegisteredJobs:
         }
         shims = [fleets.resources[node][-1] for node, fleets in fleets_by_node.items()]
         opts = child_of(self._parent, context.claim, *(fleets.offers for fleets in all_fleets), *shims)
-        schedule = Schedule(name, args, opts, keys=keys, given=self.plan)
+        schedule = Schedule(name, args, opts, keys=self._keys, given=self.plan)
         made = await schedule.answer(JobPlan)
         context.faults.add(context.root, *made.faults)
         await context.faults.add_from(context.root, schedule)
