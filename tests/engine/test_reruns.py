@@ -3,6 +3,7 @@
 import pytest
 
 from gpufleet.clouds.errors import AccessDenied
+from gpufleet.hosts.errors import Unreachable
 from tests.rigs.paper_stack import HOUR, MODES, ONE_UNTIL_IDLE, PaperStack, cloud_fleet, job, ssh_fleet
 
 only_a_deployment_buys_for_jobs = pytest.mark.parametrize("mode", ["Deployment"])
@@ -330,3 +331,24 @@ def test_a_finished_job_that_is_put_back_after_a_failed_release_stays_finished(s
     stack.config["jobs"], stack.cloud.always = jobs, {}
     stack.up()
     assert (stack.hosts.started, stack.statuses) == (["a"], {"a": "done"})
+
+
+def test_a_run_in_doubt_on_a_removed_host_is_stopped_before_its_job_starts_elsewhere(stack):
+    calls = []
+    first, second = stack.add_own_host(), stack.add_own_host()
+    stack.config |= {"fleets": {"lab": ssh_fleet(first, second)}, "jobs": {"a": job()}}
+    stack.is_killed = lambda: bool(stack.hosts.started)
+    stack.up(fails=True)
+    assert first.tasks
+
+    def kill_before_stop(shim, call):
+        if call == "stop":
+            calls.append(call)
+            raise Unreachable("the update was killed")
+
+    stack.config["fleets"] = {"lab": ssh_fleet(second)}
+    stack.is_killed, stack.hosts.before_call = lambda: bool(calls), kill_before_stop
+    stack.up(fails=True)
+    stack.is_killed, stack.hosts.before_call = lambda: False, lambda shim, call: calls.append((shim, call))
+    stack.up()
+    assert calls.index((first, "stop")) < calls.index((second, "start_all"))

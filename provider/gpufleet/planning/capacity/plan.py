@@ -32,7 +32,7 @@ from gpufleet.planning.capacity.refresh import fleet_progress, refresh_nodes
 from gpufleet.planning.capacity.termination import awaiting_successors, freed_machines, uids_to_release_first
 from gpufleet.planning.capacity.warnings import warnings_and_notes
 from gpufleet.planning.jobs.reconcile import Reconciliation
-from gpufleet.planning.jobs.record import record_reports, tasks_of
+from gpufleet.planning.jobs.record import record_reports, tasks_of, without_unstarted
 from gpufleet.planning.jobs.snapshot import (
     foreign_shares,
     hosts_of,
@@ -266,7 +266,7 @@ def _build_plan(
         release_first=uids_to_release_first(solution.purchases, nodes),
         blocked_fleets=tuple(demand.fleet.name for demand in draft.demands if demand.blocked),
         failed_backends=tuple(inputs.observation.failed_backends),
-        record=draft.reconciliation.record,
+        record=without_unstarted(inputs.record, tasks_of(nodes, inputs.observation.probes)),
         placements=solution.placements,
         unplaced=pending_while_hosts_unknown(solution.unplaced, kept),
         optimal=solution.optimal,

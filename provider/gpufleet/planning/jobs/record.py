@@ -55,6 +55,15 @@ def record_reports(
     return _without_superseded(RunRecord(started, assigned, max([record.serial, *serials])))
 
 
+def without_unstarted(record: RunRecord, tasks: HostTasks) -> RunRecord:
+    """Returns a record that has these reports in it, less the assigned runs that they show never started.
+
+    A run on a node that is leaving unasked stays, so that the job plan asks it.
+    """
+    in_doubt = {j: run for j, run in record.assigned.items() if any(a.place not in tasks for a in run.ranks)}
+    return replace(record, assigned=in_doubt)
+
+
 def merge_records(one: RunRecord, other: RunRecord) -> RunRecord:
     """Returns the newest that either record has of each job. Format 1 kept two."""
 
