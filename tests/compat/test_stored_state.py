@@ -66,7 +66,7 @@ def test_a_recorded_stack_goes_on_unchanged(fixture, tmp_path):
         first = project.up(fails=True)
         assert first.steps.keys() <= {"create"}
         assert first.steps == first.steps_of("Tasks", "Release", "Schedule")
-        assert "error: No host answers" in first.text and "Kept for want" not in first.text
+        assert "error: No host answers" in first.text and "Not released for now" not in first.text
         assert "outdated" not in first.text
         assert project.up(fails=True).steps == {}
         assert [call for rig in rigs for call in rig.changes()] == []

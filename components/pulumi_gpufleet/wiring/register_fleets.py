@@ -220,14 +220,12 @@ async def _register_launch(
     kept = [as_fallen_silent(node, answered, busy=context.desired.jobs_elsewhere) for node in kept]
     fleets.ended |= to_end.intersection(result.ended)
     fleets.nodes_by_fleet[fleet.name] = nodes = nodes_after_launch(fleet, kept, planned, bought)
+    billed = list(nodes)
     if len(nodes) < len(kept) + len(planned):
         fleets.short.add(fleet.name)
-        nodes = [
-            *nodes,
-            *(n for n in awaiting_successors(plan.leaving, [fleet.name]) if n.uid not in fleets.ended),
-        ]
+        billed += [n for n in awaiting_successors(plan.leaving, [fleet.name]) if n.uid not in fleets.ended]
     if budget.remaining is not None:
-        budget.remaining -= sum(node.price for node in nodes) - sum(node.price for node in (*kept, *planned))
+        budget.remaining -= sum(node.price for node in billed) - sum(node.price for node in (*kept, *planned))
     return launch
 
 

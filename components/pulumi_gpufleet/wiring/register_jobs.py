@@ -43,7 +43,6 @@ class RegisteredJobs:
         self.context, self._parent, self._apart = context, parent, apart
         self._all_fleets: Sequence[RegisteredFleets] = ()
         self._capacity = CapacityPlan()
-        self._keys: Keyring = {}
         self._served: set[str] = set()
         self._unserved: set[str] = set()
         self._still_mounted: set[str] = set()  # the uids of the nodes whose volumes could not be released
@@ -67,7 +66,6 @@ class RegisteredJobs:
     ) -> None:
         """Saves what the fleets' Offers have read. `capacity` is the plan of one that knew these jobs."""
         self._all_fleets, self._capacity = all_fleets, capacity or CapacityPlan()
-        self._keys = {name: key for fleets in all_fleets for name, key in fleets.context.keyring.items()}
         self._unserved = {name for fleets in all_fleets for name in fleets.nodes_by_fleet}
         if capacity:
             self.plan = replace(self.plan, record=capacity.record)
@@ -154,6 +152,10 @@ class RegisteredJobs:
         } | self.plan.restarts
         self.changes |= self.plan.changes
         self.notes += [note for note in self.plan.notes if note not in self.notes]
+
+    @property
+    def _keys(self) -> Keyring:
+        return {name: key for fleets in self._all_fleets for name, key in fleets.context.keyring.items()}
 
     def _job_inputs(self, served: set[str]) -> JobInputs:
         """Returns a Schedule's inputs."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import pulumi
 
-from gpufleet.convert.fingerprints import inline_secret_name
+from gpufleet.convert.fingerprints import inline_secret_name, secret_reference
 
 
 async def with_env_secrets_named(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -17,7 +17,7 @@ async def with_env_secrets_named(config: Mapping[str, Any]) -> dict[str, Any]:
             return value
         name = inline_secret_name(*path)
         named[name] = value
-        return f"${{{{ secrets.{name} }}}}"
+        return secret_reference(name)
 
     async def with_references(section: str, name: str, item: Any) -> Any:
         if not (isinstance(item, Mapping) and isinstance(env := item.get("env"), Mapping)):

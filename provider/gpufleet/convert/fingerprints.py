@@ -79,11 +79,16 @@ def inline_secret_name(section: str, name: str, variable: str) -> str:
     return "env-" + hashlib.sha256(repr((section, name, variable)).encode()).hexdigest()[:16]
 
 
+def secret_reference(name: str) -> str:
+    """Returns the text that stands in `env` for one of `secrets`."""
+    return f"${{{{ secrets.{name} }}}}"
+
+
 def parts_as_named(parts: Mapping[str, Any], name: str, other_name: str) -> dict[str, Any]:
     """Returns the parts that the job would have under another name. Only its inline secrets differ."""
 
     def reference(job: str, variable: str) -> str:
-        return f"${{{{ secrets.{inline_secret_name('jobs', job, variable)} }}}}"
+        return secret_reference(inline_secret_name("jobs", job, variable))
 
     env = parts.get("env", {})
     renamed = {key: reference(other_name, key) for key, value in env.items() if value == reference(name, key)}

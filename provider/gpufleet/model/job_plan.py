@@ -55,7 +55,7 @@ class JobInputs:
     later_fleets: tuple[str, ...] = ()  # those that a later Schedule of this operation serves
     earlier_fleets: tuple[str, ...] = ()  # those that an earlier one has served
     starting: tuple[str, ...] = ()  # the jobs to which an earlier one has assigned a run
-    edited: tuple[str, ...] | None = None  # as the first one found them, so None for that one
+    edited: tuple[str, ...] | None = None  # the first Schedule's `JobPlan.edited`; None for the first itself
     failed_backends: tuple[str, ...] = ()  # the clouds that could not be asked for their machines
 
 

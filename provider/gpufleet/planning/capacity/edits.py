@@ -22,6 +22,7 @@ def fleet_was_edited(name: str, desired: DesiredState, before: DesiredState) -> 
 
 
 def budget_was_lowered(desired: DesiredState, before: DesiredState) -> bool:
+    """Returns whether the budget is new, or less than before."""
     return desired.budget is not None and (before.budget is None or desired.budget < before.budget)
 
 

@@ -8,7 +8,7 @@ from gpufleet.planning.capacity.inputs import CapacityInputs
 
 
 def unseen_nodes(inputs: CapacityInputs) -> tuple[Node, ...]:
-    """Returns the planned nodes that a launch may have bought there."""
+    """Returns the planned nodes that a launch may have bought in a cloud that can't be asked."""
     previous, failed = inputs.previous, inputs.observation.failed_backends.keys()
     fleets = {
         fleet
@@ -22,20 +22,23 @@ def unseen_nodes(inputs: CapacityInputs) -> tuple[Node, ...]:
 
 
 def still_leaving(inputs: CapacityInputs) -> list[Node]:
-    """Returns the nodes that were to be terminated there, and may have been spared."""
+    """Returns the nodes that were to be terminated in a cloud that can't be asked, and may still run."""
     failed = inputs.observation.failed_backends
     leaving = (n for n in inputs.previous.leaving if n.backend in failed and n.status == "terminating")
     return [replace(node, reachable=False) for node in leaving]
 
 
 def fleets_in_doubt(inputs: CapacityInputs) -> set[str]:
-    """Returns the fleets that may have a machine there. They buy nothing, since their size is not known."""
+    """Returns the fleets that may have a machine in a cloud that can't be asked, and so must buy nothing."""
     kept = (node for node in inputs.previous.nodes if node.backend in inputs.observation.failed_backends)
     return {node.fleet for node in (*kept, *still_leaving(inputs), *unseen_nodes(inputs))}
 
 
 def tracked_volumes(inputs: CapacityInputs) -> tuple[Volume, ...]:
-    """Returns the declared volumes, and the dropped ones there, whose disks nothing may sweep unseen."""
+    """Returns the declared volumes, and the dropped ones in a cloud that can't be asked.
+
+    A dropped volume that the plan forgot would lose its protection from the next sweep.
+    """
     declared, failed = inputs.desired.volumes, inputs.observation.failed_backends
     names = {volume.name for volume in declared}
     return (*declared, *(v for v in inputs.previous.volumes if v.backend in failed and v.name not in names))

@@ -18,24 +18,20 @@ def warnings_and_notes(plan: CapacityPlan, runs: Mapping[str, Run]) -> tuple[lis
     replaced = {node.name for node in plan.planned}
     names_by_fate: dict[str, dict[str, None]] = {}
     for node in plan.leaving:
-        if node.backend in plan.failed_backends or (
-            node.awaits_successor and node.fleet in plan.blocked_fleets
-        ):
+        is_blocked = node.awaits_successor and node.fleet in plan.blocked_fleets
+        if is_blocked or node.backend in plan.failed_backends:
             continue  # it stays, as a fault will say
         fate = f"{'replaced' if node.name in replaced else 'released'}: {node.reason}"
         if node.uid in jobs and node.status == "terminating":
             stops = f"This stops the running jobs {format_all_names(jobs[node.uid])}."
-            unless = " They run on if no new node can be bought." * (
-                node.registered and node.name in replaced
-            )
-            warnings.append(f"{node.name} is {fate}. {stops}{unless}")
+            if node.registered and node.name in replaced:
+                stops += " They run on if no new node can be bought."
+            warnings.append(f"{node.name} is {fate}. {stops}")
         else:
             names_by_fate.setdefault(fate, {})[node.name] = None
     if plan.unseen:
-        names, cost = (
-            format_all_names(n.name for n in plan.unseen),
-            dollars(sum(n.price for n in plan.unseen)),
-        )
+        names = format_all_names(node.name for node in plan.unseen)
+        cost = dollars(sum(node.price for node in plan.unseen))
         warnings.append(
             f"The cost leaves out {names}, which may have been bought at {cost}, and can't be seen."
         )

@@ -56,9 +56,9 @@ def record_reports(
 
 
 def without_unstarted(record: RunRecord, tasks: HostTasks) -> RunRecord:
-    """Returns a record that has these reports in it, less the assigned runs that they show never started.
+    """Returns the record without the assigned runs that never started. It must have `tasks` in it already.
 
-    A run on a node that is leaving unasked stays, so that the job plan asks it.
+    A run whose node gave no report stays, even if that node is leaving, so that the job plan asks the node.
     """
     in_doubt = {j: run for j, run in record.assigned.items() if any(a.place not in tasks for a in run.ranks)}
     return replace(record, assigned=in_doubt)
