@@ -265,7 +265,7 @@ class Shim:
                 replies[request["task"]["id"]] = {"error": str(refusal)}
         return replies
 
-    def stop(self, owner, ids):
+    def stop(self, owner, ids, **_):
         for task in self.active_tasks():
             if task.owner == owner and task.id in ids:
                 task.stop()

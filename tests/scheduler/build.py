@@ -5,8 +5,10 @@ from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.offers import Offer, Reservation
 from gpufleet.model.placement import Host, Problem, UsedShare
 from gpufleet.model.requirements import Requirements, Span
+from gpufleet.model.tasks import Share
 from gpufleet.scheduler.solve import solve
 from gpufleet.scheduler.topology import lay_out
+from gpufleet.shim.shares import share_of
 
 GB = 1024
 
@@ -21,7 +23,10 @@ def host(name, gpus=8, blocks=None, running=None, fleet="lab", hardware=None, **
     hardware = hardware or shape(gpus)
     blocks = blocks or len(hardware.gpus) or hardware.cpus
     layout = lay_out(hardware, fields.get("facts"), blocks)
-    held = tuple(UsedShare(job, layout.share(numbers)) for job, numbers in (running or {}).items())
+    held = tuple(
+        UsedShare(job, Share(**share_of(layout.as_json(), numbers)))
+        for job, numbers in (running or {}).items()
+    )
     return Host(name, fleet, hardware, blocks, held=held, **fields)
 
 

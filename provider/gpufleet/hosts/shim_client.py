@@ -8,14 +8,17 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, BinaryIO, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any, BinaryIO, Literal, cast
 
 from gpufleet.hosts import bundle
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.transport import Transport
 from gpufleet.model.codec import decode, encode
-from gpufleet.model.tasks import HostReport, Task, TaskReport, VolumeMount
+from gpufleet.model.queues import Queue
+from gpufleet.model.tasks import Delivery, HostReport, Task, TaskReport, VolumeMount
 from gpufleet.shim.calls import REPLY
 from gpufleet.shim.commands import one_line
 
@@ -61,9 +64,48 @@ class ShimClient:
             for task_id, reply in replies.items()
         }
 
-    def stop(self, owner: str, task_ids: Iterable[str]) -> HostReport:
-        """Stops the tasks, and returns the report once nothing of them runs. Their records and logs stay."""
-        report = self._call("stop", _STOP_SECONDS, owner=owner, ids=list(task_ids))
+    def deliver(
+        self,
+        owner: str,
+        tasks: Sequence[Task] = (),
+        queue: Queue | None = None,
+        packers: Mapping[str, Callable[[], BinaryIO]] | None = None,
+    ) -> Delivery:
+        """Starts the tasks, replaces the owner's queue if one is given, and ends the owner's pause.
+
+        A known id never starts again: its program is kept for a retry, and its limits apply now. `packers`
+        make the archives of the uploads, by digest, and are called only for those that the host lacks.
+        """
+        packers = packers or {}
+        missing = self._call("missing_uploads", _OBSERVE_SECONDS, digests=list(packers)) if packers else []
+        with ExitStack() as stack:
+            archives = {digest: stack.enter_context(packers[digest]()) for digest in missing}
+            request = self._request(
+                "deliver",
+                owner=owner,
+                tasks=[_as_json(task) for task in tasks],
+                queue=queue and _as_json(queue),
+                archives=[{"digest": d, "size": os.fstat(f.fileno()).st_size} for d, f in archives.items()],
+            )
+            return decode(json.dumps(self._upload(request, list(archives.values()))), Delivery)
+
+    def stop(
+        self,
+        owner: str,
+        task_ids: Iterable[str],
+        take_back: Iterable[str] = (),
+        *,
+        pause: bool = False,
+        by: Literal["deploy", "user"] = "deploy",
+    ) -> HostReport:
+        """Stops the tasks, and returns the report once nothing of them runs. Their records and logs stay.
+
+        Those that are queued leave the queue first: with no trace, or as `stopped` if the user stops them.
+        Those of `take_back` leave it too, but run on if they have started. After `pause`, the host starts
+        nothing from any queue until the owner's next `deliver`, or for two minutes.
+        """
+        ids = {"ids": list(task_ids), "take_back": list(take_back)}
+        report = self._call("stop", _STOP_SECONDS, owner=owner, pause=pause, by=by, **ids)
         return decode(json.dumps(report), HostReport)
 
     def vacate(self, owner: str | None = None) -> HostReport:
@@ -85,27 +127,27 @@ class ShimClient:
         """Unmounts a volume. It refuses while an active task uses it."""
         self._call("unmount", _CHANGE_SECONDS, owner=owner, volume=volume)
 
-    def logs(
-        self, owner: str, task_id: str, follow: bool = False, tail: int | None = None
-    ) -> Iterator[bytes]:
-        """Yields a task's log, or its last `tail` lines. Following ends with the task."""
-        request = self._request("logs", owner=owner, id=task_id, follow=follow, tail=tail)
+    def read(self, what: str, **arguments: Any) -> tuple[Any, Iterator[bytes]]:
+        """Makes one of shim/reading.py's calls, and returns its reply and the bytes that follow that."""
+        request = self._request("read", what=what, **arguments)
         chunks = self._transport.stream(list(bundle.RUN_FROM_STDIN), stdin=request)
         received = b""
         for chunk in chunks:
             received += chunk
-            reply, complete, log = received.partition(REPLY)[2].partition(b"\n")
+            reply, complete, rest = received.partition(REPLY)[2].partition(b"\n")
             if complete:
-                self._parse_reply(reply)
-                if log:
-                    yield log
-                yield from chunks
-                return
-        raise HostError(f"{self._transport.name}: the shim sent no log")
+                return self._parse_reply(reply), chain([rest] if rest else [], chunks)
+        raise HostError(f"{self._transport.name}: the shim sent no answer")
+
+    def logs(
+        self, owner: str, task_id: str, follow: bool = False, tail: int | None = None
+    ) -> Iterator[bytes]:
+        """Yields a task's log, or its last `tail` lines. Following ends with the task."""
+        yield from self.read("logs", owner=owner, id=task_id, follow=follow, tail=tail)[1]
 
     def exec_argv(self, owner: str, task_id: str, command: Sequence[str] = ()) -> list[str]:
         """Returns what to run on the host to get the command, or else a shell, inside a running task."""
-        return [*self._call("exec", _OBSERVE_SECONDS, owner=owner, id=task_id), *command]
+        return [*self._call("read", _OBSERVE_SECONDS, what="exec", owner=owner, id=task_id), *command]
 
     def _request(self, call: str, **arguments: Any) -> bytes:
         return bundle.preamble(self._source) + json.dumps({"call": call, **arguments}).encode() + b"\n"
@@ -144,6 +186,10 @@ class ShimClient:
         if "error" in reply:
             raise HostError(f"{self._transport.name}: {reply['error']}")
         return reply["result"]
+
+
+def _as_json(record: object) -> Any:
+    return json.loads(encode(record, defaults=True))
 
 
 def _start_request(task: Task, files: BinaryIO | None) -> dict[str, Any]:

@@ -82,7 +82,10 @@ class VolumeUse:
 
 @dataclass(frozen=True)
 class Job:
-    """What it takes to place a job. What the job runs is its `Program`."""
+    """What it takes to place a job. What the job runs is its `Program`.
+
+    A matrix has one for each member, and they all share one program and one fingerprint.
+    """
 
     name: str
     requirements: Requirements = Requirements()
@@ -105,6 +108,10 @@ class Job:
     key_digests: dict[str, str] = field(default_factory=dict, hash=False)
     # What format 1 had, if that differs: it took references to the environment as text, and had no renames.
     literal_fingerprint: str = ""
+    variables: dict[str, str] = field(default_factory=dict, hash=False)  # a member's values of its matrix
+    after: tuple[str, ...] = ()  # its predecessors' base names
+    restart_always: bool = False
+    files_error: str = ""  # why its uploads can't be read, which matters only if it must start
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpufleet.model.tasks import Port, Share
+from gpufleet.model.tasks import Port, Share, StoppedBy
 
-AllocationState = Literal["assigned", "running", "retrying", "done", "failed", "stopped", "lost"]
+AllocationState = Literal["queued", "assigned", "running", "retrying", "done", "failed", "stopped", "lost"]
 Outcome = Literal["done", "failed"]
 
 
@@ -24,7 +24,7 @@ class Allocation:
     exit_code: int | None = None
     ports: tuple[Port, ...] = ()
     attempts: int = 0
-    stopped_by: Literal["deploy", "max_duration"] | None = None
+    stopped_by: StoppedBy | None = None
     started_at: float | None = None  # of the latest attempt, by the host's clock
     ended_at: float | None = None
 

@@ -8,6 +8,7 @@ from gpufleet.model.hardware import HostFacts
 from gpufleet.model.requirements import Retry
 
 HealthLevel = Literal["healthy", "warning", "failure"]
+StoppedBy = Literal["deploy", "max_duration", "user"]
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Program:
     max_duration: int | None = None
     stop_duration: int | None = 300  # from SIGTERM to SIGKILL; None waits
     retry: Retry | None = None
+    restart_always: bool = False  # it starts again however it ends, unless it is stopped
+    outputs: tuple[str, ...] = ()  # what `gpufleet pull` fetches, from the working directory
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,9 @@ class Task:
     program: Program  # `env` is complete but for device visibility and the paths that the shim chooses
     labels: dict[str, str] = field(default_factory=dict)  # reported back unread
     hostfile: str = ""  # the text of DSTACK_MPI_HOSTFILE
+    files: str = field(
+        default="", compare=False
+    )  # the digest of its uploads, which stay as it first got them
 
 
 @dataclass(frozen=True)
@@ -92,9 +98,9 @@ class TaskReport:
     id: str
     owner: str
     job: str
-    share: Share
+    share: Share  # while it is queued, the one that it would get of an empty host, without its CPUs
     # `starting` covers pulling an image and waiting for a retry. `lost` is a reboot or a killed supervisor.
-    state: Literal["starting", "running", "done", "failed", "stopped", "lost"]
+    state: Literal["queued", "starting", "running", "done", "failed", "stopped", "lost"]
     labels: dict[str, str] = field(default_factory=dict)
     exit_code: int | None = None
     reason: str = ""
@@ -102,12 +108,21 @@ class TaskReport:
     started_at: float | None = None
     ended_at: float | None = None
     ports: tuple[Port, ...] = ()  # as published
-    stopped_by: Literal["deploy", "max_duration"] | None = None  # set when, and only when, it is `stopped`
+    stopped_by: StoppedBy | None = None  # set when, and only when, it is `stopped`
     retrying: bool = False  # it is `starting` after an attempt that failed or was lost
+    blocked: bool = False  # it is `queued`, and one of its predecessors is not done
 
     @property
     def active(self) -> bool:
         return self.state in ("starting", "running")
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """The shim's answer to the tasks and the queue that it was sent."""
+
+    reports: tuple[TaskReport, ...] = ()  # of the tasks, and of the queue's entries that are queued no longer
+    refused: dict[str, str] = field(default_factory=dict)  # its reasons, by task id
 
 
 HostTasks = dict[str, tuple[TaskReport, ...]]  # by `Node.uid`, for the nodes that answered
@@ -153,10 +168,11 @@ class HostReport:
     shim_running: bool = False
     holders: tuple[str, ...] = ()  # "OWNER/NODE" for each Shim resource that needs it
     shim_id: str = ""  # equal for two routes to one machine and home folder, installed or not
-    tasks: tuple[TaskReport, ...] = ()  # of every owner
+    tasks: tuple[TaskReport, ...] = ()  # of every owner; queued ones come last, in their queues' order
     foreign_gpus: tuple[int, ...] = ()  # held through another shim on this machine
     mounts: tuple[MountReport, ...] = ()
     idle_seconds: float = 0.0  # since the last task ended, or the install
     health: HealthCheck = HealthCheck()
     health_history: tuple[HealthCheck, ...] = ()  # changes only, oldest first, bounded
     service_outdated: bool = False  # the shim runs detached, and an install would now move it to systemd
+    uploads: tuple[str, ...] = ()  # the digests of those that it has

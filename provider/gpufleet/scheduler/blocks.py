@@ -14,7 +14,7 @@ from gpufleet.scheduler.matching import (
     size_mismatch,
 )
 from gpufleet.scheduler.topology import lay_out
-from gpufleet.shim.rules import conflict
+from gpufleet.shim import shares
 
 
 def is_tpu(shape: Shape) -> bool:
@@ -87,11 +87,4 @@ def busy_blocks(host: Host) -> set[int]:
     if not host.held:
         return set()
     layout = lay_out(host.shape, host.facts, host.blocks)
-    shares = [vars(held.share) for held in host.held]
-    blocks = (vars(layout.share([number])) for number in range(host.blocks))
-    busy = {number for number, block in enumerate(blocks) if any(conflict(block, share) for share in shares)}
-    memory = sum(held.share.memory_mib for held in host.held)
-    # Each block's memory was rounded down, by less than 1 MiB. Any task at all rules out the whole host.
-    needed = max(1, -(-memory // (layout.block_memory_mib + 1)))
-    spare = [block for block in range(host.blocks) if block not in busy]
-    return busy | set(spare[: max(0, needed - len(busy))])
+    return shares.busy_blocks(layout.as_json(), [vars(held.share) for held in host.held])

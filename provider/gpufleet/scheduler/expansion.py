@@ -13,7 +13,9 @@ from gpufleet.scheduler.named_nodes import NamedNode, PlacedRank
 from gpufleet.scheduler.packing import Assignment, Packing
 from gpufleet.scheduler.purchases import purchases_for
 from gpufleet.scheduler.reduction import JobGroup, NodeGroup, RankGroup, ReducedProblem
-from gpufleet.scheduler.topology import Layout, choose_blocks, lay_out
+from gpufleet.scheduler.topology import lay_out
+from gpufleet.shim.rules import Json
+from gpufleet.shim.shares import choose_blocks, share_of
 from gpufleet.text import natural_key
 
 
@@ -21,12 +23,14 @@ from gpufleet.text import natural_key
 class _ShareCache:
     """The shares chosen on one kind of hardware. A large stack repeats a few choices."""
 
-    layout: Layout
+    layout: Json
     known: dict[tuple[frozenset[int], int], Share] = field(default_factory=dict)
 
     def share(self, free: frozenset[int], blocks: int) -> Share:
         if (free, blocks) not in self.known:
-            self.known[free, blocks] = self.layout.share(choose_blocks(self.layout, free, blocks))
+            self.known[free, blocks] = Share(
+                **share_of(self.layout, choose_blocks(self.layout, free, blocks))
+            )
         return self.known[free, blocks]
 
 
@@ -105,7 +109,7 @@ class ExpandedPacking:
         shape = host.shape if host else offer.shape if offer else node.node_group.node_class.shape
         hardware = (shape, host.facts if host else None, blocks)
         if (cache := self._share_caches.get(hardware)) is None:
-            cache = self._share_caches[hardware] = _ShareCache(lay_out(*hardware))
+            cache = self._share_caches[hardware] = _ShareCache(lay_out(*hardware).as_json())
         free = frozenset(range(blocks)) - node.candidate.busy
         for placed in sorted(node.placed_ranks, key=lambda p: (-p.blocks, natural_key(p.job.name))):
             share = cache.share(free, placed.blocks)

@@ -1,40 +1,10 @@
-"""Decides which GPUs and CPUs make up each block of a host, and which free blocks a job should get."""
+"""Decides which GPUs and CPUs make up each block of a host. shim/shares.py picks among the blocks."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from gpufleet.model.hardware import Cpu, Gpu, HostFacts, Shape
-from gpufleet.model.tasks import Share
-
-
-@dataclass(frozen=True)
-class Block:
-    """One of a host's equal parts."""
-
-    gpus: tuple[int, ...]
-    cpus: tuple[int, ...]
-    numa_node: int | None = None
-    island: int | None = None
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A host's blocks. Neighbours in the hardware have neighbouring numbers."""
-
-    blocks: tuple[Block, ...]
-    block_memory_mib: int
-
-    def share(self, numbers: Iterable[int]) -> Share:
-        """Returns the share that is made of these blocks."""
-        taken = tuple(sorted(numbers))
-        return Share(
-            blocks=taken,
-            gpus=tuple(sorted(gpu for number in taken for gpu in self.blocks[number].gpus)),
-            cpus=tuple(sorted(cpu for number in taken for cpu in self.blocks[number].cpus)),
-            memory_mib=self.block_memory_mib * len(taken),
-            whole_host=len(taken) == len(self.blocks),
-        )
+from gpufleet.model.queues import Block, Layout
 
 
 def lay_out(shape: Shape, facts: HostFacts | None, count: int) -> Layout:
@@ -99,47 +69,3 @@ def _assign_cpus(cpus: list[Cpu], numa_nodes: list[int | None], size: int) -> li
         del left[numa_node][:size]
     spare = (cpu for ids in left.values() for cpu in ids)
     return [(*near, *(next(spare) for _ in range(size - len(near)))) for near in nearby]
-
-
-def choose_blocks(layout: Layout, free: Collection[int], count: int) -> tuple[int, ...]:
-    """Returns the `count` free blocks that span the fewest islands and NUMA nodes.
-
-    Among equals, it returns those that leave the largest aligned ranges.
-    """
-    spare = _bits(free)
-
-    def preference(numbers: Sequence[int]) -> tuple[object, ...]:
-        blocks = [layout.blocks[number] for number in numbers]
-        islands = {block.island if block.island is not None else ~n for n, block in enumerate(blocks)}
-        taken, total = _bits(numbers), len(layout.blocks)
-        ranges = [*_aligned_ranges(spare & ~taken, total), *_aligned_ranges(taken, total)]
-        numa_nodes = {block.numa_node for block in blocks}
-        return (len(islands), len(numa_nodes), [-n for n in ranges], numbers[-1] - numbers[0], numbers)
-
-    return min(_windows(layout, sorted(free), count), key=preference)
-
-
-def _windows(layout: Layout, free: list[int], count: int) -> Iterator[tuple[int, ...]]:
-    """Yields each row of `count` free blocks, over the host and within each island."""
-    islands = {layout.blocks[number].island for number in free}
-    rows = [
-        [n for n in free if layout.blocks[n].island == island] for island in islands if island is not None
-    ]
-    for row in (free, *rows):
-        for start in range(len(row) - count + 1):
-            yield tuple(row[start : start + count])
-
-
-def _bits(numbers: Iterable[int]) -> int:
-    return sum(1 << number for number in numbers)
-
-
-def _aligned_ranges(free: int, total: int) -> list[int]:
-    """Counts the free ranges of ..., 4, 2 and 1 blocks that start at a multiple of their length."""
-    counts, length = [], 1
-    while length <= total:
-        starts = ((1 << (total // length * length)) - 1) // ((1 << length) - 1)
-        counts.append((free & starts).bit_count())
-        free &= free >> length
-        length *= 2
-    return counts[::-1]

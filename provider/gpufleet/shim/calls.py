@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import json
 import sys
-from contextlib import suppress
 from typing import Any
 
 from .errors import Refusal
 from .folder import Folder, Json
-from .tasks import ACTIVE, Task
+from .tasks import Task
 
 REPLY = b"\n\0gpufleet\0"  # login scripts may print before it
 
 
 def answer(source: bytes) -> None:
-    """Reads one request from stdin, and writes its reply to stdout. A log follows its reply."""
+    """Reads one request from stdin, and writes its reply to stdout. Logs and outputs follow it."""
     request = json.loads(sys.stdin.buffer.readline())
     try:
         if not sys.platform.startswith("linux"):
@@ -27,8 +26,10 @@ def answer(source: bytes) -> None:
         reply = {"error": str(error)}
     sys.stdout.buffer.write(REPLY + json.dumps(reply).encode() + b"\n")
     sys.stdout.buffer.flush()
-    if request["call"] == "logs" and "result" in reply:
-        _send_log(folder, request)
+    if request["call"] == "read" and "result" in reply:
+        from .reading import send
+
+        send(folder, request, sys.stdout.buffer)
 
 
 def _dispatch(folder: Folder, request: Json, source: bytes) -> Any:
@@ -47,8 +48,10 @@ def _dispatch(folder: Folder, request: Json, source: bytes) -> Any:
         if call == "mount":
             return mount(folder, request["mount"])
         return unmount(folder, request["owner"], request["volume"])
-    if call in ("logs", "exec"):
-        return _locate(folder, request)
+    if call == "read":
+        from .reading import reply_to
+
+        return reply_to(folder, request)
     return _control(folder, request)
 
 
@@ -70,26 +73,3 @@ def _observe(folder: Folder) -> Json:
     from .observe import observe
 
     return observe(folder)
-
-
-def _locate(folder: Folder, request: Json) -> list[str]:
-    """Checks that a task exists, and runs if the call is `exec`. Returns the command that enters it."""
-    task = Task.named(folder, request["owner"], request["id"])
-    report = task.report()
-    if report is None:
-        raise Refusal("it has no record of this run")
-    if request["call"] == "exec" and report["state"] != "running":
-        raise Refusal(f"job {report['job']} is not running: it is {report['state']}")
-    return folder.command("exec", task.path.name)
-
-
-def _send_log(folder: Folder, request: Json) -> None:
-    from . import logs
-
-    task = Task.named(folder, request["owner"], request["id"])
-
-    def keep_following() -> bool:
-        return request["follow"] and (task.report() or {}).get("state") in ACTIVE
-
-    with suppress(BrokenPipeError):
-        logs.copy(task.log, sys.stdout.buffer, request["tail"], keep_following)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict
+from itertools import count
+from typing import Any, Collection, Dict
 
 Json = Dict[str, Any]  # not folder.py's, whose imports the planner may not have
 
 STEADY_SECONDS = 600  # an attempt this long shows that the job works
+FIRST_MASTER_PORT = 29500  # the default of torchrun
 
 
 def conflict(one: Json, other: Json) -> str | None:
@@ -33,3 +35,12 @@ def retry_window_start(opened: float | None, ran_for: float, now: float) -> floa
 def should_retry(retry: Json | None, state: str, opened: float, now: float) -> bool:
     """Returns whether an attempt that ended now in this state gets another, in a window begun at `opened`."""
     return retry is not None and retry_event(state) in retry["events"] and now - opened <= retry["duration"]
+
+
+def usual_master_port(share: Json) -> int:
+    return FIRST_MASTER_PORT + int(min(share["blocks"], default=0))
+
+
+def free_master_port(share: Json, taken: Collection[int | None]) -> int:
+    """Returns a share's MASTER_PORT: its usual one, or the next if a share of another layout has that."""
+    return next(port for port in count(usual_master_port(share)) if port not in taken)
