@@ -18,6 +18,8 @@ VOLUME_HEADER = ("VOLUME", "WHERE", "SIZE", "ID", "ATTACHED TO")
 STATUS_ORDER = (
     "unschedulable",
     "failed",
+    "skipped",
+    "stopped",
     "retrying",
     "pending",
     "running",
