@@ -112,3 +112,13 @@ def test_a_host_with_no_shim_is_vacated_without_a_trace(new_host):
     host = new_host()
     report = host.vacate()
     assert (report.shim_version, report.tasks, os.listdir(host.home)) == (None, (), [])
+
+
+def test_a_stop_that_does_not_wait_returns_while_the_job_winds_down(host):
+    save = "echo saving; until [ -e ~/go ]; do sleep 0.02; done; exit"
+    host.start(task("a", f"trap '{save}' TERM; echo up; sleep 60 & wait"))
+    host.await_log("a", "up")
+    assert [t.state for t in host.stop(OWNER, ["a"], wait=False).tasks] == ["running"]
+    host.await_log("a", "saving")
+    (host.home / "go").touch()
+    assert [t.state for t in host.stop(OWNER, ["a"]).tasks] == ["stopped"]

@@ -97,15 +97,17 @@ class ShimClient:
         *,
         pause: bool = False,
         by: Literal["deploy", "user"] = "deploy",
+        wait: bool = True,
     ) -> HostReport:
         """Stops the tasks, and returns the report once nothing of them runs. Their records and logs stay.
 
         Those that are queued leave the queue first: with no trace, or as `stopped` if the user stops them.
         Those of `take_back` leave it too, but run on if they have started. After `pause`, the host starts
-        nothing from any queue until the owner's next `deliver`, or for two minutes.
+        nothing from any queue until the owner's next `deliver`, or for two minutes. Without `wait`, it returns
+        once the tasks are signalled.
         """
         ids = {"ids": list(task_ids), "take_back": list(take_back)}
-        report = self._call("stop", _STOP_SECONDS, owner=owner, pause=pause, by=by, **ids)
+        report = self._call("stop", _STOP_SECONDS, owner=owner, pause=pause, by=by, wait=wait, **ids)
         return decode(json.dumps(report), HostReport)
 
     def vacate(self, owner: str | None = None) -> HostReport:

@@ -65,8 +65,10 @@ def _control(folder: Folder, request: Json) -> Any:
         control.vacate(folder, request["owner"])
         return _observe(folder)
     tasks = [Task.named(folder, request["owner"], task_id) for task_id in request["ids"]]
-    {"stop": control.stop, "remove": control.remove}[call](tasks)
-    return _observe(folder) if call == "stop" else None
+    if call == "remove":
+        return control.remove(tasks)
+    control.stop(tasks, request["wait"])
+    return _observe(folder)
 
 
 def _observe(folder: Folder) -> Json:

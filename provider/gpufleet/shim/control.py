@@ -203,8 +203,8 @@ def _has_started(task: Task) -> bool:
     return status["state"] != "starting" or bool(status["reason"]) or not task.spec_file.exists()
 
 
-def stop(tasks: list[Task]) -> None:
-    """Stops the tasks, and returns when nothing of them runs."""
+def stop(tasks: list[Task], wait: bool = True) -> None:
+    """Stops the tasks, and returns when nothing of them runs, or without `wait` once they are signalled."""
     pending = [task for task in tasks if task.is_active()]
     for task in pending:
         with suppress(OSError):  # on a full disk the signal alone does it
@@ -214,6 +214,8 @@ def stop(tasks: list[Task]) -> None:
         pending[:] = [task for task in pending if not _try_to_stop(task)]
         return not pending
 
+    if all_stopped() or not wait:
+        return
     graces = [
         definition["program"]["stop_duration"] for definition in filter(None, map(Task.definition, pending))
     ]
