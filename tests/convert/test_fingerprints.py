@@ -51,6 +51,10 @@ KEEPS = {
     "stop_criteria": "master-done",
     "max_duration": 1,
     "stop_duration": 1,
+    "matrix": {"SEED": "1..2"},
+    "after": "first",
+    "outputs": "model.pt",
+    "restart": "always",
 }
 
 
@@ -65,7 +69,10 @@ def test_every_key_either_restarts_or_does_not():
     assert RESTARTS.keys() | KEEPS.keys() == JobSpec.model_fields.keys()
     plain = {"image": "base", "shell": "bash"}
     before = job(**plain).fingerprint
-    after = {name: job(**{**plain, name: value}).fingerprint for name, value in {**RESTARTS, **KEEPS}.items()}
+    after = {}
+    for name, value in {**RESTARTS, **KEEPS}.items():
+        jobs = {"first": {"image": "i"}, "j": {"commands": ["run"], **plain, name: value}}
+        after[name] = desired_state_of(stack(jobs=jobs)).jobs[-1].fingerprint
     assert {name for name in after if after[name] != before} == RESTARTS.keys()
     assert len({after[name] for name in RESTARTS}) == len(RESTARTS)
 

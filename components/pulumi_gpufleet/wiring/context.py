@@ -3,7 +3,7 @@
 import hmac
 import importlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring, Route, stack_key
 from gpufleet.model.cloud import STACK_TAG, Account, Network
 from gpufleet.model.desired import DesiredState, Job
+from gpufleet.model.members import base_name
 from gpufleet.model.tasks import Program
 from gpufleet.resources.claim import Claim, ClaimArgs, StackIdentity
 from gpufleet.resources.support.base import unpack
@@ -44,8 +45,8 @@ class Context:
     desired: DesiredState
     catalog: Path | None
     keyring: Keyring
-    programs: dict[str, Program]
-    upload_digests: dict[str, str]  # by job
+    programs: dict[str, Program]  # by base name
+    upload_digests: dict[str, str]  # likewise, for the jobs whose files can be read
     envs: dict[str, FleetEnv]
     sources: tuple[pulumi.Resource, ...]  # the resources that the configuration came from
     outputs: Outputs
@@ -85,9 +86,7 @@ async def build_context(
     if routes.diagnostics:
         raise SpecError(list(routes.diagnostics))
     programs, envs = programs_of(spec, os.environ, Path.cwd()), resolve_fleet_envs(spec, os.environ)
-    upload_digests = {
-        job: _upload_digest(job, program) for job, program in programs.items() if program.uploads
-    }
+    upload_digests, files_errors = _read_uploads(programs)
 
     args = ClaimArgs(
         buys and bool(desired.cloud_fleets), pulumi.runtime.is_dry_run(), _backends_to_buy_from(desired)
@@ -120,19 +119,6 @@ async def build_context(
             desired, accounts=tuple([await _with_networks(a, root, name, sources) for a in desired.accounts])
         )
 
-    def salted(fingerprint: str) -> str:
-        return (
-            fingerprint and hmac.new(identity.salt.encode(), fingerprint.encode(), "sha256").hexdigest()[:24]
-        )
-
-    def with_salt(job: Job) -> Job:
-        return replace(
-            job,
-            fingerprint=salted(job.fingerprint),
-            literal_fingerprint=salted(job.literal_fingerprint),
-            key_digests={key: salted(digest)[:8] for key, digest in job.key_digests.items()},
-        )
-
     return Context(
         root=root,
         name=name,
@@ -140,15 +126,36 @@ async def build_context(
         identity=identity,
         memory=memory,
         faults=Faults.of_operation(),
-        desired=replace(desired, jobs=tuple(map(with_salt, desired.jobs))),
+        desired=replace(desired, jobs=tuple(_completed(desired.jobs, identity.salt, files_errors))),
         catalog=spec.catalog,
         keyring=keyring,
         programs=programs,
         upload_digests=upload_digests,
-        envs={fleet: replace(env, fingerprint=salted(env.fingerprint)) for fleet, env in envs.items()},
+        envs={
+            fleet: replace(env, fingerprint=_salted(env.fingerprint, identity.salt))
+            for fleet, env in envs.items()
+        },
         sources=tuple(sources),
         outputs=spec.outputs,
     )
+
+
+def _salted(fingerprint: str, salt: str) -> str:
+    return fingerprint and hmac.new(salt.encode(), fingerprint.encode(), "sha256").hexdigest()[:24]
+
+
+def _completed(jobs: Sequence[Job], salt: str, files_errors: Mapping[str, str]) -> Iterator[Job]:
+    """Yields each job with its fingerprints salted and its `files_error`, which a matrix's members share."""
+    shared: dict[str, dict[str, Any]] = {}
+    for job in jobs:
+        if (name := base_name(job.name)) not in shared:
+            shared[name] = {
+                "fingerprint": _salted(job.fingerprint, salt),
+                "literal_fingerprint": _salted(job.literal_fingerprint, salt),
+                "key_digests": {key: _salted(digest, salt)[:8] for key, digest in job.key_digests.items()},
+                "files_error": files_errors.get(name, ""),
+            }
+        yield replace(job, **shared[name])
 
 
 def _claim_options(root: pulumi.Resource, sources: set[pulumi.Resource]) -> pulumi.ResourceOptions:
@@ -190,14 +197,23 @@ class _RouteResolver:
         return route
 
 
-def _upload_digest(job: str, program: Program) -> str:
-    """Returns a digest of the job's uploads, leaving out those whose path a preview can't know."""
+def _read_uploads(programs: Mapping[str, Program]) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns the digest of each job's uploads, and the error of each job whose uploads can't be read.
+
+    A digest leaves out the uploads whose path a preview can't know.
+    """
+    uploading = {job: program.uploads for job, program in programs.items() if program.uploads}
+    if not uploading:
+        return {}, {}
     from gpufleet.hosts.uploads import digest
 
-    try:
-        return digest([upload for upload in program.uploads if not holds_unknown(upload.local_path)])
-    except GpufleetError as error:
-        raise GpufleetError(f"jobs.{job}: {error}") from error
+    digests, errors = {}, {}
+    for job, uploads in uploading.items():
+        try:
+            digests[job] = digest([upload for upload in uploads if not holds_unknown(upload.local_path)])
+        except GpufleetError as error:
+            errors[job] = f"jobs.{job}: {error}"
+    return digests, errors
 
 
 async def _with_networks(

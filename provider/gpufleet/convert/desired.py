@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from gpufleet.convert.fingerprints import job_fingerprint, job_parts, key_digests, parts_as_named
+from gpufleet.convert.members import members_of
 from gpufleet.convert.references import Resolver
 from gpufleet.convert.requirements import filters_of, requirements_of, retry_of
 from gpufleet.model.access import Hop, Route
@@ -61,7 +62,9 @@ def desired_state_of(
             _host_fleet(spec, name, routes) for name, fleet in spec.fleets.items() if not fleet.in_cloud
         ),
         volumes=tuple(_volume(name, volume) for name, volume in spec.volumes.items()),
-        jobs=tuple(_job(spec, name, job) for name, job in jobs.items()),
+        jobs=tuple(
+            member for name, job in jobs.items() for member in members_of(_job(spec, name, job), job.matrix)
+        ),
         budget=spec.budget,
         timeouts=Timeouts(**dict(spec.timeouts)),
     )
@@ -174,6 +177,8 @@ def _job(spec: StackSpec, name: str, job: JobSpec) -> Job:
         renamed_from=job.renamed_from,
         key_digests=key_digests(parts_as_named(parts, name, "")),
         literal_fingerprint="" if literal == fingerprint else literal,
+        after=tuple(dict.fromkeys(job.after or ())),
+        restart_always=job.restart == "always",
     )
 
 

@@ -10,6 +10,7 @@ from gpufleet.convert.fingerprints import env_fingerprint
 from gpufleet.convert.references import Resolver
 from gpufleet.convert.requirements import retry_of
 from gpufleet.model.tasks import Bind, Port, Program, Upload
+from gpufleet.spec.job_outputs import outermost
 from gpufleet.spec.job_parts import FileSpec, RepoSpec
 from gpufleet.spec.stack import Origin, StackSpec
 from gpufleet.spec.unknown import is_unknown
@@ -38,7 +39,7 @@ def resolve_fleet_envs(spec: StackSpec, environ: Mapping[str, str]) -> dict[str,
 
 
 def programs_of(spec: StackSpec, environ: Mapping[str, str], cwd: Path | str) -> dict[str, Program]:
-    """Returns the program of every job, by name. Raises SpecError for variables that `environ` lacks."""
+    """Returns every job's program, by its base name. Raises SpecError for variables that `environ` lacks."""
     resolver = Resolver(spec, environ)
     programs = {name: _program(resolver, name, cwd) for name in spec.jobs}
     resolver.finish()
@@ -75,6 +76,8 @@ def _program(resolver: Resolver, name: str, cwd: Path | str) -> Program:
         max_duration=job.max_duration,
         stop_duration=job.stop_duration,
         retry=retry_of(job),
+        restart_always=job.restart == "always",
+        outputs=outermost(job.outputs or ()),
     )
 
 

@@ -9,10 +9,15 @@ _LONGEST_VALUES = 120  # well within a file name's length
 
 def member_name(job: str, values: Mapping[str, str]) -> str:
     """Returns the name of the member with these values. What follows its one slash is a safe folder name."""
-    text = ",".join(f"{name}={quote(values[name], safe='+:@')}" for name in sorted(values))
+    text = ",".join(f"{name}={quote_value(values[name])}" for name in sorted(values))
     if len(text) > _LONGEST_VALUES:
         text = f"{text[: _LONGEST_VALUES - 17]}~{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     return f"{job}/{text}"
+
+
+def quote_value(value: str) -> str:
+    """Returns a value as it is written in a name. It has no `~`, which marks a shortened name."""
+    return quote(value, safe="+:@").replace("~", "%7E")
 
 
 def base_name(job: str) -> str:

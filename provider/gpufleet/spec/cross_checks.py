@@ -8,6 +8,7 @@ from gpufleet.spec.diagnostics import Diagnostic, format_value, suggest
 from gpufleet.spec.job_parts import name_for_rank
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.login import Login
+from gpufleet.spec.matrix import MAX_STACK_MEMBERS, member_count
 from gpufleet.spec.ssh import Credentials, JumpSpec, bare_host_key
 from gpufleet.spec.stack import Origin, StackSpec
 from gpufleet.spec.unknown import is_unknown
@@ -40,7 +41,7 @@ def _not_declared(section: str, name: str, known: frozenset[str]) -> str:
 def cross_check(
     spec: StackSpec, declared: DeclaredNames, cloud_fleets: Container[str]
 ) -> Iterator[Diagnostic]:
-    """Yields a diagnostic for each wrong reference to a backend, region, fleet, volume or secret."""
+    """Yields a diagnostic for each wrong reference to a backend, region, fleet, volume, job or secret."""
     for name in spec.fleets:
         if name in cloud_fleets:
             yield from _check_fleet_backends(spec, name, declared)
@@ -79,6 +80,8 @@ def _check_fleet_backends(spec: StackSpec, name: str, declared: DeclaredNames) -
 
 
 def _check_job_names(job: JobSpec, origin: Origin, declared: DeclaredNames) -> Iterator[Diagnostic]:
+    for name in dict.fromkeys(job.after or ()):
+        yield from declared.check("jobs", name, origin.key("after"))
     for index, fleet in enumerate(job.fleets or ()):
         yield from declared.check("fleets", fleet.name, origin.key(f"fleets[{index}]"))
     for index, instance in enumerate(job.instances or ()):
@@ -154,6 +157,18 @@ def check_renames(spec: StackSpec) -> Iterator[Diagnostic]:
             else:
                 continue
             yield Diagnostic(origin.key("renamed_from"), f"{format_value(old)} {text}")
+
+
+def check_member_count(spec: StackSpec) -> Iterator[Diagnostic]:
+    """Yields a diagnostic, at the largest matrix, if all of them together have too many members."""
+    counts = {name: member_count(job.matrix) for name, job in spec.jobs.items() if job.matrix}
+    if (total := sum(counts.values())) > MAX_STACK_MEMBERS:
+        largest = max(counts, key=counts.__getitem__)
+        yield Diagnostic(
+            spec.origins["jobs", largest].key("matrix"),
+            f"has {counts[largest]:,} of the stack's {total:,} members, and a stack may have "
+            f"{MAX_STACK_MEMBERS:,}. Remove a matrix that is done, or move one to another stack.",
+        )
 
 
 def _address(login: Login) -> str:

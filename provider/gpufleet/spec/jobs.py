@@ -4,10 +4,12 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
+from gpufleet.model.members import base_name, is_member
 from gpufleet.model.requirements import OWN_BACKENDS
 from gpufleet.spec import parsers
 from gpufleet.spec.base import key
 from gpufleet.spec.diagnostics import Diagnostic, format_value, warning
+from gpufleet.spec.job_outputs import OutputPath, output_diagnostics
 from gpufleet.spec.job_parts import (
     FileSpec,
     FleetRef,
@@ -17,6 +19,7 @@ from gpufleet.spec.job_parts import (
     RegistryAuth,
     RepoSpec,
 )
+from gpufleet.spec.matrix import Matrix, matrix_diagnostics
 from gpufleet.spec.parsers import (
     MANY,
     OR_ONE,
@@ -64,6 +67,26 @@ def _shell(value: Any) -> str:
         raise ValueError("is not a shell. Write sh, bash or an absolute path.") from None
 
 
+def _predecessor(value: Any) -> str:
+    if isinstance(value, str) and is_member(value):
+        raise ValueError(
+            f"is a member's name, and a job waits for a whole matrix. Write {format_value(base_name(value))}."
+        )
+    if isinstance(value, str) and "," in value:
+        raise ValueError("is not one name. Write several as [a, b].")
+    return parsers.name(value)
+
+
+def _restart(value: Any) -> str:
+    if parsers.as_flag(value) is False:  # YAML 1.1 reads `no` as false
+        return "no"
+    if isinstance(value, str) and value.strip().lower() == "always":
+        return "always"
+    raise ValueError(
+        "is not a choice here. Write always or no. To start again only after an error, use retry."
+    )
+
+
 _user = parsers.pattern_parser(
     r"[\w.][\w.@$-]*(:[\w.][\w.@$-]*)?",
     "is not a user. Write USER or USER:GROUP, by name or id.",
@@ -73,6 +96,11 @@ _StartupOrder = Annotated[
     Literal["any", "master-first", "workers-first"], choice("any", "master-first", "workers-first")
 ]
 _StopCriteria = Annotated[Literal["all-done", "master-done"], choice("all-done", "master-done")]
+_Predecessor = Annotated[str, form(_predecessor, {"type": "string", "pattern": f"^{parsers.NAME_PATTERN}$"})]
+_Restart = Annotated[
+    Literal["no", "always"],
+    form(_restart, {"anyOf": [{"enum": ["no", "always", False]}, parsers.any_case("no", "always")]}),
+]
 
 
 class JobSpec(ProvisioningSpec):
@@ -126,6 +154,16 @@ class JobSpec(ProvisioningSpec):
     revision: Text | None = key(
         "Any text, which may hold `${{ env.NAME }}`. Changing it starts the job again."
     )
+    matrix: Matrix | None = key(
+        "Variables, each with a list of values or a range. The job runs once for each combination."
+    )
+    after: Annotated[tuple[_Predecessor, ...], OR_ONE, MANY] | None = key(
+        "Jobs that must be `done` before it starts."
+    )
+    outputs: Annotated[tuple[OutputPath, ...], OR_ONE, MANY] | None = key(
+        "Files and folders for `gpufleet pull` to fetch, from the working directory."
+    )
+    restart: _Restart = key("`always` starts it again however it ends, until it is stopped.", "no")
     nodes: Annotated[int, integer_form(1, parsers.MAX_NODES)] = key(
         "Above 1, takes whole hosts of a cluster.", 1
     )
@@ -164,6 +202,13 @@ class JobSpec(ProvisioningSpec):
             )
         if self.revision and has_malformed_reference(self.revision):
             yield warning("revision", f"{format_value(self.revision)} {_MALFORMED}")
+        yield from matrix_diagnostics(self.matrix or {}, self.env or {})
+        if self.after == ():
+            yield Diagnostic("after", "is an empty list. Name a job, or remove the key.")
+        if self.outputs is not None:
+            yield from output_diagnostics(self.outputs)
+        if self.restart == "always":
+            yield from self._restart_diagnostics(written)
         yield from self._command_diagnostics()
         yield from self._target_diagnostics(all_known=not holds_unknown(written.get("instances")))
         for index, mount in enumerate(self.volumes):
@@ -173,6 +218,17 @@ class JobSpec(ProvisioningSpec):
         yield from _repeats("ports", "port", (port.container_port for port in self.ports))
         yield from _repeats("ports", "host port", (port.local_port for port in self.ports))
         yield from _repeats("files", "destination", (file.path for file in self.files))
+
+    def _restart_diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
+        """Yields the diagnostics of the keys that `restart: always` contradicts."""
+        if self.max_duration is not None:
+            text = "would end a job that has restart: always. Remove one of the two."
+            yield Diagnostic("max_duration", f"{format_value(written['max_duration'])} {text}")
+        if self.retry and set(self.retry.on_events) - {"no-capacity"}:
+            advice = "Write retry: {on_events: [no-capacity]}, or remove it."
+            yield warning(
+                "retry", f"matters only for no-capacity, since the job has restart: always. {advice}"
+            )
 
     def _command_diagnostics(self) -> Iterator[Diagnostic]:
         for index, command in enumerate(self.commands):

@@ -13,7 +13,13 @@ from pydantic import ValidationError
 from gpufleet.spec import parsers
 from gpufleet.spec.backends import CLOUDS, cloud_name
 from gpufleet.spec.base import PREVIEW, Section
-from gpufleet.spec.cross_checks import DeclaredNames, check_renames, check_repeated_hosts, cross_check
+from gpufleet.spec.cross_checks import (
+    DeclaredNames,
+    check_member_count,
+    check_renames,
+    check_repeated_hosts,
+    cross_check,
+)
 from gpufleet.spec.diagnostics import (
     Diagnostic,
     SpecError,
@@ -25,6 +31,7 @@ from gpufleet.spec.diagnostics import (
 )
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.jobs import JobSpec
+from gpufleet.spec.predecessors import check_predecessors
 from gpufleet.spec.stack import Origin, StackKeys, StackSpec, TimeoutsSpec
 from gpufleet.spec.stray_references import stray_references, with_strays_unknown
 from gpufleet.spec.unknown import holds_unknown, is_unknown
@@ -194,6 +201,8 @@ class Reader:
         if whole_stack:
             self.report(cross_check(spec, self._declared_names(other_fleets), self._cloud_fleets))
         self.report(check_renames(spec))
+        self.report(check_predecessors(spec))
+        self.report(check_member_count(spec))
         self.report(check_repeated_hosts(spec, self._fleets_with_unknowns))
         return replace(spec, warnings=self.warnings)
 

@@ -10,7 +10,7 @@ from gpufleet.spec.unknown import is_unknown
 
 # A doubled dollar sign makes a reference plain text.
 _REFERENCE = re.compile(r"(\$?)\$\{\{\s*([A-Za-z_]\w{0,40})((?:\[\d+\])?\.[\w.\[\]-]{1,200})\s*\}\}")
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,199}")
+VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,199}")
 _SECRET_NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
 
 
@@ -79,7 +79,7 @@ def _env(value: Any) -> dict[str, str]:
     for position, (name, item) in enumerate(_assignments(value)):
         if is_unknown(name):
             continue
-        if not _VARIABLE.fullmatch(name):
+        if not VARIABLE.fullmatch(name):
             # What stands before an = or a space is a name. Anything else may be a misplaced secret.
             start = re.match(r"[\w.-]{1,40}(?=[= ])" if item is None else r"[\w.-]{1,40}", name)
             advice = "Write NAME=value or NAME: value, with only letters, digits and _ in the name."
