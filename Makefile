@@ -34,10 +34,11 @@ lint: setup
 
 bench: setup
 	scripts/prepare-test-hosts
+	.venv/bin/python -m benchmarks.install_peers slurm
 	$(RUN) python -m benchmarks $(BENCH)
 
 bench-peers: setup
-	.venv/bin/python -m benchmarks.install_peers
+	.venv/bin/python -m benchmarks.install_peers dstack opentofu
 	$(RUN) python -m benchmarks peers $(BENCH)
 
 lock: .venv/.installed
