@@ -6,12 +6,15 @@ import shutil
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from gpufleet.hosts import uploads
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.hosts.transport import LocalTransport
+from gpufleet.model.queues import Block, Layout, Queue, QueueEntry, ShareRequest, TaskArray
 from gpufleet.model.tasks import Program, Share, Task
 from tests.rigs.processes import end, families, wait_until
 from tests.rigs.sshd import SYSTEM_PATH
@@ -29,6 +32,23 @@ def task(
     return Task(name, owner, name, share, Program(commands, **program), hostfile="10.0.0.1 slots=2\n")
 
 
+def with_files(holder):
+    """Returns a task or an array with the digest of its uploads."""
+    return replace(holder, files=uploads.digest(holder.program.uploads)) if holder.program.uploads else holder
+
+
+def array(names, *commands, blocks=1, priority=0, after=(), labels=None, **program):
+    """Returns an array with an entry for each name, which it gets as NAME."""
+    entries = tuple(QueueEntry(name, name, {"NAME": name}) for name in names)
+    bare = TaskArray(Program(commands, **program), ShareRequest(blocks), entries, labels or {})
+    return with_files(replace(bare, priority=priority, after=tuple(after)))
+
+
+def queue(*arrays, blocks=1, gpus=False):
+    """Returns a queue for a host of that many blocks, each with one GPU or none."""
+    return Queue(Layout(tuple(Block((number,) if gpus else (), ()) for number in range(blocks))), arrays)
+
+
 def awkward_name(number):
     """Returns a folder name that is long, and hard to quote."""
     return f'a $host\'s, "100%" {number} {"x" * 60}'
@@ -41,15 +61,28 @@ def is_alive(pid):
 
 
 class Driver(ShimClient):
-    def start(self, task, files=None):
+    def send(self, *tasks, queue=None, owner=OWNER):
+        """Delivers tasks and a queue with their files. Returns each id's report, or why it was refused."""
+        holders = [*tasks, *(queue.arrays if queue else ())]
+        packers = {each.files: partial(uploads.pack, each.program.uploads) for each in holders if each.files}
+        delivery = self.deliver(owner, tasks, queue, packers)
+        return {**{report.id: report for report in delivery.reports}, **delivery.refused}
+
+    def start(self, task):
         """Starts one task and returns its report, or raises the refusal."""
-        (answer,) = self.start_all([(task, files)]).values()
+        (answer,) = self.send(task, owner=task.owner).values()
         if isinstance(answer, str):
             raise HostError(answer)
         return answer
 
     def launch(self, task):
-        return self.start(task, uploads.pack(task.program.uploads) if task.program.uploads else None)
+        return self.start(with_files(task))
+
+    def states(self):
+        return {report.id: report.state for report in self.observe().tasks}
+
+    def await_states(self, **wanted):
+        wait_until(lambda: wanted.items() <= self.states().items(), f"the tasks to be {wanted}")
 
     def report(self, name, owner=OWNER):
         return next((t for t in self.observe().tasks if (t.id, t.owner) == (name, owner)), None)
@@ -101,6 +134,9 @@ class LocalHost(Driver):
     def daemon_pid(self):
         return json.loads((self.state / "daemon.json").read_text())["pid"]
 
+    def dispatcher_pid(self):
+        return json.loads((self.state / "queue/dispatcher.json").read_text())["pid"]
+
     def supervisor_pid(self, name):
         return json.loads((self.task_folder(name) / "status.json").read_text())["supervisor"]["pid"]
 
@@ -116,7 +152,8 @@ class LocalHost(Driver):
         while processes := self.processes():
             end(processes)
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        for path in [*self.state.glob("*.json"), *self.state.glob("tasks/*/status.json")]:
+        records = ("*.json", "queue/*.json", "tasks/*/status.json")
+        for path in (path for pattern in records for path in self.state.glob(pattern)):
             path.write_text(path.read_text().replace(boot, "an-earlier-boot"))
 
     def reset(self):

@@ -1,36 +1,33 @@
 """Calls that start or stop many tasks at once."""
 
-import io
 import os
 import subprocess
 
 import pytest
 
-from gpufleet.hosts import uploads
 from gpufleet.model.tasks import Upload
 from tests.rigs.gpus import FakeGpus
-from tests.shim.hosts import HOLDER, OWNER, task
+from tests.shim.hosts import HOLDER, OWNER, task, with_files
 
 pytestmark = pytest.mark.slow
 
 
 def reader(folder, name, **options):
-    """Returns a task that prints its own uploaded file, and its archive."""
+    """Returns a task that prints its own uploaded file."""
     (folder / name).write_text(f"file of {name}")
-    job = task(name, "cat note", uploads=(Upload(str(folder / name), "note"),), **options)
-    return job, uploads.pack(job.program.uploads)
+    return with_files(task(name, "cat note", uploads=(Upload(str(folder / name), "note"),), **options))
 
 
 def test_each_task_gets_its_own_files_and_a_refusal_stops_no_other(host, tmp_path):
     batch = [
-        (task("a", "sleep 60", blocks=(0,)), None),
+        task("a", "sleep 60", blocks=(0,)),
         reader(tmp_path, "clash", blocks=(0,)),
         reader(tmp_path, "b"),
         reader(tmp_path, "no-gpu", gpus=(9,)),
         reader(tmp_path, "whole", whole_host=True),
         reader(tmp_path, "c"),
     ]
-    first = host.start_all(batch)
+    first = host.send(*batch)
     assert {name: reply for name, reply in first.items() if isinstance(reply, str)} == {
         "clash": "job clash cannot start: block 0 is held by job a",
         "no-gpu": "job no-gpu was given GPU 9, but the host has 0 GPUs",
@@ -38,14 +35,14 @@ def test_each_task_gets_its_own_files_and_a_refusal_stops_no_other(host, tmp_pat
     }
     assert first["a"].state == "running"
     assert [host.log(name, follow=True) for name in "bc"] == ["file of b", "file of c"]
-    again = host.start_all(batch)
+    again = host.send(*batch)
     assert [(again[name].state, again[name].starts) for name in "abc"] == [
         ("running", 1),
         ("done", 1),
         ("done", 1),
     ]
     assert [report.id for report in host.observe().tasks] == ["a", "b", "c"]
-    assert host.start_all([]) == {}
+    assert host.send() == {}
 
 
 def test_the_gpus_are_listed_once_and_another_shims_claim_refuses_only_its_task(new_host, tmp_path):
@@ -57,7 +54,7 @@ def test_the_gpus_are_listed_once_and_another_shims_claim_refuses_only_its_task(
     host.kill(host.daemon_pid())  # its health checks list them too
     (host.bin / "nvidia-smi").rename(host.bin / "real-smi")
     host.add_tool("nvidia-smi", 'echo "$1" >> ~/queries; exec real-smi "$@"')
-    replies = host.start_all([(task(f"t{gpu}", "sleep 60", gpus=(gpu,)), None) for gpu in range(4)])
+    replies = host.send(*(task(f"t{gpu}", "sleep 60", gpus=(gpu,)) for gpu in range(4)))
     assert "GPU 1 is held through another shim" in replies.pop("t1")
     assert [report.state for report in replies.values()] == ["running"] * 3
     assert (host.home / "queries").read_text().count("compute_cap") == 1  # the first query of each listing
@@ -77,8 +74,9 @@ def test_files_that_do_not_fit_on_the_disk_refuse_only_their_task(new_host, tmp_
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", host.home], check=True)
     try:
         host.install(HOLDER)
-        huge = (task("huge", "true"), io.BytesIO(os.urandom(3 << 20)))
-        replies = host.start_all([huge, reader(tmp_path, "small")])
+        (tmp_path / "huge").write_bytes(os.urandom(3 << 20))
+        huge = with_files(task("huge", "true", uploads=(Upload(str(tmp_path / "huge"), "huge"),)))
+        replies = host.send(huge, reader(tmp_path, "small"))
         assert "No space left" in replies["huge"]
         assert host.log("small", follow=True) == "file of small"
         host.uninstall(HOLDER)
@@ -92,10 +90,10 @@ def test_vacating_signals_all_at_once_and_keeps_records_and_logs(own_host):
     def partner(name, other):
         """Returns a task that can end in good order only once the other has been signalled too."""
         save = f"touch ~/{name}; until [ -e ~/{other} ]; do sleep 0.02; done; echo saved; exit"
-        return task(name, f"trap '{save}' TERM; echo up; sleep 60 & wait", stop_duration=20), None
+        return task(name, f"trap '{save}' TERM; echo up; sleep 60 & wait", stop_duration=20)
 
     host.finish(task("ended", "true"))
-    host.start_all([partner("a", "b"), partner("b", "a"), (task("c", "sleep 60", owner="stack-b"), None)])
+    host.send(partner("a", "b"), partner("b", "a"), task("c", "sleep 60", owner="stack-b"))
     for name in "ab":
         host.await_log(name, "up")
     assert [(t.id, t.state, t.stopped_by) for t in host.vacate(OWNER).tasks] == [

@@ -43,7 +43,7 @@ def test_a_stop_names_its_first_cause(host):
         task("late", late, max_duration=1),
         task("limit", "sleep 60", max_duration=1, retry=ALWAYS),
     ]
-    host.start_all([(each, None) for each in tasks])
+    host.send(*tasks)
     host.await_log("late", "saving")
     for name in ("done", "limit"):
         host.log(name, follow=True)

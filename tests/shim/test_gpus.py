@@ -125,7 +125,7 @@ def test_a_gpu_on_the_bus_has_one_holder_even_within_a_stack(monkeypatch, tmp_pa
     monkeypatch.setattr(kernel, "read", lambda path: "0x10de" if path.endswith("/vendor") else read(path))
     gpus = [{"vendor": "nvidia", "index": 0, "uuid": str(tmp_path), "bus": "0000:3b:00.0"}]
     held = claims.take(gpus, "stack")
-    assert claims.claimed(gpus, ["stack"]) == {0}
+    assert [claim.gpu for claim in claims.claimed(gpus, ["stack"])] == [0]
     with pytest.raises(Refusal, match="GPU 0 is held"):
         claims.take(gpus, "stack")
     claims.release(held)

@@ -1,7 +1,7 @@
-import io
 import os
 import tarfile
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -188,12 +188,13 @@ def test_an_archive_cannot_write_outside_the_job(host, tmp_path):
         "dots": [tarfile.TarInfo("0/../../x")],
         "link": [link, tarfile.TarInfo("0/link/x")],
     }.items():
-        archive = io.BytesIO()
-        with tarfile.open(fileobj=archive, mode="w") as tar:
+        archive = tmp_path / f"{name}.tar"
+        with tarfile.open(archive, mode="w") as tar:
             for entry in entries:
                 tar.addfile(entry)
-        archive.seek(0)
-        assert host.start(task(name, "true", uploads=(Upload("", "."),)), archive).state == "failed"
+        job = replace(task(name, "true", uploads=(Upload("", "."),)), files=name)
+        (report,) = host.deliver(OWNER, [job], packers={name: partial(archive.open, "rb")}).reports
+        assert report.state == "failed"
     assert not list(tmp_path.rglob("x"))
 
 

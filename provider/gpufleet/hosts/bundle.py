@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 
-from gpufleet.shim.folder import version_of
+from gpufleet.shim.version import version_of
 
 # Modules are compiled only when imported, so a call pays for no more than it uses.
 _LOADER = """

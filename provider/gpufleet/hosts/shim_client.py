@@ -10,10 +10,11 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain
 from typing import Any, BinaryIO, Literal, cast
 
-from gpufleet.hosts import bundle
+from gpufleet.hosts import bundle, uploads
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.transport import Transport
 from gpufleet.model.codec import decode, encode
@@ -36,14 +37,14 @@ class ShimClient:
 
     def observe(self) -> HostReport:
         """Returns the host's report. It changes nothing, and needs no installed shim."""
-        return decode(json.dumps(self._call("observe", _OBSERVE_SECONDS)), HostReport)
+        return _host_report(self._call("observe", _OBSERVE_SECONDS))
 
     def install(self, holder: str) -> HostReport:
         """Adds the holder, "OWNER/NODE".
 
-        It upgrades a shim of another version, and starts one that is down.
+        It upgrades a shim of another version, unless that is a later one, and starts one that is down.
         """
-        return decode(json.dumps(self._call("install", _CHANGE_SECONDS, holder=holder)), HostReport)
+        return _host_report(self._call("install", _CHANGE_SECONDS, holder=holder))
 
     def uninstall(self, holder: str, public_key: str | None = None) -> None:
         """Removes the holder, and takes `public_key` out of authorized_keys.
@@ -85,7 +86,7 @@ class ShimClient:
                 owner=owner,
                 tasks=[_as_json(task) for task in tasks],
                 queue=queue and _as_json(queue),
-                archives=[{"digest": d, "size": os.fstat(f.fileno()).st_size} for d, f in archives.items()],
+                archives=[_describe_archive(digest, archive) for digest, archive in archives.items()],
             )
             return decode(json.dumps(self._upload(request, list(archives.values()))), Delivery)
 
@@ -103,19 +104,19 @@ class ShimClient:
 
         Those that are queued leave the queue first: with no trace, or as `stopped` if the user stops them.
         Those of `take_back` leave it too, but run on if they have started. After `pause`, the host starts
-        nothing from any queue until the owner's next `deliver`, or for two minutes. Without `wait`, it returns
-        once the tasks are signalled.
+        nothing from any queue until the owner's next `deliver`, or for two minutes. Without `wait`, it
+        returns once the tasks are signalled.
         """
         ids = {"ids": list(task_ids), "take_back": list(take_back)}
         report = self._call("stop", _STOP_SECONDS, owner=owner, pause=pause, by=by, wait=wait, **ids)
-        return decode(json.dumps(report), HostReport)
+        return _host_report(report)
 
     def vacate(self, owner: str | None = None) -> HostReport:
         """Stops the tasks of an owner, or of all, unmounts their volumes, and returns the report after that.
 
         It is for a machine that is about to go. Records and logs stay, and it needs no installed shim.
         """
-        return decode(json.dumps(self._call("vacate", _STOP_SECONDS, owner=owner)), HostReport)
+        return _host_report(self._call("vacate", _STOP_SECONDS, owner=owner))
 
     def remove(self, owner: str, task_ids: Iterable[str]) -> None:
         """Stops the tasks, and deletes their records, logs and work folders."""
@@ -192,6 +193,22 @@ class ShimClient:
 
 def _as_json(record: object) -> Any:
     return json.loads(encode(record, defaults=True))
+
+
+def _host_report(reply: dict[str, Any]) -> HostReport:
+    """Returns a host's report. The shim sends what the entries of a queued array have in common only once."""
+    queued = []
+    for array in reply.get("queued", ()):
+        common = decode(json.dumps({**array, "id": "", "job": "", "state": "queued"}), TaskReport)
+        queued += [replace(common, id=task_id, job=job) for task_id, job in array["entries"]]
+    report = decode(json.dumps({**reply, "queued": None}), HostReport)
+    return replace(report, tasks=(*report.tasks, *queued))
+
+
+def _describe_archive(digest: str, archive: BinaryIO) -> dict[str, Any]:
+    """Returns an archive's size, and the digest of what it really holds, since files may have changed."""
+    size = os.fstat(archive.fileno()).st_size
+    return {"digest": digest, "size": size, "content": uploads.digest_of_archive(archive)}
 
 
 def _start_request(task: Task, files: BinaryIO | None) -> dict[str, Any]:

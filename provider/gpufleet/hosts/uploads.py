@@ -5,11 +5,11 @@ import os
 import stat
 import tarfile
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.ignores import Rules, is_ignored, read_rules
@@ -39,11 +39,16 @@ def digest(uploads: Sequence[Upload]) -> str:
 
     It covers names, contents, link targets and executable bits.
     """
-    total = hashlib.sha256()
     with _reporting_read_errors():
-        for entry in _list_entries(uploads):
-            total.update(os.fsencode(f"{entry.name}\0{_describe(entry)}\0"))
-    return total.hexdigest()
+        return _combine((entry.name, _describe(entry)) for entry in _list_entries(uploads))
+
+
+def digest_of_archive(file: BinaryIO) -> str:
+    """Returns the `digest` of the uploads as `pack` found them, and rewinds the file."""
+    with tarfile.open(fileobj=file) as archive:
+        found = _combine((member.name, _describe_member(archive, member)) for member in archive)
+    file.seek(0)
+    return found
 
 
 def pack(uploads: Sequence[Upload]) -> BinaryIO:
@@ -77,11 +82,29 @@ def _describe(entry: _Entry) -> str:
         return "folder"
     if stat.S_ISLNK(mode):
         return f"link {os.readlink(entry.path)}"
-    content = hashlib.sha256()
     with open(entry.path, "rb") as file:
-        while chunk := file.read(1 << 18):
-            content.update(chunk)
+        return _describe_file(file, mode)
+
+
+def _describe_member(archive: tarfile.TarFile, member: tarfile.TarInfo) -> str:
+    if member.issym():
+        return f"link {member.linkname}"
+    file = archive.extractfile(member)
+    return _describe_file(file, member.mode) if file else "folder"
+
+
+def _describe_file(file: IO[bytes], mode: int) -> str:
+    content = hashlib.sha256()
+    while chunk := file.read(1 << 18):
+        content.update(chunk)
     return f"{'program' if mode & stat.S_IXUSR else 'file'} {content.hexdigest()}"
+
+
+def _combine(descriptions: Iterable[tuple[str, str]]) -> str:
+    total = hashlib.sha256()
+    for name, description in descriptions:
+        total.update(os.fsencode(f"{name}\0{description}\0"))
+    return total.hexdigest()
 
 
 def _add(archive: tarfile.TarFile, entry: _Entry) -> None:

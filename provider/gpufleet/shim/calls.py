@@ -8,7 +8,6 @@ from typing import Any
 
 from .errors import Refusal
 from .folder import Folder, Json
-from .tasks import Task
 
 REPLY = b"\n\0gpufleet\0"  # login scripts may print before it
 
@@ -52,22 +51,28 @@ def _dispatch(folder: Folder, request: Json, source: bytes) -> Any:
         from .reading import reply_to
 
         return reply_to(folder, request)
+    if call == "missing_uploads":
+        from .archives import stored
+
+        return sorted(set(request["digests"]).difference(stored(folder)))
+    if call in ("deliver", "start_all"):
+        from .delivery import deliver, start_all
+
+        if call == "start_all":
+            return start_all(folder, request["tasks"], sys.stdin.buffer)
+        return deliver(folder, request, sys.stdin.buffer, source)
     return _control(folder, request)
 
 
 def _control(folder: Folder, request: Json) -> Any:
     from . import control
 
-    call = request["call"]
-    if call == "start_all":
-        return control.start_all(folder, request["tasks"], sys.stdin.buffer)
-    if call == "vacate":
+    if request["call"] == "remove":
+        return control.answer_remove(folder, request["owner"], request["ids"])
+    if request["call"] == "vacate":
         control.vacate(folder, request["owner"])
-        return _observe(folder)
-    tasks = [Task.named(folder, request["owner"], task_id) for task_id in request["ids"]]
-    if call == "remove":
-        return control.remove(tasks)
-    control.stop(tasks, request["wait"])
+    else:
+        control.answer_stop(folder, request)
     return _observe(folder)
 
 

@@ -12,11 +12,16 @@ from __future__ import annotations
 import os
 import re
 import socket
-from typing import Iterable
+from typing import Iterable, NamedTuple
 
 from . import kernel
 from .errors import Refusal
 from .folder import Json, digest
+
+
+class Claim(NamedTuple):
+    gpu: int
+    socket: str  # as /proc names it, which tells it from a later claim on the same GPU
 
 
 def _is_on_bus(gpu: Json) -> bool:
@@ -29,12 +34,18 @@ def _name(gpu: Json) -> str | None:
     return f"gpufleet-gpu-{digest(identity)}" if identity else None
 
 
-def claimed(gpus: list[Json], owners: Iterable[str]) -> set[int]:
-    """Returns the GPUs that a claim keeps from these stacks, or from any one of them."""
-    claims = re.findall(r"@(gpufleet-gpu-\w+)-?(\w*)", kernel.read("/proc/net/unix")) if gpus else []
+def claimed(gpus: list[Json], owners: Iterable[str]) -> set[Claim]:
+    """Returns the claims that keep a GPU from these stacks, or from any one of them."""
+    table = kernel.read("/proc/net/unix") if gpus else ""
+    claims = re.findall(r" ([0-9]+) @(gpufleet-gpu-\w+)-?(\w*)", table)
     digests = set(map(digest, owners))
-    names = {name for name, owner in claims if digests != {owner}}
-    return {gpu["index"] for gpu in gpus if _name(gpu) in names}
+    names = [(_name(gpu), gpu["index"]) for gpu in gpus] if claims else []
+    return {
+        Claim(index, f"socket:[{inode}]")
+        for inode, name, owner in claims
+        for gpu_name, index in names
+        if name == gpu_name and digests != {owner}
+    }
 
 
 def take(gpus: list[Json], owner: str) -> list[socket.socket]:

@@ -6,20 +6,19 @@ import signal
 import subprocess
 import threading
 import time
-from functools import partial
-from typing import Callable
 
-from . import commands, health, inventory, logs, processes, volumes
+from . import active, commands, dispatcher_service, health, logs, processes, volumes
 from .alarm import Alarm
-from .folder import Folder, save
-from .tasks import Task
+from .error_log import logging_errors
+from .folder import Folder, locked, save
 
 SCAN_SECONDS = 5
-CHECK_SECONDS = 60
+_LOCK_SECONDS = 0.2
+_RESTORE_SECONDS = 60
 
 
 def serve(folder: Folder) -> None:
-    """Starts a supervisor for each task that needs one, until the shim is uninstalled."""
+    """Starts the supervisors and the dispatcher that are needed, until the shim is uninstalled."""
     settings = folder.require_settings()
     commands.adopt_environment(settings["environment"])
     alarm = Alarm(signal.SIGUSR1)
@@ -28,39 +27,45 @@ def serve(folder: Folder) -> None:
     # Threads, since a vendor tool or a disk may hang, and new tasks must not wait for that.
     for loop in (_check_health, _keep_volumes):
         threading.Thread(target=loop, args=(folder,), daemon=True).start()
-    supervisors: dict[str, subprocess.Popen[bytes]] = {}
+    children: dict[tuple[str, ...], subprocess.Popen[bytes]] = {}
     while folder.settings.exists():
-        for name in [name for name, child in supervisors.items() if child.poll() is not None]:
-            del supervisors[name]
-        for task in Task.all(folder):
-            wanted = task.path.name not in supervisors and _logging_errors(folder, task.needs_supervisor)
-            if wanted and not processes.host_is_going_down():
-                supervisors[task.path.name] = processes.detach(folder.command("supervise", task.path.name))
-        alarm.sleep(SCAN_SECONDS)
+        children = {argv: child for argv, child in children.items() if child.poll() is None}
+        pause: float = SCAN_SECONDS
+        with logging_errors(folder):
+            needed, must_wait = _needed_commands(folder)
+            pause = _LOCK_SECONDS if must_wait else SCAN_SECONDS
+            for argv in map(tuple, needed):
+                if argv not in children and not processes.host_is_going_down():
+                    children[argv] = processes.detach(argv)
+        alarm.sleep(pause)
 
 
-def _logging_errors(folder: Folder, step: Callable[[], object]) -> object:
-    try:
-        return step()
-    except Exception as error:
-        logs.note(folder.log, f"{type(error).__name__}: {error}")
-        return None
+def _needed_commands(folder: Folder) -> tuple[list[list[str]], bool]:
+    """Returns the commands of the processes that are missing, and whether one must wait for the lock."""
+    needed = []
+    # It never waits for the lock, whose holder may be waiting for us.
+    with locked(folder.path, wait=False) as held:
+        for task in active.tasks(folder, is_locked=held):
+            with logging_errors(folder):
+                if task.needs_supervisor():
+                    needed.append(folder.command("supervise", task.path.name))
+        if not dispatcher_service.is_needed(folder):
+            return needed, False
+    # The lock's holder may be an install, which is about to replace the dispatcher's program.
+    return ([*needed, dispatcher_service.command(folder)], False) if held else (needed, True)
 
 
 def _check_health(folder: Folder) -> None:
-    def check() -> None:
-        found = inventory.take(folder)
-        inventory.remember(folder, found)
-        health.record(folder, found, folder.require_settings()["service"] == "sudo")
-
     health.enable_dcgm_watches()
     while True:
-        _logging_errors(folder, check)
-        time.sleep(CHECK_SECONDS)
+        with logging_errors(folder):
+            health.check(folder)
+        time.sleep(health.CHECK_SECONDS)
 
 
 def _keep_volumes(folder: Folder) -> None:
     while True:
         for mount in volumes.reports(folder):
-            _logging_errors(folder, partial(volumes.restore, folder, mount["owner"], mount["volume"]))
-        time.sleep(CHECK_SECONDS)
+            with logging_errors(folder):
+                volumes.restore(folder, mount["owner"], mount["volume"])
+        time.sleep(_RESTORE_SECONDS)

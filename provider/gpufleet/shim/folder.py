@@ -11,10 +11,11 @@ import re
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Dict, Iterator
+from typing import Any, BinaryIO, Dict, Iterator
 
 from . import commands, kernel
 from .errors import Refusal
+from .version import version_of
 
 FORMAT = 1
 Json = Dict[str, Any]
@@ -29,10 +30,6 @@ _SHARED_FILESYSTEMS = (
 
 def digest(*parts: str) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
-
-
-def version_of(source: bytes) -> str:
-    return hashlib.sha256(source).hexdigest()[:16]
 
 
 def entry_name(owner: str, name: str) -> str:
@@ -58,6 +55,14 @@ class Folder:
         self.last_busy = self.path / "last-busy"
         self.tasks = self.path / "tasks"
         self.volumes = self.path / "volumes"
+        self.active = self.path / "active.json"
+        self.pauses = self.path / "pauses.json"
+        self.uploads = self.path / "uploads"
+        self.queue = self.path / "queue"
+        self.turns = self.queue / "turns.json"
+        self.dispatcher = self.queue / "dispatcher.json"
+        self.dispatcher_program = self.queue / "shim.py"
+        self.dispatch_request = self.queue / "request"
 
     @classmethod
     def of_user(cls) -> Folder:
@@ -107,17 +112,17 @@ def load(path: Path) -> Any:
         raise Refusal(f"{path} is damaged ({error}): restore it or delete it") from error
 
 
-def save(path: Path, value: Any) -> None:
+def save(path: Path, value: Any, durable: bool = True) -> None:
     """Writes a JSON file atomically. On a full disk, it gives up the room that `reserve_room` kept."""
     content = json.dumps(value, indent=1, sort_keys=True).encode()
     try:
-        replace(path, content)
+        replace(path, content, durable=durable)
     except OSError as error:
         reserve = path.with_name("reserve")
         if error.errno not in _DISK_FULL or not reserve.exists():
             raise
         os.truncate(reserve, max(0, reserve.stat().st_size - len(content) - 8192))
-        replace(path, content)
+        replace(path, content, durable=durable)
 
 
 def reserve_room(folder: Path) -> None:
@@ -128,18 +133,36 @@ def reserve_room(folder: Path) -> None:
             reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros take no room where disks compress
 
 
-def replace(path: Path, content: bytes, mode: int = 0o600) -> None:
-    """Writes a file so that readers see the old content or the new, also after a power cut."""
+def replace(path: Path, content: bytes, mode: int = 0o600, durable: bool = True) -> None:
+    """Writes a file so that readers see the old content or the new, if `durable` after a power cut too."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with open(draft, "wb") as file:
             os.fchmod(file.fileno(), mode)
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sync_folder(path: Path) -> None:
+    """Makes a folder's renames and deletions outlast a power cut, where its filesystem can."""
+    with suppress(OSError):
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
+def open_lock(path: Path) -> BinaryIO:
+    """Locks a new folder as `locked` does, until every process has closed the returned file."""
+    lock = (path / "lock").open("ab")
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    return lock
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from typing import Iterator, Tuple
 
 from . import commands
 from .folder import Folder, Json, load, save
-from .inventory import CSV, TOOL_SECONDS, Inventory
+from .inventory import CSV, TOOL_SECONDS, Inventory, remember, take
 
 HISTORY = 50
+CHECK_SECONDS = 60
 Finding = Tuple[str, str]  # level and reason
 
 # Other codes are mostly errors of an application, and say nothing about the host.
@@ -39,11 +40,23 @@ def history_with_check(folder: Folder, inventory: Inventory, may_sudo: bool) -> 
     return history[-HISTORY:]
 
 
+def check(folder: Folder) -> None:
+    """Lists the GPUs and checks their health, and saves what has changed."""
+    found = take(folder)
+    remember(folder, found)
+    record(folder, found, folder.require_settings()["service"] == "sudo")
+
+
 def record(folder: Folder, inventory: Inventory, may_sudo: bool) -> None:
     """Checks health, and saves the history if it has changed."""
     history = history_with_check(folder, inventory, may_sudo)
     if history != load(folder.health):
         save(folder.health, history)
+
+
+def has_failed(folder: Folder) -> bool:
+    """Returns whether the last check found a failure."""
+    return any(last["level"] == "failure" for last in (load(folder.health) or [])[-1:])
 
 
 def enable_dcgm_watches() -> None:

@@ -6,38 +6,56 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from . import commands, control, inventory, kernel, service, volumes
+from . import (
+    active,
+    commands,
+    control,
+    dispatcher_service,
+    inventory,
+    kernel,
+    pauses,
+    queues,
+    service,
+    version,
+    volumes,
+)
 from .errors import Refusal
-from .folder import FORMAT, Folder, Json, delete_tree, locked, replace, reserve_room, save, version_of
+from .folder import FORMAT, Folder, Json, delete_tree, locked, replace, reserve_room, save
 from .observe import observe
 from .tasks import Task
 
 _OWN_FILES = (
+    *("queue", "uploads", "active.json", "pauses.json"),
     *("tasks", "volumes", ".upload-*", "shim.py*", "shim.log*", ".shim.*", ".*.json.*"),
     *("daemon.json", "gpus.json", "health.json", "last-busy", "reserve", "shim.json", "lock"),
 )
 
 
 def install(folder: Folder, holder: str, source: bytes) -> Json:
-    """Adds a holder, brings the shim to this version and starts it. Returns the host's report."""
+    """Adds a holder, upgrades an older shim and starts it. Returns the host's report."""
     while True:
         folder.path.mkdir(exist_ok=True)
         with locked(folder.path) as held:
             if held:  # or else an uninstall has just taken the folder away
-                return observe(folder, _install(folder, holder, source))
+                found = _install(folder, holder, source)
+                break
+    dispatcher_service.wake(folder)
+    return observe(folder, found)
 
 
 def _install(folder: Folder, holder: str, source: bytes) -> inventory.Inventory:
     settings = folder.read_settings()
     if settings is None:
         folder.path.chmod(0o700)
+        delete_tree(folder.queue)  # the first release's uninstall leaves it
         folder.tasks.mkdir(exist_ok=True)
         folder.volumes.mkdir(exist_ok=True)
         folder.last_busy.touch()
         settings = {"format": FORMAT, "holders": [], **service.choose()}
     found = inventory.take(folder)
     inventory.remember(folder, found)
-    outdated = folder.installed_version() != version_of(source)
+    active.tasks(folder)
+    outdated = version.is_outdated(folder.installed_version(), version.version_of(source))
     if outdated or not service.is_running(folder) or service.is_outdated(settings):
         reserve_room(folder.path)
         settings["environment"] = commands.login_environment()
@@ -46,6 +64,7 @@ def _install(folder: Folder, holder: str, source: bytes) -> inventory.Inventory:
             _upgrade(folder, settings, source)
         else:
             _start(folder, settings)
+    dispatcher_service.upgrade(folder)
     if holder not in settings["holders"]:
         save(folder.settings, {**settings, "holders": sorted([*settings["holders"], holder])})
     return found
@@ -56,6 +75,7 @@ def _start(folder: Folder, settings: Json) -> None:
     is_new_service = not settings["holders"]
     if service.is_outdated(settings):
         service.remove(folder, settings)  # only the daemon ends: supervisors have sessions of their own
+        dispatcher_service.end(folder)  # or the tasks that it starts would stay in the login session
         settings.update(service.choose())
         save(folder.settings, settings)
         is_new_service = True
@@ -104,8 +124,11 @@ def _upgrade(folder: Folder, settings: Json, source: bytes) -> None:
 def uninstall(folder: Folder, holder: str, public_key: str | None) -> None:
     """Removes a holder.
 
-    An owner's tasks and mounts go with its last holder, and the shim with the last of all.
+    An owner's queue, tasks and mounts go with its last holder, and the shim with the last of all.
     """
+    if queues.exist(folder):
+        with locked(folder.path):
+            _drop_queues(folder, holder)
     # Jobs may take minutes to stop, and other stacks need the lock meanwhile.
     control.stop(_tasks_to_drop(folder, holder))
     with locked(folder.path) as held:
@@ -125,6 +148,10 @@ def _goes_with_holder(folder: Folder, holder: str, owner: str) -> bool:
     return owner not in others and (owner == holder.partition("/")[0] or not others)
 
 
+def _drop_queues(folder: Folder, holder: str) -> None:
+    queues.clear(folder, lambda owner: _goes_with_holder(folder, holder, owner))
+
+
 def _tasks_to_drop(folder: Folder, holder: str) -> list[Task]:
     folder.read_settings()
     return [
@@ -135,6 +162,7 @@ def _tasks_to_drop(folder: Folder, holder: str) -> list[Task]:
 
 
 def _uninstall(folder: Folder, holder: str) -> None:
+    _drop_queues(folder, holder)
     control.remove(_tasks_to_drop(folder, holder))
     for mount in volumes.reports(folder):
         if _goes_with_holder(folder, holder, mount["owner"]):
@@ -142,9 +170,12 @@ def _uninstall(folder: Folder, holder: str) -> None:
     settings, others = folder.read_settings(), _others(folder, holder)
     if settings and others:
         save(folder.settings, {**settings, "holders": others})
+        pauses.end(folder, holder.partition("/")[0])
+        queues.delete_unused_archives(folder)
         return
     if settings:
         service.remove(folder, settings)
+    dispatcher_service.end(folder)
     for pattern in _OWN_FILES:
         for path in folder.path.glob(pattern):
             if path.is_dir():

@@ -43,6 +43,14 @@ def _run(verb: str, folder: Folder, rest: list[str]) -> None:
         from .supervisor import supervise
 
         supervise(Task(folder, rest[0]))
+        if folder.queue.exists():
+            from .dispatcher_service import wake
+
+            wake(folder)
+    elif verb == "dispatch":
+        from .dispatcher import dispatch
+
+        dispatch(folder)
     elif verb == "exec":
         from .commands import adopt_environment
         from .supervisor import driver_of
@@ -52,8 +60,9 @@ def _run(verb: str, folder: Folder, rest: list[str]) -> None:
         adopt_environment({**definition["environment"], "TERM": os.environ.get("TERM", "dumb")})
         argv = driver_of(task, definition).exec_argv(rest[1:])
         os.execvp(argv[0], argv)
-    else:
+    elif verb == "daemon":
         from .daemon import serve
 
-        if verb == "daemon":  # `check` only proves that this much works
-            serve(folder)
+        serve(folder)
+    else:  # `check` only proves that this much works
+        from . import daemon, dispatcher  # noqa: F401

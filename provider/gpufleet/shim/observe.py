@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from . import claims, facts, health, inventory, service, volumes
-from .folder import Folder, Json
+from . import archives, claims, facts, health, inventory, processes, queues, service, volumes
+from .folder import Folder, Json, load
 from .tasks import ACTIVE, Task, idle_seconds
 
 
@@ -17,6 +17,8 @@ def observe(folder: Folder, found: inventory.Inventory | None = None) -> Json:
     owners = [holder.partition("/")[0] for holder in settings.get("holders", [])]
     # Read before and after the tasks, or one that starts or ends meanwhile would pass for another shim's.
     claimed = claims.claimed(found.gpus, owners)
+    starting = processes.open_files(load(folder.dispatcher))  # it claims GPUs before it makes their task
+    arrays = queues.read_all(folder)
     reports = [report for report in map(Task.report, Task.all(folder)) if report]
     claimed &= claims.claimed(found.gpus, owners)
     own = {gpu for report in reports if report["state"] in ACTIVE for gpu in report["share"]["gpus"]}
@@ -29,7 +31,9 @@ def observe(folder: Folder, found: inventory.Inventory | None = None) -> Json:
         "holders": settings.get("holders", []),
         "shim_id": facts.shim_id(folder),
         "tasks": reports,
-        "foreign_gpus": sorted(claimed - own),
+        "queued": list(queues.reports(arrays, reports)),
+        "uploads": archives.stored(folder),
+        "foreign_gpus": sorted({claim.gpu for claim in claimed if claim.socket not in starting} - own),
         "mounts": volumes.reports(folder),
         "idle_seconds": idle_seconds(folder, reports),
         "health": history[-1],

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import suppress
 from typing import Callable, Iterable, Sequence
 
 from . import commands, kernel
@@ -37,6 +38,17 @@ def notify(identity: Json | None, number: int) -> None:
     """Signals the process with this identity, if it is alive."""
     if identity and is_alive(identity):
         send([identity["pid"]], number)
+
+
+def open_files(identity: Json | None) -> set[str]:
+    """Returns what the process with this identity has open, as /proc names it."""
+    found = set()
+    if identity and is_alive(identity):
+        with suppress(OSError):
+            for handle in os.listdir(f"/proc/{identity['pid']}/fd"):
+                with suppress(OSError):
+                    found.add(os.readlink(f"/proc/{identity['pid']}/fd/{handle}"))
+    return found
 
 
 def family(marker: str, parent: int | None = None) -> set[int]:

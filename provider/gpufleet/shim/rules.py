@@ -37,6 +37,17 @@ def should_retry(retry: Json | None, state: str, opened: float, now: float) -> b
     return retry is not None and retry_event(state) in retry["events"] and now - opened <= retry["duration"]
 
 
+def restarts_always(program: Json) -> bool:
+    return bool(program.get("restart_always"))  # the first release's tasks lack the key
+
+
+def should_start_again(program: Json, state: str, opened: float, now: float) -> bool:
+    """Returns whether an attempt that ended in this state gets another, by `restart_always` or `retry`."""
+    if restarts_always(program):
+        return state in ("done", "failed", "lost")
+    return should_retry(program["retry"], state, opened, now)
+
+
 def usual_master_port(share: Json) -> int:
     return FIRST_MASTER_PORT + int(min(share["blocks"], default=0))
 

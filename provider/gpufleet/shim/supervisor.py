@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import signal
+import socket
 import subprocess
 import time
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from .tasks import Task, retries, why_lost
 
 LONGEST_PAUSE = 60
 BACKGROUND_SECONDS = 10
+_CLAIM_SECONDS = 5
 _SET_CHILD_SUBREAPER = 36
 
 
@@ -74,7 +76,8 @@ class Supervisor:
         commands.adopt_environment(self.definition["environment"])
         processes.prctl(_SET_CHILD_SUBREAPER, 1)  # so that the job's daemons stay our descendants
 
-    def run(self) -> None:
+    def run(self, held: list[socket.socket] | None = None) -> None:
+        """Runs the task to its end. `held` are the claims on its GPUs, if the caller has taken them."""
         earlier = self.task.status().get("supervisor")
         if earlier:
             kill_orphans(self.task, self.definition)
@@ -82,7 +85,7 @@ class Supervisor:
         if outcome and (self._reason_to_end() or not retries(self.definition, "lost")):
             return self._finish(outcome)
         try:
-            held = claims.take(self.definition["gpus"], self.definition["owner"])
+            held = held or self._claim_gpus(is_first=not earlier)
         except Refusal as refusal:
             return self._finish(Outcome("failed", str(refusal)), refused=str(refusal))
         self.task.update(
@@ -94,6 +97,23 @@ class Supervisor:
             return None  # left active, for the next supervisor to start again
         return self._finish(outcome)
 
+    def _claim_gpus(self, is_first: bool) -> list[socket.socket]:
+        """Claims the task's GPUs, or raises Refusal.
+
+        It waits for them if the task restarts always, or if its dispatcher was killed while it started it.
+        """
+        program = self.definition["program"]
+        waits = self.definition.get("from_queue") if is_first else rules.restarts_always(program)
+        while not self._reason_to_end():
+            try:
+                return claims.take(self.definition["gpus"], self.definition["owner"])
+            except Refusal as refusal:
+                if not waits:
+                    raise
+                self._record(supervisor=processes.own_identity(), state="starting", reason=str(refusal))
+                self.alarm.sleep(_CLAIM_SECONDS)
+        return []
+
     def _run_with_retries(self) -> Outcome:
         window_opened, pause = None, 1
         while True:
@@ -103,19 +123,20 @@ class Supervisor:
             window_opened = rules.retry_window_start(window_opened, now - (self.running_since or now), now)
             if window_opened == now:
                 pause = 1
-            if self._reason_to_end() or not self._may_retry(outcome) or outcome.state == "lost":
+            if not self._may_retry(outcome) or outcome.state == "lost":
                 return outcome
-            reason = f"will retry: {outcome.reason}"
+            reason = f"will retry: {outcome.reason or 'exited with status 0'}"
             self._record(state="starting", exit_code=outcome.exit_code, reason=reason, retrying=True)
             while self._may_retry(outcome) and not self._reason_to_end():
-                closes = window_opened + self.definition["program"]["retry"]["duration"]
+                retry = self.definition["program"]["retry"]
+                closes = window_opened + retry["duration"] if retry else now + pause
                 left = min(now + pause, max(now, closes)) - time.monotonic()
                 if left <= 0:
                     break
                 self.alarm.sleep(left)
             if not self._may_retry(outcome):
                 return outcome
-            if not rules.should_retry(self.definition["program"]["retry"], outcome.state, window_opened, now):
+            if not rules.should_start_again(self.definition["program"], outcome.state, window_opened, now):
                 return outcome._replace(reason=f"{outcome.reason}, and its retry duration is over")
             pause = min(pause * 2, LONGEST_PAUSE)
 
@@ -207,8 +228,10 @@ class Supervisor:
     ) -> None:
         """Gives what still runs its time to end, and then ends it."""
         began = time.monotonic()
-        driver.terminate(child)
-        while driver.is_running(child):
+        is_running = driver.is_running(child)  # asked sparingly, since it reads all of /proc
+        if is_running:
+            driver.terminate(child)
+        while is_running and driver.is_running(child):
             self._reload()
             limits = [
                 self.definition["program"]["stop_duration"],

@@ -34,6 +34,8 @@ class Task:
         self.archive = self.path / "files.tar"
         self.launch_file = self.path / "launch.json"
         self.stop_request = self.path / "stop"
+        self.stopped_by_user = self.path / "stop-by-user"  # empty, since a full disk has no room for content
+        self.reserve = self.path / "reserve"
         self.log = self.path / "output.log"
         self.job_folder: Path = self.path / "job"
         self.unique_name = f"gpufleet-{digest(str(self.path))}"  # for its container, scope or cgroup
@@ -64,6 +66,12 @@ class Task:
     def needs_supervisor(self) -> bool:
         return not processes.is_alive(self.status().get("supervisor")) and self.is_active()
 
+    def request_stop(self, by_user: bool) -> None:
+        """Leaves a request that any supervisor obeys. The first request says who stopped the task."""
+        if by_user and not self.stop_request.exists():
+            self.stopped_by_user.touch()
+        self.stop_request.touch()
+
     def report(self) -> Json | None:
         """Returns the task's report, or None if it is gone. It allows for a supervisor that has died."""
         definition, status = self.definition(), self.status()
@@ -76,6 +84,8 @@ class Task:
                 again = retries(definition, "lost") and not self.stop_request.exists()
                 state = "starting" if again else "lost"
                 status.update(state=state, reason=why_lost(supervisor), ports=[], retrying=again)
+        if status["state"] in ("lost", "stopped") and self.stopped_by_user.exists():
+            status = _as_stopped_by_user(status)
         return {
             **{key: definition[key] for key in ("id", "owner", "job", "share", "labels")},
             **{key: status[key] for key in NEW_STATUS},
@@ -103,6 +113,16 @@ def _stopped_by(status: Json) -> str:
     return status.get("stopped_by") or ("max_duration" if at_limit else "deploy")
 
 
+def _as_stopped_by_user(status: Json) -> Json:
+    """Returns the status of a task that the user asked to stop. Supervisors do not know who asks.
+
+    One that was lost counts as stopped too, or the next deploy would run it again.
+    """
+    if _stopped_by(status) == "max_duration":
+        return status
+    return {**status, "state": "stopped", "reason": "stopped on request", "stopped_by": "user"}
+
+
 def _follows_an_attempt(status: Json) -> bool:
     """Returns whether a starting task has had an attempt that ended."""
     if status.get("retrying"):
@@ -112,8 +132,8 @@ def _follows_an_attempt(status: Json) -> bool:
 
 
 def retries(definition: Json, state: str) -> bool:
-    """Returns whether a task's `retry` covers a first attempt that ends in this state."""
-    return rules.should_retry(definition["program"]["retry"], state, opened=0, now=0)
+    """Returns whether a task starts again after a first attempt that ends in this state."""
+    return rules.should_start_again(definition["program"], state, opened=0, now=0)
 
 
 def why_lost(supervisor: Json) -> str:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from . import commands, disks, kernel, processes
+from . import active, commands, disks, kernel, processes
 from .commands import as_root
 from .errors import Refusal
 from .folder import Folder, Json, entry_name, load, locked, save
-from .tasks import Task
 
 DEVICE_SECONDS = 30
 _BUSY_SECONDS = 10
@@ -26,7 +25,7 @@ class _Volume:
         return kernel.mount_at(self.point)
 
     def refuse_if_used(self, action: str, only_writers: bool = False) -> None:
-        for task in Task.all(self.folder):
+        for task in active.tasks(self.folder, is_locked=False):
             for bind in task.volumes(self.owner):
                 if bind["volume"] == self.name and not (only_writers and bind["read_only"]):
                     job = (task.definition() or {}).get("job")
@@ -47,6 +46,10 @@ def reports(folder: Folder) -> list[Json]:
             }
         )
     return found
+
+
+def is_mounted(folder: Folder, owner: str, name: str) -> bool:
+    return bool(_Volume(folder, owner, name).mounted())
 
 
 def mount(folder: Folder, wanted: Json) -> None:

@@ -18,6 +18,7 @@ from gpufleet.model.desired import Timeouts
 from gpufleet.model.hardware import Shape
 from gpufleet.model.nodes import Event, Node, NodeStatus, ProbeFailed, ProbeOk, holder
 from gpufleet.planning.nodes.discovery import has_ended
+from gpufleet.shim.version import is_outdated
 from gpufleet.text import natural_key
 
 MAX_EVENTS = 200
@@ -79,7 +80,8 @@ def apply_report(node: Node, probe: ProbeOk, *, owner: str, version: str) -> Nod
         registered=registered,
         has_tasks=bool(report.tasks),
         needs_shim=report.service_outdated
-        or not (registered and report.shim_running and report.shim_version == version),
+        or not (registered and report.shim_running)
+        or is_outdated(report.shim_version, version),
     )
 
 

@@ -1,0 +1,113 @@
+"""What calls do to the stacks' queues: replace them, take entries off them, and report them."""
+
+from __future__ import annotations
+
+import time
+from typing import Callable, Collection, Iterator
+
+from . import archives, commands, queue_file
+from .folder import Folder, Json, delete_tree, locked, save, sync_folder
+from .tasks import Task
+
+
+def exist(folder: Folder) -> bool:
+    return bool(queue_file.paths(folder))
+
+
+def replace(folder: Folder, owner: str, layout: Json, arrays: list[Json]) -> None:
+    """Replaces an owner's queue. The caller holds the folder's lock."""
+    if arrays:
+        header = {"owner": owner, "layout": layout, "environment": commands.login_environment()}
+        queue_file.write(folder, header, arrays)
+    else:
+        queue_file.path_of(folder, owner).unlink(missing_ok=True)
+    sync_folder(folder.queue)  # or a power cut could bring back entries that now run elsewhere
+
+
+def clear(folder: Folder, is_meant: Callable[[str], bool]) -> None:
+    """Deletes the queues of some owners. The caller holds the folder's lock."""
+    for queue in queue_file.read_each(queue_file.paths(folder)):
+        if is_meant(queue.header["owner"]):
+            replace(folder, queue.header["owner"], {}, [])
+
+
+def withdraw(folder: Folder, owner: str, ids: Collection[str], stopped: Collection[str] = ()) -> None:
+    """Takes entries off a queue, so that each has started by now or never will.
+
+    Those of `stopped` become tasks that the user has stopped.
+    """
+    path, stopped = queue_file.path_of(folder, owner), set(stopped)
+    leaving = stopped.union(ids)
+    if not leaving or not path.exists():
+        return
+    with locked(folder.path):
+        for queue in queue_file.read_each([path]):
+            arrays, offsets = queue.arrays(), []
+            for array in arrays:
+                for offset in array.entries:
+                    entry = queue.at(offset)
+                    if entry["id"] in stopped:
+                        _record_stopped(folder, definition_of(queue.header, array.settings, entry))
+                    if entry["id"] in leaving:
+                        offsets.append(offset)
+            queue.withdraw(offsets)
+            if len(offsets) == sum(len(array.entries) for array in arrays):
+                path.unlink()
+
+
+def definition_of(header: Json, array: Json, entry: Json) -> Json:
+    """Returns an entry as a task's definition, with the share that it is reported with while it is queued."""
+    return {
+        **{key: header[key] for key in ("owner", "environment")},
+        **{key: array[key] for key in ("share", "labels", "hostfile", "files")},
+        **{key: entry[key] for key in ("id", "job")},
+        "program": {**array["program"], "env": {**array["program"]["env"], **entry["env"]}},
+        "from_queue": True,
+    }
+
+
+def _record_stopped(folder: Folder, definition: Json) -> None:
+    task = Task.named(folder, definition["owner"], definition["id"])
+    if task.spec_file.exists():
+        return
+    if task.path.exists():
+        delete_tree(task.path)  # what an interrupted start left
+    task.path.mkdir()
+    # The status goes first, since a task with none would be started.
+    task.update(state="stopped", reason="stopped on request", stopped_by="user", ended_at=time.time())
+    save(task.spec_file, {**definition, "gpus": [], "host_vendor": None})
+
+
+def delete_unused_archives(folder: Folder) -> None:
+    """Deletes the archives that no task or queue refers to. The caller holds the folder's lock."""
+    if archives.stored(folder):
+        files = queue_file.read_each(queue_file.paths(folder))
+        archives.delete_unused(folder, {array.settings["files"] for each in files for array in each.arrays()})
+
+
+def read_all(folder: Folder) -> list[Json]:
+    """Returns every queue's arrays, each with its owner and the id and job of its entries."""
+    return [
+        {
+            "owner": queue.header["owner"],
+            **{key: array.settings[key] for key in ("share", "labels", "after")},
+            "entries": [(entry["id"], entry["job"]) for entry in map(queue.at, array.entries)],
+        }
+        for queue in queue_file.read_each(queue_file.paths(folder))
+        for array in queue.arrays()
+    ]
+
+
+def reports(arrays: list[Json], tasks: list[Json]) -> Iterator[Json]:
+    """Yields a report for each of `read_all`'s arrays, without the entries that are among the tasks.
+
+    An entry becomes a task before it leaves its queue. So if the tasks were read last, each is reported once.
+    """
+    states = {(task["owner"], task["id"]): task["state"] for task in tasks}
+    for array in arrays:
+        owner = array["owner"]
+        yield {
+            **{key: array[key] for key in ("owner", "share", "labels")},
+            "blocked": any(states.get((owner, each)) != "done" for each in array["after"]),
+            "entries": [entry for entry in array["entries"] if (owner, entry[0]) not in states],
+        }
