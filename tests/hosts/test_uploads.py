@@ -1,13 +1,15 @@
+import hashlib
 import os
 import shutil
 import subprocess
 import tarfile
+from unittest.mock import Mock
 
 import pytest
 
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts import uploads
-from gpufleet.hosts.uploads import digest, pack
+from gpufleet.hosts.uploads import Hasher, digest, pack
 from gpufleet.model.tasks import Upload
 
 
@@ -113,6 +115,42 @@ def test_the_digest_covers_content_names_and_the_executable_bit_only(tmp_path, c
 def test_a_missing_path_names_itself(tmp_path, function):
     with pytest.raises(GpufleetError, match=f"{tmp_path}/absent: No such file"):
         function(of(tmp_path / "absent"))
+
+
+def test_what_jobs_share_is_walked_and_read_once(tmp_path, monkeypatch):
+    code = write(tmp_path / "code", {"a": "a", "lib/b": "b", "c.log": "c", ".gitignore": "/*.log"})
+    other = write(tmp_path, {"other": "text"}) / "other"
+    (code / "link").symlink_to("a")
+    lists = [of(code), of(code, other), of(other, code), of(code / "a", code), of(code / "link")]
+    alone = list(map(digest, lists))
+    assert len(set(alone)) == len(lists)
+
+    walked, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: walked.append(path) or listdir(path))
+    opened = Mock(wraps=open)
+    monkeypatch.setattr(uploads, "open", opened, raising=False)
+    assert list(map(Hasher().digest, lists)) == alone
+    assert walked == [str(code), str(code / "lib")]
+    read = [call.args[0] for call in opened.call_args_list]
+    assert len(read) == len(set(read)) == 5
+
+
+def test_the_digest_of_a_second_upload_has_its_number(tmp_path):
+    write(tmp_path, {"empty": "", "code/0": ""})
+    empty = f"file {hashlib.sha256().hexdigest()}"
+    hashed = f"0\0{empty}\0" + "1\0folder\0" + f"1/0\0{empty}\0"
+    assert digest(of(tmp_path / "empty", tmp_path / "code")) == hashlib.sha256(hashed.encode()).hexdigest()
+
+
+def test_the_limits_are_for_each_job_and_all_its_uploads(tmp_path, monkeypatch):
+    monkeypatch.setattr(uploads, "MAX_ENTRIES", 3)
+    one, other, hasher = write(tmp_path / "one", {"a": ""}), write(tmp_path / "other", {"b": ""}), Hasher()
+    assert hasher.digest(of(one)) != hasher.digest(of(other))
+    with pytest.raises(GpufleetError, match="other: a job may have 3 files"):
+        hasher.digest(of(one, other))
+    for _ in range(2):
+        with pytest.raises(GpufleetError, match="absent: No such file"):
+            hasher.digest(of(one, tmp_path / "absent"))
 
 
 def test_too_many_bytes_are_refused_unread(tmp_path):

@@ -34,21 +34,80 @@ class _Entry:
         return self.status.st_size if stat.S_ISREG(self.status.st_mode) else 0
 
 
-def digest(uploads: Sequence[Upload]) -> str:
-    """Returns a hash of the uploads that is the same in every checkout.
+@dataclass(frozen=True)
+class _Listing:
+    """The entries of one upload, named as if it were the first."""
 
-    It covers names, contents, link targets and executable bits.
-    """
-    with _reporting_read_errors():
-        return _combine((entry.name, _describe(entry)) for entry in _list_entries(uploads))
+    entries: list[_Entry]
+    size: int
+
+
+class Hasher:
+    """Gives the digests of many jobs' uploads, and walks each upload and reads each file only once."""
+
+    def __init__(self) -> None:
+        self._listings: dict[str, _Listing | str] = {}  # or its error, by the upload's local path
+        self._descriptions: dict[str, str] = {}  # of files, by path
+        self._records: dict[tuple[int, str], bytes] = {}  # by the upload's number and local path
+
+    def digest(self, uploads: Sequence[Upload]) -> str:
+        """Returns a hash of the uploads that is the same in every checkout.
+
+        It covers names, contents, link targets and executable bits.
+        """
+        entries, size = [], 0
+        for upload in uploads:
+            listing = self._listing(upload)
+            entries += listing.entries
+            size += listing.size
+            _check_limits(upload.local_path, entries, size)
+        total = hashlib.sha256()
+        with _reporting_read_errors():
+            for number, upload in enumerate(uploads):
+                total.update(self._record(number, upload))
+        return total.hexdigest()
+
+    def _listing(self, upload: Upload) -> _Listing:
+        if (path := upload.local_path) not in self._listings:
+            try:
+                with _reporting_read_errors():
+                    entries = _list_entries([upload])
+                self._listings[path] = _Listing(entries, sum(entry.size for entry in entries))
+            except GpufleetError as error:
+                self._listings[path] = str(error)
+        if isinstance(listing := self._listings[path], str):
+            raise GpufleetError(listing)
+        return listing
+
+    def _record(self, number: int, upload: Upload) -> bytes:
+        """Returns what is hashed of the upload at this place in a job's list."""
+        if (key := (number, upload.local_path)) not in self._records:
+            self._records[key] = _encode(
+                (f"{number}{entry.name.removeprefix('0')}", self._description(entry))
+                for entry in self._listing(upload).entries
+            )
+        return self._records[key]
+
+    def _description(self, entry: _Entry) -> str:
+        # A link is followed where it is the upload itself, so one path can be of two kinds.
+        if not stat.S_ISREG(entry.status.st_mode):
+            return _describe(entry)
+        if (path := os.path.normpath(entry.path)) not in self._descriptions:
+            self._descriptions[path] = _describe(entry)
+        return self._descriptions[path]
+
+
+def digest(uploads: Sequence[Upload]) -> str:
+    """Returns the digest of one job's uploads, as they are now."""
+    return Hasher().digest(uploads)
 
 
 def digest_of_archive(file: BinaryIO) -> str:
     """Returns the `digest` of the uploads as `pack` found them, and rewinds the file."""
     with tarfile.open(fileobj=file) as archive:
-        found = _combine((member.name, _describe_member(archive, member)) for member in archive)
+        found = _encode((member.name, _describe_member(archive, member)) for member in archive)
     file.seek(0)
-    return found
+    return hashlib.sha256(found).hexdigest()
 
 
 def pack(uploads: Sequence[Upload]) -> BinaryIO:
@@ -100,11 +159,9 @@ def _describe_file(file: IO[bytes], mode: int) -> str:
     return f"{'program' if mode & stat.S_IXUSR else 'file'} {content.hexdigest()}"
 
 
-def _combine(descriptions: Iterable[tuple[str, str]]) -> str:
-    total = hashlib.sha256()
-    for name, description in descriptions:
-        total.update(os.fsencode(f"{name}\0{description}\0"))
-    return total.hexdigest()
+def _encode(descriptions: Iterable[tuple[str, str]]) -> bytes:
+    """Returns what is hashed of these entries, each given by its name and description."""
+    return b"".join(os.fsencode(f"{name}\0{description}\0") for name, description in descriptions)
 
 
 def _add(archive: tarfile.TarFile, entry: _Entry) -> None:
@@ -129,7 +186,6 @@ def _add(archive: tarfile.TarFile, entry: _Entry) -> None:
 def _list_entries(uploads: Sequence[Upload]) -> list[_Entry]:
     """Returns all that is to be uploaded. It checks the limits before any content is read."""
     entries, size = [], 0
-    fix = "Leave some out in a .dstackignore file, or keep data on a volume."
     for number, upload in enumerate(uploads):
         top = _Entry(upload.local_path, str(number), os.stat(upload.local_path))
         if not _is_uploadable(top.status):
@@ -137,15 +193,21 @@ def _list_entries(uploads: Sequence[Upload]) -> list[_Entry]:
         for entry in _walk(top, ()):
             entries.append(entry)
             size += entry.size
-            if size > MAX_BYTES:
-                largest = max(entries, key=lambda each: each.size).path
-                raise GpufleetError(
-                    f"Cannot upload {top.path}: a job's files may take {MAX_BYTES >> 20} MiB. "
-                    f"The largest so far is {largest}. {fix}"
-                )
-            if len(entries) > MAX_ENTRIES:
-                raise GpufleetError(f"Cannot upload {top.path}: a job may have {MAX_ENTRIES:,} files. {fix}")
+            _check_limits(top.path, entries, size)
     return entries
+
+
+def _check_limits(path: str, entries: Sequence[_Entry], size: int) -> None:
+    """Raises if a job's entries so far, whose last are of the upload at `path`, are too large or many."""
+    fix = "Leave some out in a .dstackignore file, or keep data on a volume."
+    if size > MAX_BYTES:
+        largest = max(entries, key=lambda each: each.size).path
+        raise GpufleetError(
+            f"Cannot upload {path}: a job's files may take {MAX_BYTES >> 20} MiB. "
+            f"The largest so far is {largest}. {fix}"
+        )
+    if len(entries) > MAX_ENTRIES:
+        raise GpufleetError(f"Cannot upload {path}: a job may have {MAX_ENTRIES:,} files. {fix}")
 
 
 def _walk(entry: _Entry, rules: Rules) -> Iterator[_Entry]:
