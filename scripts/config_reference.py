@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpufleet.spec import config_size, yaml_file
+from gpufleet.spec import config_size, job_outputs, matrix, yaml_file
 from gpufleet.spec.backends import CLOUDS, BackendSpec, NetworkIds
 from gpufleet.spec.base import Section
 from gpufleet.spec.fleets import CLOUD_KEYS, FleetSpec
@@ -112,7 +112,8 @@ as `regions`, no key allows anything and `[]` allows nothing.
 | Tags | `{{team: vision}}` | Names: up to 60 letters, digits, `_`, `-`. Values: up to 256 letters, digits, spaces, `.:/=_-+@` |
 
 Any number may be quoted. Quote text that looks like a number or a date: Pulumi turns `3.10` into `3.1` and
-`010` into `8`. `validate` warns where that would change a variable, a secret, a tag or a command.
+`010` into `8`. `validate` warns where that would change a variable, a secret, a tag, a command or a
+job's output. In a [`matrix`](#matrix) it is an error.
 
 ### References
 
@@ -184,6 +185,55 @@ A job needs `commands` or `image`. It also takes the [keys shared with fleets](#
 Another spelling of the same value, such as `1024GB` for `1TB`, is no change. A `secure:` value in the map
 form of `env` counts as a reference.
 
+### `matrix`
+
+```yaml
+config:
+  gpufleet:jobs:
+    prep: {{commands: [python prep.py]}}
+    sweep:
+      after: prep
+      matrix: {{LR: [0.001, "1e-4"], SEED: 1..20}}
+      outputs: [model.pt, metrics/]
+      commands: [python train.py --lr $LR --seed $SEED]
+```
+
+Each variable has a list of values, or a range of whole numbers that includes both ends. From Python, a tuple or a
+`range` works too. The job has one *member* for each combination, which gets its values as environment variables. A
+variable can't also be in the job's `env`.
+
+A member is named by its values, as in `sweep/LR=1e-4,SEED=3`. So adding or removing a value leaves the other members
+alone, and adding or removing a variable replaces them all. `renamed_from` renames every member. In a name, characters
+other than letters, digits and `_.-+:@` are percent-encoded, and a long name ends in a hash.
+
+| Value | The job gets |
+|---|---|
+| Quoted, or any in an included file | The text as typed |
+| `0.1`, `42`, `true`, `no`, `8:40` in a stack file | The text as typed |
+| `0.10`, `1.0`, `1e-4`, `0.00001`, `010`, `True`, `2024-01-02`, or a number from 2^63 up, in a stack file | An error that says to quote it, since Pulumi would change it |
+| `null` | An error. Write `"null"` or `""`. |
+| A Python number or bool | Its shortest form: `1.0` gives `1`, `1e-4` gives `0.0001` and `True` gives `true` |
+| A `secure:` value, a secret Output or a `${{{{ … }}}}` reference | An error, since names are not secret. A matrix within a secret Output counts as secret. |
+| An Output that a preview can't know | An error |
+| Two that are equal, or differ only in case | An error, since each member needs a folder of its own in `gpufleet pull` |
+
+Quote such values before you run `pulumi config set`, which writes the stack file again with its own spellings.
+
+### `after`
+
+It takes the names under which jobs are declared, in the stack file or an included one, or in the same `Scheduler`. A
+matrix's name stands for all its members. An unknown name, a member's name, a cycle and a job with `restart: always` are
+errors.
+
+### A job's `outputs`
+
+Each is a file or folder within the job's working directory, and `.` is all of it. Paths are literal: `*` and `?` are
+errors, and no variable is expanded.
+
+### `restart`
+
+With `always`, `max_duration` is an error, and `retry` matters only for `no-capacity`.
+
 ### A mount in `volumes`
 
 {table(MountSpec)}
@@ -251,6 +301,9 @@ A fleet with no `resources` has no minimums. Otherwise, and for every job, these
 | All of `config:`, on Linux | {config_size.MAX_BYTES:,} bytes as Pulumi encodes it |
 | Nesting | {yaml_file.MAX_DEPTH} levels |
 | `nodes` | {MAX_NODES:,} |
+| A `matrix` | {matrix.MAX_MEMBERS:,} members, {matrix.MAX_VARIABLES} variables, and {matrix.MAX_VALUE_LENGTH:,} characters in a value |
+| All matrices of a stack or a `Scheduler` | {matrix.MAX_STACK_MEMBERS:,} members |
+| A job's `outputs` | {job_outputs.MAX_OUTPUTS} paths of {job_outputs.MAX_OUTPUT_LENGTH:,} characters |
 
 Pulumi passes all of `config:` to the program in one environment variable, as JSON within JSON. Past Linux's limit the
 program never starts, and `pulumi up` says "argument list too long". `gpufleet validate` and `gpufleet plan` give the

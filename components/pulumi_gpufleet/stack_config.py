@@ -7,7 +7,8 @@ from typing import Any
 
 import pulumi
 
-from gpufleet.spec.load import PREFIX
+from gpufleet.spec.load import JOBS, PREFIX
+from gpufleet.spec.matrix_in_stack_file import has_matrix, with_matrices_checked
 from gpufleet.spec.stack import StackKeys
 from gpufleet.spec.yaml_file import read_yaml
 from gpufleet.views.outputs import job_counts, node_count
@@ -19,7 +20,7 @@ def from_config() -> Deployment:
     """Deploys what the stack's `gpufleet:` keys describe, and exports the outputs."""
     settings, folder = _settings(), _stack_file_folder()
     for suffix in ("yaml", "yml"):
-        _mark_secure_env(settings, folder / f"Pulumi.{pulumi.get_stack()}.{suffix}")
+        _compare_with_stack_file(settings, folder / f"Pulumi.{pulumi.get_stack()}.{suffix}")
     deployment = Deployment("gpufleet", settings, base_dir=folder)
     pulumi.export("hourly_cost", deployment.hourly_cost)
     # The counts have their own keys, so that a script that wants the lists fails and misreads nothing.
@@ -45,21 +46,29 @@ def _settings() -> dict[str, Any]:
     return settings
 
 
-def _mark_secure_env(settings: dict[str, Any], stack_file: Path) -> None:
-    """Turns each `env` value that the stack file has as `secure` into a secret Output.
+def _compare_with_stack_file(settings: dict[str, Any], stack_file: Path) -> None:
+    """Adds to `settings` what only the stack file tells: which values are secret, and how they are spelled.
 
-    Pulumi says only that a whole key has a secret in it. The stack file says which value that is.
+    Pulumi says only that a whole key has a secret in it.
     """
-    sections = [key for key in ("fleets", "jobs") if pulumi.runtime.is_config_secret(PREFIX + key)]
-    if not (sections and stack_file.exists()):
+    secret_sections = [key for key in ("fleets", "jobs") if pulumi.runtime.is_config_secret(PREFIX + key)]
+    with_matrix = has_matrix(settings.get("jobs"))
+    if not ((secret_sections or with_matrix) and stack_file.exists()):
         return
-    written = _as_map(read_yaml(stack_file, f"{stack_file}: ")[0]).get("config", {})
-    for section in sections:
-        for name, entry in _as_map(written.get(PREFIX + section)).items():
-            for variable, value in _as_map(_as_map(entry).get("env")).items():
-                env = _as_map(_as_map(_as_map(settings[section]).get(name)).get("env"))
-                if "secure" in _as_map(value) and variable in env:
-                    env[variable] = pulumi.Output.secret(env[variable])
+    written = _as_map(_as_map(read_yaml(stack_file, f"{stack_file}: ")[0]).get("config"))
+    for section in secret_sections:
+        _mark_secure_env(_as_map(settings[section]), _as_map(written.get(PREFIX + section)))
+    if with_matrix:
+        settings["jobs"] = with_matrices_checked(settings["jobs"], written.get(JOBS))
+
+
+def _mark_secure_env(entries: dict[str, Any], written: dict[str, Any]) -> None:
+    """Turns each `env` value that is written as `secure` into a secret Output."""
+    for name, entry in written.items():
+        for variable, value in _as_map(_as_map(entry).get("env")).items():
+            env = _as_map(_as_map(entries.get(name)).get("env"))
+            if "secure" in _as_map(value) and variable in env:
+                env[variable] = pulumi.Output.secret(env[variable])
 
 
 def _as_map(value: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from gpufleet.hosts import uploads
 from gpufleet.model.access import Hop, Route, stack_key
 from gpufleet.model.cloud import Machine, Ref
 from gpufleet.model.hardware import Gpu, Shape
+from gpufleet.model.members import member_name
 from gpufleet.model.nodes import Node, holder
 from gpufleet.model.offers import Offer, Reservation
 from gpufleet.model.orders import Order
@@ -71,6 +72,15 @@ def test_task_ids_and_labels():
         "fleet_env": "e1",
         "volumes": '["data", "logs"]',
     }
+
+
+def test_the_names_of_members():
+    assert member_name("sweep", {"SEED": "3", "LR": "1e-4"}) == "sweep/LR=1e-4,SEED=3"
+    assert member_name("s", {"a": "", "B": "x/y, z=%~é", "C": "+1:2@_."}) == (
+        "s/B=x%2Fy%2C%20z%3D%25%7E%C3%A9,C=+1:2@_.,a="
+    )
+    assert member_name("s", {"A": "x" * 118}) == f"s/A={'x' * 118}"
+    assert member_name("s", {"A": "x" * 119}) == f"s/A={'x' * 101}~800ad541a8b5b9a2"
 
 
 def test_holders_and_the_name_of_a_stacks_key():

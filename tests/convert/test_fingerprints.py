@@ -115,8 +115,9 @@ def test_only_the_key_that_is_unknown_has_an_unknown_digest():
     assert job(revision=UNKNOWN).key_digests == {**job().key_digests, "revision": UNKNOWN}
 
 
+NOT_WITH_ANY_KEYS = ("reservation", "restart", "after")  # they contradict another key, or need another job
 SPELLINGS = {
-    **{key: [None, value] for key, value in {**RESTARTS, **KEEPS}.items() if key != "reservation"},
+    **{key: [None, value] for key, value in {**RESTARTS, **KEEPS}.items() if key not in NOT_WITH_ANY_KEYS},
     "commands": ["run", ["run"], ["run", "more"]],
     "shell": [None, "sh", "bash", "/bin/bash"],
     "env": [None, {}, ["B"], {"B": "${{env.B}}"}, {"B": "1"}],

@@ -64,6 +64,7 @@ def test_pulumi_reads_the_same(stack_file, tmp_path):
         "no on True 010 08 0o10 0x1f 0b11 1_000 1e3 3.10 1.0 .5 +5 2.. 2024-01-02 2024-01-02T03:04:05Z '010'"
     )
     words += " 12345678901234567 123456789012345678901234 0.00001 !!str&1.50"
+    words += " 2024-1-2&3:04:05 2024-01-02t03:04:05.50Z 2024-01-02T03:04:05+01:23 2024-01-02T03:04:05"
     env = "".join(f"        V{i}: {word.replace('&', ' ')}\n" for i, word in enumerate(words.split()))
     environ = {
         **os.environ,

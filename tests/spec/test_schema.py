@@ -20,7 +20,7 @@ def as_file(config):
 def test_valid_stacks_pass(validator):
     validator.validate(as_file(EVERY_KEY))
     validator.validate(as_file(replaced(EVERY_KEY, ("secrets", "A"), {"secure": "v1"})))
-    for path in [SAMPLES / "Pulumi.full.yaml", *ROOT.glob("stacks/Pulumi.*.yaml")]:
+    for path in [*SAMPLES.glob("Pulumi.*.yaml"), *ROOT.glob("stacks/Pulumi.*.yaml")]:
         validator.validate(read_yaml(path, "")[0])
 
 
@@ -42,6 +42,11 @@ def test_valid_stacks_pass(validator):
         (("jobs", "j", "resources", "gpu"), {"nmae": "L4"}),
         (("jobs", "j", "priority"), 101),
         (("jobs", "j", "docker"), True),
+        (("jobs", "j", "matrix"), {"SEED": "1-20"}),
+        (("jobs", "j", "matrix"), {"SEED": []}),
+        (("jobs", "j", "matrix"), {"learning-rate": [1]}),
+        (("jobs", "j", "after"), ["sweep/SEED=1"]),
+        (("jobs", "j", "restart"), True),
     ],
 )
 def test_mistakes_fail(validator, path, value):

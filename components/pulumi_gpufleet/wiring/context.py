@@ -28,6 +28,7 @@ from pulumi_gpufleet.wiring.left_out import LeftOut
 from pulumi_gpufleet.wiring.memory import Memory
 from pulumi_gpufleet.wiring.registration import child_of, resolve
 from pulumi_gpufleet.wiring.roster import RootComponent, SavedRoster
+from pulumi_gpufleet.wiring.secret_matrix import with_matrix_secrets_refused
 
 NO_PLANS = "gpufleet plans anew in each update and cannot follow a saved plan, so run without --plan"
 
@@ -77,7 +78,8 @@ async def build_context(
     Claim leaves the component out.
     """
     sources: set[pulumi.Resource] = set()
-    spec = parse_stack(await resolve({k: v for k, v in config.items() if v is not None}, sources), base_dir)
+    config = await with_matrix_secrets_refused({k: v for k, v in config.items() if v is not None}, sources)
+    spec = parse_stack(await resolve(config, sources), base_dir)
     for warning in spec.warnings:
         pulumi.log.warn(warning, root)
     keyring: Keyring = {}
@@ -205,12 +207,12 @@ def _read_uploads(programs: Mapping[str, Program]) -> tuple[dict[str, str], dict
     uploading = {job: program.uploads for job, program in programs.items() if program.uploads}
     if not uploading:
         return {}, {}
-    from gpufleet.hosts.uploads import digest
+    from gpufleet.hosts.uploads import Hasher
 
-    digests, errors = {}, {}
+    hasher, digests, errors = Hasher(), {}, {}
     for job, uploads in uploading.items():
         try:
-            digests[job] = digest([upload for upload in uploads if not holds_unknown(upload.local_path)])
+            digests[job] = hasher.digest([each for each in uploads if not holds_unknown(each.local_path)])
         except GpufleetError as error:
             errors[job] = f"jobs.{job}: {error}"
     return digests, errors

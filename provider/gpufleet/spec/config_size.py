@@ -27,5 +27,7 @@ def check_config_size(config: Mapping[str, Any], *, fatal: bool) -> Iterator[Dia
 
 
 def _go_json(value: Any) -> str:
-    """Returns the value as Go's encoder writes it."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str).translate(_GO_ESCAPES)
+    """Returns the value as Go's encoder writes it. One that was refused counts as empty."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=lambda _: "").translate(
+        _GO_ESCAPES
+    )

@@ -9,14 +9,16 @@ from typing import Any
 from gpufleet.spec.config_size import check_config_size
 from gpufleet.spec.cross_checks import credentials
 from gpufleet.spec.diagnostics import Diagnostic, SpecError, format_key, suggest, warning
+from gpufleet.spec.matrix_in_stack_file import has_matrix, with_matrices_checked
 from gpufleet.spec.reader import Reader
 from gpufleet.spec.stack import StackKeys, StackSpec
 from gpufleet.spec.unknown import UNKNOWN, is_unknown
-from gpufleet.spec.yaml_file import MAX_DEPTH, read_yaml
+from gpufleet.spec.yaml_file import MAX_DEPTH, is_ciphertext, read_yaml
 
 PREFIX = "gpufleet:"
+JOBS = f"{PREFIX}jobs"
 PULUMI_KEYS = ("config", "encryptionsalt", "encryptedkey", "secretsprovider", "environment")
-_FREE_TEXT_KEYS = ("env", "secrets", "tags", "commands", "registry_auth")
+_FREE_TEXT_KEYS = ("env", "secrets", "tags", "commands", "registry_auth", "outputs")
 
 
 def parse_stack(config: Mapping[str, Any], base_dir: Path, *, other_fleets: Iterable[str] = ()) -> StackSpec:
@@ -79,7 +81,10 @@ def _too_deep(value: Any, depth_left: int = MAX_DEPTH) -> bool:
 
 
 def _read_as_pulumi(reader: Reader, path: Path, label: str) -> Any:
-    """Returns the file's value as Pulumi reads it, and warns where that changes free text."""
+    """Returns the file's value as Pulumi reads it, and warns where that changes free text.
+
+    In a matrix, such a value is refused.
+    """
 
     def as_pulumi_reads(keys: list[Any], line: int, word: str, value: Any) -> Any:
         names = [name.removeprefix(PREFIX) for name in keys if isinstance(name, str)]
@@ -90,6 +95,9 @@ def _read_as_pulumi(reader: Reader, path: Path, label: str) -> Any:
 
     content, errors = read_yaml(path, label, as_pulumi_reads)
     reader.errors += errors
+    config = content.get("config") if isinstance(content, dict) else None
+    if isinstance(config, dict) and has_matrix(config.get(JOBS)):
+        config[JOBS] = with_matrices_checked(config[JOBS], read_yaml(path, label)[0]["config"][JOBS])
     return content
 
 
@@ -151,12 +159,8 @@ def _unprefixed_keys(config: dict[str, Any]) -> Iterator[Diagnostic]:
                 )
 
 
-def _is_ciphertext(value: Any) -> bool:
-    return isinstance(value, dict) and value.keys() == {"secure"}
-
-
 def _without_ciphertext(value: Any, stand_in: str) -> Any:
-    if _is_ciphertext(value):
+    if is_ciphertext(value):
         return stand_in
     if isinstance(value, dict):
         return {name: _without_ciphertext(item, stand_in) for name, item in value.items()}

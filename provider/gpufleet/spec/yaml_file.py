@@ -33,7 +33,12 @@ _CONSTANTS: dict[str, bool | None] = {
 _INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]{1,16}|0[oO][0-7]{1,22}|0[bB][01]{1,64}|0|[1-9][0-9]{0,19})")
 _OCTAL = re.compile(r"[-+]?0[0-7]{1,22}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
-_DATE = re.compile(r"([0-9]{4})-([0-9]{1,2})-([0-9]{1,2})(?:T([0-9]{2}):([0-9]{2}):([0-9]{2})Z)?")
+_NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
+_DATE = re.compile(
+    r"([0-9]{4})-([0-9]{1,2})-([0-9]{1,2})"
+    r"(?:(?P<mark>[Tt]| +)([0-9]{1,2}):([0-9]{1,2}):([0-9]{1,2})(?:[.,](?P<fraction>[0-9]+))?"
+    r"(?P<zone>Z|[-+][0-9]{2}:[0-9]{2})?)?"
+)
 _COMMON_MISTAKES = (
     (rb"^ *\t", "Indent with spaces, not tabs."),
     (rb"\xc2\xa0", "Replace the no-break spaces on or just above that line with plain ones."),
@@ -55,12 +60,28 @@ def pulumi_value(word: str) -> Any:
         return int(digits, 0)
     if _FLOAT.fullmatch(digits) and abs(float(digits)) != float("inf"):
         return float(digits)
-    if date := _DATE.fullmatch(word):
-        try:
-            return f"{datetime(*(int(part or 0) for part in date.groups()))} +0000 UTC"  # type: ignore[arg-type]
-        except ValueError:
-            return word
-    return word
+    if _NOT_FINITE.fullmatch(word):
+        return float(word.replace(".", ""))
+    return _go_time(word) or word
+
+
+def _go_time(word: str) -> str | None:
+    """Returns a date or time as Go prints it, or None if Go's YAML library doesn't take it for one."""
+    found = _DATE.fullmatch(word)
+    if not found or bool(found["zone"]) != (found["mark"] in ("T", "t")):
+        return None
+    try:
+        time = datetime(*(int(part or 0) for part in found.group(1, 2, 3, 5, 6, 7)))  # type: ignore[arg-type]
+    except ValueError:
+        return None
+    fraction = f".{(found['fraction'] or '')[:9]}".rstrip("0").rstrip(".")
+    offset = (found["zone"] or "Z").replace(":", "")
+    return f"{time}{fraction} {'+0000 UTC' if offset == 'Z' else f'{offset} {offset}'}"
+
+
+def is_ciphertext(value: Any) -> bool:
+    """Returns whether this is how a stack file holds an encrypted value."""
+    return isinstance(value, dict) and value.keys() == {"secure"} and not isinstance(value["secure"], list)
 
 
 @dataclass
