@@ -24,6 +24,7 @@ from pulumi_gpufleet.wiring.left_out import LeftOut
 from pulumi_gpufleet.wiring.register_fleets import RegisteredFleets, register_offers, start_fleets
 from pulumi_gpufleet.wiring.register_releases import register_releases
 from pulumi_gpufleet.wiring.registration import register_component, run_in_background
+from pulumi_gpufleet.wiring.reruns import note_component
 from pulumi_gpufleet.wiring.roster import RootComponent
 from pulumi_gpufleet.wiring.secret_env import with_env_secrets_named
 
@@ -59,6 +60,7 @@ class Deployment(RootComponent):
         It has the stack file's keys without `gpufleet:`, such as `backends`, `fleets` and `jobs`.
         """
         super().__init__("Deployment", name, opts)
+        note_component(name)
         faults = Faults.of_operation()
         deployed = run_in_background(self._deploy(name, config, Path(base_dir).absolute()), self)
         faults.fail_after(deployed, self)
@@ -77,8 +79,8 @@ class Deployment(RootComponent):
         ):
             apart = [fleet.name for fleet in desired.cloud_fleets if may_wait(fleet, desired.jobs)]
             jobs = await _open_jobs(context, register_component("Scheduler", name, self), apart)
-        saved = context.memory.plan
-        fleets = await register_offers(context, RunRecord() if not jobs else saved.record if saved else None)
+        record = RunRecord() if not jobs else jobs.plan.record if context.memory.plan else None
+        fleets = await register_offers(context, record)
         if jobs:
             await jobs.save_observed([fleets], fleets.plan)
         start_fleets(fleets, lambda kind, fleet: register_component(kind, context.child_name(fleet), self))
@@ -274,6 +276,7 @@ class Scheduler(RootComponent):
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("Scheduler", name, opts)
+        note_component(name)
         config: dict[str, Any] = {"jobs": jobs, "secrets": dict(secrets or {}), "timeouts": timeouts}
         # Jobs are checked against their fleets, and get their `env`.
         for fleet in fleets:

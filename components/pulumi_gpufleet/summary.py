@@ -18,7 +18,7 @@ _MAX_NAMES = 3
 _NODE_HEADER = ("NODE", "CHANGE", "WHERE", "TYPE", "HARDWARE", "PRICE", "BLOCKS", "STATUS", "OUTDATED")
 _JOB_HEADER = ("JOB", "CHANGE", *tables.JOB_HEADER[1:])
 _WHEN_EMPTY = {"WHERE": "not known yet", "TYPE": "-", "PRICE": "-"}
-_CHANGE_ORDER = ("stop and wait", "restart", "start again", "start", "wait", "")
+_CHANGE_ORDER = ("stop and wait", "restart", "start again", "start", "move", "queue", "dequeue", "wait", "")
 
 
 def format_plan(report: PlanReport) -> str:
@@ -99,7 +99,8 @@ def _job_rows(report: PlanReport) -> list[Row]:
         for names in [[name] for name in alike] if is_listed or len(alike) <= MOST_LISTED else [alike]:
             placements = [placement for name in names for placement in jobs[name]["placements"]]
             if len(names) > 1 or len(placements) > MOST_LISTED:
-                where = _format_some(placement["node"] for placement in placements) or "-"
+                queues = (jobs[name]["queued_on"] for name in names if jobs[name]["queued_on"])
+                where = _format_some([*(placement["node"] for placement in placements), *queues]) or "-"
                 rows.append((_counted(names), change, first["status"], where, "", "", "", first["reason"]))
             else:
                 listed = tables.job_rows({names[0]: jobs[names[0]]})
@@ -117,7 +118,8 @@ def _groups(items: Iterable[T], likeness: Callable[[T], Hashable]) -> list[list[
 
 def _counted(names: Sequence[str]) -> str:
     """Returns several names as in `sweep-[0-47] (48)`."""
-    return _format_some(names) + f" ({len(names):,})" * (len(names) > 1)
+    text, count = _format_some(names), f" ({len(names):,}"
+    return text if len(names) == 1 or text.endswith(f"{count} members)") else f"{text}{count})"
 
 
 def _format_some(names: Iterable[str]) -> str:

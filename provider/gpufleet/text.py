@@ -1,6 +1,7 @@
 """Formats figures and lists for messages, and sorts names as people do."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 MOST_LISTED = 4  # more things alike than this are counted
@@ -37,14 +38,20 @@ def format_names(names: Iterable[str], most: int = 6) -> str:
 
 
 def format_all_names(names: Iterable[str]) -> str:
-    """Returns every name in natural order. More than four of one stem are joined, as in `pool-[0-7]`."""
+    """Returns every name in natural order. More than four of one stem are joined, as in `pool-[0-7]`.
+
+    More than four members of one matrix are counted, as in `sweep (40 members)`.
+    """
     return ", ".join(group_names(names))
 
 
 def group_names(names: Iterable[str]) -> list[str]:
     """Returns the parts of `format_all_names`."""
     stems: dict[tuple[str, bool], list[str]] = {}
-    for name in sorted(set(names), key=natural_key):
+    names = set(names)
+    members = Counter(name.partition("/")[0] for name in names if "/" in name)
+    counted = {job: f"{job} ({count:,} members)" for job, count in members.items() if count > MOST_LISTED}
+    for name in sorted({counted.get(name.partition("/")[0], name) for name in names}, key=natural_key):
         numbered = re.fullmatch(r"(.*[^0-9])(?:0|[1-9][0-9]*)", name)
         stems.setdefault((numbered[1], True) if numbered else (name, False), []).append(name)
     parts = []

@@ -13,8 +13,9 @@ from gpufleet.hosts.errors import HostKeyChanged, Unreachable
 from gpufleet.hosts.transport import Completed
 from gpufleet.model.codec import decode, encode
 from gpufleet.model.hardware import Cpu, HostFacts, Shape
-from gpufleet.model.tasks import HostReport, MountReport, Task, TaskReport
-from gpufleet.shim import rules
+from gpufleet.model.queues import Queue
+from gpufleet.model.tasks import Delivery, HostReport, MountReport, Share, Task, TaskReport
+from gpufleet.shim import queue_rule, rules, shares
 from gpufleet.shim.calls import REPLY
 
 
@@ -33,6 +34,7 @@ class PaperHosts:
         self.shims = {}  # by machine, not by id: a cloud may give a new machine an old one's
         self.history = []  # each task that was ever started
         self.refusals = []  # why each task that could not start was refused
+        self.uploaded = []  # the host and the size of each archive that was sent
         self.is_cut_off = lambda: False
         self.before_call = self.after_call = _nothing  # they get the shim and the call's name, and may raise
         self.on_start = self.on_end = _nothing  # they get the task
@@ -126,15 +128,16 @@ class PaperTask:
         """Ends this attempt as its commands would."""
         assert self.state == "running", self.report
         if status:
-            self.fail("failed", f"exited with status {status}", exit_code=status)
+            self.end_attempt("failed", f"exited with status {status}", exit_code=status)
         else:
-            self.finish("done", "", exit_code=0)
+            self.end_attempt("done", "", exit_code=0)
+        self.shim.start_queued()
 
-    def fail(self, state, reason, **more):
+    def end_attempt(self, state, reason, **more):
         """Ends this attempt, and the task too unless its `retry` gives it another."""
-        now, retry = self.shim.hosts.clock.now(), self.definition.program.retry
+        now = self.shim.hosts.clock.now()
         self._window_opened = rules.retry_window_start(self._window_opened, now - self.started_at, now)
-        if rules.should_retry(retry and asdict(retry), state, self._window_opened, now):
+        if rules.should_start_again(asdict(self.definition.program), state, self._window_opened, now):
             self._retry_at = now + 1
             self._set(state="starting", reason=f"will retry: {reason}", retrying=True, **more)
         else:
@@ -147,8 +150,8 @@ class PaperTask:
             self.shim.last_busy = max(self.shim.last_busy, ended_at)
             self.shim.hosts.on_end(self)
 
-    def stop(self):
-        self.finish("stopped", "stopped on request", stopped_by="deploy")
+    def stop(self, by="deploy"):
+        self.finish("stopped", "stopped on request", stopped_by=by)
 
     def catch_up(self, now):
         if self.retrying and now >= self._retry_at:
@@ -181,6 +184,9 @@ class Shim:
     holders: set = field(default_factory=set)
     tasks: dict = field(default_factory=dict)  # by owner and id
     mounts: dict = field(default_factory=dict)  # by owner and volume
+    queues: dict = field(default_factory=dict)  # by owner, in turn. Each has the entries that are left.
+    pauses: dict = field(default_factory=dict)  # until when, by owner
+    uploads: set = field(default_factory=set)
     last_busy: float = 0.0
     booted_at: float = 0.0
 
@@ -199,13 +205,52 @@ class Shim:
     def catch_up(self):
         for task in self.active_tasks() if self.powered else ():
             task.catch_up(self.hosts.clock.now())
+        self.start_queued()
+
+    def queued(self):
+        """Returns the owner, the array and the entry of each task that waits."""
+        return [(o, array, e) for o, q in self.queues.items() for array in q.arrays for e in array.entries]
+
+    def start_queued(self):
+        if (
+            not self.queues
+            or not self.powered
+            or any(t > self.hosts.clock.now() for t in self.pauses.values())
+        ):
+            return
+        occupants = [queue_rule.Occupant(vars(t.share), *_needs(t.definition)) for t in self.active_tasks()]
+        queues = [
+            queue_rule.StackQueue(
+                queue.layout.as_json(),
+                [
+                    queue_rule.Waiting(
+                        (owner, a, iter(a.entries)), len(a.entries), vars(a.request), a.priority, *_needs(a)
+                    )
+                    for a in queue.arrays
+                    if not self._is_blocked(owner, a) and not self._unmounted(owner, a)
+                ],
+            )
+            for owner, queue in self.queues.items()
+        ]
+        for (owner, array, entries), share in list(queue_rule.next_starts(queues, occupants)):
+            entry, taken = next(entries), {int(task.variable("MASTER_PORT")) for task in self.active_tasks()}
+            port = rules.free_master_port(share, taken)
+            labels = array.labels | (
+                {"master_port": str(port)} if port != rules.usual_master_port(share) else {}
+            )
+            program = replace(array.program, env={"MASTER_PORT": str(port)} | array.program.env | entry.env)
+            self._dequeue(owner, {entry.id})
+            self.queues[owner] = self.queues.pop(owner)
+            self._start(
+                Task(entry.id, owner, entry.job, Share(**share), program, labels, array.hostfile, array.files)
+            )
 
     def shut_down(self):
         self.catch_up()
         self.powered = False
         for task in self.active_tasks():
             if task.state == "running":
-                task.fail("lost", "the host shut down")
+                task.end_attempt("lost", "the host shut down")
 
     def boot(self):
         self.powered, self.booted_at = True, self.hosts.clock.now()
@@ -217,7 +262,7 @@ class Shim:
     def vanish(self):
         """Ends an added host for good, with all that is on it."""
         self.catch_up()
-        tasks, self.powered, self.tasks = self.active_tasks(), False, {}
+        tasks, self.powered, self.tasks, self.queues = self.active_tasks(), False, {}, {}
         del self.hosts.shims[self.machine]
         for task in tasks:
             task.finish("lost", "the host is gone")
@@ -234,52 +279,67 @@ class Shim:
     def uninstall(self, holder, **_):
         self.holders.discard(holder)
         staying = {other.partition("/")[0] for other in self.holders}
-        for owner in {owner for owner, _ in [*self.tasks, *self.mounts]} - staying:
+        for owner in {owner for owner, _ in [*self.tasks, *self.mounts]}.union(self.queues) - staying:
             if not staying or owner == holder.partition("/")[0]:
                 self._vacate(owner)
                 self.tasks = {key: task for key, task in self.tasks.items() if task.owner != owner}
 
-    def start(self, task, **_):
-        self._require_shim()
-        definition = decode(json.dumps(task), Task)
-        key = definition.owner, definition.id
-        if known := self.tasks.get(key):
-            known.definition = replace(definition, share=known.share)
-            return known.report
-        if obstacle := self._obstacle_to(definition):
-            self.hosts.refusals.append(f"job {definition.job} cannot start: {obstacle}")
-            raise Refusal(self.hosts.refusals[-1])
-        started = self.tasks[key] = PaperTask(self, definition)
-        started.attempt(self.hosts.clock.now())
-        self.hosts.history.append(started)
-        self.hosts.on_start(started)
-        return started.report
+    def missing_uploads(self, digests, **_):
+        return [digest for digest in digests if digest not in self.uploads]
 
-    def start_all(self, tasks):
+    def deliver(self, owner, tasks, queue, archives, **_):
         self._require_shim()
-        replies = {}
-        for request in tasks:
-            try:
-                replies[request["task"]["id"]] = {"report": _as_json(self.start(**request))}
-            except Refusal as refusal:
-                replies[request["task"]["id"]] = {"error": str(refusal)}
-        return replies
+        self.uploads |= {archive["digest"] for archive in archives}
+        self.hosts.uploaded += [(self, archive["size"]) for archive in archives]
+        ids, refused = [task["id"] for task in tasks], {}
+        for definition in (decode(json.dumps(task), Task) for task in tasks):
+            if known := self.tasks.get((owner, definition.id)):
+                known.definition = replace(definition, share=known.share, files=known.definition.files)
+            elif obstacle := self._obstacle_to(definition):
+                refused[definition.id] = f"job {definition.job} cannot start: {obstacle}"
+            else:
+                self._start(definition)
+        if queue is not None:
+            self.queues = {owner: None} | self.queues if owner not in self.queues else self.queues
+            self.queues[owner] = queue = decode(json.dumps(queue), Queue)
+            for array in queue.arrays:
+                ids += [entry.id for entry in array.entries]
+                if array.files and array.files not in self.uploads:
+                    refused |= {entry.id: "its files were not sent" for entry in array.entries}
+            self._dequeue(owner, {*refused, *(id_ for whose, id_ in self.tasks if whose == owner)})
+        self.hosts.refusals += refused.values()
+        self.pauses.pop(owner, None)
+        self.start_queued()
+        return Delivery(tuple(self.tasks[owner, i].report for i in ids if (owner, i) in self.tasks), refused)
 
-    def stop(self, owner, ids, **_):
+    def stop(self, owner, ids, take_back=(), pause=False, by="deploy", **_):
+        for whose, array, entry in self.queued() if by == "user" else ():
+            if whose == owner and entry.id in ids:
+                definition = Task(
+                    entry.id, owner, entry.job, self._size(owner, array), array.program, array.labels
+                )
+                self.tasks[owner, entry.id] = task = PaperTask(self, definition)
+                task._set(state="stopped", stopped_by=by, ended_at=self.hosts.clock.now())
+        self._dequeue(owner, {*ids, *take_back})
+        if pause:
+            self.pauses[owner] = self.hosts.clock.now() + 120
         for task in self.active_tasks():
             if task.owner == owner and task.id in ids:
-                task.stop()
+                task.stop(by)
+        self.start_queued()
         return self._report()
 
     def vacate(self, owner):
         self._vacate(owner)
         return self._report()
 
-    def remove(self, owner, ids):
+    def remove(self, owner, ids, **_):
+        self._dequeue(owner, set(ids))
         for id_ in ids:
             if task := self.tasks.get((owner, id_)):
                 task.stop()
                 del self.tasks[owner, id_]
+        self.start_queued()
 
     def mount(self, mount):
         self._require_shim()
@@ -298,14 +358,49 @@ class Shim:
         if not self.holders:
             raise Refusal("no shim is installed")
 
+    def _start(self, definition):
+        started = self.tasks[definition.owner, definition.id] = PaperTask(self, definition)
+        started.attempt(self.hosts.clock.now())
+        self.hosts.history.append(started)
+        self.hosts.on_start(started)
+
+    def _dequeue(self, owner, ids):
+        if queue := self.queues.get(owner):
+            arrays = (
+                replace(a, entries=tuple(e for e in a.entries if e.id not in ids)) for a in queue.arrays
+            )
+            self.queues[owner] = replace(queue, arrays=tuple(array for array in arrays if array.entries))
+
+    def _is_blocked(self, owner, array):
+        return any(getattr(self.tasks.get((owner, id_)), "state", None) != "done" for id_ in array.after)
+
+    def _size(self, owner, array):
+        share = shares.pick_share(self.queues[owner].layout.as_json(), vars(array.request), [])
+        return Share(**{**share, "cpus": ()})
+
+    def _unmounted(self, owner, definition):
+        return [name for name in _volumes_of(definition) if (owner, name) not in self.mounts]
+
+    def _queued_reports(self):
+        for owner, queue in self.queues.items():
+            for array in queue.arrays:
+                share, blocked = self._size(owner, array), self._is_blocked(owner, array)
+                for entry in array.entries:
+                    yield TaskReport(
+                        entry.id, owner, entry.job, share, "queued", array.labels, blocked=blocked
+                    )
+
     def _obstacle_to(self, definition):
+        if definition.files and definition.files not in self.uploads:
+            return "its files were not sent"
         for other in self.active_tasks():
             if shared := rules.conflict(asdict(definition.share), asdict(other.share)):
                 return f"{shared} is held by job {other.job}"
-        unmounted = [name for name in _volumes_of(definition) if (definition.owner, name) not in self.mounts]
+        unmounted = self._unmounted(definition.owner, definition)
         return unmounted and f"volume {unmounted[0]} is not mounted"
 
     def _vacate(self, owner):
+        self.queues = {whose: queue for whose, queue in self.queues.items() if owner not in (None, whose)}
         for task in self.active_tasks():
             if owner in (None, task.owner):
                 task.stop()
@@ -319,7 +414,8 @@ class Shim:
             shim_running=bool(self.holders),
             holders=tuple(sorted(self.holders)),
             shim_id=self.machine.id,
-            tasks=tuple(task.report for task in self.tasks.values()),
+            tasks=(*(task.report for task in self.tasks.values()), *self._queued_reports()),
+            uploads=tuple(sorted(self.uploads)),
             mounts=tuple(self.mounts.values()),
             idle_seconds=self.idle_seconds(),
         )
@@ -329,8 +425,13 @@ def _volumes_of(definition):
     return [bind.volume for bind in definition.program.binds if bind.volume]
 
 
+def _needs(definition):
+    """Returns the host's ports that a task or an array takes, and whether it never ends."""
+    return [port.host for port in definition.program.ports if port.host], definition.program.restart_always
+
+
 def _as_json(result):
-    return result if result is None or isinstance(result, dict) else json.loads(encode(result))
+    return result if result is None or isinstance(result, dict | list) else json.loads(encode(result))
 
 
 class _Connection:

@@ -12,10 +12,11 @@ import pulumi
 
 from gpufleet.model.access import Keyring
 from gpufleet.model.capacity import CapacityPlan
-from gpufleet.model.job_plan import STARTS, JobChange, JobInputs, JobPlan
+from gpufleet.model.job_plan import JobChange, JobInputs, JobPlan
 from gpufleet.model.runs import Restart
 from gpufleet.model.tasks import HostTasks
 from gpufleet.planning.jobs import progress
+from gpufleet.planning.jobs.record import with_reruns
 from gpufleet.planning.jobs.runs import jobs_by_uid
 from gpufleet.planning.volumes.zones import zones_beside
 from gpufleet.resources.schedule import Schedule, ScheduleArgs, ScheduleResult
@@ -25,6 +26,7 @@ from pulumi_gpufleet.wiring.register_fleets import RegisteredFleets
 from pulumi_gpufleet.wiring.register_tasks import register_tasks
 from pulumi_gpufleet.wiring.register_volumes import RegisteredVolumes
 from pulumi_gpufleet.wiring.registration import child_of, result_of
+from pulumi_gpufleet.wiring.reruns import requested_jobs
 
 # The slots in which the job plan is saved: before any launch, and before any task is sent or node released.
 OBSERVED, SCHEDULED = "observed", "scheduled"
@@ -48,6 +50,7 @@ class RegisteredJobs:
         self._still_mounted: set[str] = set()  # the uids of the nodes whose volumes could not be released
         self._saved = asyncio.Condition()
         self._has_saved = False
+        self._new_runs: list[str] = []  # the jobs to which its Schedules have given runs
         self._turn = asyncio.Lock()
         self.volumes = RegisteredVolumes(context, parent)
         self.plan = self.before = JobPlan()  # as it is now, and as the last operation left it
@@ -60,6 +63,8 @@ class RegisteredJobs:
         memory = self.context.memory
         await memory.open_slots([OBSERVED, SCHEDULED, *map(slot_of, self._apart)])
         self.plan = self.before = memory.plan or JobPlan()
+        requested = requested_jobs(self.context.name, self.context.desired.jobs)
+        self.plan = replace(self.plan, record=with_reruns(self.plan.record, requested))
 
     async def save_observed(
         self, all_fleets: Sequence[RegisteredFleets], capacity: CapacityPlan | None
@@ -126,12 +131,11 @@ class RegisteredJobs:
         context.faults.add(context.root, *made.faults)
         await context.faults.add_from(context.root, schedule)
         # With nothing to stop or release, the result is an earlier operation's.
-        result = await result_of(schedule, ScheduleResult) if made.stops or made.releases else None
+        result = await result_of(schedule, ScheduleResult) if made.interrupted or made.releases else None
         self.plan = made
         if result:
-            self.plan = progress.after_failed_stops(
-                self._with_reports(made, result.reports), result.unstopped
-            )
+            self.plan = progress.after_withdrawals(made, context.desired.jobs, result.reports, context.owner)
+            self.plan = progress.after_failed_stops(self.plan, result.unstopped)
             self.plan = progress.without_volumes(self.plan, result.undetached)
             self._still_mounted |= {m.place for m in made.releases if m.volume in result.undetached}
         await context.memory.save(slot, context.owner, self.plan)
@@ -144,9 +148,11 @@ class RegisteredJobs:
         self.plan = await self.volumes.register(
             self.plan, self._capacity, all_fleets, fleets_by_node, schedule
         )
+        new_runs = progress.new_runs_of(self.plan)
         self.plan = await register_tasks(
             context, self._parent, made, self.plan, fleets_by_node, self.volumes.attachments, schedule
         )
+        self._new_runs += [job for job in new_runs if job in self.plan.changes]
         self.restarts = {
             job: why for job, why in self.restarts.items() if job in self.changes
         } | self.plan.restarts
@@ -180,7 +186,7 @@ class RegisteredJobs:
             short_fleets=tuple(sorted(name for fleets in all_fleets for name in fleets.short)),
             later_fleets=tuple(sorted(later)),
             earlier_fleets=tuple(sorted(self._served)),
-            starting=tuple(job for job, change in self.changes.items() if change in STARTS),
+            starting=tuple(self._new_runs),
             edited=self.plan.edited if self._has_saved else None,
             failed_backends=tuple(name for fleets in all_fleets for name in fleets.plan.failed_backends),
         )

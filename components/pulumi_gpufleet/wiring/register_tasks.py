@@ -6,12 +6,14 @@ from collections.abc import Mapping
 
 import pulumi
 
-from gpufleet.model.codec import encode
 from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.members import base_name
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run
 from gpufleet.planning.jobs import progress
+from gpufleet.planning.jobs.queues import queues_of
 from gpufleet.planning.jobs.tasks import nodes_to_start_first, task_of
+from gpufleet.resources.support.base import pack
 from gpufleet.resources.support.shim_access import handle_of, keys_for
 from gpufleet.resources.tasks import Payload, Tasks, TasksArgs, TasksResult
 from gpufleet.text import format_all_names
@@ -36,22 +38,28 @@ async def register_tasks(
     jobs = {job.name: job for job in context.desired.jobs}
     nodes = {node.uid: node for node in plan.nodes if node.name in fleets_by_node}
     ranks: dict[str, list[tuple[str, Run, int]]] = defaultdict(list)  # by uid
-    for job, run in plan.runs.items():
+    for job, run in (plan.runs | plan.queued).items():
         for rank, allocation in enumerate(run.ranks):
             ranks[allocation.place].append((job, run, rank))
     starting = progress.starting_runs(plan)
-    goes_after = nodes_to_start_first(starting, jobs)
+    new_runs = progress.new_runs_of(plan)
+    goes_after = {run.ranks[0].place: list[str]() for run in new_runs.values()}
+    goes_after |= {uid: [] for uid in plan.paused} | nodes_to_start_first(starting, jobs)
+    fleet_envs = {fleet: env.values for fleet, env in context.envs.items()}
+    queues = queues_of(plan, nodes, context.desired.jobs, context.programs, fleet_envs, context.owner)
     results: dict[str, asyncio.Task[TasksResult | None]] = {}
 
     def register(node: Node, now: JobPlan) -> Tasks:
         fleets, here = fleets_by_node[node.name], ranks[node.uid]
         tasks = tuple(
             task_of(
-                jobs[job], context.programs[job], run, rank, context.owner, context.envs[node.fleet].values
+                jobs[job], context.programs[base_name(job)], run, rank, context.owner, fleet_envs[node.fleet]
             )
             for job, run, rank in here
-            if run.ranks[rank].active and not run.outcome and (job in starting or job not in plan.restarts)
+            if run.ranks[rank].active and not (run.outcome or run.queued)
+            if job in starting or job not in plan.restarts
         )
+        new = {base_name(job) for job, _, _ in here if job in new_runs}
         args = TasksArgs(
             address=handle_of(
                 node, context.owner, fleets.accounts.get(node.backend), context.desired.timeouts
@@ -59,8 +67,9 @@ async def register_tasks(
             owner=context.owner,
             ids=tuple(run.task_id(rank) for _, run, rank in here),
             reachable=node.reachable is not False,
-            files={t.job: context.upload_digests[t.job] for t in tasks if t.job in context.upload_digests},
+            files={job: digest for job, digest in context.upload_digests.items() if job in new},
             removals=progress.removals(made, now, node.uid),
+            paused=node.uid in plan.paused,
         )
         mounts = [attachment for (_, uid), attachment in attachments.items() if uid == node.uid]
         return Tasks(
@@ -68,7 +77,8 @@ async def register_tasks(
             args,
             child_of(parent, schedule, *fleets.resources[node.name], *mounts, *context.sources),
             keys=keys_for(node.route, fleets.context.keyring),
-            payload=encode(tasks, Payload),
+            payload=pack(tasks, Payload),
+            queue=pack(queues[node.uid]) if node.uid in queues else None,
             summary=_describe({job: run for job, run, _ in here}),
         )
 
@@ -81,12 +91,12 @@ async def register_tasks(
     for uid in goes_after:
         results[uid] = asyncio.ensure_future(send(nodes[uid], plan))
     answers = {uid: result for uid in results if (result := await results[uid])}
-    new_ids = {task_id for run in starting.values() for task_id in run.task_ids}
+    new_ids = {task_id for run in new_runs.values() for task_id in run.task_ids}
     reports = {uid: tuple(t for t in result.reports if t.id in new_ids) for uid, result in answers.items()}
     refused = {task_id: reason for result in answers.values() for task_id, reason in result.refused.items()}
     now = progress.without_starts(
         progress.with_reports(plan, context.desired.jobs, reports, context.owner),
-        {job: refused[run.task_id(0)] for job, run in starting.items() if refused.keys() >= {*run.task_ids}},
+        {job: refused[run.task_id(0)] for job, run in new_runs.items() if refused.keys() >= {*run.task_ids}},
     )
     # The other nodes come last, so that they can remove the runs that have just got a successor.
     in_use = progress.nodes_in_use(now)

@@ -1,5 +1,6 @@
 """The desired state: a stack's configuration, as the planners read it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -112,6 +113,12 @@ class Job:
     after: tuple[str, ...] = ()  # its predecessors' base names
     restart_always: bool = False
     files_error: str = ""  # why its uploads can't be read, which matters only if it must start
+
+    @property
+    def needs(self) -> Hashable:
+        """Returns all that decides which empty nodes could run it."""
+        where = self.filters, self.fleets, self.instances, self.reuse_only
+        return self.requirements, self.nodes, self.container, self.volumes, where
 
 
 @dataclass(frozen=True)

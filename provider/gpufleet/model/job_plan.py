@@ -9,8 +9,10 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.placement import Placement, Unplaced, UsedShare
 from gpufleet.model.runs import Restart, Run, RunRecord
 
-JobChange = Literal["start", "start again", "restart", "stop and wait", "stop", "forget"]
-STARTS: tuple[JobChange, ...] = ("start", "start again", "restart")  # the changes that assign a run
+JobChange = Literal[
+    "start", "start again", "restart", "stop and wait", "stop", "forget", "queue", "move", "dequeue"
+]
+STARTS: tuple[JobChange, ...] = ("start", "start again", "restart")  # the changes that start a run now
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class JobInputs:
     leaving: tuple[Node, ...] = ()
     ended: tuple[str, ...] = ()  # the uids of terminated nodes, which are not probed
     fleet_envs: dict[str, str] = field(default_factory=dict)  # the fingerprint of each fleet's `env`
-    files: dict[str, str] = field(default_factory=dict)  # a digest of each job's uploads
+    files: dict[str, str] = field(default_factory=dict)  # a digest of each job's uploads, by its base name
     volumes: tuple[Volume, ...] = ()
     disks: dict[str, Disk] = field(default_factory=dict)
     spare_zones: dict[str, str] = field(default_factory=dict)
@@ -74,6 +76,10 @@ class JobPlan:
     departed: tuple[Node, ...] = ()  # no longer the stack's, but not known to have ended
     foreign: dict[str, tuple[UsedShare, ...]] = field(default_factory=dict)  # what others hold, by uid
     stops: dict[str, tuple[str, ...]] = field(default_factory=dict)  # task ids by uid
+    # The queued runs that are to leave their queues, by job. Each may yet turn out to have started.
+    withdrawn: dict[str, Run] = field(default_factory=dict)
+    take_backs: dict[str, tuple[str, ...]] = field(default_factory=dict)  # those that then run on, as `stops`
+    paused: tuple[str, ...] = ()  # the uids whose queues must wait until they have been sent their tasks
     leftovers: dict[str, dict[str, str]] = field(default_factory=dict)  # by uid, unneeded tasks' jobs by id
     mounts: tuple[Mount, ...] = ()
     releases: tuple[Mount, ...] = ()
@@ -86,7 +92,18 @@ class JobPlan:
     def runs(self) -> dict[str, Run]:
         """Returns the latest run of each declared job that does not wait for another."""
         latest = ((job, self.record.latest(job)) for job in self.jobs if job not in self.unplaced)
-        return {job: run for job, run in latest if run}
+        return {job: run for job, run in latest if run and not run.queued}
+
+    @property
+    def queued(self) -> dict[str, Run]:
+        """Returns the run of each declared job that was last seen in a queue, or is to be put in one."""
+        assigned = self.record.assigned
+        return {job: assigned[job] for job in self.jobs if job in assigned and assigned[job].queued}
+
+    @property
+    def interrupted(self) -> set[str]:
+        """Returns the uids of the hosts that must be called before anything starts."""
+        return {*self.stops, *self.take_backs, *self.paused}
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class UsedShare:
     share: Share
     host_ports: tuple[int, ...] = ()  # those that it has published
     master_port: int | None = None
+    endless: bool = False  # it has `restart: always`, or is another user's
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Host:
     zone: str | None = None
     hostname: str | None = None
     offer: Offer | None = None
+    kept_for: int = 0  # its free blocks are kept from jobs of a lower priority than this
 
 
 @dataclass(frozen=True)
@@ -111,9 +113,10 @@ class Purchase:
 class Unplaced:
     """Why a job was not placed. A pending job may fit later, and an unschedulable one never will."""
 
-    status: Literal["pending", "unschedulable"]
+    status: Literal["pending", "unschedulable", "skipped"]
     reason: str
     holders: tuple[str, ...] = ()  # the jobs that `reason` names, which is true only while they run
+    blocked: bool = False  # not all of its predecessors are done, so it asks for no room
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ class Allocation:
 
     node: str
     place: str  # the node's uid
-    share: Share
+    share: Share  # while it is queued, one of the size that it will get
     volumes: tuple[str, ...] = ()  # one for each of the job's mounts
     address: str | None = None
     fleet_env: str = ""  # the fingerprint of what its fleet adds to `env`
-    state: AllocationState = "assigned"  # which means never reported
+    state: AllocationState = "assigned"  # which means never reported, as `queued` means never started
     reason: str = ""  # in the shim's words
     exit_code: int | None = None
     ports: tuple[Port, ...] = ()
@@ -30,7 +30,8 @@ class Allocation:
 
     @property
     def active(self) -> bool:
-        return self.state in ("assigned", "running", "retrying")
+        """Returns whether it has yet to end. For all that we know, a queued one has started since."""
+        return self.state in ("queued", "assigned", "running", "retrying")
 
     @property
     def failed(self) -> bool:
@@ -51,6 +52,11 @@ class Run:
     key_digests: dict[str, str] = field(default_factory=dict)  # the parts of its fingerprint
     files: str = ""  # a digest of the uploads that it started with
     master_port: int | None = None  # only where its usual one was taken
+    rerun: bool = False  # `gpufleet run` has asked for another
+
+    @property
+    def queued(self) -> bool:
+        return self.ranks[0].state == "queued"
 
     def task_id(self, rank: int) -> str:
         """Returns the id under which the shim knows one rank of this run."""
@@ -66,7 +72,7 @@ class RunRecord:
     """All that a stack knows of its runs, by job. Facts are kept apart from plans."""
 
     started: dict[str, Run] = field(default_factory=dict)  # each job's last run that a host has reported
-    assigned: dict[str, Run] = field(default_factory=dict)  # newer runs, which hosts may have been sent
+    assigned: dict[str, Run] = field(default_factory=dict)  # newer runs, which hosts may have or have queued
     serial: int = 0  # the highest that was used
 
     def latest(self, job: str) -> Run | None:
@@ -81,7 +87,7 @@ class RunRecord:
 class Restart:
     """Why a job that has a run must start again, and what that is waiting for."""
 
-    cause: Literal["node-gone", "edited", "stopped", "fleet-env", "no-record", "retry"]
+    cause: Literal["node-gone", "edited", "stopped", "fleet-env", "no-record", "retry", "always", "rerun"]
     subjects: tuple[str, ...] = ()  # the nodes, the job's keys or the fleets that the cause is about
     silent_nodes: tuple[str, ...] = ()  # where the old run may be going on unseen
     lacks_node: bool = False  # the old run goes on, since the node for the new one has not come

@@ -27,7 +27,7 @@ from gpufleet.resources.support.base import (
 from gpufleet.resources.support.format_1 import stored_job_plan
 from gpufleet.resources.support.observe import find_disks
 from gpufleet.resources.support.shim_access import NodeHandle, connect_shim, handle_of, release_volume
-from gpufleet.text import format_names
+from gpufleet.text import format_names, group_names
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ScheduleArgs:
 
 @dataclass(frozen=True)
 class ScheduleResult:
-    reports: HostTasks = field(default_factory=dict)  # of the nodes where it stopped something, after that
+    reports: HostTasks = field(default_factory=dict)  # of the nodes that it interrupted, after that
     unstopped: tuple[str, ...] = ()  # the uids of those where it could not
     undetached: tuple[str, ...] = ()  # the volumes that it could not release
 
@@ -69,7 +69,7 @@ class ScheduleProvider(Provider[ScheduleArgs]):
 
     def has_work(self, old: Props[ScheduleArgs], new: Props[ScheduleArgs]) -> bool:
         plan = new.need("decision", JobPlan)
-        return bool(plan.changes or plan.stops or plan.releases) or old.keys != new.keys
+        return bool(plan.changes or plan.interrupted or plan.releases) or old.keys != new.keys
 
     def apply(self, old: Props[ScheduleArgs] | None, new: Props[ScheduleArgs]) -> str:
         session, args, plan = self.session, new.args, new.need("decision", JobPlan)
@@ -87,14 +87,18 @@ class ScheduleProvider(Provider[ScheduleArgs]):
             return handle_of(node, owner, account, args.timeouts)
 
         def stop(uid: str) -> None:
-            jobs = format_names(dict.fromkeys(task_id.rsplit("-", 2)[0] for task_id in plan.stops[uid]))
-            log(f"Stopping {jobs} on {nodes[uid].name}")
+            ids, name = plan.stops.get(uid, ()), nodes[uid].name
+            jobs = format_names(group_names(task_id.rsplit("-", 2)[0] for task_id in ids))
+            if ids:
+                log(f"Stopping {jobs} on {name}")
             with noting(faults):
                 try:
                     with connect_shim(session, handle(uid), keys) as shim:
-                        reports[uid] = shim.stop(owner, plan.stops[uid]).tasks
+                        take_back = plan.take_backs.get(uid, ())
+                        reports[uid] = shim.stop(owner, ids, take_back, pause=uid in plan.paused).tasks
                 except Unreachable as error:
-                    log(f"warning: {jobs} may still run on {nodes[uid].name}: {error}")
+                    left = f"{jobs} may still run on {name}" if ids else f"{name} keeps its queue"
+                    log(f"warning: {left}: {error}")
 
         def remove(uid: str) -> None:
             # The next `up` finds what a silent host has kept.
@@ -117,10 +121,10 @@ class ScheduleProvider(Provider[ScheduleArgs]):
                 return None
             return mount.volume
 
-        in_parallel(stop, plan.stops)
+        in_parallel(stop, sorted(plan.interrupted))
         in_parallel(remove, removals)
         undetached = tuple(filter(None, in_parallel(release, plan.releases)))
-        unstopped = tuple(uid for uid in plan.stops if uid not in reports)
+        unstopped = tuple(uid for uid in sorted(plan.interrupted) if uid not in reports)
         return result_or_faults(ScheduleResult(reports, unstopped, undetached), faults)
 
 

@@ -1,16 +1,21 @@
-"""Sends a node all of its tasks in one call, and removes those that are no longer needed."""
+"""Sends a node all of its tasks and its queue in one call, and removes those that are no longer needed."""
 
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import BinaryIO
 
 from gpufleet.hosts import uploads
 from gpufleet.hosts.errors import Unreachable
 from gpufleet.hosts.shim_client import ShimClient
-from gpufleet.model.tasks import Task, TaskReport
+from gpufleet.model.members import base_name
+from gpufleet.model.queues import Queue
+from gpufleet.model.tasks import Delivery, Task, TaskReport
 from gpufleet.planning.jobs.progress import Removals
+from gpufleet.planning.jobs.queues import changed_entries, started_as_they_are
 from gpufleet.resources.support.base import Props, Provider, Resource, log, noting, result_or_faults
 from gpufleet.resources.support.shim_access import NodeHandle, connect_shim, remove_tasks
-from gpufleet.text import format_names
+from gpufleet.text import format_names, group_names
 
 Payload = tuple[Task, ...]  # the node's tasks that should be active
 
@@ -21,13 +26,14 @@ class TasksArgs:
     owner: str
     ids: tuple[str, ...] = ()  # of the node's tasks that stay, ended ones too
     reachable: bool = True
-    files: dict[str, str] = field(default_factory=dict)  # a digest of each job's uploads
+    files: dict[str, str] = field(default_factory=dict)  # today's digests, for the new runs' base names
     removals: Removals = Removals()
+    paused: bool = False  # Schedule has paused the host's queues
 
 
 @dataclass(frozen=True)
 class TasksResult:
-    delivered: tuple[str, ...] = ()  # the ids of the payload's tasks that the shim has as they are there
+    delivered: tuple[str, ...] = ()  # the ids of the tasks and queue entries that the shim has as they are
     reports: tuple[TaskReport, ...] = ()  # of those that were sent last
     refused: dict[str, str] = field(default_factory=dict)  # the shim's reasons, by task id
 
@@ -47,53 +53,81 @@ class TasksProvider(Provider[TasksArgs]):
         args = new.args
         if old.args.address != args.address or old.keys != new.keys:
             return True
-        return args.reachable and (args.removals.due or bool(_undelivered(old, new)))
+        is_due = args.paused or args.removals.due
+        return args.reachable and bool(is_due or _undelivered(old, new) or _unqueued(old, new))
 
     def apply(self, old: Props[TasksArgs] | None, new: Props[TasksArgs]) -> str:
-        args, tasks = new.args, _undelivered(old, new)
-        answers: dict[str, TaskReport | str] = {}
-        faults: list[str] = []
+        args, tasks, entries, queue = new.args, _undelivered(old, new), _unqueued(old, new), _queue(new)
+        unsent, answer, faults = {task.id: task.job for task in tasks} | entries, Delivery(), list[str]()
         with noting(faults):
             try:
-                if args.reachable and (tasks or args.removals.ids):
+                if args.reachable and (unsent or args.paused or args.removals.ids):
                     with connect_shim(self.session, args.address, new.keys) as shim:
-                        answers = _start(shim, tasks)
-                        _remove(shim, args, answers)
+                        if unsent or args.paused:
+                            packers = _packers(args, tasks, queue)
+                            answer = shim.deliver(args.owner, tasks, queue if entries else None, packers)
+                            unsent = _left_unchanged(old, entries, answer)
+                        _remove(shim, args, answer)
             except Unreachable as error:
-                jobs = format_names(task.job for task in tasks if task.id not in answers)
+                jobs = format_names(group_names(unsent.values()))
                 log(f"warning: the next `up` brings {jobs or 'its tasks'} up to date: {error}")
-        reports = {task_id: answer for task_id, answer in answers.items() if isinstance(answer, TaskReport)}
-        refused = {task_id: answer for task_id, answer in answers.items() if isinstance(answer, str)}
-        unsent = {task.id for task in tasks} - reports.keys()
-        delivered = tuple(task.id for task in new.need("payload", Payload) if task.id not in unsent)
-        faults += [f"{args.address.node}: {reason}" for reason in refused.values()]
-        return result_or_faults(TasksResult(delivered, tuple(reports.values()), refused), faults)
+        ids = [task.id for task in new.need("payload", Payload)]
+        ids += [entry.id for array in queue.arrays for entry in array.entries]
+        delivered = tuple(task_id for task_id in ids if task_id not in unsent)
+        faults += [f"{args.address.node}: {reason}" for reason in dict.fromkeys(answer.refused.values())]
+        return result_or_faults(TasksResult(delivered, answer.reports, answer.refused), faults)
 
     def remove(self, old: Props[TasksArgs]) -> None:
         remove_tasks(self.session, old.args.address, old.keys, old.args.owner)
 
 
+def _queue(props: Props[TasksArgs] | None) -> Queue:
+    return (props and props.get("queue", Queue)) or Queue()
+
+
+def _delivered(old: Props[TasksArgs] | None) -> set[str]:
+    return set(old.need("result", TasksResult).delivered) if old else set()
+
+
 def _undelivered(old: Props[TasksArgs] | None, new: Props[TasksArgs]) -> list[Task]:
-    """Returns the tasks that the shim lacks, or has with another program or other files."""
-    tasks = new.need("payload", Payload)
-    if old is None:
-        return list(tasks)
-    delivered = set(old.need("result", TasksResult).delivered)
-    before = {task.id: task for task in old.need("payload", Payload) if task.id in delivered}
-    files, old_files = new.args.files, old.args.files
-    return [t for t in tasks if before.get(t.id) != t or files.get(t.job) != old_files.get(t.job)]
+    """Returns the tasks that the shim lacks, or has with another program."""
+    tasks, delivered = new.need("payload", Payload), _delivered(old)
+    before = {task.id: task for task in old.need("payload", Payload)} if old else {}
+    same = {task.id for task in tasks if before.get(task.id) == task} | started_as_they_are(
+        _queue(old), tasks
+    )
+    return [task for task in tasks if task.id not in same or task.id not in delivered]
 
 
-def _start(shim: ShimClient, tasks: list[Task]) -> dict[str, TaskReport | str]:
-    with ExitStack() as stack:
-        listed = {task.program.uploads for task in tasks if task.program.uploads}
-        archives = {each: stack.enter_context(uploads.pack(each)) for each in listed}
-        return shim.start_all([(task, archives.get(task.program.uploads)) for task in tasks]) if tasks else {}
+def _unqueued(old: Props[TasksArgs] | None, new: Props[TasksArgs]) -> dict[str, str]:
+    """Returns the job of each queue entry that the shim lacks, or has in another form, by id."""
+    queue = _queue(new)
+    same = _delivered(old).difference(changed_entries(_queue(old), queue))
+    return {e.id: e.job for array in queue.arrays for e in array.entries if e.id not in same}
 
 
-def _remove(shim: ShimClient, args: TasksArgs, answers: dict[str, TaskReport | str]) -> None:
-    successors = args.removals.after_start
-    superseded = [old for old, new in successors.items() if isinstance(answers.get(new), TaskReport)]
+def _left_unchanged(
+    old: Props[TasksArgs] | None, entries: dict[str, str], answer: Delivery
+) -> dict[str, str]:
+    """Returns the tasks that were refused, and the entries that may have started before their edit came."""
+    edited = entries.keys() & _delivered(old)
+    return {task.id: task.job for task in answer.reports if task.id in edited} | answer.refused
+
+
+def _packers(args: TasksArgs, tasks: Sequence[Task], queue: Queue) -> dict[str, Callable[[], BinaryIO]]:
+    """Returns a way to pack each upload that a new run needs, by its digest."""
+    users = [(task.job, task.files, task.program) for task in tasks]
+    users += [(array.entries[0].job, array.files, array.program) for array in queue.arrays]
+    return {
+        digest: partial(uploads.pack, program.uploads)
+        for job, digest, program in users
+        if digest == args.files.get(base_name(job))
+    }
+
+
+def _remove(shim: ShimClient, args: TasksArgs, answer: Delivery) -> None:
+    started = {report.id for report in answer.reports}
+    superseded = [old for old, new in args.removals.after_start.items() if new in started]
     if ids := [*args.removals.ids, *superseded]:
         shim.remove(args.owner, ids)
 

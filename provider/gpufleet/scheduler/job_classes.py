@@ -1,6 +1,7 @@
 """Sorts jobs into classes, and finds what a job of each would take of each node class."""
 
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -73,6 +74,8 @@ class JobClass:
             size = self.size(node_class, rank)
             if isinstance(size, Mismatch) or (self.job.host_ports and self._port_is_taken(node_class)):
                 continue
+            if node_class.sample.host and self.job.priority < node_class.sample.host.kept_for:
+                continue
             choices = (
                 volumes.choices(self.job, rank, node_class.sample, self._volumes) if self.job.volumes else ()
             )
@@ -102,10 +105,9 @@ class JobClassifier:
                 self._named[host.hostname].append(number)
 
     def job_classes(self) -> list[JobClass]:
-        alike: dict[Job, list[Job]] = defaultdict(list)
+        alike: dict[Hashable, list[Job]] = defaultdict(list)
         for job in sorted(self._jobs, key=lambda job: natural_key(job.name)):
-            nameless = replace(job, name="", renamed_from=None, retry=None)
-            alike[replace(nameless, fingerprint="", literal_fingerprint="", key_digests={})].append(job)
+            alike[job.needs, job.priority, job.host_ports].append(job)
         return [JobClass(jobs, self) for jobs in alike.values()]
 
     def node_classes_for(self, job: Job) -> list[NodeClass]:

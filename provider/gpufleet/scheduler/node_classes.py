@@ -119,6 +119,7 @@ class _NodeClassifier:
         candidate.busy = frozenset(busy_blocks(host))
         state = (
             host.closed,
+            host.kept_for,
             host.facts is not None and host.facts.container_runtime is None,
             host.name if self._names & {host.name, host.hostname} else None,
             frozenset(self._ports.intersection(port for held in host.held for port in held.host_ports)),

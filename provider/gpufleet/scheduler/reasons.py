@@ -157,6 +157,8 @@ class _Explainer:
 
     def _why_room_is_unused(self, job_class: JobClass, node_class: NodeClass, name: str) -> Mismatch:
         """Returns why the job is not on a host that has enough blocks free."""
+        if node_class.sample.host and job_class.job.priority < node_class.sample.host.kept_for:
+            return Mismatch("kept", "are kept for a job that goes first")
         for port in job_class.job.host_ports:
             if port in self._ports[name]:
                 return Mismatch("port", f"have port {port} taken")

@@ -1,19 +1,21 @@
 """Puts the statuses of runs and the causes of restarts into words. Nothing reads these words back."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal
 
-from gpufleet.model.job_plan import JobPlan
 from gpufleet.model.nodes import Node
 from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import Restart, Run
 from gpufleet.text import format_names
 
-RunStatus = Literal["assigned", "running", "retrying", "done", "failed"]
+RunStatus = Literal["assigned", "running", "retrying", "done", "failed", "stopped"]
+WAITS_FOR_ROOM = "it starts when its host has room"
 
 
 def run_status(run: Run) -> RunStatus:
     states = {allocation.state for allocation in run.ranks}
+    if run.outcome != "done" and any(allocation.stopped_by == "user" for allocation in run.ranks):
+        return "stopped"
     if run.outcome or any(allocation.failed for allocation in run.ranks):
         return run.outcome or "failed"
     return "assigned" if states == {"assigned"} else "retrying" if "retrying" in states else "running"
@@ -25,6 +27,8 @@ def run_reason(run: Run, restart: Restart | None, nodes: Mapping[str, Node]) -> 
         return restart_reason(restart)
     if run.outcome == "done":
         return ""
+    if run_status(run) == "stopped":
+        return "by `gpufleet stop`"
     if failed := next((allocation for allocation in run.ranks if allocation.failed), None):
         return f"on {failed.node}: " * (len(run.ranks) > 1) + (failed.reason or failed.state)
     active = [allocation for allocation in run.ranks if allocation.active]
@@ -59,13 +63,23 @@ def restart_cause(restart: Restart) -> str:
         "fleet-env": f"the env of fleet {subjects} has changed",
         "no-record": f"{subjects} has no record of it",
         "retry": "it failed, and has `retry`",
+        "always": "it ended, and has `restart: always`",
+        "rerun": "`gpufleet run` asked for it",
     }[restart.cause]
 
 
-def waiting_reason(why: Unplaced, plan: JobPlan, runs: Mapping[str, Run]) -> str:
-    """Returns why a job waits, without blaming jobs that have let go since. `runs` are the plan's."""
-    holders = [job for job in why.holders if job in plan.jobs]
+def waiting_reason(why: Unplaced, is_queued: bool, declared: Collection[str], runs: Mapping[str, Run]) -> str:
+    """Returns why a job waits, without blaming jobs that have let go since. `runs` are the declared jobs'."""
+    holders = [job for job in why.holders if job in declared]
     if gone := [job for job in holders if job not in runs or not any(a.active for a in runs[job].ranks)]:
         verb = "does" if len(gone) == 1 else "do"
-        return f"it waited for {format_names(gone)}, which {verb} not run now. Run `pulumi up` again"
+        again = f"it waited for {format_names(gone)}, which {verb} not run now. Run `pulumi up` again"
+        return WAITS_FOR_ROOM if is_queued else again
     return why.reason
+
+
+def queued_reason(node: Node | None) -> str:
+    """Returns why a queued job waits, where the plan has no word on that."""
+    if node and node.reachable is False:
+        return f"as last seen: {node.name} {'is stopped' if node.stopped else 'does not answer'}"
+    return WAITS_FOR_ROOM

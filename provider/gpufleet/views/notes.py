@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from gpufleet.model.desired import CloudFleet, Job, Volume
-from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.job_plan import STARTS, JobPlan
+from gpufleet.model.members import base_name
 from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run
 from gpufleet.planning.jobs.runs import active_allocations
 from gpufleet.scheduler.matching import filters_mismatch
-from gpufleet.text import dollars, format_all_names, format_duration, natural_key
+from gpufleet.text import dollars, format_all_names, format_duration, format_names, group_names, natural_key
 from gpufleet.views.job_wording import restart_cause
 
 # The key of a job behind each kind of mismatch.
@@ -25,38 +26,69 @@ _FILTER_KEYS = {
 
 def job_change_notes(plan: JobPlan, before: JobPlan, jobs: Sequence[Job]) -> Iterator[str]:
     """Yields what the plan stops, deletes, restarts and renames, with the losses first."""
-    yield from _of_jobs({job: _removal(plan, job) for job in plan.changes if job not in plan.jobs})
-    yield from _missed_renames(plan, jobs)
+    declared = set(plan.jobs)
+    removed = [job for job in plan.changes if job not in declared]
+    yield from _of_jobs({job: _removal(plan, job) for job in removed})
+    yield from _missed_renames(plan, removed, jobs)
     yield from _of_jobs(
         {job: _restart(plan, before, job) for job in plan.changes.keys() & plan.restarts.keys()}
+    )
+    refiled = [
+        job
+        for job, old in plan.withdrawn.items()
+        if (new := plan.record.latest(job)) and new.fingerprint == old.fingerprint and new.files != old.files
+        if not old.rerun
+    ]
+    yield from _of_jobs(
+        dict.fromkeys(refiled, "gets today's files, since its new host lacks those that it was queued with.")
     )
     stopped = {task_id for ids in plan.stops.values() for task_id in ids}
     ended = [job for job, run in plan.runs.items() if run.outcome and not stopped.isdisjoint(run.task_ids)]
     yield from _of_jobs(dict.fromkeys(ended, "has ended, so its other ranks are stopped."))
-    for job in jobs:
-        if job.renamed_from and before.record.latest(job.renamed_from) and job.name not in before.jobs:
-            yield f"Job {job.renamed_from} is renamed to {job.name}."
+    known = set(before.jobs)
+    renamed = (
+        j for j in jobs if j.renamed_from and before.record.latest(j.renamed_from) and j.name not in known
+    )
+    for old, name in {base_name(job.renamed_from or ""): base_name(job.name) for job in renamed}.items():
+        yield f"Job {old} is renamed to {name}."
+
+
+def pending_reminders(plan: JobPlan) -> Iterator[str]:
+    """Yields what it takes for the pending jobs to start."""
+    queued = plan.queued
+    pending = [job for job, why in plan.unplaced.items() if why.status == "pending"]
+    if any(job in queued for job in pending):
+        yield "Queued jobs start by themselves as their hosts get room. Follow them with `gpufleet wait`."
+    if others := [job for job in pending if job not in queued]:
+        names = format_names(group_names(others))
+        yield f"Pending jobs that are in no queue start at a later `pulumi up`: {names}."
 
 
 def _removal(plan: JobPlan, job: str) -> str:
+    if plan.changes[job] == "dequeue":
+        return "was removed: it leaves its queue."
     stopped = "it is stopped, and " * (plan.changes[job] == "stop")
     return f"was removed: {stopped}its log and files are deleted."
 
 
-def _missed_renames(plan: JobPlan, jobs: Sequence[Job]) -> Iterator[str]:
-    """Yields advice for each new job that runs the same as one removed job, and is alone in that."""
-    removed = {job: plan.record.started.get(job) for job in plan.changes if job not in plan.jobs}
-    new = [job for job in jobs if job.name not in plan.record.started]
-    for old, run in removed.items():
-        alike = [job.name for job in new if run and job.fingerprint == run.fingerprint]
-        if len(alike) == 1 and len(removed) == 1:
-            yield f"If {alike[0]} is its new name, set `renamed_from: {old}` to keep its run."
+def _missed_renames(plan: JobPlan, removed: Sequence[str], jobs: Sequence[Job]) -> Iterator[str]:
+    """Yields advice if one job was removed, and one new job runs the same."""
+    started, declared = plan.record.started, {base_name(job.name) for job in jobs}
+    gone = {
+        base_name(job): started[job] for job in removed if job in started and base_name(job) not in declared
+    }
+    for old, run in gone.items() if len(gone) == 1 else ():
+        new = {base_name(j.name) for j in jobs if j.name not in started and j.fingerprint == run.fingerprint}
+        if len(new) == 1:
+            yield f"If {new.pop()} is its new name, set `renamed_from: {old}` to keep its run."
 
 
 def _restart(plan: JobPlan, before: JobPlan, job: str) -> str:
     change, cause = plan.changes[job], restart_cause(plan.restarts[job])
     if change == "stop and wait":
         return f"stops, and waits to start again: {cause}."
+    if change not in STARTS:
+        return f"waits to start again: {cause}."
     last, kept = before.record.started.get(job), {node.uid for node in plan.nodes}
     deleted = " Its last run's log and files are deleted." * bool(last and _is_on(last, kept))
     return f"{'restarts' if change == 'restart' else 'starts again'}: {cause}.{deleted}"
@@ -87,9 +119,13 @@ def dropped_volume_notes(volumes: Sequence[Volume], before: JobPlan) -> Iterator
 def unapplied_edit_notes(plan: JobPlan, jobs: Sequence[Job], files: Mapping[str, str]) -> Iterator[str]:
     """Yields the edits that restart nothing, and so have not reached a run. `files` has uploads' digests."""
     runs = {job: run for job, run in plan.runs.items() if job not in plan.restarts}
-    stale = [job for job, run in runs.items() if run.files != files.get(job, run.files)]
     yield from _of_jobs(
-        dict.fromkeys(stale, "started with other files than today's. To run it again, set a new `revision`.")
+        {
+            job: f"{'was queued' if run.queued else 'started'} with other files than today's. "
+            "To run it again, use `gpufleet run` or set a new `revision`."
+            for job, run in (runs | plan.queued).items()
+            if run.files != files.get(base_name(job), run.files)
+        }
     )
     by_name, nodes = {job.name: job for job in jobs}, {node.uid: node for node in plan.nodes}
     yield from _of_jobs(

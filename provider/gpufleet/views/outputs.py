@@ -14,7 +14,7 @@ from gpufleet.planning.jobs.snapshot import hosts_of, total_blocks
 from gpufleet.scheduler.blocks import busy_blocks
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.text import natural_key
-from gpufleet.views.job_wording import run_reason, run_status, waiting_reason
+from gpufleet.views.job_wording import queued_reason, run_reason, run_status, waiting_reason
 
 Outputs = dict[str, Any]
 
@@ -91,16 +91,25 @@ def job_outputs(job_plan: JobPlan) -> Outputs:
     """Returns the `jobs` output."""
     restarts, nodes = job_plan.restarts, {node.uid: node for node in job_plan.nodes}
     runs = job_plan.runs
+    queued, declared = job_plan.queued, set(job_plan.jobs)
     jobs: Outputs = {}
-    for name, why in job_plan.unplaced.items():
-        reason = waiting_reason(why, job_plan, runs)
-        jobs[name] = {"status": why.status, "reason": reason, "attempts": 0, "placements": []}
+    for name in job_plan.unplaced.keys() | queued.keys():
+        why, allocation = job_plan.unplaced.get(name), queued[name].ranks[0] if name in queued else None
+        node = nodes.get(allocation.place) if allocation else None
+        jobs[name] = {
+            "status": why.status if why else "pending",
+            "reason": waiting_reason(why, name in queued, declared, runs) if why else queued_reason(node),
+            "attempts": 0,
+            "placements": [],
+            "queued_on": node.name if node else None,
+        }
     for name, run in runs.items():
         jobs[name] = {
             "status": run_status(run),
             "reason": run_reason(run, None if name in job_plan.changes else restarts.get(name), nodes),
             "attempts": max(allocation.attempts for allocation in run.ranks),
             "placements": [_allocation_output(allocation) for allocation in run.ranks],
+            "queued_on": None,
         }
     return {name: jobs[name] for name in sorted(jobs, key=natural_key)}
 

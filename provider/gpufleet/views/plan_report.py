@@ -61,8 +61,9 @@ def with_jobs(
     report: PlanReport, desired: DesiredState, plan: JobPlan, before: JobPlan, files: Mapping[str, str]
 ) -> PlanReport:
     """Returns the report with the jobs and volumes, given the job plan that the last operation left."""
-    waiting = dict.fromkeys(plan.unplaced.keys() - before.unplaced.keys(), "wait")
-    pending = ["Pending jobs start at the next `pulumi up` that finds room for them."] * bool(plan.unplaced)
+    queued = plan.queued
+    waiting = dict.fromkeys(plan.unplaced.keys() - before.unplaced.keys() - queued.keys(), "wait")
+    pending = notes.pending_reminders(plan)
     return replace(
         report,
         job_changes={**waiting, **plan.changes},

@@ -20,6 +20,7 @@ from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.planning.nodes.status import is_leaving, update_status, with_detail
 from gpufleet.text import natural_key
+from gpufleet.views.job_progress import jobs_needing_a_deploy, queue_places, run_seconds
 from gpufleet.views.job_wording import restart_reason
 from gpufleet.views.outputs import Outputs, fleet_outputs, hourly_cost, job_outputs, volume_outputs
 
@@ -127,7 +128,8 @@ def current_status(deployed: Deployed, probes: Probes, now: float) -> tuple[list
         }
         plan = _current_plan(component, by_uid, probes, now)
         runs |= {deployed.label("job", component, job): run for job, run in plan.runs.items()}
-        jobs |= {deployed.label("job", component, job): each for job, each in _job_outputs(plan).items()}
+        for job, each in _job_outputs(plan, component.inputs, probes).items():
+            jobs[deployed.label("job", component, job)] = each
         for name, volume in _volume_outputs(component, by_uid).items():
             volumes[deployed.label("volume", component, name)] = volume
     nodes = sort_nodes(by_label.values())
@@ -177,18 +179,23 @@ def _current_plan(component: DeployedJobs, by_uid: Mapping[str, Node], probes: P
     record = record_reports(saved.record, inputs.jobs, nodes, tasks, inputs.owner, now)
     hosts = Hosts(nodes, tasks)
     state = reconcile(inputs.jobs, record, hosts, inputs.fleet_envs, now)
-    unplaced = {}
-    for job in state.waiting:
+    unplaced: dict[str, Unplaced] = {}
+    for job in (job for job in inputs.jobs if job.name not in state.runs):
         run, restart = state.record.latest(job.name), state.restarts.get(job.name)
+        why = state.held_back.get(job.name) or saved.unplaced.get(job.name)
+        if why and why.blocked and job.name not in state.held_back:
+            why = None  # its predecessors have ended since
+        if job.name in state.queued:
+            unplaced |= {job.name: why} if why and job.name in state.held_back else {}
+            continue
         ranks = zip(run.task_ids, run.ranks, strict=True) if run else ()
         running = any(a.active and a.place in tasks and not hosts.lacks(a.place, i) for i, a in ranks)
         if not running and not (run and run.outcome and job.name not in saved.unplaced):
-            reason = restart_reason(restart) if restart else "not placed yet"
-            unplaced[job.name] = saved.unplaced.get(job.name, Unplaced("pending", reason))
+            reason = restart_reason(restart) if restart else "it is placed at the next `pulumi up`"
+            unplaced[job.name] = why or Unplaced("pending", reason)
     names = tuple(job.name for job in inputs.jobs)
-    return JobPlan(
-        jobs=names, record=state.record, restarts=state.restarts, unplaced=unplaced, nodes=tuple(nodes)
-    )
+    record = replace(state.record, assigned=state.record.assigned | state.queued)
+    return JobPlan(jobs=names, record=record, restarts=state.restarts, unplaced=unplaced, nodes=tuple(nodes))
 
 
 def _volume_outputs(component: DeployedJobs, by_uid: Mapping[str, Node]) -> Outputs:
@@ -202,11 +209,19 @@ def _volume_outputs(component: DeployedJobs, by_uid: Mapping[str, Node]) -> Outp
     return volume_outputs(component.inputs.volumes, component.disks, job_plan, devices)
 
 
-def _job_outputs(job_plan: JobPlan) -> Outputs:
-    """Returns the jobs' outputs, with the state, the exit code and the ports of each allocation."""
+def _job_outputs(job_plan: JobPlan, inputs: JobInputs, probes: Probes) -> Outputs:
+    """Returns the jobs' outputs, with their progress, and each allocation's state, exit code and ports."""
     jobs = job_outputs(job_plan)
+    reports = {node.uid: report for node in job_plan.nodes if (report := report_of(node, probes))}
+    places, stuck = (
+        queue_places(job_plan, reports, inputs.owner),
+        jobs_needing_a_deploy(job_plan, inputs.jobs),
+    )
+    for name, job in jobs.items():
+        job |= {"queue_place": places.get(name), "run_seconds": None, "needs_deploy": name in stuck}
     labels = {node.uid: node.name for node in job_plan.nodes}
     for name, run in job_plan.runs.items():
+        jobs[name]["run_seconds"] = run_seconds(run, reports)
         for placement, allocation in zip(jobs[name]["placements"], run.ranks, strict=True):
             ports = [vars(port) for port in allocation.ports]
             placement |= {"node": labels.get(allocation.place, allocation.node)}

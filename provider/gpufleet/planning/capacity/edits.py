@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model.desired import CloudFleet, DesiredState, Job
+from gpufleet.model.members import base_name
 from gpufleet.model.placement import Unplaced
 
 
@@ -44,8 +45,8 @@ def capacity_was_edited(desired: DesiredState, before: DesiredState) -> bool:
 
 def edited_jobs(jobs: Sequence[Job], before: Sequence[Job]) -> set[str]:
     """Returns the jobs that are new, or ask for other nodes than before."""
-    old = {job.name: _needs(job) for job in before}
-    return {job.name for job in jobs if old.get(job.name) != _needs(job)}
+    old = {job.name: job.needs for job in before}
+    return {job.name for job in jobs if old.get(job.name) != job.needs}
 
 
 def jobs_touched_by_edits(
@@ -62,13 +63,13 @@ def jobs_touched_by_edits(
 def unschedulable_faults(unplaced: Mapping[str, Unplaced], edited: Collection[str]) -> list[str]:
     """Returns a fault for each unschedulable job. Raises for those that are among `edited`."""
     messages = {
-        job: f"jobs.{job} fits nothing that the stack has or may buy: {why.reason}"
+        job: f"jobs.{base_name(job)} fits nothing that the stack has or may buy: {why.reason}"
         for job, why in unplaced.items()
         if why.status == "unschedulable"
     }
-    if errors := [message for job, message in messages.items() if job in edited]:
+    if errors := {message: None for job, message in messages.items() if job in edited}:
         raise GpufleetError("\n".join(errors))
-    return list(messages.values())
+    return list(dict.fromkeys(messages.values()))
 
 
 def _terms(fleet: CloudFleet) -> object:
@@ -77,8 +78,3 @@ def _terms(fleet: CloudFleet) -> object:
 
 def _reach(desired: DesiredState) -> dict[str, object]:
     return {account.backend: (account.options, account.regions) for account in desired.accounts}
-
-
-def _needs(job: Job) -> object:
-    where = job.filters, job.fleets, job.instances, job.reuse_only
-    return job.requirements, job.nodes, job.container, job.volumes, where

@@ -31,9 +31,11 @@ from gpufleet.planning.capacity.provisioning import CannotBuy, FleetDemand
 from gpufleet.planning.capacity.refresh import fleet_progress, refresh_nodes
 from gpufleet.planning.capacity.termination import awaiting_successors, freed_machines, uids_to_release_first
 from gpufleet.planning.capacity.warnings import warnings_and_notes
-from gpufleet.planning.jobs.reconcile import Reconciliation
+from gpufleet.planning.jobs.dealing import Dealer
+from gpufleet.planning.jobs.reconcile import Reconciliation, unreadable_files
 from gpufleet.planning.jobs.record import record_reports, tasks_of, without_unstarted
 from gpufleet.planning.jobs.snapshot import (
+    foreign_loads,
     foreign_shares,
     hosts_of,
     mounts_of,
@@ -47,7 +49,7 @@ from gpufleet.planning.nodes.status import is_leaving, record_events
 from gpufleet.planning.offers.filter import SearchOffers
 from gpufleet.planning.volumes.protection import lost_disks, missing_disk_error, volume_errors
 from gpufleet.planning.volumes.zones import spare_zones
-from gpufleet.scheduler.solve import solve
+from gpufleet.scheduler.solve import solve, unschedulable_jobs
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class _Draft:
     demands: list[FleetDemand]
     solution: Solution
     warnings: list[str]
+    unfit: dict[str, Unplaced]  # the jobs that are held back, and would fit nothing if they were not
 
 
 def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
@@ -153,7 +156,8 @@ def _place_jobs(
         for fleet in desired.cloud_fleets
     ]
     multi_attach = multi_attach_volumes(desired.volumes, observation.disks)
-    mounts = mounts_of(reconciliation.runs, desired.jobs, multi_attach)
+    mounts = mounts_of(reconciliation.with_volumes, desired.jobs, multi_attach)
+    unreadable_files(desired.jobs, reconciliation)  # for its error; the job plan tells of the faults
     spent = sum(n.price for n in (*kept, *outages.unseen_nodes(inputs), *awaiting_successors(nodes, blocked)))
     foreign = foreign_shares(kept, observation.probes, [inputs.owner])
     diskless = {
@@ -162,19 +166,33 @@ def _place_jobs(
         for name in lost_volumes
         if any(name in names for use in job.volumes for names in use.by_rank)
     }
+    hosts = hosts_of(kept, reconciliation.runs, desired.jobs, foreign)
+    loads = foreign_loads(kept, observation.probes, inputs.owner)
+    dealer = Dealer(desired.jobs, reconciliation, hosts, loads, mounts.values())
     problem = Problem(
         jobs=tuple(job for job in reconciliation.waiting if job.name not in diskless),
-        hosts=hosts_of(kept, reconciliation.runs, desired.jobs, foreign),
+        hosts=dealer.hosts(),
         volumes=volume_states(desired.volumes, observation.disks, mounts.values(), kept),
         budget=None if desired.budget is None else max(0.0, desired.budget - spent),
     )
-    solution, warnings = _solve_without_buying(problem, demands), list[str]()
-    if solution is None:
-        solution, warnings = _solve_with_offers(problem, demands, freed_machines(nodes), search, inputs)
+    freed = freed_machines(nodes)
+
+    def solve_buying_if_needed(problem: Problem) -> tuple[Solution, list[str]]:
+        solution = _solve_without_buying(problem, demands)
+        return (solution, []) if solution else _solve_with_offers(problem, demands, freed, search, inputs)
+
+    solution, warnings = solve_buying_if_needed(problem)
+    if priorities := dealer.hosts_to_keep(solution.placements):
+        solution, warnings = solve_buying_if_needed(replace(problem, hosts=dealer.hosts(priorities)))
+    held_back = [job for job in desired.jobs if job.name in reconciliation.held_back]
+    unfit = unschedulable_jobs(replace(problem, jobs=()), held_back) if held_back else {}
+    if unfit and (buyers := [d for d in demands if d.fleet.shim and not d.blocked]):
+        pools = tuple(provisioning.pool_of(demand, search(demand.fleet, freed)) for demand in buyers)
+        unfit = unschedulable_jobs(replace(problem, pools=pools), held_back)
     unplaced = solution.unplaced
     if blocked:  # what those fleets could hold is not known
-        unplaced = {job: replace(why, status="pending") for job, why in unplaced.items()}
-    return _Draft(reconciliation, demands, replace(solution, unplaced=unplaced | diskless), warnings)
+        unplaced, unfit = {job: replace(why, status="pending") for job, why in unplaced.items()}, {}
+    return _Draft(reconciliation, demands, replace(solution, unplaced=unplaced | diskless), warnings, unfit)
 
 
 def _solve_without_buying(problem: Problem, demands: Sequence[FleetDemand]) -> Solution | None:
@@ -268,7 +286,8 @@ def _build_plan(
         failed_backends=tuple(inputs.observation.failed_backends),
         record=without_unstarted(inputs.record, tasks_of(nodes, inputs.observation.probes)),
         placements=solution.placements,
-        unplaced=pending_while_hosts_unknown(solution.unplaced, kept),
+        unplaced=draft.reconciliation.held_back
+        | pending_while_hosts_unknown(solution.unplaced | draft.unfit, kept),
         optimal=solution.optimal,
         gpu_bound=solution.gpu_bound,
         cost_bound=solution.cost_bound,

@@ -21,7 +21,8 @@ def refresh_nodes(inputs: CapacityInputs) -> tuple[list[Node], dict[str, Run]]:
     runs = {job.name: run for job in inputs.desired.jobs if (run := record.latest(job.name))}
     check_logins(inputs.previous.nodes, nodes, jobs_by_uid(runs))
     running = {job: run for job, run in runs.items() if any(allocation.active for allocation in run.ranks)}
-    return [_with_its_jobs(node, jobs_by_uid(running), inputs) for node in nodes], running
+    jobs = jobs_by_uid(running)
+    return [_with_its_jobs(node, jobs, inputs) for node in nodes], running
 
 
 def _update_statuses(inputs: CapacityInputs) -> list[Node]:

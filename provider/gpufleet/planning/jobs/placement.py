@@ -1,33 +1,89 @@
 """Places the waiting jobs on the nodes that the launches have left, and makes their runs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gpufleet.model.desired import Job
 from gpufleet.model.job_plan import JobInputs, Mount
+from gpufleet.model.members import base_name
 from gpufleet.model.nodes import Node
 from gpufleet.model.placement import Host, Placement, Problem, Unplaced, UsedShare
 from gpufleet.model.runs import Allocation, Run, RunRecord
+from gpufleet.planning.jobs.dealing import Dealer, Placements
+from gpufleet.planning.jobs.reconcile import Reconciliation
 from gpufleet.planning.jobs.snapshot import mounts_of, multi_attach_volumes, volume_states
 from gpufleet.planning.jobs.tasks import master_port, with_free_master_port
-from gpufleet.scheduler.solve import solve
-
-Placements = dict[str, tuple[Placement, ...]]  # by job, in rank order
+from gpufleet.scheduler.solve import solve, unschedulable_jobs
 
 
-def place(
-    jobs: Sequence[Job], hosts: Sequence[Host], mounts: Iterable[Mount], inputs: JobInputs
+def place_waiting_jobs(
+    state: Reconciliation,
+    later: Collection[str],
+    dealer: Dealer,
+    mounts: Collection[Mount],
+    inputs: JobInputs,
+) -> tuple[Placements, dict[str, Unplaced]]:
+    """Places the waiting jobs, but for those that a later Schedule serves."""
+    jobs = [job for job in state.waiting if job.name not in later]
+    # Or a running job that is edited would lose its blocks to a queue of its equals.
+    highest = max((job.priority for job in jobs), default=0)
+    hosts = dealer.hosts()
+    names = {host.name for host in hosts}
+    restarting = {
+        job.name: run.ranks[0].node
+        for job in (jobs if state.queued else ())
+        if job.priority == highest and job.nodes == 1 and (run := state.record.started.get(job.name))
+        if run.ranks[0].active and run.ranks[0].node in names
+    }
+    placements, unplaced = _place(jobs, _open_hosts(hosts, inputs), mounts, inputs, restarting)
+    if kept := dealer.hosts_to_keep(placements):
+        placements, unplaced = _place(
+            jobs, _open_hosts(dealer.hosts(kept), inputs), mounts, inputs, restarting
+        )
+    waiting = (job.name for job in state.waiting if job.name in later)
+    return placements, unplaced | dict.fromkeys(
+        waiting, Unplaced("pending", "its fleet is waiting for capacity")
+    )
+
+
+def _open_hosts(hosts: Sequence[Host], inputs: JobInputs) -> list[Host]:
+    """Returns the hosts, closed where another Schedule of this operation sends them their tasks."""
+    others = {*inputs.earlier_fleets, *inputs.later_fleets}
+    return [replace(h, closed=h.closed or "full for now") if h.fleet in others else h for h in hosts]
+
+
+def unschedulable_blocked_jobs(
+    state: Reconciliation, dealer: Dealer, inputs: JobInputs
+) -> dict[str, Unplaced]:
+    """Returns the blocked jobs that nothing could ever run, by the capacity plan's word where it has one."""
+    jobs = [job for job in inputs.jobs if job.name in state.held_back and job.name not in inputs.placements]
+    verdicts = {job.name: inputs.unplaced.get(job.name) for job in jobs}
+    if unjudged := [job for job in jobs if verdicts[job.name] is None]:
+        verdicts |= unschedulable_jobs(Problem((), dealer.hosts()), unjudged)
+    return {job: why for job, why in verdicts.items() if why and why.status == "unschedulable"}
+
+
+def _place(
+    jobs: Sequence[Job],
+    hosts: Sequence[Host],
+    mounts: Iterable[Mount],
+    inputs: JobInputs,
+    restarting: Mapping[str, str],
 ) -> tuple[Placements, dict[str, Unplaced]]:
     """Returns where the jobs go, and why the others don't.
 
     A job goes where the capacity plan put it, if those nodes have come and still have room. Only its share is
-    chosen again, since a machine's topology is not known until it boots. The rest are solved for.
+    chosen again, since a machine's topology is not known until it boots. The rest are solved for. Before
+    any of them, each of `restarting` that the capacity plan did not place may have its own node back.
     """
     packing = _Packing(hosts, mounts, inputs)
     by_nodes: dict[tuple[str, ...], list[Job]] = defaultdict(list)
     for job in jobs:
-        by_nodes[tuple(placement.node for placement in inputs.placements.get(job.name, ()))].append(job)
+        if job.name in restarting and job.name not in inputs.placements:
+            packing.add([job], [restarting[job.name]], work=0)
+        else:
+            by_nodes[tuple(placement.node for placement in inputs.placements.get(job.name, ()))].append(job)
     for names, planned in by_nodes.items():
         if names and packing.hosts.keys() >= set(names):
             packing.add(planned, names, work=0)
@@ -77,25 +133,31 @@ class _Packing:
 
 def new_runs(
     placements: Placements,
+    queued: Collection[str],
     record: RunRecord,
     standing: Mapping[str, Run],
     nodes: Iterable[Node],
     foreign: Mapping[str, Sequence[UsedShare]],
     inputs: JobInputs,
 ) -> dict[str, Run]:
-    """Returns a run for each job that was placed, with the next serial and a port that is free."""
+    """Returns a run for each job that was placed, with the next serial and a port that is free.
+
+    Those in `queued` are to wait in their node's queue, and get their share and port from its shim.
+    """
     by_name = {node.name: node for node in nodes}
     ports: dict[str, set[int | None]] = defaultdict(set)  # by uid
     for uid, shares in foreign.items():
         ports[uid] = {used.master_port for used in shares}
     for run in standing.values():
-        if not run.outcome:
+        if not run.outcome and not run.queued:
             ports[run.ranks[0].place].add(master_port(run))
     runs = {}
     for job in inputs.jobs:
         if job.name not in placements:
             continue
         ranks = tuple(_allocation(p, by_name[p.node], inputs.fleet_envs) for p in placements[job.name])
+        if job.name in queued:
+            ranks = (replace(ranks[0], state="queued"),)
         before = record.started.get(job.name)
         run = Run(
             job.name,
@@ -107,10 +169,12 @@ def new_runs(
             if before and before.fingerprint == job.fingerprint
             else None,
             key_digests=job.key_digests,
-            files=inputs.files.get(job.name, ""),
+            files=inputs.files.get(base_name(job.name), ""),
         )
-        runs[job.name] = run = with_free_master_port(run, ports[ranks[0].place])
-        ports[ranks[0].place].add(master_port(run))
+        if not run.queued:
+            run = with_free_master_port(run, ports[ranks[0].place])
+            ports[ranks[0].place].add(master_port(run))
+        runs[job.name] = run
     return runs
 
 

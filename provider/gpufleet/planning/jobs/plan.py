@@ -6,8 +6,10 @@
 2. It finds which runs stand, and which jobs wait to start or restart (reconcile.py).
 3. It places the waiting jobs around the runs and mounts that stay (placement.py).
 4. A run that would be stopped for a node that has not come stands after all, and step 3 is taken again.
-5. It stops each active task of the stack's that is not an active allocation of an unfinished, standing run.
-6. It decides which volumes are released and mounted (volumes/attachments.py).
+5. It deals the jobs that are left to the hosts' queues (dealing.py), and withdraws the queued runs that don't
+   stay where they are.
+6. It stops each active task of the stack's that is not an active allocation of an unfinished, standing run.
+7. It decides which volumes are released and mounted (volumes/attachments.py).
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -15,15 +17,19 @@ from dataclasses import replace
 
 from gpufleet.model.desired import Job
 from gpufleet.model.job_plan import JobChange, JobInputs, JobPlan
+from gpufleet.model.members import base_name
 from gpufleet.model.nodes import Node, ProbeFailed, ProbeOk, Probes
-from gpufleet.model.placement import Host, Unplaced
+from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import Run, RunRecord
 from gpufleet.model.tasks import HostTasks
-from gpufleet.planning.jobs.placement import new_runs, place
-from gpufleet.planning.jobs.reconcile import Hosts, Reconciliation, reconcile
-from gpufleet.planning.jobs.record import record_reports, tasks_of
+from gpufleet.planning.jobs.dealing import Dealer
+from gpufleet.planning.jobs.placement import new_runs, place_waiting_jobs, unschedulable_blocked_jobs
+from gpufleet.planning.jobs.queued_runs import hosts_to_pause, ids_by_uid, queued_runs, with_files_kept
+from gpufleet.planning.jobs.reconcile import Hosts, Reconciliation, reconcile, unreadable_files
+from gpufleet.planning.jobs.record import record_reports, still_queued, tasks_of
 from gpufleet.planning.jobs.runs import Runs, is_intact
 from gpufleet.planning.jobs.snapshot import (
+    foreign_loads,
     foreign_shares,
     hosts_of,
     mounts_of,
@@ -74,41 +80,56 @@ def plan_jobs(inputs: JobInputs, previous: JobPlan, probes: Probes, now: float) 
     silent = [node for node in departed if node.uid in leaving and node.uid not in tasks]
     hosts = Hosts([*nodes, *silent], tasks, inputs.failed_backends)
     state = reconcile(jobs, _with_files(record, inputs.files), hosts, inputs.fleet_envs, now, inputs.starting)
+    faults = unreadable_files(jobs, state)
 
-    foreign = foreign_shares(nodes, probes, [owner])
+    foreign, loads = foreign_shares(nodes, probes, [owner]), foreign_loads(nodes, probes, owner)
     mount_state = MountState(previous.mounts, inputs.disks, nodes, departed, probes, owner, leaving)
     multi_attach = multi_attach_volumes(inputs.volumes, inputs.disks)
-    later = [job for job in state.waiting if _planned_fleets(job, inputs) & {*inputs.later_fleets}]
+    later = {job.name for job in state.waiting if _planned_fleets(job, inputs) & {*inputs.later_fleets}}
     while True:
-        in_use = mounts_of(state.runs, jobs, multi_attach)
+        in_use = mounts_of(state.with_volumes, jobs, multi_attach)
         kept_mounts = mount_state.kept(in_use, inputs.volumes, {node.uid for node in silent})
-        now_jobs = [job for job in state.waiting if job not in later]
-        open_hosts = _open_hosts(hosts_of(nodes, state.runs, jobs, foreign), inputs)
-        placements, unplaced = place(now_jobs, open_hosts, kept_mounts.values(), inputs)
-        unplaced |= {job.name: Unplaced("pending", "its fleet is waiting for capacity") for job in later}
+        dealer = Dealer(jobs, state, hosts_of(nodes, state.runs, jobs, foreign), loads, kept_mounts.values())
+        placements, unplaced = place_waiting_jobs(state, later, dealer, kept_mounts.values(), inputs)
         if not _keep_running(state, unplaced, [*nodes, *(n for n in departed if n.machine)], tasks, inputs):
             break
-        later = [job for job in later if job in state.waiting]
 
-    assigned = new_runs(placements, state.record, state.runs, nodes, foreign, inputs)
-    record = RunRecord(state.record.started, state.record.assigned | assigned, record.serial + bool(assigned))
-    stops = _tasks_to_stop(state.runs, tasks, owner)
-    mounts, releases = mount_state.changes(kept_mounts, mounts_of(assigned, jobs, multi_attach))
+    starting = {j: p for j, p in placements.items() if state.queued_on.get(j) != p[0].node}
+    started = new_runs(starting, (), state.record, state.runs, nodes, foreign, inputs)
+    new_mounts = mounts_of(started, jobs, multi_attach)
+    others = {node.name for node in nodes if node.fleet in (*inputs.earlier_fleets, *inputs.later_fleets)}
+    deals = dealer.deal(placements, new_mounts.values(), others | later)
+    staying, dealt = queued_runs(deals, dealer, state, nodes, inputs)
+    assigned = with_files_kept(started | dealt, state.queued, nodes, probes)
+    listed = still_queued(record, tasks)
+    withdrawn = {j: run for j, run in listed.items() if j not in staying and j not in state.record.assigned}
+    record = RunRecord(
+        state.record.started, state.record.assigned | staying | assigned, record.serial + bool(assigned)
+    )
+    unplaced = pending_while_hosts_unknown(
+        unplaced | unschedulable_blocked_jobs(state, dealer, inputs), nodes
+    )
+    take_backs = ids_by_uid(run for job, run in withdrawn.items() if job in state.queued)
+    stops = _tasks_to_stop(state.runs | state.queued, tasks, owner)
+    mounts, releases = mount_state.changes(kept_mounts, new_mounts)
     by_uid = {node.uid: node for node in (*departed, *nodes)}
     node_by_volume = {mount.volume: by_uid[mount.place] for mount in mounts}
     dropped = {mount.volume for mount in releases} - {volume.name for volume in inputs.volumes}
-    changes = _changes(jobs, state.record, assigned, stops, hosts)
+    changes = _changes(jobs, state.record, assigned, withdrawn, stops, hosts)
     return JobPlan(
         made_at=now,
         jobs=tuple(job.name for job in jobs),
         record=record,
         restarts=state.restarts,
-        unplaced=_explain_unplaced(inputs, pending_while_hosts_unknown(unplaced, nodes)),
+        unplaced=state.held_back | _explain_unplaced(inputs, unplaced),
         changes={job: change for job, change in changes if job not in inputs.starting},
         nodes=tuple(nodes),
         departed=tuple(departed),
         foreign=foreign,
         stops=stops,
+        withdrawn=withdrawn,
+        take_backs=take_backs,
+        paused=hosts_to_pause(assigned, stops, tasks),
         leftovers=_leftovers(jobs, record, tasks, owner),
         mounts=mounts,
         releases=releases,
@@ -117,12 +138,14 @@ def plan_jobs(inputs: JobInputs, previous: JobPlan, probes: Probes, now: float) 
         ),
         volumes=(*inputs.volumes, *(volume for volume in previous.volumes if volume.name in dropped)),
         notes=tuple(mount_state.notes(kept_mounts, mounts, releases)),
-        faults=tuple(
-            f"{node.name}: {probe.reason}"
-            for node in nodes
-            if isinstance(probe := probes.get(node.uid), ProbeFailed) and probe.locked_out
-        ),
+        faults=(*faults, *_lockouts(nodes, probes)),
     )
+
+
+def _lockouts(nodes: Sequence[Node], probes: Probes) -> Iterator[str]:
+    for node in nodes:
+        if isinstance(probe := probes.get(node.uid), ProbeFailed) and probe.locked_out:
+            yield f"{node.name}: {probe.reason}"
 
 
 def _apply_probe(node: Node, probes: Probes, owner: str) -> Node:
@@ -139,7 +162,8 @@ def _apply_probe(node: Node, probes: Probes, owner: str) -> Node:
 def _with_files(record: RunRecord, files: Mapping[str, str]) -> RunRecord:
     """Returns the record with today's files taken as those of each run that has no digest of its own."""
     started = {
-        job: replace(run, files=run.files or files.get(job, "")) for job, run in record.started.items()
+        job: replace(run, files=run.files or files.get(base_name(job), ""))
+        for job, run in record.started.items()
     }
     return replace(record, started=started)
 
@@ -147,12 +171,6 @@ def _with_files(record: RunRecord, files: Mapping[str, str]) -> RunRecord:
 def _planned_fleets(job: Job, inputs: JobInputs) -> set[str]:
     """Returns the fleet in which the capacity plan put the job, if it did."""
     return {placement.node.rpartition("-")[0] for placement in inputs.placements.get(job.name, ())}
-
-
-def _open_hosts(hosts: Sequence[Host], inputs: JobInputs) -> list[Host]:
-    """Returns the hosts, closed where another Schedule of this operation sends them their tasks."""
-    others = {*inputs.earlier_fleets, *inputs.later_fleets}
-    return [replace(h, closed=h.closed or "full for now") if h.fleet in others else h for h in hosts]
 
 
 def _keep_running(
@@ -185,11 +203,13 @@ def _keep_running(
 
 
 def _tasks_to_stop(standing: Runs, tasks: HostTasks, owner: str) -> dict[str, tuple[str, ...]]:
-    """Returns the ids of the owner's active tasks that no standing run needs, by uid."""
+    """Returns the ids of the owner's active and queued tasks that none of these runs needs, by uid."""
     needed = {task_id for run in standing.values() if not run.outcome for task_id in run.task_ids}
     stops = {
         uid: tuple(
-            task.id for task in listed if task.owner == owner and task.active and task.id not in needed
+            task.id
+            for task in listed
+            if task.owner == owner and (task.active or task.state == "queued") and task.id not in needed
         )
         for uid, listed in tasks.items()
     }
@@ -202,7 +222,11 @@ def _leftovers(
     """Returns the owner's tasks that are not of a declared job's last run, by uid."""
     needed = {i for job in jobs if (run := record.started.get(job.name)) for i in run.task_ids}
     leftovers = {
-        uid: {task.id: task.job for task in listed if task.owner == owner and task.id not in needed}
+        uid: {
+            task.id: task.job
+            for task in listed
+            if task.owner == owner and task.state != "queued" and task.id not in needed
+        }
         for uid, listed in tasks.items()
     }
     return {uid: found for uid, found in leftovers.items() if found}
@@ -212,21 +236,26 @@ def _changes(
     jobs: Sequence[Job],
     record: RunRecord,
     assigned: Mapping[str, Run],
+    withdrawn: Collection[str],
     stops: Mapping[str, Sequence[str]],
     hosts: Hosts,
 ) -> Iterator[tuple[str, JobChange]]:
-    """Yields each job that the plan starts, stops or forgets."""
+    """Yields each job that the plan starts, stops, queues or forgets."""
     declared = {job.name for job in jobs}
     stopped = {task_id for ids in stops.values() for task_id in ids}
-    for job in sorted({*assigned, *record.started}):
+    for job in sorted({*assigned, *withdrawn, *record.started}):
         before = record.started.get(job)
         is_stopped = before and not before.outcome and not stopped.isdisjoint(before.task_ids)
-        if job in assigned:
+        if job in assigned and not assigned[job].queued:
             yield job, "restart" if is_stopped else "start again" if before else "start"
         elif is_stopped:
             yield job, "stop and wait" if job in declared else "stop"
+        elif job in assigned:
+            yield job, "move" if job in withdrawn else "queue"
         elif before and job not in declared and not any(hosts.gave_no_report(a.place) for a in before.ranks):
             yield job, "forget"
+        elif job in withdrawn:
+            yield job, "dequeue"
 
 
 def _explain_unplaced(inputs: JobInputs, unplaced: Mapping[str, Unplaced]) -> dict[str, Unplaced]:
@@ -237,8 +266,10 @@ def _explain_unplaced(inputs: JobInputs, unplaced: Mapping[str, Unplaced]) -> di
     """
 
     def explain(job: str, why: Unplaced) -> Unplaced:
-        if job in inputs.unplaced:
+        if job in inputs.unplaced and not inputs.unplaced[job].blocked:
             return inputs.unplaced[job]
+        if job in inputs.unplaced:  # its predecessors have ended since
+            return replace(why, status="pending")
         if job in inputs.placements:
             now = f", and it fits none now: {why.reason}" if inputs.nodes else ""
             return Unplaced("pending", f"no node could be bought for it{now}", why.holders)

@@ -12,6 +12,7 @@ from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import Run
 from gpufleet.model.tasks import HostTasks
 from gpufleet.planning.jobs.record import record_reports
+from gpufleet.shim.rules import conflict
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,63 @@ def starting_runs(plan: JobPlan) -> dict[str, Run]:
     return {job: run for job, run in plan.record.assigned.items() if plan.changes.get(job) in STARTS}
 
 
+def new_runs_of(plan: JobPlan) -> dict[str, Run]:
+    """Returns the runs that this plan has assigned to start now, or to wait in a queue."""
+    assigned = plan.record.assigned.items()
+    return {job: run for job, run in assigned if job in plan.changes and run != plan.withdrawn.get(job)}
+
+
+def after_withdrawals(plan: JobPlan, jobs: Sequence[Job], tasks: HostTasks, owner: str) -> JobPlan:
+    """Returns the plan with what the hosts that it interrupted have reported since.
+
+    A job gets its new run only once its host has confirmed that the queued one never started or is stopped.
+    """
+    listed = {(uid, task.id): task for uid in tasks for task in tasks[uid] if task.owner == owner}
+    fingerprints = {job.name: job.fingerprint for job in jobs}
+    restored, started, unplaced = {}, {}, dict(plan.unplaced)
+    for job, run in plan.withdrawn.items():
+        task = listed.get((run.ranks[0].place, run.task_id(0)))
+        counts = task and task.stopped_by != "deploy" and run.fingerprint == fingerprints.get(job)
+        if run.ranks[0].place not in tasks:
+            restored[job] = run
+        elif counts and not run.rerun:
+            restored[job] = run
+            unplaced.pop(job, None)
+        elif task:
+            started[job] = run
+            if job in fingerprints and job not in plan.record.assigned:
+                unplaced.setdefault(job, Unplaced("pending", "another run started as it left its queue"))
+    record = replace(
+        plan.record, started=plan.record.started | started, assigned=plan.record.assigned | restored
+    )
+    changes = {job: change for job, change in plan.changes.items() if job not in restored}
+    plan = with_reports(replace(plan, record=record, unplaced=unplaced, changes=changes), jobs, tasks, owner)
+    return _without_overtaken(plan, tasks)
+
+
+def _without_overtaken(plan: JobPlan, tasks: HostTasks) -> JobPlan:
+    """Returns the plan without the starts whose shares a queue took before it was paused.
+
+    Such a job joins that queue, unless it has several nodes.
+    """
+    held = {
+        uid: [vars(task.share) for task in tasks[uid] if task.active] for uid in plan.paused if uid in tasks
+    }
+    overtaken = {
+        job: run
+        for job, run in starting_runs(plan).items()
+        if any(conflict(vars(a.share), share) for a in run.ranks for share in held.get(a.place, ()))
+    }
+    plan = without_starts(plan, dict.fromkeys(overtaken, "a queued job took its room"))
+    queued = {
+        job: replace(run, ranks=(replace(run.ranks[0], state="queued"),), master_port=None)
+        for job, run in overtaken.items()
+        if len(run.ranks) == 1
+    }
+    record = replace(plan.record, assigned=plan.record.assigned | queued)
+    return replace(plan, record=record, changes=plan.changes | dict.fromkeys(queued, "queue"))
+
+
 def with_reports(plan: JobPlan, jobs: Sequence[Job], tasks: HostTasks, owner: str) -> JobPlan:
     """Returns the plan with what its hosts have reported since it was made.
 
@@ -42,19 +100,24 @@ def with_reports(plan: JobPlan, jobs: Sequence[Job], tasks: HostTasks, owner: st
         and (job.name in record.assigned or job.name in plan.unplaced)
         and (run.outcome == "done" or (run.outcome and len(run.ranks) == 1))
         and run.fingerprint == job.fingerprint
+        and not run.rerun
     }
+    running = {job for job in plan.queued if job not in record.assigned}
+    settled = finished | (running - plan.changes.keys())
     return replace(
         plan,
         record=replace(record, assigned={j: run for j, run in record.assigned.items() if j not in finished}),
-        restarts={job: why for job, why in plan.restarts.items() if job not in finished},
-        unplaced={job: why for job, why in plan.unplaced.items() if job not in finished},
+        restarts={job: why for job, why in plan.restarts.items() if job not in settled},
+        unplaced={
+            job: why for job, why in plan.unplaced.items() if job not in finished and job not in running
+        },
         changes={job: change for job, change in plan.changes.items() if job not in finished},
     )
 
 
 def without_starts(plan: JobPlan, reasons: Mapping[str, str]) -> JobPlan:
     """Returns the plan with these jobs pending. None of their new tasks may have been sent."""
-    reasons = {job: reason for job, reason in reasons.items() if job in starting_runs(plan)}
+    reasons = {job: reasons[job] for job in new_runs_of(plan) if job in reasons}
     assigned = {job: run for job, run in plan.record.assigned.items() if job not in reasons}
     return replace(
         plan,
@@ -68,7 +131,7 @@ def after_failed_stops(plan: JobPlan, uids: Sequence[str]) -> JobPlan:
     """Returns the plan without the starts that had to wait for tasks on these nodes to stop."""
     names = {node.uid: node.name for node in (*plan.departed, *plan.nodes)}
     reasons = {}
-    for job, run in starting_runs(plan).items():
+    for job, run in new_runs_of(plan).items():
         old = plan.record.started.get(job)
         places = [a.place for a in (*run.ranks, *(a for a in (old.ranks if old else ()) if a.active))]
         if stuck := next((uid for uid in places if uid in uids), None):
@@ -87,7 +150,7 @@ def after_failed_mounts(plan: JobPlan, lacking: set[tuple[str, str]]) -> JobPlan
     """Returns the plan without the starts that need one of these mounts, which are by volume and uid."""
     reasons = {
         job: f"volume {volume} could not be mounted on {allocation.node}"
-        for job, run in starting_runs(plan).items()
+        for job, run in new_runs_of(plan).items()
         for allocation in run.ranks
         for volume in allocation.volumes
         if (volume, allocation.place) in lacking
@@ -100,7 +163,7 @@ def removals(made: JobPlan, now: JobPlan, uid: str) -> Removals:
     """Returns the tasks to delete from a node, given the plan as it was made and as it is now."""
     leftovers = made.leftovers.get(uid, {})
     superseded, after_start = [], {}
-    for job, new in starting_runs(made).items():
+    for job, new in new_runs_of(made).items():
         old = made.record.started.get(job)
         successor = next((i for i, a in zip(new.task_ids, new.ranks, strict=True) if a.place == uid), None)
         for task_id, allocation in zip(old.task_ids, old.ranks, strict=True) if old else ():

@@ -10,33 +10,55 @@ A job starts if it has no run. It restarts for the first of these causes that ap
 5. `no-record`: the run has no outcome, and a node answers without a task that should be active there.
 6. `retry`: it is a multi-node job that failed, and the shim's rule for `retry` says so. A job on one node is
    retried there by the same rule, with no `up`.
+7. `always`: it has `restart: always`, and the run has ended in any other way than by `gpufleet stop`.
+8. `rerun`: `gpufleet run` has asked for it.
 
 Nothing else restarts a job: not new contents of its files, a rotated secret, a higher priority, a failed
 health check, or a node that is silent or stopped. A restart waits while the node of an active allocation is
 silent, since the job could then run twice.
 
 An assigned run counts only while it may have started, which is while one of its nodes gives no report.
-Otherwise the job is judged by its last started run, as if the assignment had never been made.
+Otherwise the job is judged by its last started run, as if the assignment had never been made. So a job
+in a queue still waits, and keeps its place there only while none of those causes applies to its queued run.
+
+A job that would start is blocked until its predecessors are done, and is skipped while one has failed.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+from gpufleet.errors import GpufleetError
 from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node
+from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import Restart, Run, RunRecord
 from gpufleet.model.tasks import HostTasks
+from gpufleet.planning.jobs.predecessors import blocked_jobs
 from gpufleet.shim.rules import should_retry
 
 
 @dataclass
 class Reconciliation:
-    """The desired jobs, each of which either has a run that stands or waits to be placed."""
+    """The desired jobs, each of which has a run that stands, waits to be placed, or is held back."""
 
     record: RunRecord  # without the assigned runs that never started
     runs: dict[str, Run] = field(default_factory=dict)  # those that stand, finished ones included
     waiting: list[Job] = field(default_factory=list)
     restarts: dict[str, Restart] = field(default_factory=dict)
+    held_back: dict[str, Unplaced] = field(default_factory=dict)  # by their predecessors or their files
+    queued: dict[str, Run] = field(default_factory=dict)  # of jobs that wait or are held back
+
+    @cached_property
+    def queued_on(self) -> dict[str, str]:
+        """The name of each queued job's node."""
+        return {job: run.ranks[0].node for job, run in self.queued.items()}
+
+    @property
+    def with_volumes(self) -> dict[str, Run]:
+        """Returns the runs whose volumes must stay where they are. A skipped job can't start."""
+        skipped = {job for job, why in self.held_back.items() if why.status == "skipped"}
+        return self.runs | {job: run for job, run in self.queued.items() if job not in skipped}
 
 
 class Hosts:
@@ -97,7 +119,28 @@ def reconcile(
             result.runs[job.name] = run
         else:
             result.waiting.append(job)
+            queued = record.assigned.get(job.name)
+            is_listed = queued and queued.queued and hosts.has(queued.ranks[0].place, queued.task_id(0))
+            if queued and is_listed and not _restart_of(job, queued, hosts, fleet_envs, now):
+                result.queued[job.name] = queued
+    result.held_back = {j.name: Unplaced("pending", j.files_error) for j in result.waiting if j.files_error}
+    standing = {job: run for job, run in result.runs.items() if job not in result.restarts}
+    result.held_back |= blocked_jobs(jobs, {job.name for job in result.waiting}, standing)
+    result.waiting = [job for job in result.waiting if job.name not in result.held_back]
     return result
+
+
+def unreadable_files(jobs: Sequence[Job], state: Reconciliation) -> list[str]:
+    """Returns a fault for each job that can't start again for want of its files.
+
+    It raises where the user has asked for the start. A job that need not start needs no files.
+    """
+    lacking = [j for j in jobs if j.files_error and j.name in state.held_back and j.name not in state.queued]
+    causes = {job: restart.cause for job, restart in state.restarts.items()}
+    asked_for = (None, "edited", "fleet-env", "rerun")
+    if errors := {job.files_error: None for job in lacking if causes.get(job.name) in asked_for}:
+        raise GpufleetError("\n".join(errors))
+    return list({job.files_error: None for job in lacking})
 
 
 def _restart_of(
@@ -116,7 +159,11 @@ def _restart_of(
             return Restart("fleet-env", (node.fleet,))
     if lacking := tuple(a.node for task_id, a in unfinished if a.active and hosts.lacks(a.place, task_id)):
         return Restart("no-record", lacking)
-    return Restart("retry") if _is_retried(job, run, now) else None
+    if _is_retried(job, run, now):
+        return Restart("retry")
+    if job.restart_always and run.outcome and not any(a.stopped_by == "user" for a in run.ranks):
+        return Restart("always")
+    return Restart("rerun") if run.rerun else None
 
 
 def _changed_keys(before: Mapping[str, str], after: Mapping[str, str]) -> tuple[str, ...]:
@@ -129,6 +176,6 @@ def _is_retried(job: Job, run: Run, now: float) -> bool:
     if run.outcome != "failed" or len(run.ranks) == 1 or job.retry is None:
         return False
     states = {allocation.state for allocation in run.ranks if allocation.failed}
-    # The others fail because one was lost, or reached its `max_duration`.
+    # The others fail because one was lost, reached its `max_duration` or was stopped.
     state = next(state for state in ("lost", "stopped", "failed") if state in states or state == "failed")
     return should_retry(vars(job.retry), state, run.first_failed_at or now, now)

@@ -1,17 +1,17 @@
 """Enters what hosts report in the record of runs. Nothing else writes a fact there.
 
-A run has an outcome once it has ended by itself or by `max_duration`:
+A run has an outcome once it has ended by itself, by `max_duration` or by `gpufleet stop`:
 
 - done: all of its allocations are done, or the first is and `stop_criteria` is master-done.
-- failed: one has failed, was lost or reached its `max_duration`, and the others are accounted for. A rank
-  also fails when its peer is stopped or its peer's node is taken away, and that is not the job's own failure.
+- failed: one has failed, was lost or was stopped in one of those ways, and the others are accounted for.
+  A rank also fails when a deploy stops its peer or takes its peer's node, and that is not the job's failure.
 
-A run that a deploy stopped, or whose node went from under it, never gets one.
+A run that a deploy stopped, or whose node went from under it, never gets one. A queued run is only
+assigned, and becomes a fact when its host reports that it has left the queue.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gpufleet.model.desired import Job
@@ -36,32 +36,48 @@ def record_reports(
 
     A host whose route was edited reports under two uids, and the later of those nodes counts.
     """
-    reported = {
+    listed = {
         task.id: (node, task) for node in nodes for task in tasks.get(node.uid, ()) if task.owner == owner
     }
+    reported = {task_id: found for task_id, found in listed.items() if found[1].state != "queued"}
     record = _with_node_names(_with_new_names(record, jobs), nodes)
     started, assigned = dict(record.started), dict(record.assigned)
     for name, run in record.assigned.items():
         if not reported.keys().isdisjoint(run.task_ids):
             started[name] = assigned.pop(name)
     new_names = {job.renamed_from: job.name for job in jobs}
-    for name, run in _unknown_runs(record, reported):
-        name = new_names.get(name, name)
-        if name not in started or run.serial > started[name].serial:
-            started[name] = run
+    for name, run in _unknown_runs(record, listed):
+        name, runs = new_names.get(name, name), assigned if run.queued else started
+        if name not in runs or run.serial > runs[name].serial:
+            runs[name] = run
     by_name = {job.name: job for job in jobs}
     started = {name: _updated(run, by_name.get(name), reported, now) for name, run in started.items()}
-    serials = (int(task.labels["serial"]) for _, task in reported.values())
+    serials = (int(task.labels["serial"]) for _, task in listed.values())
     return _without_superseded(RunRecord(started, assigned, max([record.serial, *serials])))
 
 
 def without_unstarted(record: RunRecord, tasks: HostTasks) -> RunRecord:
-    """Returns the record without the assigned runs that never started. It must have `tasks` in it already.
+    """Returns the record without the assigned runs that no host has. It must have `tasks` in it already.
 
     A run whose node gave no report stays, even if that node is leaving, so that the job plan asks the node.
     """
     in_doubt = {j: run for j, run in record.assigned.items() if any(a.place not in tasks for a in run.ranks)}
-    return replace(record, assigned=in_doubt)
+    return replace(record, assigned=in_doubt | still_queued(record, tasks))
+
+
+def still_queued(record: RunRecord, tasks: HostTasks) -> dict[str, Run]:
+    """Returns the queued runs that their hosts list. The record must have `tasks` in it already."""
+    listed = {(uid, task.id) for uid in tasks for task in tasks[uid] if task.state == "queued"}
+    return {j: run for j, run in record.assigned.items() if (run.ranks[0].place, run.task_id(0)) in listed}
+
+
+def with_reruns(record: RunRecord, jobs: Collection[str]) -> RunRecord:
+    """Returns the record with the request that these jobs start again, however their runs have gone."""
+    started, assigned = (
+        {job: replace(run, rerun=True) if job in jobs else run for job, run in runs.items()}
+        for runs in (record.started, record.assigned)
+    )
+    return replace(record, started=started, assigned=assigned)
 
 
 def merge_records(one: RunRecord, other: RunRecord) -> RunRecord:
@@ -135,16 +151,15 @@ def _with_todays_fingerprint(run: Run, job: Job | None) -> Run:
 def _unknown_runs(record: RunRecord, reported: Reported) -> Iterable[tuple[str, Run]]:
     """Yields the runs that the record lacks, made from their tasks' labels, each with its job's name."""
     known = {task_id for run in record.runs for task_id in run.task_ids}
-    samples: dict[str, list[TaskReport]] = defaultdict(list)
-    for task_id, (_, task) in reported.items():
-        if task_id not in known:
-            samples[task_id.rpartition("-")[0]].append(task)
-    for prefix, (task, *_) in samples.items():
-        labels = task.labels
-        ranks = (Allocation("an unknown node", "", task.share),) * int(labels["ranks"])
-        port = int(labels["master_port"]) if "master_port" in labels else None
+    samples = {
+        task_id.rpartition("-")[0]: found for task_id, found in reported.items() if task_id not in known
+    }
+    for prefix, (node, task) in samples.items():
+        labels, unknown = task.labels, Allocation("an unknown node", "", task.share)
+        rank = _allocation_of(unknown, node, task) if task.state == "queued" else unknown
+        ranks = (rank,) * int(labels["ranks"])
         first_name = prefix.rpartition("-")[0]
-        yield task.job, Run(first_name, labels["fingerprint"], ranks, int(labels["serial"]), master_port=port)
+        yield task.job, Run(first_name, labels["fingerprint"], ranks, int(labels["serial"]))
 
 
 def _updated(run: Run, job: Job | None, reported: Reported, now: float) -> Run:
@@ -158,6 +173,8 @@ def _updated(run: Run, job: Job | None, reported: Reported, now: float) -> Run:
     unseen = any(allocation.active and not new for allocation, new in zip(ranks, found, strict=True))
     outcome = _outcome_of(ranks, job, unseen)
     run = _with_todays_fingerprint(replace(run, ranks=ranks), job)
+    if found[0] and (port := found[0][1].labels.get("master_port")):  # for a queued run the shim chose it
+        run = replace(run, master_port=int(port))
     # An outcome stays while other ranks are stopped. But the shim may start a lone task again by itself.
     if run.outcome and not (len(ranks) == 1 and (outcome or ranks[0].active)):
         return run

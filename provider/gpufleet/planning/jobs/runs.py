@@ -13,7 +13,7 @@ def unfinished_allocations(runs: Runs) -> Iterator[tuple[str, Allocation]]:
 
 
 def active_allocations(runs: Runs) -> Iterator[tuple[str, Allocation]]:
-    """Yields the allocations of unfinished runs that have not ended, and so hold a share and volumes."""
+    """Yields the allocations of unfinished runs that have not ended, and so hold their volumes."""
     return ((job, allocation) for job, allocation in unfinished_allocations(runs) if allocation.active)
 
 

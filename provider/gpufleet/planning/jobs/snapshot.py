@@ -10,12 +10,14 @@ from gpufleet.model.desired import Job, Volume
 from gpufleet.model.job_plan import Mount
 from gpufleet.model.nodes import Node, Probes, report_of
 from gpufleet.model.placement import Host, Unplaced, UsedShare, VolumeState
+from gpufleet.model.queues import Layout
 from gpufleet.model.tasks import Share
 from gpufleet.planning.jobs.runs import Runs, active_allocations
 from gpufleet.planning.jobs.tasks import reported_master_port
 from gpufleet.planning.nodes.status import is_unreachable
 from gpufleet.planning.volumes.attachments import Mounts
 from gpufleet.scheduler.blocks import block_count
+from gpufleet.scheduler.topology import lay_out
 from gpufleet.text import format_names
 
 
@@ -32,6 +34,12 @@ def total_blocks(node: Node) -> int | None:
         raise GpufleetError(f"fleets.{node.fleet}: {node.uid}: {error}") from None
 
 
+def layout_of(node: Node) -> Layout:
+    """Returns the blocks of a node whose shape is known."""
+    assert node.shape
+    return lay_out(node.shape, node.facts, total_blocks(node) or 1)
+
+
 def hosts_of(
     nodes: Iterable[Node], runs: Runs, jobs: Sequence[Job], foreign: Mapping[str, Sequence[UsedShare]]
 ) -> tuple[Host, ...]:
@@ -40,9 +48,13 @@ def hosts_of(
     The owner's tasks outside `runs` hold nothing, since they are stopped before anything starts.
     """
     ports = {job.name: job.host_ports for job in jobs}
+    endless = {job.name for job in jobs if job.restart_always}
     used = defaultdict(list)
     for job, allocation in active_allocations(runs):
-        used[allocation.place].append(UsedShare(job, allocation.share, ports.get(job, ())))
+        if allocation.state != "queued":
+            used[allocation.place].append(
+                UsedShare(job, allocation.share, ports.get(job, ()), endless=job in endless)
+            )
     hosts = []
     for node in nodes:
         blocks = total_blocks(node)
@@ -81,9 +93,22 @@ def _foreign_shares(node: Node, probes: Probes, owners: Collection[str]) -> Iter
     for task in report.tasks:
         if task.active and task.owner not in owners:
             ports = tuple(port.host for port in task.ports if port.host)
-            yield UsedShare(f"{task.job} (another stack's)", task.share, ports, reported_master_port(task))
+            name, port = f"{task.job} (another stack's)", reported_master_port(task)
+            yield UsedShare(name, task.share, ports, port, "restart" in task.labels)
     if report.foreign_gpus:
-        yield UsedShare("another user's job", Share((), report.foreign_gpus, (), 0))
+        yield UsedShare("another user's job", Share((), report.foreign_gpus, (), 0), endless=True)
+
+
+def foreign_loads(nodes: Iterable[Node], probes: Probes, owner: str) -> dict[str, float]:
+    """Returns how many hostfuls other stacks have ready in each node's queue, by name, if they have any."""
+    loads = {}
+    for node in nodes:
+        tasks = report.tasks if (report := report_of(node, probes)) else ()
+        if ready := [t for t in tasks if t.state == "queued" and not t.blocked and t.owner != owner]:
+            assert node.shape
+            # Their blocks may be of another size than ours.
+            loads[node.name] = sum(task.share.memory_mib for task in ready) / node.shape.memory_mib
+    return loads
 
 
 def _why_closed(node: Node) -> str | None:

@@ -1,15 +1,15 @@
 """Makes the task that a shim runs for one allocation, and the labels that say which one it is."""
 
+import hashlib
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from itertools import count
 
 from gpufleet.model.desired import Job
+from gpufleet.model.members import base_name, is_member
 from gpufleet.model.runs import Run
-from gpufleet.model.tasks import Bind, Program, Share, Task, TaskReport
-
-FIRST_MASTER_PORT = 29500  # torchrun's default
+from gpufleet.model.tasks import Bind, Program, Task, TaskReport
+from gpufleet.shim.rules import free_master_port, usual_master_port
 
 
 def task_of(
@@ -17,23 +17,36 @@ def task_of(
 ) -> Task:
     """Returns the task for one rank of a run.
 
-    The job's `env` overrides its fleet's, and both override the variables that we set.
+    The job's `env` and `matrix` override its fleet's `env`, and both override the variables that we set.
     """
     allocation = run.ranks[rank]
     volumes = [
         Bind(use.path, volume=name, read_only=use.read_only)
         for use, name in zip(job.volumes, allocation.volumes, strict=True)
     ]
+    ours = _rank_variables(run, rank, owner) | own_variables(job, run, rank, owner, ())
     program = replace(
         program,
-        env={**_rank_variables(job, run, rank, owner), **fleet_env, **program.env},
+        env={**ours, **fleet_env, **program.env, **job.variables},
         binds=(*program.binds, *volumes),
         # One rank that starts again alone would find its peers gone.
         retry=program.retry if len(run.ranks) == 1 else None,
+        restart_always=program.restart_always and len(run.ranks) == 1,
     )
+    labels = task_labels(run, rank) | ({"restart": "always"} if job.restart_always else {})
     return Task(
-        run.task_id(rank), owner, job.name, allocation.share, program, task_labels(run, rank), _hostfile(run)
+        run.task_id(rank), owner, job.name, allocation.share, program, labels, _hostfile(run), run.files
     )
+
+
+def own_variables(job: Job, run: Run, rank: int, owner: str, overridden: Collection[str]) -> dict[str, str]:
+    """Returns the variables in which a matrix's members differ, but for those that an `env` overrides."""
+    name = run.job
+    if is_member(name):  # trackers and file names take these ids, and may not take a member's name
+        name = f"{base_name(name)}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+    run_id = f"{owner}-{name}-{run.serial}"
+    values = {"DSTACK_RUN_NAME": job.name, "DSTACK_RUN_ID": run_id, "DSTACK_JOB_ID": f"{run_id}-{rank}"}
+    return {key: value for key, value in values.items() if key not in overridden} | job.variables
 
 
 def nodes_to_start_first(starting: Mapping[str, Run], jobs: Mapping[str, Job]) -> dict[str, list[str]]:
@@ -69,24 +82,20 @@ def task_volumes(task: TaskReport) -> tuple[str, ...]:
 
 
 def master_port(run: Run) -> int:
-    return run.master_port or _usual_port(run.ranks[0].share)
+    return run.master_port or usual_master_port(vars(run.ranks[0].share))
 
 
 def reported_master_port(task: TaskReport) -> int:
-    return int(task.labels.get("master_port") or _usual_port(task.share))
+    return int(task.labels.get("master_port") or usual_master_port(vars(task.share)))
 
 
 def with_free_master_port(run: Run, taken: Collection[int | None]) -> Run:
     """Returns the run with another port if its usual one is taken, as after an edit of `blocks`."""
-    port = next(port for port in count(master_port(run)) if port not in taken)
+    port = free_master_port(vars(run.ranks[0].share), taken)
     return run if port == master_port(run) else replace(run, master_port=port)
 
 
-def _usual_port(share: Share) -> int:
-    return FIRST_MASTER_PORT + min(share.blocks, default=0)
-
-
-def _rank_variables(job: Job, run: Run, rank: int, owner: str) -> dict[str, str]:
+def _rank_variables(run: Run, rank: int, owner: str) -> dict[str, str]:
     """Returns the environment variables that tell a task its rank and its peers."""
     master = run.ranks[0]
     values = {
@@ -96,14 +105,11 @@ def _rank_variables(job: Job, run: Run, rank: int, owner: str) -> dict[str, str]
         "DSTACK_NODES_IPS": "\n".join(allocation.address or "" for allocation in run.ranks),
         "DSTACK_GPUS_PER_NODE": len(run.ranks[rank].share.gpus),
         "DSTACK_GPUS_NUM": sum(len(allocation.share.gpus) for allocation in run.ranks),
-        "DSTACK_RUN_NAME": job.name,
-        "DSTACK_RUN_ID": f"{owner}-{run.job}-{run.serial}",
-        "DSTACK_JOB_ID": f"{owner}-{run.task_id(rank)}",
         "DSTACK_REPO_ID": owner,
         # A lone container on a bridge network can't listen on its host's address.
         "MASTER_ADDR": (master.address or "") if len(run.ranks) > 1 else "127.0.0.1",
-        "MASTER_PORT": master_port(run),
         "NODE_RANK": rank,
+        **({} if run.queued else {"MASTER_PORT": master_port(run)}),  # it follows from the share
     }
     return {name: str(value) for name, value in values.items()}
 

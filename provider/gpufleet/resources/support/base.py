@@ -1,9 +1,9 @@
 """The base classes of our dynamic resources: the form of their props, and how they fail.
 
-Props are `format`, `args`, `keys` and `payload` (both secret), `decision` (what `check` adds), `result` (what
-`create` and `update` add) and `fault`. Each is a record as JSON text, so no number turns into a float on the
-way. The large ones are stored under names that start with two underscores, which Pulumi leaves out of a diff.
-A person reads `summary` there instead.
+Props are `format`, `args`, the secrets `keys`, `payload` and `queue`, `decision` (what `check` adds),
+`result` (what `create` and `update` add) and `fault`. Each is a record as JSON text, so no number turns into
+a float on the way. The large ones are stored under names that start with two underscores, which Pulumi leaves
+out of a diff. A person reads `summary` there instead.
 """
 
 import base64
@@ -234,6 +234,7 @@ class Resource(dynamic.Resource):
         *,
         keys: Keyring | None = None,
         payload: str | None = None,
+        queue: str | None = None,
         summary: str | None = None,
         given: object = None,
     ) -> None:
@@ -248,6 +249,8 @@ class Resource(dynamic.Resource):
             props["keys"] = pulumi.Output.secret(encode(dict(sorted(keys.items())), Keyring))
         if payload is not None:
             props["payload"] = pulumi.Output.secret(payload)
+        if queue is not None:
+            props["queue"] = pulumi.Output.secret(queue)
         super().__init__(self.provider_type(), name, props, opts)
         self._answer = self.urn.apply(lambda _: _take_answer(answer_file))
 

@@ -1,0 +1,111 @@
+"""Makes the queue that a host is sent, from the runs that were dealt to it."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+from gpufleet.model.desired import Job
+from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.members import base_name
+from gpufleet.model.nodes import Node
+from gpufleet.model.queues import Queue, QueueEntry, ShareRequest, TaskArray
+from gpufleet.model.runs import Run
+from gpufleet.model.tasks import Program, Task
+from gpufleet.planning.jobs.predecessors import members_in_order, not_done
+from gpufleet.planning.jobs.progress import starting_runs
+from gpufleet.planning.jobs.snapshot import layout_of
+from gpufleet.planning.jobs.tasks import own_variables, task_of
+
+
+def queues_of(
+    plan: JobPlan,
+    served: Mapping[str, Node],
+    jobs: Sequence[Job],
+    programs: Mapping[str, Program],
+    fleet_envs: Mapping[str, Mapping[str, str]],
+    owner: str,
+) -> dict[str, Queue]:
+    """Returns the queue of each of the served nodes that has one, by uid. `programs` are by base name."""
+    by_name, members = {job.name: job for job in jobs}, members_in_order(jobs)
+    nodes = {uid: node for uid, node in served.items() if node.reachable is not False}
+    queued = {job: run for job, run in plan.queued.items() if plan.withdrawn.get(job) != run}
+    runs = (
+        {job: run for job, run in plan.runs.items() if job not in plan.restarts}
+        | starting_runs(plan)
+        | queued
+    )
+
+    @cache
+    def predecessors(after: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
+        """Returns an array's `after` and `after_digest`. A job with no run stands in by its name."""
+        ids = tuple(run.task_id(0) if run else job for job, run in not_done(after, members, runs).items())
+        every = [(j.name in runs and runs[j.name].task_id(0)) for name in after for j in members[name]]
+        return ids, hashlib.sha256(repr(every).encode()).hexdigest()[:16] if after else ""
+
+    def array_of(alike: Sequence[str], node: Node) -> TaskArray:
+        job, run = by_name[alike[0]], queued[alike[0]]
+        program, fleet_env = programs[base_name(job.name)], fleet_envs[node.fleet]
+        overridden = {*program.env, *fleet_env}
+        entries = tuple(
+            QueueEntry(
+                queued[name].task_id(0),
+                name,
+                own_variables(by_name[name], queued[name], 0, owner, overridden),
+            )
+            for name in alike
+        )
+        task = task_of(job, program, run, 0, owner, fleet_env)
+        shared = {name: value for name, value in task.program.env.items() if name not in entries[0].env}
+        request = ShareRequest(len(task.share.blocks))
+        return TaskArray(
+            replace(task.program, env=shared),
+            request,
+            entries,
+            task.labels,
+            task.hostfile,
+            task.files,
+            job.priority,
+            *predecessors(job.after),
+        )
+
+    arrays: dict[str, dict[object, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for job, run in sorted(queued.items(), key=lambda item: (-by_name[item[0]].priority, item[1].serial)):
+        if run.ranks[0].place in nodes:
+            arrays[run.ranks[0].place][_likeness(job, run)].append(job)
+    return {
+        uid: Queue(
+            layout_of(nodes[uid]), tuple(array_of(alike, nodes[uid]) for alike in by_likeness.values())
+        )
+        for uid, by_likeness in arrays.items()
+    }
+
+
+def _likeness(job: str, run: Run) -> object:
+    return base_name(job), run.serial, run.files, run.ranks[0].volumes
+
+
+def changed_entries(old: Queue, new: Queue) -> list[str]:
+    """Returns the ids that `new` adds, or defines otherwise. That a queue has got further is no change."""
+    before, after = (
+        {entry.id: (entry, _terms(array), queue.layout) for array in queue.arrays for entry in array.entries}
+        for queue in (old, new)
+    )
+    return [task_id for task_id, definition in after.items() if before.get(task_id) != definition]
+
+
+def started_as_they_are(queue: Queue, tasks: Iterable[Task]) -> set[str]:
+    """Returns the ids of the tasks that started from this queue, and that are still to run what it says."""
+    entries = {entry.id: (entry, array.program) for array in queue.arrays for entry in array.entries}
+
+    def is_same(task: Task) -> bool:
+        entry, program = entries[task.id]
+        chosen = {"MASTER_PORT": task.program.env["MASTER_PORT"]}
+        return task.program == replace(program, env=chosen | program.env | entry.env)
+
+    return {task.id for task in tasks if task.id in entries and is_same(task)}
+
+
+def _terms(array: TaskArray) -> object:
+    return array.program, array.request, array.priority, array.after_digest

@@ -1,0 +1,49 @@
+"""Tells how far jobs have got between deploys."""
+
+from collections.abc import Mapping, Sequence
+
+from gpufleet.model.desired import Job
+from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.runs import Run
+from gpufleet.model.tasks import HostReport
+from gpufleet.planning.jobs.predecessors import members_in_order
+
+
+def run_seconds(run: Run, reports: Mapping[str, HostReport]) -> float | None:
+    """Returns how long the run's latest attempt has taken, by its hosts' clocks. `reports` are by uid."""
+    spans = []
+    for rank in run.ranks:
+        end = reports[rank.place].now if rank.state == "running" and rank.place in reports else rank.ended_at
+        if rank.started_at and end:
+            spans.append(max(0.0, end - rank.started_at))
+    return max(spans, default=None)
+
+
+def queue_places(plan: JobPlan, reports: Mapping[str, HostReport], owner: str) -> dict[str, int]:
+    """Returns each queued job's place among the owner's on its host, from 1. Blocked ones come last."""
+    places: dict[str, int] = {}
+    for report in reports.values():
+        queued = [task for task in report.tasks if task.state == "queued" and task.owner == owner]
+        places |= {task.id: n for n, task in enumerate(sorted(queued, key=lambda task: task.blocked), 1)}
+    skipped = {job for job, why in plan.unplaced.items() if why.status == "skipped"}
+    ids = {job: run.task_id(0) for job, run in plan.queued.items() if job not in skipped}
+    return {job: places[task_id] for job, task_id in ids.items() if task_id in places}
+
+
+def jobs_needing_a_deploy(plan: JobPlan, jobs: Sequence[Job]) -> set[str]:
+    """Returns the jobs for which waiting is no use: they are in no queue, or a predecessor is stuck so.
+
+    A job that is in no queue is not among them while a predecessor can still go on by itself.
+    """
+    queued, stuck, stuck_names = plan.queued, set[str](), set[str]()
+    for name, members in members_in_order(jobs).items():
+        for job in members:
+            why = plan.unplaced.get(job.name)
+            if why and why.blocked:
+                is_stuck = why.status == "pending" and not stuck_names.isdisjoint(job.after)
+            else:
+                is_stuck = job.name not in queued and (why is not None or job.name in plan.restarts)
+            if is_stuck:
+                stuck.add(job.name)
+                stuck_names.add(name)
+    return stuck
