@@ -7,8 +7,10 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+MAX_THREADS = 64
 
-def in_parallel(function: Callable[[T], R], items: Iterable[T], max_threads: int = 64) -> list[R]:
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T], max_threads: int = MAX_THREADS) -> list[R]:
     """Returns `function` of each item, in order. Every call ends before the first error is raised."""
     items = list(items)
     if len(items) <= 1:

@@ -1,7 +1,7 @@
 """Registers a Tasks resource for each node that has a run, in the order that the jobs ask for."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 import pulumi
@@ -72,6 +72,7 @@ async def register_tasks(
             paused=node.uid in plan.paused,
         )
         mounts = [attachment for (_, uid), attachment in attachments.items() if uid == node.uid]
+        mounts += _deleted_first(attachments)
         return Tasks(
             context.child_name(node.name),
             args,
@@ -102,6 +103,17 @@ async def register_tasks(
     in_use = progress.nodes_in_use(now)
     await asyncio.gather(*(send(node, now) for uid, node in nodes.items() if uid in in_use - results.keys()))
     return now
+
+
+def _deleted_first(attachments: Mapping[tuple[str, str], pulumi.Resource]) -> list[pulumi.Resource]:
+    """Returns one of the attachments that Pulumi deletes first, if there are any.
+
+    It deletes in rounds, from the longest chain of dependencies down. An attachment's delete waits for its
+    jobs, so each Tasks depends on this one, and has signalled its own in an earlier round.
+    """
+    counts = Counter(volume for volume, _ in attachments)
+    # A volume's later attachments depend on its first.
+    return [attachments[key] for key in sorted(attachments, key=lambda key: counts[key[0]] > 1)[-1:]]
 
 
 def _describe(runs: Mapping[str, Run]) -> str:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from gpufleet.errors import GpufleetError
+from gpufleet.parallel import in_parallel
 from gpufleet.resources.support.base import Props, Provider, Resource, pack
 
 REPLACES_TOO_MUCH = (
@@ -51,13 +52,16 @@ class ClaimProvider(Provider[ClaimArgs]):
         self.session.share_declarations()
 
     def remove(self, old: Props[ClaimArgs]) -> None:
-        """Refuses to make way for a Claim with a new identity.
+        """Waits for the owner's signalled tasks, and refuses to make way for a Claim with a new identity.
 
         Only a replacement deletes a Claim while another waits to be made, and before any other record.
         """
         declared = self.session.declared
         if old.raw["owner"] not in declared.existing_claims and declared.new_claims - declared.made_claims:
             raise GpufleetError(REPLACES_TOO_MUCH)
+        # No Shim has waited for them if `destroy --target` took a Scheduler and left its fleets.
+        signalled = self.session.take_removals(lambda removal: removal.owner == old.raw["owner"])
+        in_parallel(lambda removal: removal.finish(removal.ids), signalled)
 
 
 def _new_key(args: ClaimArgs) -> str:

@@ -49,9 +49,12 @@ class ShimProvider(Provider[ShimArgs]):
         handle = old.args.address
         if (handle.holder, *_home(handle)) in self.session.declared.shims:
             return
-        if is_being_terminated(self.session, handle):
+        signalled = self.session.take_removals(lambda removal: removal.place == handle.place)
+        if is_being_terminated(self.session, handle):  # vacating waits for all that was signalled
             clean_up(self.session, handle, old.keys, "the jobs", lambda shim: shim.vacate())
         else:
+            for removal in signalled:
+                removal.finish(removal.ids)
             clean_up(self.session, handle, old.keys, "the shim", lambda shim: self._uninstall(shim, handle))
 
     def _uninstall(self, shim: ShimClient, handle: NodeHandle) -> None:

@@ -10,7 +10,7 @@ from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Node
 from gpufleet.model.tasks import HostTasks
-from gpufleet.parallel import in_parallel
+from gpufleet.parallel import MAX_THREADS, in_parallel
 from gpufleet.resources.support.base import log, noting
 from gpufleet.resources.support.session import Session
 from gpufleet.text import format_names
@@ -26,16 +26,22 @@ def vacate_nodes(
 ) -> HostTasks:
     """Stops all jobs on the nodes and unmounts their volumes. Returns the last reports that they gave."""
     reports: HostTasks = {}
+    if not (registered := [node for node in nodes if node.registered]):
+        return reports
+    from gpufleet.resources.support.shim_access import NodeHandle, clean_up, handle_of, signal_all_tasks
 
-    def vacate(node: Node) -> None:
-        from gpufleet.resources.support.shim_access import clean_up, handle_of
+    def signal(handle: NodeHandle) -> None:
+        clean_up(session, handle, keys, "a job", signal_all_tasks)
 
-        handle = handle_of(node, owner, accounts[node.backend], timeouts)
+    def vacate(handle: NodeHandle) -> None:
         clean_up(
-            session, handle, keys, "a job", lambda shim: reports.setdefault(node.uid, shim.vacate().tasks)
+            session, handle, keys, "a job", lambda shim: reports.setdefault(handle.place, shim.vacate().tasks)
         )
 
-    in_parallel(vacate, [node for node in nodes if node.registered])
+    session.forget_listings()  # they may be older than the plan
+    handles = [handle_of(node, owner, accounts[node.backend], timeouts) for node in registered]
+    in_parallel(signal, handles[MAX_THREADS:])  # these get a thread only once another node's jobs have ended
+    in_parallel(vacate, handles)
     return reports
 
 

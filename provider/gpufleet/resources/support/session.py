@@ -16,6 +16,8 @@ from gpufleet.model.codec import encode
 from gpufleet.model.desired import Volume
 from gpufleet.resources.support.shared_sets import SharedSets
 
+LISTING_SECONDS = 60  # for how long a listing of machines may be used again
+
 
 @dataclass
 class Declarations:
@@ -55,6 +57,25 @@ class Launches:
     )  # owner, backend, region
 
 
+@dataclass
+class PendingRemoval:
+    """An owner's tasks on one node that a delete has signalled, and that a later delete must wait for."""
+
+    owner: str
+    place: str  # the node's uid
+    finish: Callable[[list[str]], None]  # waits for the tasks of these ids, and removes them
+    ids: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Listing:
+    """An owner's machines in one region, by id."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    machines: dict[str, Machine] = field(default_factory=dict)
+    made_at: float | None = None
+
+
 class Session:
     """One operation's state. Pulumi starts a provider process for each operation, which holds one."""
 
@@ -76,7 +97,8 @@ class Session:
         self._connect = connect
         self._lock = threading.Lock()
         self._clouds: dict[str, RetryingCloud] = {}
-        self._listings: dict[tuple[str, str, str], dict[str, Machine]] = {}
+        self._listings: dict[tuple[str, str, str], _Listing] = {}
+        self._removals: dict[tuple[str, str], PendingRemoval] = {}
 
     def share_declarations(self) -> None:
         """Lets the operation's other provider processes, if it has any, see what has been declared."""
@@ -108,12 +130,31 @@ class Session:
         return _LazyClouds(self, accounts)
 
     def find_machine(self, account: Account, owner: str, ref: Ref, cached: bool = False) -> Machine | None:
-        """Returns the machine if it is listed. `cached` saves a refresh one listing for each machine."""
-        key = encode(account), ref.region, owner
-        if not cached or key not in self._listings:
-            listed = self.cloud(account).machines(ref.region, owner)
-            self._listings[key] = {machine.ref.id: machine for machine in listed}
-        return self._listings[key].get(ref.id)
+        """Returns the machine if it is listed. With `cached`, a listing of the last minute will do."""
+        with self._lock:
+            listing = self._listings.setdefault((encode(account), ref.region, owner), _Listing())
+        with listing.lock:  # so that callers side by side share one listing
+            now = self.clock.now()
+            if not cached or listing.made_at is None or now - listing.made_at > LISTING_SECONDS:
+                listed = self.cloud(account).machines(ref.region, owner)
+                listing.machines, listing.made_at = {machine.ref.id: machine for machine in listed}, now
+            return listing.machines.get(ref.id)
+
+    def forget_listings(self) -> None:
+        """Has `find_machine` list the machines again, since they may have changed."""
+        with self._lock:
+            self._listings.clear()
+
+    def defer_removal(self, removal: PendingRemoval) -> None:
+        """Leaves the removal to a later delete, as one with any other of that owner and node."""
+        with self._lock:
+            key = removal.owner, removal.place
+            self._removals.setdefault(key, replace(removal, ids=[])).ids.extend(removal.ids)
+
+    def take_removals(self, chosen: Callable[[PendingRemoval], bool]) -> list[PendingRemoval]:
+        """Returns the chosen ones of the deferred removals, which are then the caller's to finish."""
+        with self._lock:
+            return [self._removals.pop(key) for key, each in list(self._removals.items()) if chosen(each)]
 
 
 class _LazyClouds(Mapping[str, RetryingCloud]):

@@ -13,10 +13,11 @@ from gpufleet.model.access import Keyring, Route
 from gpufleet.model.cloud import Account, Ref
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import Node, ProbeOk, holder
+from gpufleet.planning.jobs.removal import any_active, goes_with_shim
 from gpufleet.planning.jobs.tasks import task_volumes
 from gpufleet.planning.nodes.checks import unlisted_error
 from gpufleet.resources.support.base import log
-from gpufleet.resources.support.session import Session, login_only
+from gpufleet.resources.support.session import PendingRemoval, Session, login_only
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,14 @@ def clean_up(
 
     No error in reaching a cloud node stops this, or it would stop the terminate that follows.
     """
-    if _is_down(session, handle, keys):
+    if _is_down(session, handle, keys, cached=True):
         return
     try:
         with connect_shim(session, handle, keys) as shim:
             action(shim)
     except HostError as error:
+        if _is_down(session, handle, keys, cached=False):
+            return
         if not handle.machine and not isinstance(error, Unreachable):
             raise HostError(
                 f"Could not remove {what} from {handle.node}: {error}\nIf the host is no longer yours, "
@@ -100,16 +103,37 @@ def remove_tasks(
 ) -> None:
     """Removes the owner's tasks of these ids, or all of them, unless a Tasks resource has taken them over.
 
-    That may have the host under another uid, if its route was edited.
+    That may have the host under another uid, if its route was edited. Where the node's Shim goes too, this
+    only signals them, and that delete waits for them.
     """
+    declared, terminating = session.declared, is_being_terminated(session, handle)
+    shim_stays = any(place == handle.place for _, place, _ in declared.shims)
+
+    def finish(task_ids: list[str]) -> None:
+        action = ShimClient.stop if terminating else ShimClient.remove
+        clean_up(session, handle, keys, "the jobs", lambda shim: action(shim, owner, task_ids))
 
     def remove(shim: ShimClient) -> None:
         listed = ids or [task.id for task in shim.observe().tasks if task.owner == owner]
-        unwanted = [task_id for task_id in listed if (owner, task_id) not in session.declared.tasks]
-        (shim.stop if is_being_terminated(session, handle) else shim.remove)(owner, unwanted)
+        unwanted = [task_id for task_id in listed if (owner, task_id) not in declared.tasks]
+        if terminating or not shim_stays:
+            # The pause keeps another Scheduler's queue from taking the GPUs that this frees.
+            report = shim.stop(owner, unwanted, pause=terminating, wait=False)
+            if any_active(report, owner, unwanted) and (terminating or goes_with_shim(report, owner)):
+                session.defer_removal(PendingRemoval(owner, handle.place, finish, unwanted))
+                return
+        if not terminating:
+            shim.remove(owner, unwanted)
 
-    if (owner, handle.place) not in session.declared.nodes_with_tasks:
+    if (owner, handle.place) not in declared.nodes_with_tasks:
         clean_up(session, handle, keys, "the jobs", remove)
+
+
+def signal_all_tasks(shim: ShimClient) -> None:
+    """Empties the queues of a machine that is about to go, and signals its tasks without waiting for them."""
+    tasks = [task for task in shim.observe().tasks if task.active or task.state == "queued"]
+    for owner in sorted({task.owner for task in tasks}):
+        shim.stop(owner, [task.id for task in tasks if task.owner == owner], pause=True, wait=False)
 
 
 class StillMounted(HostError):
@@ -126,37 +150,42 @@ def release_volume(
     assert handle.account and handle.machine
     cloud, answered = session.cloud(handle.account), False
     try:
-        if not _is_down(session, handle, keys):
+        # A machine that has been started since the last listing has mounted the volume again.
+        if not all(_is_down(session, handle, keys, cached) for cached in (True, False)):
             with connect_shim(session, handle, keys) as shim:
-                tasks = [task for task in shim.observe().tasks if task.owner == handle.owner and task.active]
-                answered = True
+                own = [task for task in shim.observe().tasks if task.owner == handle.owner]
+                tasks, answered = [task for task in own if task.active or task.state == "queued"], True
                 shim.stop(handle.owner, [task.id for task in tasks if volume in task_volumes(task)])
                 shim.unmount(handle.owner, volume)
     except HostError as error:
         if disk and not find_attachment(cloud, disk, handle.machine):
             return
-        if not force:
-            raise (HostError if answered else StillMounted)(
-                f"Volume {volume} was left attached to {handle.node}, since it could not be unmounted: "
-                f"{error}\nTry again, or set force_detach: true on the volume, which risks unwritten data."
-            ) from error
-        log(f"warning: volume {volume} is detached from {handle.node} without an unmount: {error}")
+        if not _is_down(session, handle, keys, cached=False):
+            if not force:
+                raise (HostError if answered else StillMounted)(
+                    f"Volume {volume} was left attached to {handle.node}, since it could not be unmounted: "
+                    f"{error}\nTry again, or set force_detach: true on the volume, which risks unwritten "
+                    "data."
+                ) from error
+            log(f"warning: volume {volume} is detached from {handle.node} without an unmount: {error}")
     if disk:
         detach(cloud, disk, handle.machine, force, handle.timeouts)
 
 
-def _is_down(session: Session, handle: NodeHandle, keys: Keyring) -> bool:
-    """Returns whether the cloud says that the node's machine is not running."""
+def _is_down(session: Session, handle: NodeHandle, keys: Keyring, cached: bool) -> bool:
+    """Returns whether the cloud says that the node's machine is not running, or with `cached` lately said."""
     if not (handle.machine and handle.account):
         return False
     if handle.machine in session.terminated:
         return True
-    machine = session.find_machine(handle.account, handle.owner, handle.machine)
+    machine = session.find_machine(handle.account, handle.owner, handle.machine, cached)
     if machine is None and handle.route and handle.place not in session.confirmed_gone:
         # Under another account's credentials every machine looks gone, and `destroy` would forget them all.
         if isinstance(
             probe_host(handle.route, keys, handle.timeouts.connect, session.open_transport), ProbeOk
         ):
+            if cached:  # it may be newer than the listing
+                return _is_down(session, handle, keys, cached=False)
             raise GpufleetError(unlisted_error(handle.node, handle.machine))
         session.confirmed_gone.add(handle.place)  # so that an operation waits for it only once
     return machine is None or machine.state != "running"
