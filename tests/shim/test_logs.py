@@ -1,4 +1,5 @@
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from hypothesis import given, settings
@@ -40,3 +41,25 @@ def test_tail_counts_lines_across_parts(writes, lines):
             logs.append(Path(folder, "log"), data, limit=1)
         expected = b"".join(writes).splitlines(keepends=True)[-lines:] if lines else []
         assert read(Path(folder, "log"), lines) == b"".join(expected)
+
+
+def test_a_new_reader_goes_on_from_any_position_across_rotations(tmp_path):
+    log, position, seen = tmp_path / "log", [], b""
+    for number in range(30):
+        with closing(logs.Reader(log)) as reader:
+            assert reader.seek(position)
+            seen += next(reader.chunks(), b"")
+            position = reader.position()
+        logs.append(log, b"%02d" % number, limit=5)
+    assert seen == b"".join(b"%02d" % number for number in range(29))
+
+
+def test_a_position_that_rotation_has_dropped_is_known_to_be_lost(tmp_path):
+    logs.append(tmp_path / "log", b"0", limit=1)
+    with closing(logs.Reader(tmp_path / "log", tail=0)) as reader:
+        position = reader.position()
+    for number in range(1, 10):
+        logs.append(tmp_path / "log", b"%d" % number, limit=1)
+    with closing(logs.Reader(tmp_path / "log")) as reader:
+        assert not reader.seek(position)
+        assert b"".join(reader.chunks()) == b"6789"

@@ -37,14 +37,14 @@ class ShimClient:
 
     def observe(self) -> HostReport:
         """Returns the host's report. It changes nothing, and needs no installed shim."""
-        return _host_report(self._call("observe", _OBSERVE_SECONDS))
+        return host_report(self._call("observe", _OBSERVE_SECONDS))
 
     def install(self, holder: str) -> HostReport:
         """Adds the holder, "OWNER/NODE".
 
         It upgrades a shim of another version, unless that is a later one, and starts one that is down.
         """
-        return _host_report(self._call("install", _CHANGE_SECONDS, holder=holder))
+        return host_report(self._call("install", _CHANGE_SECONDS, holder=holder))
 
     def uninstall(self, holder: str, public_key: str | None = None) -> None:
         """Removes the holder, and takes `public_key` out of authorized_keys.
@@ -109,14 +109,14 @@ class ShimClient:
         """
         ids = {"ids": list(task_ids), "take_back": list(take_back)}
         report = self._call("stop", _STOP_SECONDS, owner=owner, pause=pause, by=by, wait=wait, **ids)
-        return _host_report(report)
+        return host_report(report)
 
     def vacate(self, owner: str | None = None) -> HostReport:
         """Stops the tasks of an owner, or of all, unmounts their volumes, and returns the report after that.
 
         It is for a machine that is about to go. Records and logs stay, and it needs no installed shim.
         """
-        return _host_report(self._call("vacate", _STOP_SECONDS, owner=owner))
+        return host_report(self._call("vacate", _STOP_SECONDS, owner=owner))
 
     def remove(self, owner: str, task_ids: Iterable[str]) -> None:
         """Stops the tasks, and deletes their records, logs and work folders."""
@@ -195,7 +195,7 @@ def _as_json(record: object) -> Any:
     return json.loads(encode(record, defaults=True))
 
 
-def _host_report(reply: dict[str, Any]) -> HostReport:
+def host_report(reply: dict[str, Any]) -> HostReport:
     """Returns a host's report. The shim sends what the entries of a queued array have in common only once."""
     queued = []
     for array in reply.get("queued", ()):

@@ -9,17 +9,19 @@ import socket
 import tarfile
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Iterator, NamedTuple
 
-from . import commands, devices, processes, uploads
+from . import commands, devices, kernel, processes, uploads
 from .driver import Driver, resolve, script, spawn
 from .errors import JobError
-from .folder import Json, replace, save
+from .folder import Json, digest, replace, save
 from .runtime import SECONDS, Runtime, registry_of
 
 if TYPE_CHECKING:
     from .driver import Child, WaitForStep
+    from .frames import Frame
 
 HOSTFILE = "/etc/gpufleet/hostfile"
 RESTART_SECONDS = 180
@@ -44,6 +46,10 @@ def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("", 0))
         return int(probe.getsockname()[1])
+
+
+def _has_started(state: Json) -> bool:
+    return not state.get("StartedAt", "0001").startswith("0001")
 
 
 class ContainerDriver(Driver):
@@ -209,7 +215,7 @@ class ContainerDriver(Driver):
         child = spawn(self._runtime.argv("start", "--attach", self._name))
 
         def has_started() -> bool:
-            return not self._state().get("StartedAt", "0001").startswith("0001")
+            return _has_started(self._state())
 
         processes.wait_until(lambda: child.poll() is not None or has_started(), SECONDS)
         if child.poll() and not has_started():
@@ -246,6 +252,8 @@ class ContainerDriver(Driver):
 
     def clear(self) -> None:
         if self.task.status().get("runtime"):
+            with suppress(OSError):  # a full disk must not keep the container
+                self._save_outputs()
             at_once = ["--time=0"] if self._runtime.name == "podman" else []
 
             def is_gone() -> bool:
@@ -258,3 +266,52 @@ class ContainerDriver(Driver):
         terminal = ["--tty"] if os.isatty(0) else []
         inside = command or ["/bin/sh", "-c", _BEST_SHELL]
         return self._runtime.argv("exec", "--interactive", *terminal, self._name, *inside)
+
+    def _working_dir(self) -> str | None:
+        """Returns the container's working directory, or None if there is none that has run."""
+        container = self._runtime.inspect("container", self._name)
+        if container is None or not _has_started(container.get("State") or {}):
+            return None
+        return str(container["Config"].get("WorkingDir") or "/")
+
+    def _saved(self, path: str) -> Path:
+        """Returns where the archive of an output is kept. Why there is none is kept beside it."""
+        return self.task.path / "outputs" / f"{digest(path)}.tar"
+
+    def _save_outputs(self) -> None:
+        """Copies the outputs out of the container, in place of an earlier attempt's."""
+        paths = (self.task.definition() or self.definition)["program"].get("outputs")
+        working_dir = paths and self._working_dir()
+        if not working_dir:
+            return
+        self.kill()  # one whose supervisor has died may still run
+        for path in paths:
+            saved = self._saved(path)
+            saved.parent.mkdir(exist_ok=True)
+            saved.unlink(missing_ok=True)
+            draft = saved.with_suffix(".part")
+            with draft.open("wb") as archive:
+                error = self._runtime.save(self._name, resolve(f"./{path}", "", working_dir), archive)
+            if error:
+                draft.unlink()
+                replace(saved.with_suffix(".error"), error.encode())
+            else:
+                draft.replace(saved)
+
+    def outputs(self, paths: list[str]) -> Iterator[Frame]:
+        from . import outputs
+
+        if not self.task.status().get("runtime"):
+            raise JobError("it never ran")
+        working_dir = self._working_dir() if self.task.is_active() else None
+        for path in paths:
+            saved = self._saved(path)
+            if working_dir:
+                argv = self._runtime.copy_argv(self._name, resolve(f"./{path}", "", working_dir))
+                yield from outputs.of_copy(argv, path)
+            elif saved.exists():
+                with saved.open("rb") as archive:
+                    yield from outputs.of_archive(archive, path)
+            else:
+                error = kernel.read(saved.with_suffix(".error"))
+                yield outputs.copy_problem(path, error or "it was not copied out of the container")

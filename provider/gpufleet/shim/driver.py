@@ -13,6 +13,8 @@ from .folder import Json
 from .tasks import Task
 
 if TYPE_CHECKING:
+    from .frames import Frame
+
     Child = subprocess.Popen[bytes]
     WaitForStep = Callable[[Child, str], str]
 
@@ -84,6 +86,10 @@ class Driver(ABC):
     @abstractmethod
     def exec_argv(self, command: list[str]) -> list[str]:
         """Returns the argv that runs a command, or else a shell, inside the running job."""
+
+    @abstractmethod
+    def outputs(self, paths: list[str]) -> Iterator[Frame]:
+        """Yields the files at these paths from the job's working directory, as outputs.py's frames."""
 
     def reattach(self) -> Child | None:
         """Returns a new process to watch, if the job has outlived the last one."""

@@ -28,7 +28,7 @@ def enter(plan_file: str, command: list[str]) -> None:
     os.umask(0o022)
     try:
         if "user" in plan:
-            _prepare(plan, is_job=not command)
+            prepare(plan, is_job=not command)
         if command:
             environment.setdefault("TERM", os.environ.get("TERM", "dumb"))
         elif "user" in plan:
@@ -47,7 +47,8 @@ def _check_program(program: str, environment: dict[str, str]) -> None:
         raise JobError(f"{program} is not a program on the host")
 
 
-def _prepare(plan: dict, is_job: bool) -> None:
+def prepare(plan: dict, is_job: bool) -> None:
+    """Gives this process the job's mounts, user and working directory."""
     user = plan["user"]
     if is_job and plan.get("cgroup"):
         with open(plan["cgroup"] + "/cgroup.procs", "w") as members:

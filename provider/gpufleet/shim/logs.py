@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import select
-import shutil
 import time
-from contextlib import suppress
+import zlib
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import BinaryIO, Callable
+from typing import BinaryIO, Callable, Iterator
 
 PART_BYTES = 16 << 20
 PARTS = 4
@@ -41,26 +40,71 @@ def note(path: Path, message: str) -> None:
     append(path, f"{stamp} {message}\n".encode(errors="replace"), limit=1 << 18)
 
 
+class Reader:
+    """Reads a log as it grows, across rotations. It begins at the start, or at the last `tail` lines."""
+
+    def __init__(self, path: Path, tail: int | None = None) -> None:
+        self._path = path
+        self._files = _open_after(path, None)
+        if tail is not None:
+            _seek_to_tail(self._files, tail)
+            while len(self._files) > 1 and not _unread(self._files[0]):
+                self._files.pop(0).close()
+
+    def position(self) -> list[int]:
+        """Returns how far it has read, for another reader's `seek`. It is empty while there is no log."""
+        return _position(self._files[0], self._files[0].tell()) if self._files else []
+
+    def seek(self, position: list[int]) -> bool:
+        """Goes on from a position. If rotation has dropped that, it returns false and stays at the start."""
+        for number, file in enumerate(self._files if position else []):
+            if _position(file, position[1]) == position:
+                file.seek(position[1])
+                for older in self._files[:number]:
+                    older.close()
+                del self._files[:number]
+                return True
+        return not position
+
+    def chunks(self) -> Iterator[bytes]:
+        """Yields what has been written since the last call."""
+        self._files += _open_after(self._path, self._files[-1] if self._files else None)
+        while self._files:
+            left = _unread(self._files[0])  # no more, or a fast writer would keep us here
+            while left > 0 and (chunk := self._files[0].read(min(left, _CHUNK))):
+                left -= len(chunk)
+                yield chunk
+            if len(self._files) == 1:
+                return
+            self._files.pop(0).close()
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+
+def _unread(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size - file.tell()
+
+
+def _position(file: BinaryIO, offset: int) -> list[int]:
+    # A new part may get the inode of one that was dropped, so the bytes before the offset count too.
+    start = max(0, offset - 256)
+    before = os.pread(file.fileno(), offset - start, start)
+    return [os.fstat(file.fileno()).st_ino, offset, zlib.crc32(before)]
+
+
 def copy(path: Path, out: BinaryIO, tail: int | None, keep_following: Callable[[], bool]) -> None:
     """Writes a log, or its last `tail` lines, to `out`, and then its new lines while `keep_following`."""
-    files = _open_after(path, None)
-    if tail is not None:
-        _seek_to_tail(files, tail)
-    reader = select.poll()
-    reader.register(out, 0)  # wakes only when the reader has gone
+    from .frames import pause
+
     began = time.monotonic()
-    while True:
-        following = keep_following()  # asked first, so that the last lines are not missed
-        files += _open_after(path, files[-1] if files else None)
-        for file in files:
-            shutil.copyfileobj(file, out)
-        out.flush()
-        for file in files[:-1]:
-            file.close()
-        del files[:-1]
-        pause = min(0.01 + (time.monotonic() - began) / 10, 0.2)  # so that a short job's end is seen soon
-        if not following or reader.poll(pause * 1000):
-            return
+    with closing(Reader(path, tail)) as reader:
+        while True:
+            following = keep_following()  # asked first, so that the last lines are not missed
+            out.writelines(reader.chunks())
+            if not following or not pause(out, time.monotonic() - began, 0.2):
+                return out.flush()
 
 
 def _open_after(path: Path, current: BinaryIO | None) -> list[BinaryIO]:

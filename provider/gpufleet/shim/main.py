@@ -21,6 +21,10 @@ def main(arguments: list[str], source: bytes) -> None:
         from .enter import enter
 
         return enter(rest[0], rest[1:])
+    if verb == "outputs":
+        from .outputs import send_as_job
+
+        return send_as_job()
     from .folder import Folder
 
     folder = Folder(path)

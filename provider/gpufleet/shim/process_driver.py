@@ -7,7 +7,7 @@ import os
 import pwd
 import signal
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Iterator
 
 from . import commands, devices, kernel, logs, memory, processes
 from .driver import Bind, Driver, resolve, script, spawn
@@ -17,6 +17,7 @@ from .folder import Json, load, replace, save
 
 if TYPE_CHECKING:
     from .driver import Child, WaitForStep
+    from .frames import Frame
 
 # Where a job of another user sees its folder, since that user cannot pass through ours.
 GUEST_FOLDER = "/run/gpufleet-job"
@@ -183,6 +184,17 @@ class ProcessDriver(Driver):
     def exec_argv(self, command: list[str]) -> list[str]:
         argv = self._enter(*(command or [self._shell()]))
         return commands.as_root(argv) if load(self.task.launch_file)["sudo"] else argv
+
+    def outputs(self, paths: list[str]) -> Iterator[Frame]:
+        from . import outputs
+
+        plan = load(self.task.launch_file)
+        if plan is None:
+            raise JobError("it never ran")
+        if not plan["binds"]:  # so it ran as this user, and saw the host's own files
+            return outputs.of_folder(plan["working_dir"], paths)
+        argv = self.task.folder.command("outputs")
+        return outputs.of_job(commands.as_root(argv) if plan["sudo"] else argv, plan, paths)
 
 
 def _has_content(path: str) -> bool:

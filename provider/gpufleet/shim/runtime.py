@@ -10,13 +10,14 @@ import subprocess
 import tarfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from . import commands, facts
 from .errors import JobError
 from .folder import Json, save
 
 SECONDS = 600  # creating a container from a large image can take minutes
+_COPY_SECONDS = 3600
 
 
 class Runtime(NamedTuple):
@@ -88,6 +89,26 @@ class Runtime(NamedTuple):
                 while count < 2 and tar.next():
                     count += 1
             return count
+
+    def copy_argv(self, container: str, path: str) -> list[str]:
+        """Returns the command that prints a tar archive of a path, or of what that links to."""
+        follow = ["--follow-link"] if self.name == "docker" else []  # Podman always does
+        return self.argv("cp", *follow, f"{container}:{path}", "-")
+
+    def save(self, container: str, path: str, archive: BinaryIO) -> str:
+        """Writes a tar archive of a path to a file. Returns why it could not, or else nothing."""
+        try:
+            done = subprocess.run(
+                self.copy_argv(container, path),
+                stdin=subprocess.DEVNULL,
+                stdout=archive,
+                stderr=subprocess.PIPE,
+                timeout=_COPY_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            return f"copying it took over {_COPY_SECONDS} s"
+        result = commands.Result(done.returncode, b"", done.stderr.decode(errors="replace"))
+        return "" if result.ok else result.error_text
 
 
 def registry_of(image: str) -> str | None:
