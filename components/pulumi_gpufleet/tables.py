@@ -1,12 +1,13 @@
 """Turns a stack's outputs into plain tables, for both a preview's summary and the commands."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gpufleet.model.hardware import Shape
+from gpufleet.model.members import base_name, is_member
 from gpufleet.model.nodes import Node
-from gpufleet.text import dollars, format_ranges
+from gpufleet.text import dollars, format_ranges, group_names
 from gpufleet.views.outputs import all_nodes, job_counts
 
 Outputs = Mapping[str, Any]  # the stack's outputs, or a part of them
@@ -26,6 +27,10 @@ STATUS_ORDER = (
     "assigned",
     "done",
 )
+TROUBLED = ("unschedulable", "failed", "skipped", "stopped")
+_BAR_WIDTH = 20
+_BAR_MARKS = {"#": ("done",), "x": TROUBLED, ">": ("running", "retrying", "assigned"), ".": ("pending",)}
+_MAX_NODE_NAMES = 3
 
 
 def is_unhealthy(node: Outputs) -> bool:
@@ -55,17 +60,80 @@ def _placement_cells(placement: Outputs) -> Row:
 
 
 def job_rows(
-    jobs: Outputs, placement_cells: Callable[[Outputs], Row] = _placement_cells, unplaced: Row = ("-",) * 4
+    jobs: Outputs,
+    placement_cells: Callable[[Outputs], Row] = _placement_cells,
+    unplaced: Row = ("-",) * 4,
+    job_cells: Callable[[Outputs], Row] = lambda job: (),
 ) -> list[Row]:
-    """Returns a row for each placement, with the job's name, status and reason in its first.
+    """Returns a row for each placement, with the job's name, status, `job_cells` and reason in its first.
 
-    A job with no placement has the cells `unplaced`. The defaults go with JOB_HEADER.
+    A job with no placement has the cells `unplaced`, and one of `fold_matrices` has its nodes. The defaults
+    go with JOB_HEADER.
     """
     rows: list[Row] = []
     for name, job in jobs.items():
         first, *others = [placement_cells(placement) for placement in job["placements"]] or [unplaced]
-        rows += [(name, job["status"], *first, job["reason"]), *(("", "", *cells, "") for cells in others)]
+        if "nodes" in job:
+            first = (job["nodes"] or "-", *unplaced[1:])
+        own = (*job_cells(job), job["reason"])
+        rows.append((name, job["status"], *first, *own))
+        rows += [("", "", *cells, *[""] * len(own)) for cells in others]
     return rows
+
+
+def by_matrix(jobs: Outputs) -> dict[str, dict[str, Any]]:
+    """Returns the jobs under the names that declare them: a matrix's members together, and others alone."""
+    groups: dict[str, dict[str, Any]] = {}
+    for name, job in jobs.items():
+        groups.setdefault(base_name(name), {})[name] = job
+    return groups
+
+
+def fold_matrices(jobs: Outputs, describe: Callable[[Outputs], str]) -> Outputs:
+    """Returns the jobs with one entry for each matrix, whose reason is `describe` of its members."""
+    return {
+        name: _matrix_entry(group, describe(group)) if is_member(next(iter(group))) else group[name]
+        for name, group in by_matrix(jobs).items()
+    }
+
+
+def _matrix_entry(members: Outputs, reason: str) -> Outputs:
+    statuses = {job["status"] for job in members.values()}
+    # It has failed only once no member is left to run.
+    order = ("unschedulable", "running", "retrying", "assigned", "pending", *STATUS_ORDER)
+    nodes = group_names(placement["node"] for job in members.values() for placement in job["placements"])
+    return {
+        "status": next(status for status in order if status in statuses),
+        "reason": reason,
+        "placements": [],
+        "nodes": ", ".join([*nodes[:_MAX_NODE_NAMES], *["..."] * (len(nodes) > _MAX_NODE_NAMES)]),
+    }
+
+
+def format_counts(jobs: Iterable[Outputs]) -> str:
+    """Returns the jobs' statuses as in `12 done, 1 failed, 27 pending`."""
+    counts = Counter(job["status"] for job in jobs)
+    order = (status for statuses in _BAR_MARKS.values() for status in statuses)
+    return ", ".join(f"{counts[status]:,} {status}" for status in order if counts[status])
+
+
+def format_progress(jobs: Outputs) -> str:
+    """Returns a bar and the counts, as in `[######x>>...........] 12 done, 1 failed, ...`."""
+    counts = Counter(job["status"] for job in jobs.values())
+    parts = {mark: sum(counts[status] for status in statuses) for mark, statuses in _BAR_MARKS.items()}
+    # Even one failure in a thousand gets a cell.
+    cells = {mark: max(1, round(count * _BAR_WIDTH / len(jobs))) for mark, count in parts.items() if count}
+    cells[max(cells, key=cells.__getitem__)] += _BAR_WIDTH - sum(cells.values())
+    return f"[{''.join(mark * width for mark, width in cells.items())}] {format_counts(jobs.values())}"
+
+
+def format_run_time(seconds: float) -> str:
+    """Returns a duration in its two largest units, as in `45s`, `3m05s` or `2d04h`."""
+    whole = max(0, int(seconds))
+    for large, size, small, step in (("d", 86400, "h", 3600), ("h", 3600, "m", 60), ("m", 60, "s", 1)):
+        if whole >= size:
+            return f"{whole // size}{large}{whole % size // step:02}{small}"
+    return f"{whole}s"
 
 
 def volume_rows(volumes: Outputs) -> list[Row]:

@@ -17,8 +17,8 @@ import typer
 from gpufleet.errors import GpufleetError
 
 COMMANDS = (
-    "init", "validate", "plan", "offers", "status", "logs", "ssh", "ssh-config", "forward", "orphans",
-    "cost-diff", "schema",
+    "init", "validate", "plan", "offers", "run", "wait", "stop", "pull", "status", "logs", "ssh",
+    "ssh-config", "forward", "orphans", "cost-diff", "schema",
 )  # fmt: skip
 
 
@@ -35,7 +35,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """GPU fleets as code. `pulumi up` deploys a stack; these commands write, check and inspect one.
+    """GPU fleets as code. `pulumi up` deploys a stack; these commands write, check and use one.
 
     Example: gpufleet plan Pulumi.dev.yaml
     """

@@ -17,6 +17,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.desired import DesiredState
 from gpufleet.model.job_plan import JobChange, JobPlan
+from gpufleet.model.members import base_name
 from gpufleet.model.nodes import Node
 from gpufleet.text import count_of, dollars, format_all_names, natural_key
 from gpufleet.views.costs import fleet_limits, max_hourly_cost, nodes_before
@@ -274,7 +275,7 @@ def format_markdown(changes: Changes) -> str:
     parts = [_heading(changes, before, after), *_limit_paragraphs(changes)]
     if changes.faults:
         parts += ["**The update will do everything else, and then fail:**", _code_block(changes.faults)]
-    tables = {"Node": changes.nodes, "Job": changes.jobs, "Volume": changes.volumes}
+    tables = {"Node": changes.nodes, "Job": _fold_members(changes.jobs), "Volume": changes.volumes}
     parts += [_table(title, rows) for title, rows in tables.items() if rows] or [
         "No node, job or volume changes."
     ]
@@ -290,6 +291,23 @@ def format_markdown(changes: Changes) -> str:
             "</details>",
         ]
     return "\n\n".join(parts)
+
+
+def _fold_members(rows: Sequence[Row]) -> list[Row]:
+    """Returns the jobs' rows, with one for all the members of a matrix that have the same change."""
+    alike: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        alike.setdefault((base_name(row["name"]), row["change"]), []).append(row)
+    return [
+        members[0]
+        | {
+            "name": f"{matrix} ({count_of(len(members), 'member')})",
+            "nodes": format_all_names(node for row in members for node in row["nodes"].split(", ") if node),
+        }
+        if len(members) > 1
+        else members[0]
+        for (matrix, _), members in alike.items()
+    ]
 
 
 def _heading(changes: Changes, before: float, after: float) -> str:

@@ -12,6 +12,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.hosts.transport import CHUNK_BYTES, Tunnel
+from gpufleet.model.members import base_name
 from gpufleet.model.tasks import HostReport
 from pulumi_gpufleet.cli.support import destinations
 from pulumi_gpufleet.cli.support.options import JobName, ProjectFolder, RankNumber, StackName
@@ -34,7 +35,7 @@ def command(
     Example: gpufleet forward notebook 9000:8888
     """
     local, remote = _parse_ports(ports)
-    destination = destinations.find_job(destinations.load_deployed(stack, cwd), job, rank)
+    destination = destinations.find_running_job(destinations.load_deployed(stack, cwd), job, rank)
     with closing(_Connection(destination)) as connection:
         published = _host_port(destination, ShimClient(connection.transport).observe(), remote)
         if destination.route.target is None and local == published:
@@ -69,7 +70,7 @@ def _host_port(destination: destinations.Destination, report: HostReport, port: 
     if not published and destination.job.container and not task.share.whole_host:
         raise GpufleetError(
             f"Job {destination.job.name} shares its host, so only the ports that it lists can be reached. "
-            f"Add {port} to jobs.{destination.job.name}.ports, and run `pulumi up`."
+            f"Add {port} to jobs.{base_name(destination.job.name)}.ports, and run `pulumi up`."
         )
     return published or port
 

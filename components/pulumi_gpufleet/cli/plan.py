@@ -31,7 +31,15 @@ from gpufleet.text import dollars
 from gpufleet.views.offline_plan import OfflinePlan, plan_offline
 from pulumi_gpufleet.cli.support import terminal
 from pulumi_gpufleet.cli.support.options import AsJson, Limit
-from pulumi_gpufleet.tables import JOB_HEADER, format_totals, job_rows, printable
+from pulumi_gpufleet.tables import (
+    JOB_HEADER,
+    Outputs,
+    fold_matrices,
+    format_counts,
+    format_totals,
+    job_rows,
+    printable,
+)
 
 MAX_INVENTORY_BYTES = 16 * 1024**2
 _JSON_ADVICE = "Write one list, with plain double quotes, no comments or ``` lines and no trailing comma."
@@ -148,7 +156,8 @@ def _read_inventory(path: Path) -> Inventory:
 
 def _format_plan(plan: OfflinePlan, limit: int) -> list[str]:
     outputs = plan.outputs
-    jobs = job_rows(terminal.troubled_first(outputs["jobs"], limit))
+    listed = fold_matrices(outputs["jobs"], _describe_members) if limit else outputs["jobs"]
+    jobs = job_rows(terminal.troubled_first(listed, limit))
     return [
         *terminal.node_table(outputs, plan.nodes, limit),
         *terminal.table(JOB_HEADER, jobs, limit),
@@ -157,6 +166,12 @@ def _format_plan(plan: OfflinePlan, limit: int) -> list[str]:
         *([_format_proof(plan)] if jobs else []),
         *map(printable, plan.notes),
     ]
+
+
+def _describe_members(members: Outputs) -> str:
+    """Returns the members' counts, and the first reason that one has."""
+    reason = next((job["reason"] for job in members.values() if job["reason"]), "")
+    return format_counts(members.values()) + f": {reason}" * bool(reason)
 
 
 def _lacks_hosts(plan: OfflinePlan) -> bool:

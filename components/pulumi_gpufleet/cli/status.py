@@ -9,22 +9,46 @@ from typing import Annotated
 
 import typer
 
-from gpufleet.hosts.probe import probe_hosts
-from gpufleet.model.nodes import Node, Probes
-from gpufleet.parallel import in_parallel
+from gpufleet.model.members import is_member
+from gpufleet.model.nodes import Node
 from gpufleet.text import format_ranges
 from gpufleet.views.outputs import all_nodes
-from gpufleet.views.status import Deployed, DeployedFleets, current_status, should_probe_for_status
+from gpufleet.views.status import current_status
 from pulumi_gpufleet.cli.support import destinations, terminal
-from pulumi_gpufleet.cli.support.options import AsJson, Limit, ProjectFolder, StackName
-from pulumi_gpufleet.tables import Outputs, Row, format_totals, is_unhealthy, job_rows
+from pulumi_gpufleet.cli.support.options import AsJson, JobNames, Limit, ProjectFolder, StackName
+from pulumi_gpufleet.tables import (
+    Outputs,
+    Row,
+    by_matrix,
+    fold_matrices,
+    format_progress,
+    format_run_time,
+    format_totals,
+    is_unhealthy,
+    job_rows,
+)
 
 WATCH_SECONDS = 5
 LATEST_EVENTS = 10
+FAILED_MEMBERS = 5  # of each matrix
+_JOB_HEADER = (
+    "JOB",
+    "STATUS",
+    "NODE",
+    "BLOCKS",
+    "GPUS",
+    "EXIT",
+    "PORTS",
+    "TIME",
+    "ATTEMPTS",
+    "QUEUE",
+    "REASON",
+)
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def command(
+    jobs: JobNames = None,
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Show it anew every 5 s, until Ctrl-C.")
     ] = False,
@@ -35,36 +59,27 @@ def command(
 ) -> None:
     """Ask the stack's hosts, and show its nodes, jobs, volumes and events.
 
-    It changes nothing. A host that doesn't answer is shown as unreachable, and is no error.
+    It changes nothing. A host that doesn't answer is shown as unreachable, and is no error. A matrix is one
+    row. Given names, it lists only those jobs, with each of their members.
 
     Example: gpufleet status --stack dev --watch
     """
     while True:
         deployed = destinations.load_deployed(stack, cwd)
-        nodes, outputs = current_status(deployed, _probe_all(deployed), time.time())
+        labels = destinations.select_jobs(deployed, jobs or [])
+        nodes, outputs = current_status(deployed, destinations.probe_all(deployed), time.time())
+        if jobs:
+            outputs["jobs"] = {label: outputs["jobs"][label] for label in labels}
         if as_json:
             print(json.dumps(outputs), flush=True)
         else:
             lead = "" if not watch else _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
             heading = [f"{lead}At {_format_time(time.time())}", ""] if watch else []
-            terminal.echo([*heading, *format_status(nodes, outputs, limit)])
+            lines = _format_jobs(outputs["jobs"], limit) if jobs else format_status(nodes, outputs, limit)
+            terminal.echo([*heading, *lines])
         if not watch:
             return
         time.sleep(WATCH_SECONDS)
-
-
-def _probe_all(deployed: Deployed) -> Probes:
-    """Probes the hosts of every component side by side, each with that component's keys."""
-
-    def probe(fleets: DeployedFleets) -> Probes:
-        nodes = [
-            node for own, node in deployed.nodes.values() if own is fleets and should_probe_for_status(node)
-        ]
-        return probe_hosts(nodes, fleets.keyring, fleets.desired.timeouts.connect)
-
-    return {
-        uid: each for probes in in_parallel(probe, deployed.fleet_components) for uid, each in probes.items()
-    }
 
 
 def format_status(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[str]:
@@ -74,17 +89,49 @@ def format_status(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[s
         if is_unhealthy(node) or node["status"] not in ("idle", "busy")
     ]
     events = outputs["events"][-LATEST_EVENTS if limit else 0 :]
-    jobs = job_rows(terminal.troubled_first(outputs["jobs"], limit), _placement_cells, ("-", "-", "", "", ""))
     return [
         *terminal.node_table(outputs, nodes, limit),
         *terminal.table(("NODE", "TROUBLE"), troubles, limit),
-        *terminal.table(("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", "EXIT", "PORTS", "REASON"), jobs, limit),
+        *_job_table(fold_matrices(outputs["jobs"], format_progress), limit),
+        *_failed_members(outputs["jobs"]),
         *terminal.volume_table(outputs["volumes"], limit),
         *terminal.table(
             ("TIME", "NODE", "EVENT"), [(_format_time(e["at"]), e["node"], e["text"]) for e in events]
         ),
         format_totals(outputs),
     ]
+
+
+def _format_jobs(jobs: Outputs, limit: int) -> list[str]:
+    return [*_job_table(jobs, limit), format_progress(jobs)]
+
+
+def _job_table(jobs: Outputs, limit: int) -> list[str]:
+    unplaced = ("-", "-", "", "", "")
+    rows = job_rows(terminal.troubled_first(jobs, limit), _placement_cells, unplaced, _job_cells)
+    return terminal.table(_JOB_HEADER, rows, limit)
+
+
+def _failed_members(jobs: Outputs) -> list[str]:
+    """Returns a table of the first members of each matrix that have failed."""
+    failed = {name: job for name, job in jobs.items() if is_member(name) and job["status"] == "failed"}
+    rows: list[Row] = []
+    for matrix, members in by_matrix(failed).items():
+        rows += [(name, job["reason"]) for name, job in members.items()][:FAILED_MEMBERS]
+        if len(members) > FAILED_MEMBERS:
+            rows.append(
+                (f"... and {len(members) - FAILED_MEMBERS:,} more", f"see `gpufleet status {matrix}`")
+            )
+    return terminal.table(("FAILED MEMBER", "REASON"), rows)
+
+
+def _job_cells(job: Outputs) -> Row:
+    seconds, node, place = job.get("run_seconds"), job.get("queued_on"), job.get("queue_place")
+    return (
+        "" if seconds is None else format_run_time(seconds),
+        str(job.get("attempts") or ""),
+        f"#{place} on {node}" if place else node or "",
+    )
 
 
 def _placement_cells(placement: Outputs) -> Row:

@@ -1,17 +1,24 @@
 """Finds the node or job that a user named in a deployed stack, and connects to its host."""
 
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpufleet.errors import GpufleetError
-from gpufleet.hosts.connect import open_transport
+from gpufleet.hosts.connect import OpenTransport, open_transport
+from gpufleet.hosts.probe import probe_hosts
 from gpufleet.hosts.transport import Transport
 from gpufleet.model.access import Route
 from gpufleet.model.desired import Job
-from gpufleet.model.nodes import Node
+from gpufleet.model.members import base_name, is_member
+from gpufleet.model.nodes import Node, Probes
+from gpufleet.model.runs import Run
+from gpufleet.parallel import in_parallel
 from gpufleet.spec.diagnostics import format_value, suggest
-from gpufleet.text import format_names
-from gpufleet.views.status import Deployed, DeployedFleets
+from gpufleet.text import format_names, natural_key
+from gpufleet.views.selection import matching_jobs
+from gpufleet.views.status import Deployed, DeployedFleets, current_status, should_probe_for_status
 from pulumi_gpufleet.cli.support.pulumi_cli import PulumiCli
 from pulumi_gpufleet.tables import printable
 
@@ -32,15 +39,28 @@ class Destination:
             raise GpufleetError(f"{self.node.name} has no address yet. Run `pulumi up`.")
         return self.node.route
 
-    def connect(self) -> Transport:
-        return open_transport(self.route, self.fleets.keyring, self.fleets.desired.timeouts.connect)
+    def connect(self, open_with: OpenTransport = open_transport) -> Transport:
+        return open_with(self.route, self.fleets.keyring, self.fleets.desired.timeouts.connect)
+
+
+@dataclass
+class HostTasks:
+    """Tasks of one owner on one node, which one call can serve."""
+
+    destination: Destination
+    ranks: dict[str, tuple[str, int]] = field(default_factory=dict)  # each id's job label and rank
+
+
+def read_state(pulumi: PulumiCli) -> Deployed:
+    """Returns what the stack's state says is deployed, which may be nothing."""
+    from pulumi_gpufleet.cli.support.state import State  # it imports Pulumi, which --help can do without
+
+    return State(pulumi.export()).deployed
 
 
 def load_deployed(stack: str | None, folder: Path | None) -> Deployed:
     """Returns what the stack's state says is deployed. Raises if that is nothing."""
-    from pulumi_gpufleet.cli.support.state import State  # it imports Pulumi, which --help can do without
-
-    deployed = State(PulumiCli(stack, folder).export()).deployed
+    deployed = read_state(PulumiCli(stack, folder))
     if not deployed.fleet_components:
         raise GpufleetError(
             "The stack has no gpufleet resources. Run `pulumi up`, or name another with --stack."
@@ -48,10 +68,79 @@ def load_deployed(stack: str | None, folder: Path | None) -> Deployed:
     return deployed
 
 
+def probe_all(deployed: Deployed) -> Probes:
+    """Probes the hosts of every component side by side, each with that component's keys."""
+
+    def probe(fleets: DeployedFleets) -> Probes:
+        nodes = [
+            node for own, node in deployed.nodes.values() if own is fleets and should_probe_for_status(node)
+        ]
+        return probe_hosts(nodes, fleets.keyring, fleets.desired.timeouts.connect)
+
+    return {
+        uid: each for probes in in_parallel(probe, deployed.fleet_components) for uid, each in probes.items()
+    }
+
+
+def matching(deployed: Deployed, name: str) -> list[str]:
+    """Returns the labels of the jobs that a name stands for."""
+    return matching_jobs({label: job for label, (_, job) in deployed.jobs.items()}, name)
+
+
+def select_jobs(deployed: Deployed, names: Iterable[str]) -> list[str]:
+    """Returns the labels of the jobs that the names stand for. Raises if one stands for none."""
+    labels: list[str] = []
+    for name in names:
+        if not (found := matching(deployed, name)):
+            raise _unknown_job_error(deployed, name)
+        labels += found
+    return list(dict.fromkeys(labels))
+
+
+def latest_run(deployed: Deployed, label: str) -> Run | None:
+    jobs, job = deployed.jobs[label]
+    return jobs.job_plan.record.latest(job.name)
+
+
+def latest_runs(deployed: Deployed, labels: Iterable[str]) -> list[tuple[str, Run]]:
+    return [(label, run) for label in labels if (run := latest_run(deployed, label))]
+
+
+def tasks_by_host(
+    deployed: Deployed, runs: Iterable[tuple[str, Run]], only_rank: int | None = None
+) -> list[HostTasks]:
+    """Returns the tasks of the labelled runs, by host. Those whose node is gone are left out."""
+    hosts: dict[tuple[str, str], HostTasks] = {}
+    for label, run in runs:
+        jobs = deployed.jobs[label][0]
+        for rank, allocation in enumerate(run.ranks):
+            key = jobs.inputs.owner, allocation.place
+            if only_rank not in (None, rank):
+                continue
+            if key not in hosts and (found := deployed.find_node(jobs, allocation.place, allocation.node)):
+                hosts[key] = HostTasks(Destination(*found, owner=jobs.inputs.owner))
+            if key in hosts:
+                hosts[key].ranks[run.task_id(rank)] = label, rank
+    return list(hosts.values())
+
+
+def find_running_job(deployed: Deployed, name: str, rank: int) -> Destination:
+    """Returns where a rank of the job is. Where the name stands for several, exactly one must be running."""
+    labels = select_jobs(deployed, [name])
+    if len(labels) > 1:
+        jobs = current_status(deployed, probe_all(deployed), time.time())[1]["jobs"]
+        labels = [label for label in labels if jobs[label]["status"] == "running"]
+        if not labels:
+            raise GpufleetError(f"No member of {printable(name)} is running.")
+        if len(labels) > 1:
+            raise GpufleetError(
+                f"{len(labels):,} members of {printable(name)} are running. Name one: {format_names(labels)}."
+            )
+    return find_job(deployed, labels[0], rank)
+
+
 def find_job(deployed: Deployed, name: str, rank: int) -> Destination:
-    """Returns where a rank of the job runs or ran. Raises if it has not started, or its node is gone."""
-    if name not in deployed.jobs:
-        raise _unknown_name_error("job", name, list(deployed.jobs))
+    """Returns where a rank of the job with this label is. Raises if it has no run, or its node is gone."""
     jobs, job = deployed.jobs[name]
     run = jobs.job_plan.record.latest(job.name)
     if run is None:
@@ -70,12 +159,29 @@ def find_node_or_job(deployed: Deployed, name: str, rank: int | None) -> Destina
     """Returns the node or the job with this name. Where both have it, a rank picks the job."""
     if rank is None and name in deployed.nodes:
         return Destination(*deployed.nodes[name])
-    if rank is None and name not in deployed.jobs:
-        raise _unknown_name_error("node or job", name, [*deployed.nodes, *deployed.jobs])
-    return find_job(deployed, name, rank or 0)
+    if rank is None and not is_member(name) and not matching(deployed, name):
+        raise _unknown_name_error("node or job", name, [*deployed.nodes, *_declared_names(deployed)])
+    return find_running_job(deployed, name, rank or 0)
 
 
-def _unknown_name_error(what: str, name: str, names: list[str]) -> GpufleetError:
+def _declared_names(deployed: Deployed) -> list[str]:
+    return list(dict.fromkeys(map(base_name, deployed.jobs)))
+
+
+def _unknown_job_error(deployed: Deployed, name: str) -> GpufleetError:
+    matrix = base_name(name)
+    members = [deployed.jobs[label][1] for label in matching(deployed, matrix)]
+    if not members:
+        return _unknown_name_error("job", matrix, _declared_names(deployed))
+    values = (
+        f"{key} ({format_names(sorted({job.variables[key] for job in members}, key=natural_key))})"
+        for key in members[0].variables
+    )
+    advice = f"Its variables are {', '.join(values)}." if members[0].variables else "It has no matrix."
+    return GpufleetError(printable(f"Job {matrix} has no member {name.partition('/')[2]!r}. {advice}"))
+
+
+def _unknown_name_error(what: str, name: str, names: Sequence[str]) -> GpufleetError:
     shared = [label for label in names if label.endswith(f".{name}")]
     if shared:
         return GpufleetError(

@@ -15,4 +15,5 @@ ProjectFolder = Annotated[
     typer.Option("--cwd", "-C", metavar="FOLDER", exists=True, file_okay=False, help="The Pulumi project."),
 ]
 JobName = Annotated[str, typer.Argument(metavar="JOB", show_default=False)]
+JobNames = Annotated[list[str] | None, typer.Argument(metavar="[JOB...]", show_default=False)]
 RankNumber = Annotated[int, typer.Option(min=0, metavar="N", help="Which node of a multi-node job.")]

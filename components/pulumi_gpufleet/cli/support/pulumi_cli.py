@@ -3,6 +3,8 @@
 import json
 import os
 import subprocess
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,21 @@ class PulumiCli:
             "deployment"
         ]
         return dict(deployment or {})
+
+    def up(self, env: Mapping[str, str], *, ask: bool) -> bool:
+        """Runs `pulumi up` with its output on standard error, and returns whether it succeeded."""
+        unasked = ["--yes"] if _is_terminal() else ["--yes", "--non-interactive"]
+        argv = ["pulumi", "up", *([] if ask and _is_terminal() else unasked), *self._stack_option]
+        is_interrupted = False
+        with subprocess.Popen(argv, cwd=self.folder, env={**os.environ, **env}, stdout=2) as pulumi:
+            while pulumi.returncode is None:
+                try:
+                    pulumi.wait()
+                except KeyboardInterrupt:  # it got the signal too, and must be left to save and unlock
+                    is_interrupted = True
+        if is_interrupted:
+            raise KeyboardInterrupt
+        return pulumi.returncode == 0
 
     def stacks(self) -> list[dict[str, Any]]:
         """Returns the stacks of every project in the backend."""
@@ -97,3 +114,7 @@ class PulumiCli:
                 "\n".join([f"pulumi: {message or f'exit status {done.returncode}'}", *advice])
             )
         return done.stdout
+
+
+def _is_terminal() -> bool:
+    return os.isatty(0) and sys.stderr.isatty()

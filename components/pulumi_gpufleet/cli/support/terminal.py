@@ -9,6 +9,7 @@ from itertools import cycle
 
 import typer
 
+from gpufleet.model.members import base_name
 from gpufleet.model.nodes import Node
 from gpufleet.text import dollars
 from gpufleet.views.outputs import all_nodes
@@ -28,6 +29,11 @@ def echo(lines: Iterable[str]) -> None:
 
 def warn(text: str) -> None:
     typer.echo(f"warning: {printable(text)}", err=True)
+
+
+def say(text: str) -> None:
+    """Prints a line on standard error, where it doesn't mix with a job's output."""
+    typer.echo(printable(text), err=True)
 
 
 def table(header: Row, rows: Sequence[Row], limit: int = 0) -> list[str]:
@@ -58,7 +64,7 @@ def node_table(outputs: Outputs, records: Iterable[Node], limit: int) -> list[st
     lines = tables.format_table(list(rows[0]), [list(row.values()) for row in rows])
     width = max(map(len, lines))
     held = _held_blocks(outputs["jobs"])
-    maps = [_block_map(node, held[node["name"]]) for node in shown]
+    maps = [_block_map(node, held.get(node["name"], ())) for node in shown]
     lines = [
         f"{line.ljust(width)}  {cell}".rstrip() for line, cell in zip(lines, ["MAP", *maps], strict=True)
     ]
@@ -66,14 +72,20 @@ def node_table(outputs: Outputs, records: Iterable[Node], limit: int) -> list[st
 
 
 def _held_blocks(jobs: Outputs) -> dict[str, list[tuple[Sequence[int], str]]]:
-    """Returns, for each node, the blocks that each job holds there."""
-    held = defaultdict(list)
+    """Returns, for each node, the blocks that each job holds there. Members of a matrix count as one."""
+    held: dict[str, dict[str, list[tuple[Sequence[int], str]]]] = defaultdict(lambda: defaultdict(list))
     for name, job in jobs.items():
         for placement in job["placements"]:
             # A rank can outlive its job, or end before it. Only `status` knows each one's state.
             if placement.get("state", job["status"]) in ("assigned", "running", "retrying"):
-                held[placement["node"]].append((placement["blocks"], name))
-    return held
+                held[placement["node"]][base_name(name)].append((placement["blocks"], name))
+    return {node: [_together(*item) for item in groups.items()] for node, groups in held.items()}
+
+
+def _together(matrix: str, members: Sequence[tuple[Sequence[int], str]]) -> tuple[Sequence[int], str]:
+    if len(members) == 1:
+        return members[0]
+    return sorted(block for blocks, _ in members for block in blocks), f"{matrix} ({len(members)})"
 
 
 def _block_map(node: Outputs, held: Sequence[tuple[Sequence[int], str]]) -> str:
