@@ -110,9 +110,7 @@ def was_requested(before: Deployed, after: Deployed, name: str) -> bool:
     """Returns whether the name stands for any job, and none of those is left with a run that stands."""
     labels = destinations.matching(after, name)
     runs = destinations.latest_runs(after, labels)
-    return bool(labels) and all(
-        getattr(run, "rerun", False) or _is_new(before, after, label) for label, run in runs
-    )
+    return bool(labels) and all(run.rerun or _is_new(before, after, label) for label, run in runs)
 
 
 def _follow(monitor: Monitor, *, prefixed: bool) -> Snapshot:

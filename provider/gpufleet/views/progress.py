@@ -18,7 +18,7 @@ def has_ended(job: JobStatus) -> bool:
 
 def is_on_its_way(run: Run) -> bool:
     """Returns whether any of a run's ranks runs or is queued."""
-    return any(allocation.active or allocation.state == "queued" for allocation in run.ranks)
+    return any(allocation.active for allocation in run.ranks)
 
 
 def exit_status(jobs: Mapping[str, JobStatus]) -> int:

@@ -95,9 +95,7 @@ class _Follower:
 
     def follow(self, deployed: Deployed, labels: list[str]) -> None:
         """Begins to follow those of the jobs' latest tasks that are new."""
-        runs = (
-            (label, run) for label, run in latest_runs(deployed, labels) if not getattr(run, "rerun", False)
-        )
+        runs = ((label, run) for label, run in latest_runs(deployed, labels) if not run.rerun)
         self._current = set()
         for host in tasks_by_host(deployed, runs, self._rank):
             tasks = [(label, task_id) for task_id, (label, _) in host.ranks.items()]
