@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
@@ -45,11 +46,23 @@ def sample_jobs(data: Path, job_list: str, count: int) -> tuple[Job, ...]:
     return tuple(_job(row, number) for number, row in enumerate(_job_rows(data, job_list)[:count]))
 
 
+def batch(data: Path, count: int, seed: int, longest: float) -> dict[Job, int]:
+    """Returns a seeded sample of the GPU jobs that ran for at most `longest`, each with its seconds."""
+    rows = [row for row in _job_rows(data, "default") if row["scheduled_time"] and int(row["num_gpu"])]
+    timed = [(row, int(row["deletion_time"]) - int(row["scheduled_time"])) for row in rows]
+    sample = random.Random(seed).sample([pair for pair in timed if 0 < pair[1] <= longest], count)
+    return {_job(row, number): seconds for number, (row, seconds) in enumerate(sample)}
+
+
+def job_keys(jobs: Iterable[Job]) -> dict[str, object]:
+    """Returns the jobs as a stack file has them."""
+    return {job.name: {"commands": ["true"], "resources": _resources(job.requirements)} for job in jobs}
+
+
 def write_case(case: Case, folder: Path) -> tuple[Path, Path]:
     """Writes the case as a stack file and an inventory, and returns their paths."""
     stack, inventory = folder / "Pulumi.trace.yaml", folder / "inventory.json"
-    jobs = {job.name: {"commands": ["true"], "resources": _resources(job.requirements)} for job in case.jobs}
-    stack.write_text(yaml.safe_dump({"config": {"gpufleet:jobs": jobs}}))
+    stack.write_text(yaml.safe_dump({"config": {"gpufleet:jobs": job_keys(case.jobs)}}))
     inventory.write_text(json.dumps([_entry(host) for host in case.hosts]))
     return stack, inventory
 

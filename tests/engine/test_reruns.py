@@ -90,6 +90,7 @@ def test_reverting_an_edit_that_had_to_wait_keeps_the_finished_run_and_its_files
     assert stack.statuses == {"a": "pending", "b": "running"}
 
     stack.config["jobs"]["a"] = job()
+    stack.up()
     stack.finish("b")
     stack.up()
     assert (stack.hosts.started, stack.statuses) == (["a", "b"], {"a": "done", "b": "done"})
@@ -306,7 +307,7 @@ def test_a_destroy_removes_the_shim_of_a_host_that_was_given_up_and_listed_again
 
 def test_a_job_whose_new_run_is_in_doubt_can_be_removed(stack):
     def freeze(shim, call):
-        shim.silent |= call == "start_all"
+        shim.silent |= call == "deliver"
 
     hosts = stack.add_own_host(), stack.add_own_host()
     stack.config |= {"fleets": {"lab": ssh_fleet(*hosts)}, "jobs": {"a": job(instances=["lab-0"])}}
@@ -351,4 +352,4 @@ def test_a_run_in_doubt_on_a_removed_host_is_stopped_before_its_job_starts_elsew
     stack.up(fails=True)
     stack.is_killed, stack.hosts.before_call = lambda: False, lambda shim, call: calls.append((shim, call))
     stack.up()
-    assert calls.index((first, "stop")) < calls.index((second, "start_all"))
+    assert calls.index((first, "stop")) < calls.index((second, "deliver"))

@@ -31,14 +31,30 @@ def check_converged(oracle, declared, stack, name_of):
     busy = sum(bool(shim.active_tasks()) for shim in machines)
     in_pool = (most if declared.buys_for_jobs else len(machines)) - busy
     in_lab = sum(not shim.active_tasks() for shim in listed)
+    waiting = [job for name, job in declared.jobs.items() if stack.jobs[name]["status"] == "pending"]
     for name, job in declared.jobs.items():
         true = {"running", "retrying"}
         if name not in running:
-            true = _statuses_at_rest(oracle, name, job, declared.has_room(job, in_pool, in_lab))
+            # Its predecessor's status is judged in its own turn, and hosts may be kept for an urgent job.
+            before = stack.jobs[job.after]["status"] if job.after else "done"
+            may_start = before == "done" and not any(other.priority > job.priority for other in waiting)
+            true = _statuses_at_rest(oracle, name, job, may_start and declared.has_room(job, in_pool, in_lab))
+            if "pending" in true and before in ("failed", "skipped"):
+                true = true - {"pending"} | {"skipped"}
+            elif true == {"pending"} and before == "done" and not stack.jobs[name]["queued_on"]:
+                _check_no_queue_could_have(oracle, declared, name, waiting)
         if not true:
             oracle.report(RULE, f"job {name} is not finished, has room, and does not run")
         elif (shown := stack.jobs[name]["status"]) not in true:
             oracle.report("a status is not true", f"job {name} is {' or '.join(sorted(true))}, not {shown}")
+
+
+def _check_no_queue_could_have(oracle, declared, name, waiting):
+    job, machines = declared.jobs[name], [shim for shim in oracle.machines() if shim.holders]
+    is_kept_out = any(other.nodes > 1 and other.priority > job.priority for other in waiting)
+    has_host = declared.has_room(job, len(machines), len(declared.hosts))
+    if has_host and job.nodes == 1 and not job.volume and not is_kept_out:
+        oracle.report(RULE, f"job {name} waits, and is in no queue")
 
 
 def _runs_as_declared(oracle, declared, name):

@@ -20,6 +20,7 @@ class Job:
     priority: int = 0
     retry: bool = False
     max_duration: bool = False
+    after: str | None = None
 
     @property
     def command(self):
@@ -38,6 +39,7 @@ class Job:
             "priority": self.priority,
             "retry": self.retry,
             "max_duration": self.max_duration and MAX_DURATION,
+            "after": self.after,
         }
         return {
             "commands": [self.command],
@@ -52,6 +54,7 @@ class Job:
             "urgent" * bool(self.priority),
             "retry" * self.retry,
             "max_duration" * self.max_duration,
+            f"after {self.after}" * bool(self.after),
         ]
         return ", ".join(filter(None, [f"`{self.command}`", *extras]))
 
@@ -84,6 +87,7 @@ class Declared:
         return (
             sum(job.volume for job in jobs) <= self.buys_for_jobs
             and not any(job.volume and job.nodes > 1 for job in jobs)
+            and all(not j.after or (j.after in self.jobs and j.after < name) for name, j in self.jobs.items())
             and all(self.has_room(job, pool, len(self.hosts)) for job in jobs)
         )
 

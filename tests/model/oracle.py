@@ -7,6 +7,8 @@ A job is finished when its last run that really started has its present fingerpr
   it couldn't be read, or the user's `destroy` or removal of a silent host erased it;
 - the user removed the job, and deployed that;
 - it has several nodes, and either it has `retry` or a rank was lost or never started.
+
+A queue may start what was declared when it was sent, until a deploy that runs to its end reaches its host.
 """
 
 from collections import Counter
@@ -35,6 +37,9 @@ class Oracle:
         self._destroying = False
         self.started_by_hand = set()  # the machines that were stopped in the console, and started again
         self._hosts.on_start, self._hosts.on_end = self._on_start, self._on_end
+        self._hosts.on_queue = self._on_queue
+        self._queued_as = {}  # each queue entry's job as it was declared then, by id
+        self._written_off = set()  # the ids of the entries that the user's edits left no way to take back
         self._cloud.on_purchase, self._cloud.on_terminate = self._on_purchase, self._on_terminate
 
     def report(self, rule, detail):
@@ -46,6 +51,11 @@ class Oracle:
 
     def listed(self, declared):
         return [self._own_hosts[number] for number in sorted(declared.hosts)]
+
+    def queued(self):
+        """Returns the shim, the array and the entry of all that waits on a host which still exists."""
+        shims = [*self.machines(), *self._own_hosts]
+        return [(shim, array, entry) for shim in shims for _, array, entry in shim.queued()]
 
     def begin(self, declared, destroying=False):
         """Notes how things stand before an operation."""
@@ -69,11 +79,22 @@ class Oracle:
                 unwanted = self._destroying or self._is_unlisted(shim)
                 if (unwanted and shim in self._unreadable) or (lab_is_gone and self._is_unlisted(shim)):
                     run.given_up = True
+        for shim, _, entry in self.queued():
+            unwanted = self._destroying or self._is_unlisted(shim) or shim in self._leaving
+            if (unwanted and shim in self._unreadable) or (lab_is_gone and self._is_unlisted(shim)):
+                self._written_off.add(entry.id)
 
     def end(self, ran_to_its_end):
         """Notes what the operation could have learnt, and what the user had it forget."""
         for refusal in self._hosts.refusals[self._refusals :]:
             self.report("a task is sent where it can't run", refusal)
+        for shim, array, entry in self.queued():
+            job = self._declared.jobs.get(entry.job)
+            if job is None or self._destroying:
+                self._written_off.add(entry.id)
+            is_stale = job is None or job.command != array.program.commands[0]
+            if is_stale and ran_to_its_end and shim not in self._unreadable and not self._is_unlisted(shim):
+                self.report("what nobody declared stays queued", f"job {entry.job} on {self._name_of(shim)}")
         for run in self.runs:
             removed = run.job not in self._declared.jobs
             if run.ended_by_itself and (removed or (self._destroying and not run.end_known)):
@@ -105,6 +126,30 @@ class Oracle:
             return False
         return run.end_known or not (run.given_up or any(map(self._goes_unread, run.hosts)))
 
+    def _on_queue(self, shim, owner):
+        for _, array, entry in shim.queued():
+            job = self._queued_as[entry.id] = self._declared.jobs.get(entry.job)
+            if job is None or job.command != array.program.commands[0]:
+                self.report("what nobody declared is queued", f"job {entry.job} on {self._name_of(shim)}")
+            self._check_not_queued(entry.job, entry.id, f"is queued on {self._name_of(shim)}")
+
+    def _check_not_queued(self, job, task_id, happens):
+        for shim, array, entry in self.queued():
+            outdated = not shim.powered and array.program.commands[0] != self._declared.jobs[job].command
+            if entry.job == job and entry.id != task_id and not (outdated or entry.id in self._written_off):
+                self.report(
+                    "a job is not taken back", f"job {job} {happens}, and waits on {self._name_of(shim)}"
+                )
+
+    def _check_predecessor(self, run, job):
+        # A deploy may have seen it done, and its end have been lost since.
+        if job.after and not any(each.outcome == "done" for each in self.runs.by_job[job.after]):
+            self.report("a job starts before its predecessor is done", f"{run}, after {job.after}")
+        elif job.after and not run.tasks[0].was_queued:
+            wanted = self._declared.jobs[job.after].command
+            if not any(r.outcome == "done" and r.command == wanted for r in self.runs.by_job[job.after]):
+                self.report("a job starts after an outdated predecessor", f"{run}, after {job.after}")
+
     def _on_start(self, task):
         self._on_hosts.add(task)
         if run := self.runs.joined_by(task):
@@ -121,11 +166,19 @@ class Oracle:
 
     def _check_new_run(self, run):
         job, last = self._declared.jobs.get(run.job), self.runs.last(run.job)
-        starts = f"{run} starts on {self._name_of(run.hosts[0])}"
+        first, starts = run.tasks[0], f"{run} starts on {self._name_of(run.hosts[0])}"
+        if first.was_queued:
+            job, run.given_up = self._queued_as[first.id], first.id in self._written_off
+        if run.given_up:
+            return
         if job is None or job.command != run.command:
             self.report("what nobody declared starts", starts)
-        elif last and self.must_stay_finished(last, job):
+            return
+        if last and self.must_stay_finished(last, job):
             self.report("a finished job starts again", f"{starts}, and was {last.outcome}")
+        self._check_predecessor(run, job)
+        if not first.was_queued:
+            self._check_not_queued(run.job, first.id, "starts")
         for earlier in self.runs.by_job[run.job]:
             for task in earlier.active_tasks:
                 # What waits on a stopped machine for its `retry` doesn't run, but is still the job's run.

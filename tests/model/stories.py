@@ -28,6 +28,7 @@ _JOB = st.builds(
     priority=_seldom(5, 0),
     retry=_seldom(True),
     max_duration=_seldom(True),
+    after=st.sampled_from([None, None, None, "a", "b"]),
 )
 
 # What happens between commands, with how often.
@@ -36,6 +37,7 @@ EVENTS = {
     "pass time": (2, _step("pass_time", st.sampled_from([120, 25, 45]))),
     "pass a night": (3, _step("pass_a_night")),
     "edit a job": (3, _step("edit_job", _NUMBER, st.sampled_from([None, None, GPUS, 1]))),
+    "edit after": (1, _step("edit_after", _NUMBER, st.sampled_from([None, "a", "b"]))),
     "revert": (2, _step("revert")),
     "add a job": (2, _step("add_job", _JOB)),
     "remove a job": (1, _step("remove_job", _NUMBER)),
@@ -100,13 +102,14 @@ def _first_configurations(draw, mode):
     )
     if not replace(declared, jobs={"a": Job()}).is_valid():
         declared = replace(declared, hosts=frozenset([0]))
-    for name in "abcd"[: draw(st.integers(1, 4))]:
+    for name in "abcde"[: draw(st.integers(1, 5))]:
         job = draw(_JOB)
         # A job that could never run loses what stands in its way.
         simpler = [
             job,
-            replace(job, volume=False),
-            replace(job, volume=False, fleet=None),
+            replace(job, after=None),
+            replace(job, after=None, volume=False),
+            replace(job, after=None, volume=False, fleet=None),
             Job(gpus=job.gpus),
         ]
         choices = (replace(declared, jobs={**declared.jobs, name: choice}) for choice in simpler)

@@ -18,6 +18,7 @@ from tests.rigs.paper_stack import PaperStack
 _READING = {
     *(
         "observe",
+        "missing_uploads",
         "identity",
         "regions",
         "availability",
@@ -73,7 +74,7 @@ class World:
             self.edit("env", self.declared.env + 1)
 
     def add_job(self, job):
-        if name := next((name for name in "abcde" if name not in self.declared.jobs), None):
+        if name := next((name for name in "abcdef" if name not in self.declared.jobs), None):
             self.edit("jobs", {**self.declared.jobs, name: job})
 
     def edit_job(self, number, gpus):
@@ -82,6 +83,12 @@ class World:
             job = self.declared.jobs[name]
             job = replace(job, gpus=gpus) if gpus else replace(job, version=job.version + 1)
             self.edit("jobs", {**self.declared.jobs, name: job})
+
+    def edit_after(self, number, predecessor):
+        if name := _pick(sorted(self.declared.jobs), number):
+            self.edit(
+                "jobs", {**self.declared.jobs, name: replace(self.declared.jobs[name], after=predecessor)}
+            )
 
     def remove_job(self, number):
         name = _pick(sorted(self.declared.jobs), number)
@@ -111,8 +118,10 @@ class World:
         whole = [run for run in self.oracle.runs if run.is_whole]
         if run := _pick([r for r in whole if all(task.state == "running" for task in r.tasks)], number):
             self.story.append(f"{run} exits with {status}")
-            for task in run.tasks[-1:] if status else run.tasks:
+            started = len(self.hosts.history)
+            for task in run.tasks[-1:] if status else list(run.tasks):
                 task.exit(status)
+            self.story[-1] += "".join(f", and {task.job} starts" for task in self.hosts.history[started:])
 
     def pass_a_night(self):
         """Ends every run, and lets every idle node become overdue."""
@@ -257,6 +266,7 @@ class World:
     def _run(self, command, *flags):
         heading, started, bought = len(self.story) - 1, len(self.hosts.history), len(self.cloud.shims)
         machines, active = self.oracle.machines(), [task for task in self.hosts.history if task.active]
+        queued = {entry.id for _, _, entry in self.oracle.queued()}
         try:
             outcome = command(*flags, fails=None)
         except AssertionError as error:
@@ -267,6 +277,11 @@ class World:
             *(f"buys {self.name_of(shim)}" for shim in list(self.cloud.shims.values())[bought:]),
             *(f"stops {task.job}" for task in active if task.stopped_by == "deploy"),
             *(f"starts {task.job} on {self.name_of(task.shim)}" for task in self.hosts.history[started:]),
+            *(
+                f"queues {e.job} on {self.name_of(s)}"
+                for s, _, e in self.oracle.queued()
+                if e.id not in queued
+            ),
             *(f"terminates {self.name_of(shim)}" for shim in machines if shim not in self.oracle.machines()),
             *["fails"] * outcome.status,
         ]

@@ -37,6 +37,7 @@ class PaperHosts:
         self.uploaded = []  # the host and the size of each archive that was sent
         self.is_cut_off = lambda: False
         self.before_call = self.after_call = _nothing  # they get the shim and the call's name, and may raise
+        self.on_queue = _nothing  # it gets the shim and the owner whose queue was replaced
         self.on_start = self.on_end = _nothing  # they get the task
 
     @property
@@ -100,8 +101,8 @@ class Host:
 class PaperTask:
     """A task on a shim. It has the attributes of its `report`."""
 
-    def __init__(self, shim, definition):
-        self.shim, self.definition = shim, definition
+    def __init__(self, shim, definition, was_queued=False):
+        self.shim, self.definition, self.was_queued = shim, definition, was_queued
         self.report = TaskReport(
             definition.id, definition.owner, definition.job, definition.share, "starting", definition.labels
         )
@@ -242,7 +243,10 @@ class Shim:
             self._dequeue(owner, {entry.id})
             self.queues[owner] = self.queues.pop(owner)
             self._start(
-                Task(entry.id, owner, entry.job, Share(**share), program, labels, array.hostfile, array.files)
+                Task(
+                    entry.id, owner, entry.job, Share(**share), program, labels, array.hostfile, array.files
+                ),
+                was_queued=True,
             )
 
     def shut_down(self):
@@ -307,6 +311,7 @@ class Shim:
                 if array.files and array.files not in self.uploads:
                     refused |= {entry.id: "its files were not sent" for entry in array.entries}
             self._dequeue(owner, {*refused, *(id_ for whose, id_ in self.tasks if whose == owner)})
+            self.hosts.on_queue(self, owner)
         self.hosts.refusals += refused.values()
         self.pauses.pop(owner, None)
         self.start_queued()
@@ -358,8 +363,8 @@ class Shim:
         if not self.holders:
             raise Refusal("no shim is installed")
 
-    def _start(self, definition):
-        started = self.tasks[definition.owner, definition.id] = PaperTask(self, definition)
+    def _start(self, definition, was_queued=False):
+        started = self.tasks[definition.owner, definition.id] = PaperTask(self, definition, was_queued)
         started.attempt(self.hosts.clock.now())
         self.hosts.history.append(started)
         self.hosts.on_start(started)

@@ -42,7 +42,7 @@ def test_changes_come_first_and_like_jobs_are_counted(stack):
     )
     changed, pending, running = rows(text, "JOB")
     assert re.fullmatch(r"s10 restart assigned lab-0 \d+ \d+ \d+-\d+", changed)
-    assert pending.startswith("s[12-19] (8) pending - 1 host: 1 is held by `s0`, `s1`, `s2` and others")
+    assert pending.startswith("s[12-19] (8) pending lab-0 1 host: 1 is held by `s0`, `s1`, `s2` and others")
     assert running == "s[0-9,11] (11) running lab-0"
 
 
@@ -121,7 +121,7 @@ def test_a_job_whose_files_changed_says_how_to_run_it_again(stack, has_ended):
     on_one_host(stack, jobs)
     if has_ended:
         stack.finish("a")
-    note = "Job a started with other files than today's. To run it again, set a new `revision`."
+    note = "Job a started with other files than today's. To run it again, use `gpufleet run` or set a new"
     assert "revision" not in stack.up().text
     (stack.root / "train.py").write_text("two")
     assert note in stack.up().text and note in stack.up().text
@@ -188,7 +188,7 @@ def test_with_summary_an_operation_that_changes_nothing_prints_no_tables(stack):
     assert stack.up().text == ""
     assert stack.preview().text == "Nodes: 1, $0.00/h. Busy blocks: 4 of 4. Jobs: 1 running.\n"
     stack.config["jobs"]["b"] = job(1)
-    assert rows(stack.up().text, "JOB")[0].startswith("b wait pending ")
+    assert rows(stack.up().text, "JOB")[0].startswith("b queue pending lab-0 ")
     assert stack.up().text == ""
     del stack.config["outputs"]
     assert "Plan:" in stack.up().text and stack.outputs.keys() == {"hourly_cost", "fleets", "volumes", "jobs"}

@@ -50,7 +50,7 @@ def test_a_job_between_attempts_is_retrying_and_its_attempts_are_counted(stack, 
 
 
 def test_a_pending_job_is_not_held_by_one_that_has_ended_since(stack):
-    on_own_hosts(stack, {"a": job(), "b": job()})
+    on_own_hosts(stack, {"a": job(priority=1), "b": job(nodes=2)}, count=2, placement="cluster")
     assert "held by `a`" in status(stack)
     stack.finish("a")
     text = status(stack)
@@ -59,7 +59,7 @@ def test_a_pending_job_is_not_held_by_one_that_has_ended_since(stack):
 
 def test_a_pending_job_is_not_held_by_one_that_ended_during_the_same_up(stack):
     stack.hosts.on_start = lambda task: task.exit()
-    on_own_hosts(stack, {"a": job(), "b": job()})
+    on_own_hosts(stack, {"a": job(priority=1), "b": job(nodes=2)}, count=2, placement="cluster")
     assert stack.statuses == {"a": "done", "b": "pending"}
     assert stack.jobs["b"]["reason"].startswith("it waited for a, which does not run now")
 

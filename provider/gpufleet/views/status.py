@@ -186,7 +186,7 @@ def _current_plan(component: DeployedJobs, by_uid: Mapping[str, Node], probes: P
         if why and why.blocked and job.name not in state.held_back:
             why = None  # its predecessors have ended since
         if job.name in state.queued:
-            unplaced |= {job.name: why} if why and job.name in state.held_back else {}
+            unplaced |= {job.name: why} if why else {}
             continue
         ranks = zip(run.task_ids, run.ranks, strict=True) if run else ()
         running = any(a.active and a.place in tasks and not hosts.lacks(a.place, i) for i, a in ranks)
