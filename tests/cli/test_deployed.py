@@ -61,7 +61,7 @@ def lab(tmp_path_factory, cache_exports):
             "jobs": {
                 "web": job(["seq 3", "echo hi >page", serve], "lab-0", 1, env={"TOKEN": SECRET}, priority=2),
                 "twin": job(["printf '[b]\\377'", "exit 3"], "lab-0", 1, priority=2),
-                "late": job(["true"], "lab-0", 1),
+                "late": job(["true"], "lab-0", 1, after=["web", "box"]),  # on two hosts, so it is in no queue
                 "box": job(
                     ["mkdir /www", "echo boxed >/www/page", "exec httpd -f -p 80 -h /www"],
                     "lab-1",
@@ -189,6 +189,8 @@ def test_forward_finds_a_bridged_containers_published_port(lab, gpufleet):
         (("ssh", "lab0"), {}, "Did you mean lab-0?"),
         (("logs", "twin"), {}, "Use one of: "),
         (("logs", "late"), {}, "Job late has not started. At the last `pulumi up`: "),
+        (("pull", "late"), {}, "Job late has not started."),
+        (("stop", "late"), {}, "Cannot stop late: not on any host"),
         (("logs", "web", "--rank", 1), {}, "the last rank of job web is 0"),
         (("status", "--stack", "other"), {}, "`pulumi stack ls` lists"),
         (("status",), {"PULUMI_CONFIG_PASSPHRASE": "wrong"}, "Set PULUMI_CONFIG_PASSPHRASE"),

@@ -20,6 +20,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.errors import Unreachable
 from pulumi_gpufleet.cli.support.destinations import load_deployed
+from pulumi_gpufleet.cli.support.log_output import LogPrinter, follow_logs
 from pulumi_gpufleet.cli.support.monitor import Monitor
 from pulumi_gpufleet.cli.wait import wait
 from tests.cli.conftest import cache_exports, gpufleet  # noqa: F401
@@ -78,6 +79,11 @@ def statuses(cli, *names):
     }
 
 
+def state_of(project):
+    with mock.patch.dict(os.environ, project.env):
+        return load_deployed(None, project.root)
+
+
 @contextmanager
 def started(project, *args):
     """Runs a command in a process of its own."""
@@ -106,6 +112,7 @@ def test_what_has_not_started_has_no_log_or_outputs_and_times_out(cli, tmp_path)
     timed = cli("wait", "sweep", "--timeout", "0")
     assert timed.status == 124 and "4 pending" in timed.out and "still waiting for sweep" in timed.err
     assert "has not started. It was queued on lab-0" in cli("logs", "report").err
+    assert "job report is not running: it is queued" in cli("ssh", "report").err
     pulled = cli("pull", "sweep", tmp_path / "none")
     assert pulled.status == 1 and f"Not started: {GOOD[0]}, " in pulled.err
     assert "Its variables are LR (high, low), SEED (1, 2)." in cli("wait", "sweep/LR=mid").err
@@ -122,8 +129,7 @@ class FastClock:
 
 
 def test_wait_outlasts_a_silent_host_and_a_failed_read_of_the_state(lab):
-    with mock.patch.dict(os.environ, lab.project.env):
-        deployed = load_deployed(None, lab.project.root)
+    deployed = state_of(lab.project)
     troubles = set()
 
     def load():
@@ -150,8 +156,8 @@ def test_wait_outlasts_a_silent_host_and_a_failed_read_of_the_state(lab):
 def test_one_deploy_runs_the_sweep_and_a_failed_member_skips_the_report(cli, tmp_path):
     waited = cli("wait")
     assert waited.status == 1 and "3 done, 1 failed" in waited.out
-    assert f"Member {BAD} failed: exited with status 7. See `gpufleet logs {BAD} --cwd " in waited.err
-    assert "Job report was skipped: " in waited.err
+    assert f"Member {BAD} failed (exited with status 7). See `gpufleet logs {BAD} --cwd " in waited.err
+    assert "Job report was skipped (" in waited.err
     assert cli("wait", "prepare", "sweep/LR=low").status == 0
     table = " ".join(cli("status").out.split())
     assert "[###############xxxxx] 3 done, 1 failed" in table and f"{BAD} exited with status 7" in table
@@ -167,6 +173,7 @@ def test_one_deploy_runs_the_sweep_and_a_failed_member_skips_the_report(cli, tmp
 
 def test_run_mends_the_member_across_a_dropped_connection_and_the_report_follows(lab, cli, tmp_path):
     (lab.project.root / "train.sh").write_text(MENDED)
+    lab.before_mending = state_of(lab.project)
     with started(lab.project, "run", "sweep/SEED=2,LR=high") as run:
         assert run.stdout.readline() == "before\n", run.stderr.read()
         lab.host.stop()
@@ -181,6 +188,14 @@ def test_run_mends_the_member_across_a_dropped_connection_and_the_report_follows
         "LR=low,SEED=1": "low1\n",
         "LR=low,SEED=2": "low2\n",
     }
+
+
+def test_following_finds_the_run_that_a_later_deploy_made(lab, capfd):
+    today = state_of(lab.project)
+    monitor = Monitor(lab.before_mending, lambda _: [BAD], lambda: today, clock=FastClock())
+    with closing(monitor):
+        follow_logs(monitor, LogPrinter(prefixed=False), lambda _: None, lambda now: now.deployed is today)
+    assert capfd.readouterr().out.endswith("before\nafter")
 
 
 def test_stop_ends_running_and_queued_members_and_no_successor_starts(lab, cli):

@@ -19,6 +19,7 @@ from pulumi_gpufleet.cli.support.log_output import LogPrinter, follow_logs
 from pulumi_gpufleet.cli.support.monitor import Monitor, Snapshot
 from pulumi_gpufleet.cli.support.options import JobName, ProjectFolder, RankNumber, StackName
 from pulumi_gpufleet.cli.support.progress import Warnings
+from pulumi_gpufleet.cli.support.pulumi_cli import PulumiCli
 from pulumi_gpufleet.tables import Outputs
 
 
@@ -46,7 +47,7 @@ def command(
         monitor = Monitor(
             deployed,
             lambda state: destinations.select_jobs(state, [job] if len(labels) > 1 else labels),
-            lambda: destinations.load_deployed(stack, cwd),
+            lambda: destinations.read_state(PulumiCli(stack, cwd)),
         )
         with closing(monitor):
             _follow(monitor, printer, rank, tail)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from threading import Event
 from typing import Annotated
 
 import typer
@@ -46,7 +47,11 @@ def command(
     hosts = destinations.tasks_by_host(deployed, runs)
     if not hosts:
         destinations.find_job(deployed, labels[0], 0)  # which says why
-    answers = in_parallel(lambda host: _fetch(deployed, host, target), hosts)
+    cancelled = Event()
+    try:
+        answers = in_parallel(lambda host: _fetch(deployed, host, target, cancelled), hosts)
+    finally:
+        cancelled.set()  # after Ctrl-C, the threads drop their partial files and end
     results = {rank: result for fetched, _ in answers for rank, result in fetched.items()}
     errors = list(dict.fromkeys(error for _, error in answers if error))
     started = [result for result in results.values() if result.state]
@@ -79,13 +84,15 @@ def command(
         raise GpufleetError("\n".join(map(printable, ["The outputs are not complete.", *errors])))
 
 
-def _fetch(deployed: Deployed, host: HostTasks, folder: Path) -> tuple[dict[Rank, Download], str]:
+def _fetch(
+    deployed: Deployed, host: HostTasks, folder: Path, cancelled: Event
+) -> tuple[dict[Rank, Download], str]:
     """Returns what came of each of a host's tasks, and the error that cut that short, if any."""
     results: dict[Rank, Download] = {}
     subfolders = {task_id: _subfolder(deployed, rank) for task_id, rank in host.ranks.items()}
     try:
         with host.destination.connect() as transport:
-            for task_id, result in download(transport, host.destination.owner, folder, subfolders):
+            for task_id, result in download(transport, host.destination.owner, folder, subfolders, cancelled):
                 results[host.ranks[task_id]] = result
     except GpufleetError as error:
         left = (_name_of(deployed, rank) for rank in host.ranks.values() if rank not in results)

@@ -43,7 +43,7 @@ def command(
     monitor = Monitor(
         deployed,
         lambda state: destinations.select_jobs(state, [name]),
-        lambda: destinations.load_deployed(stack, cwd),
+        lambda: destinations.read_state(pulumi),
     )
     try:
         with closing(monitor):

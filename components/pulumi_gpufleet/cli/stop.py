@@ -1,6 +1,7 @@
 """`gpufleet stop` stops jobs now, with no deploy."""
 
 from collections.abc import Iterator, Sequence
+from multiprocessing.pool import ThreadPool
 from typing import Annotated
 
 import typer
@@ -9,7 +10,6 @@ from gpufleet.errors import GpufleetError
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.model.runs import Run
-from gpufleet.parallel import in_parallel
 from gpufleet.text import count_of, format_names
 from gpufleet.views.progress import is_on_its_way
 from gpufleet.views.status import Deployed
@@ -36,20 +36,22 @@ def command(
     hosts = destinations.tasks_by_host(deployed, _unfinished_runs(deployed, labels))
     if hosts:
         terminal.say(f"Stopping on {format_names(host.destination.node.name for host in hosts)}...")
+    with ThreadPool(len(hosts) or 1) as pool:  # its threads don't outlast Ctrl-C, as an executor's would
+        answers = pool.map(_stop, hosts, chunksize=1)
     stopped: set[str] = set()
     failed: set[str] = set()
     errors = []
-    for host, (states, error) in zip(hosts, in_parallel(_stop, hosts, max_threads=1024), strict=True):
+    for host, (states, error) in zip(hosts, answers, strict=True):
         stopped |= {label for task_id, (label, _) in host.ranks.items() if states.get(task_id) == "stopped"}
         if missed := [label for task_id, (label, _) in host.ranks.items() if task_id not in states]:
-            moved = f"it is no longer on {host.destination.node.name}. If a deploy is under way, try again."
+            moved = f"no longer on {host.destination.node.name}. If a deploy is under way, try again."
             errors.append(f"Cannot stop {_describe(missed)}: {error or moved}")
             failed.update(missed)
     asked = {label for host in hosts for label, _ in host.ranks.values()}
     if waiting := [label for label in labels if label not in asked and _waits(deployed, label)]:
         errors.append(
-            f"Cannot stop {_describe(waiting)}: it is on no host, and a later `pulumi up` may start it. "
-            "Remove it from the stack to prevent that."
+            f"Cannot stop {_describe(waiting)}: not on any host, but waiting for a `pulumi up`. "
+            "Only removing a job from the stack keeps that from starting it."
         )
     if done := [label for label in labels if label in stopped and label not in failed]:
         print(f"Stopped {_describe(done)}.")

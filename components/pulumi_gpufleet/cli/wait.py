@@ -14,6 +14,7 @@ from gpufleet.views.status import Deployed
 from pulumi_gpufleet.cli.support import destinations, progress, terminal
 from pulumi_gpufleet.cli.support.monitor import TICK_SECONDS, Monitor, Snapshot
 from pulumi_gpufleet.cli.support.options import JobNames, ProjectFolder, StackName
+from pulumi_gpufleet.cli.support.pulumi_cli import PulumiCli
 from pulumi_gpufleet.tables import by_matrix
 
 TIMED_OUT = 124
@@ -37,11 +38,15 @@ def command(
     """
     seconds = None if timeout is None else _parse_timeout(timeout)
     deployed = destinations.load_deployed(stack, cwd)
-    if not jobs_to_await(deployed, jobs):
+    if not (labels := jobs_to_await(deployed, jobs)):
         terminal.say("The stack has no job that ends by itself.")
         return
+    if endless := [label for label in labels if deployed.jobs[label][1].restart_always]:
+        terminal.warn(f"with `restart: always`, only a stop ends {format_names(endless)}.")
     monitor = Monitor(
-        deployed, lambda state: jobs_to_await(state, jobs), lambda: destinations.load_deployed(stack, cwd)
+        deployed,
+        lambda state: jobs_to_await(state, jobs),
+        lambda: destinations.read_state(PulumiCli(stack, cwd)),
     )
     display = progress.ProgressDisplay() if sys.stdout.isatty() else progress.ProgressLines()
     with closing(monitor):

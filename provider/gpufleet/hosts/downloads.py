@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
+from threading import Event
 from typing import Any, BinaryIO
 
 from gpufleet.errors import GpufleetError
@@ -45,13 +46,19 @@ class _Refused(Exception):
 
 
 def download(
-    transport: Transport, owner: str, folder: Path, subfolders: Mapping[str, Sequence[str]]
+    transport: Transport,
+    owner: str,
+    folder: Path,
+    subfolders: Mapping[str, Sequence[str]],
+    cancelled: Event | None = None,
 ) -> Iterator[tuple[str, Download]]:
     """Fetches the tasks' outputs in one call, each into its subfolder. Yields each id once it is complete."""
     expected = iter(subfolders)
     task_id, writer = None, None
     with ExitStack() as held:
         for header, data in read_frames(transport, "outputs", owner=owner, ids=list(subfolders)):
+            if cancelled and cancelled.is_set():
+                return
             if header.get("kind") != "task" and writer:
                 writer.write(header, data)
                 continue
@@ -170,8 +177,11 @@ class _Writer:
     @contextmanager
     def _open_folder(self, names: Sequence[str]) -> Iterator[int]:
         """Yields the descriptor of a folder within the task's, and creates what is missing."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        current = os.open(self._folder, _FOLDER)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            current = os.open(self._folder, _FOLDER)
+        except OSError as error:
+            raise GpufleetError(f"Cannot write in {self._folder}: {error.strerror}.") from None
         try:
             for name in (*self._subfolder, *names):
                 with suppress(FileExistsError):

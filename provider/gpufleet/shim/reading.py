@@ -21,10 +21,21 @@ def reply_to(folder: Folder, request: Json) -> Any:
     task = Task.named(folder, request["owner"], request["id"])
     report = task.report()
     if report is None:
-        raise Refusal("it has no record of this run")
+        raise Refusal(_why_missing(folder, request["owner"], request["id"]))
     if request["what"] == "exec" and report["state"] != "running":
         raise Refusal(f"job {report['job']} is not running: it is {report['state']}")
     return folder.command("exec", task.path.name)
+
+
+def _why_missing(folder: Folder, owner: str, task_id: str) -> str:
+    from .queues import read_all
+
+    queued = dict(
+        entry for array in read_all(folder) if array["owner"] == owner for entry in array["entries"]
+    )
+    if task_id in queued:
+        return f"job {queued[task_id]} is not running: it is queued"
+    return "it has no record of this run"
 
 
 def send(folder: Folder, request: Json, out: BinaryIO) -> None:

@@ -24,6 +24,7 @@ from pulumi_gpufleet.tables import Outputs
 TICK_SECONDS = 0.1
 RELOAD_SECONDS = 60
 EARLY_RELOAD_SECONDS = 10  # while a job needs a deploy, or a host is silent
+_OTHER_HOSTS_SECONDS = 5  # how long the first look waits for hosts that have none of the chosen jobs
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Monitor:
         self._loaded, self._loaded_at, self._load_error = deployed, clock.now(), ""
         self._snapshot: Snapshot | None = None
         self._seen: tuple[object, ...] = ()
-        self._next_look = 0.0
+        self._began = self._next_look = clock.now()
         self._deployed = deployed
         self._adopt(deployed)
 
@@ -88,8 +89,9 @@ class Monitor:
             self._adopt(self._loaded)
         feeds = {uid: (feed.probe, feed.error) for uid, feed in self._feeds.items()}
         seen = (self._deployed, self._load_error, feeds)
-        is_tried = all(any(feeds[uid]) for uid in self._own_hosts)
         began = self.clock.now()
+        awaited = feeds if began < self._began + _OTHER_HOSTS_SECONDS else self._own_hosts
+        is_tried = all(any(feeds[uid]) for uid in awaited)
         if is_tried and began >= self._next_look and seen != self._seen:
             probes: Probes = {
                 uid: probe or ProbeFailed(error) for uid, (probe, error) in feeds.items() if probe or error
@@ -116,6 +118,8 @@ class Monitor:
 
     def _adopt(self, deployed: Deployed) -> None:
         """Goes by a new state, and follows the hosts of the chosen jobs and of all that have not ended."""
+        if not deployed.fleet_components:
+            raise GpufleetError("The stack has been destroyed.")
         is_changed = _records(deployed) != _records(self._deployed)
         self._deployed, self._labels = deployed, self._select(deployed)
         own = tasks_by_host(deployed, latest_runs(deployed, self._labels))
@@ -145,7 +149,7 @@ class Monitor:
     def _reload(self) -> None:
         try:
             self._loaded, self._load_error = self._load(), ""
-        except GpufleetError as error:
+        except (GpufleetError, ValueError) as error:
             self._load_error = self._load_error or f"cannot read the stack's state again: {error}"
         finally:
             self._loaded_at = self.clock.now()

@@ -14,6 +14,7 @@ from pulumi_gpufleet.cli.support.terminal import say, warn
 from pulumi_gpufleet.tables import Outputs, align, by_matrix, format_progress, printable
 
 MOST_EXPLAINED = 10  # members of one matrix
+_VERBS = {"failed": "failed", "unschedulable": "is unschedulable"}
 
 
 def stack_options(stack: str | None, folder: Path | None) -> list[str]:
@@ -120,13 +121,11 @@ def explain_failures(jobs: Outputs, options: Sequence[str]) -> None:
 
 
 def _explain(name: str, job: Outputs, options: Sequence[str]) -> str:
-    verb = {"failed": "failed", "unschedulable": "is unschedulable"}.get(
-        job["status"], f"was {job['status']}"
-    )
-    text = f"{'Member' if is_member(name) else 'Job'} {name} {verb}" + f": {job['reason']}" * bool(
+    verb = _VERBS.get(job["status"], f"was {job['status']}")
+    text = f"{'Member' if is_member(name) else 'Job'} {name} {verb}" + f" ({job['reason']})" * bool(
         job["reason"]
     )
     if not job["attempts"]:
-        return f"{text.rstrip('.')}."
+        return f"{text}."
     rank = ["--rank", str(failed_rank(job))] if failed_rank(job) else []
-    return f"{text.rstrip('.')}. See {suggestion('logs', name, *rank, *options)}."
+    return f"{text}. See {suggestion('logs', name, *rank, *options)}."
