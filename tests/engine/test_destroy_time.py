@@ -114,6 +114,19 @@ def test_a_destroy_takes_one_stop_duration(new_stack, mode, stored_format):
     assert_nothing_left(stack)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_no_queued_job_starts_during_a_destroy(new_stack, mode):
+    stack = new_stack(mode, machines=2, hosts=2)
+    deploy(stack)
+    stack.config["jobs"] |= {f"later-{n}": job(1) for n in range(8)}
+    stack.up()
+    assert all(stack.jobs[f"later-{n}"]["queued_on"] for n in range(8))
+    started = stack.hosts.started
+    assert graces(stack, stack.destroy) == 1
+    assert stack.hosts.started == started
+    assert [shim.observe().tasks for shim in stack.own] == [(), ()]
+
+
 def test_a_destroy_takes_one_stop_duration_when_some_jobs_have_volumes(new_stack):
     stack = new_stack("Deployment", machines=6, hosts=2)
     volume = {"backend": "aws", "region": stack.cloud.region, "size": "10GB"}
