@@ -195,7 +195,8 @@ def test_following_finds_the_run_that_a_later_deploy_made(lab, capfd):
     monitor = Monitor(lab.before_mending, lambda _: [BAD], lambda: today, clock=FastClock())
     with closing(monitor):
         follow_logs(monitor, LogPrinter(prefixed=False), lambda _: None, lambda now: now.deployed is today)
-    assert capfd.readouterr().out.endswith("before\nafter")
+    # The old run's log, if the host still has it, is read at the same time.
+    assert capfd.readouterr().out.replace("training high\n", "") == "before\nafter"
 
 
 def test_stop_ends_running_and_queued_members_and_no_successor_starts(lab, cli):
