@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.report import Row, markdown
 
-USUAL = ("aws", "gcp_azure", "ssh_hosts", "scheduling", "shim_memory", "crashes")
+USUAL = ("aws", "gcp_azure", "ssh_hosts", "scheduling", "queue_speed", "shim_memory", "crashes")
 NAMES = (*USUAL, "peers")
 
 

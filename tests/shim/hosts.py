@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gpufleet.hosts import uploads
+from gpufleet.hosts import bundle, uploads
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.hosts.transport import LocalTransport
@@ -21,6 +21,8 @@ from tests.rigs.sshd import SYSTEM_PATH
 
 OWNER = "stack-a"
 HOLDER = f"{OWNER}/node"
+NOTE = "echo $NAME >> ~/starts"
+HOLD = "until [ -e ~/go-$NAME ]; do sleep 0.02; done"
 # A host's own Python, which starts sooner than most that are built from source.
 PYTHON = shutil.which("python3", path=SYSTEM_PATH) or sys.executable
 
@@ -111,6 +113,13 @@ class Driver(ShimClient):
         raise AssertionError(f"{name} ended without printing {text!r}: {seen!r} {self.report(name, owner)}")
 
 
+def variant(host, **changes):
+    """Returns a client of another version, whose modules have that text added."""
+    modules = bundle.modules()
+    changed = {name: modules[name] + text for name, text in changes.items()}
+    return Driver(host.transport, bundle.pack({**modules, **changed}))
+
+
 class LocalHost(Driver):
     def __init__(self, folder, env=None, python=PYTHON):
         self.home, self.bin = folder / "home", folder / "bin"
@@ -133,6 +142,16 @@ class LocalHost(Driver):
 
     def daemon_pid(self):
         return json.loads((self.state / "daemon.json").read_text())["pid"]
+
+    def starts(self):
+        """Returns the names that tasks have added to ~/starts with NOTE."""
+        path = self.home / "starts"
+        return path.read_text().split() if path.exists() else []
+
+    def release(self, *names):
+        """Lets tasks that wait in HOLD go on."""
+        for name in names:
+            (self.home / f"go-{name}").touch()
 
     def dispatcher_pid(self):
         return json.loads((self.state / "queue/dispatcher.json").read_text())["pid"]

@@ -101,3 +101,13 @@ def test_after_a_reboot_a_job_is_retrying_until_it_runs_again(host):
     wait_until(lambda: host.report("a").state == "running", "the second attempt")
     report = host.report("a")
     assert (report.retrying, report.starts) == (False, 2)
+
+
+def test_a_stop_by_the_user_is_theirs_and_ends_all_restarts(host):
+    host.send(task("down", "sleep 60", retry=ALWAYS))
+    host.power_off()
+    host.stop(OWNER, ["down"], by="user")
+    host.send(task("pausing", "false", restart_always=True), task("up", "sleep 60", retry=ALWAYS))
+    wait_until(lambda: host.report("pausing").retrying, "the first pause")
+    tasks = host.stop(OWNER, ["pausing", "up"], by="user").tasks
+    assert [(t.state, t.stopped_by) for t in tasks] == [("stopped", "user")] * 3

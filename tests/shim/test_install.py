@@ -14,22 +14,14 @@ from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.transport import LocalTransport
 from gpufleet.model.tasks import Bind
+from gpufleet.shim.version import REVISION, is_outdated
 from tests.rigs.processes import wait_until
 from tests.rigs.sshd import SshHost
-from tests.shim.hosts import HOLDER, OWNER, Driver, is_alive, task
+from tests.shim.hosts import HOLD, HOLDER, NOTE, OWNER, Driver, array, is_alive, queue, task, variant
 
 pytestmark = pytest.mark.slow
 FIXTURES = Path(__file__).parent / "fixtures"
 WAIT_FOR_GO = "while [ ! -e ~/go ]; do sleep 0.05; done"
-
-
-def variant(host, **changes):
-    """Returns a client of another version, whose modules have that text added."""
-    modules = bundle.modules()
-    return Driver(
-        host.transport,
-        bundle.pack({**modules, **{name: modules[name] + text for name, text in changes.items()}}),
-    )
 
 
 def test_a_host_with_no_shim_is_observed_and_cleaned_without_a_trace(new_host):
@@ -92,6 +84,21 @@ def test_a_job_outlives_an_upgrade_and_a_dead_daemon(own_host):
     assert host.log("a", follow=True) == "up\n"
     report = host.observe()
     assert (report.shim_running, report.tasks[0].exit_code, report.tasks[0].starts) == (False, 5, 1)
+
+
+def test_a_later_shim_takes_over_the_queue_and_is_never_downgraded(own_host):
+    host = own_host
+    host.send(queue=queue(array("ab", NOTE, HOLD)))
+    dispatcher = host.dispatcher_pid()
+    later = variant(host, version=f"REVISION = {REVISION + 1}\n").install(HOLDER).shim_version
+    assert not is_alive(dispatcher) and not is_outdated(later, bundle.shim_version())
+    host.kill(host.daemon_pid())
+    report = host.install("stack-b/node")
+    assert (report.shim_version, report.shim_running) == (later, True)
+    assert (host.state / "queue/shim.py").read_bytes() == (host.state / "shim.py").read_bytes()
+    host.release(*"ab")
+    host.await_states(b="done")
+    assert host.starts() == ["a", "b"]
 
 
 @pytest.mark.parametrize(

@@ -271,3 +271,14 @@ def test_idle_time_counts_from_the_last_job_even_once_it_is_removed(host):
     assert host.observe().idle_seconds == 0
     host.remove(OWNER, ["a"])
     assert 0 < host.observe().idle_seconds < 1e6
+
+
+def test_a_job_that_restarts_always_does_so_after_status_0_and_a_reboot(own_host):
+    host = own_host
+    host.start(task("a", "echo up", "[ -e ~/once ] && sleep 60 || touch ~/once", restart_always=True))
+    host.await_log("a", "up\nup\n")
+    host.power_off()
+    assert host.report("a").retrying
+    host.install(HOLDER)
+    host.await_log("a", "up\nup\nup\n")
+    assert [(t.state, t.starts) for t in host.stop(OWNER, ["a"]).tasks] == [("stopped", 3)]

@@ -1,30 +1,21 @@
 """A host's queues: what starts from them, in which order, and what takes an entry off."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from gpufleet.hosts.errors import HostError
 from gpufleet.model.queues import Queue
 from gpufleet.model.tasks import Bind, Port, Share
+from gpufleet.shim import pauses
+from gpufleet.shim.folder import Folder
 from tests.rigs.containers import IMAGE
 from tests.rigs.gpus import FakeGpus
 from tests.rigs.processes import wait_until
-from tests.shim.hosts import HOLDER, OWNER, array, is_alive, queue, task
+from tests.shim.hosts import HOLD, HOLDER, NOTE, OWNER, array, is_alive, queue, task
 
 pytestmark = pytest.mark.slow
-NOTE = "echo $NAME >> ~/starts"
-HOLD = "until [ -e ~/go-$NAME ]; do sleep 0.02; done"
-
-
-def starts(host):
-    path = host.home / "starts"
-    return path.read_text().split() if path.exists() else []
-
-
-def release(host, *names):
-    for name in names:
-        (host.home / f"go-{name}").touch()
 
 
 def holder(name, **share):
@@ -47,9 +38,9 @@ def test_entries_become_tasks_in_order_as_shares_come_free(new_host):
     assert [(t.id, t.job, t.state, t.labels, t.share, t.blocked) for t in queued] == [
         (name, name, "queued", {"serial": "1"}, Share((0,), (0,), (), 0), False) for name in "ba"
     ]
-    release(host, *"abc")
+    host.release(*"abc")
     host.await_states(a="done")
-    assert (starts(host), host.log("a")) == (["c", "b", "a"], "a 0.1 1 29502\n")
+    assert (host.starts(), host.log("a")) == (["c", "b", "a"], "a 0.1 1 29502\n")
     again = host.send(queue=waiting)
     assert [(again[name].state, again[name].starts) for name in "abc"] == [("done", 1)] * 3
     wait_until(lambda: not (host.state / "queue/dispatcher.json").exists(), "the dispatcher to end")
@@ -76,18 +67,18 @@ def test_stacks_take_turns_also_across_dispatchers(own_host):
     host.send(queue=queue(array(["a1"], NOTE, HOLD), array(["a2", "a3", "a4"], NOTE)))
     host.send(queue=queue(array(["b1", "b2"], NOTE)), owner="stack-b")
     host.kill(host.dispatcher_pid())
-    release(host, "a1")
+    host.release("a1")
     host.await_states(a4="done")
-    assert starts(host) == ["a1", "b1", "a2", "b2", "a3", "a4"]
+    assert host.starts() == ["a1", "b1", "a2", "b2", "a3", "a4"]
 
 
 def test_free_blocks_are_kept_for_a_higher_priority_but_not_behind_a_server(own_host):
     host = own_host
     large, small = array(["large"], NOTE, blocks=2, priority=1), array(["small"], NOTE)
     assert list(host.send(holder("x", blocks=(0,)), queue=queue(large, small, blocks=2))) == ["x"]
-    release(host, "x")
+    host.release("x")
     host.await_states(small="done")
-    assert starts(host) == ["large", "small"]
+    assert host.starts() == ["large", "small"]
     large, small = array(["large2"], NOTE, blocks=2, priority=1), array(["small2"], NOTE)
     server = holder("server", blocks=(0,), restart_always=True)
     assert list(host.send(server, queue=queue(large, small, blocks=2))) == ["server", "small2"]
@@ -105,10 +96,10 @@ def test_an_array_waits_for_its_predecessors_its_volume_and_its_port(own_host):
     )
     assert set(host.send(queue=queue(*arrays, blocks=4))) == {"bad", "a"}
     assert [t.id for t in host.observe().tasks if t.blocked] == ["report", "skipped", "orphan"]
-    release(host, "a", "b")
+    host.release("a", "b")
     host.await_states(report="done", bad="failed")
     host.send()
-    assert starts(host) == ["a", "b", "report"]
+    assert host.starts() == ["a", "b", "report"]
     assert [(t.id, t.blocked) for t in host.observe().tasks if t.state == "queued"] == [
         ("skipped", True),
         ("orphan", True),
@@ -127,11 +118,18 @@ def test_a_stop_takes_entries_off_before_it_frees_a_share(own_host):
         ("d", "stopped", "user", 1),
         ("e", "stopped", "user", 0),
     ]
-    release(host, "f")
+    host.release("f")
     host.send(queue=queue(array("def", NOTE, HOLD)))
     host.await_states(f="done")
     assert host.states() == {"d": "stopped", "e": "stopped", "f": "done"}
-    assert set(starts(host)) <= set("adf")
+    assert set(host.starts()) <= set("adf")
+
+
+def test_the_user_stops_a_long_queue_in_one_call(own_host):
+    names = [f"t{number}" for number in range(150)]
+    own_host.send(queue=queue(array(names, NOTE, after=["missing"])))
+    tasks = own_host.stop(OWNER, names, by="user").tasks
+    assert [(t.state, t.stopped_by, t.starts) for t in tasks] == [("stopped", "user", 0)] * len(names)
 
 
 @pytest.mark.parametrize("call", ["vacate", "uninstall"])
@@ -141,12 +139,12 @@ def test_a_stack_that_leaves_takes_its_queue_and_no_other(own_host, call):
     host.send(queue=queue(array(["a1"], HOLD), array(["a2"], NOTE)))
     host.send(queue=queue(array(["b1"], NOTE, HOLD), array(["b2"], NOTE)), owner="stack-b")
     host.vacate(OWNER) if call == "vacate" else host.uninstall(HOLDER)
-    wait_until(lambda: starts(host), "the other stack's start")
+    wait_until(lambda: host.starts(), "the other stack's start")
     assert "a2" not in host.states()
     for each in (HOLDER, "stack-b/node"):
         host.uninstall(each)
     wait_until(lambda: not host.processes(), "the shim's processes to end")
-    assert starts(host) == ["b1"] and not host.state.exists()
+    assert host.starts() == ["b1"] and not host.state.exists()
 
 
 def test_a_pause_keeps_freed_shares_for_the_deploy(own_host):
@@ -157,10 +155,22 @@ def test_a_pause_keeps_freed_shares_for_the_deploy(own_host):
     assert host.send(owner="stack-b") == {} and host.states()["q"] == "queued"
     assert host.start(holder("new", blocks=(0,))).state == "running"
     host.stop(OWNER, ["new"], pause=True)
-    pauses = json.loads((host.state / "pauses.json").read_text())
-    (host.home / "lapsed").write_text(json.dumps({OWNER: {**pauses[OWNER], "until": 0}}))
+    saved = json.loads((host.state / "pauses.json").read_text())
+    (host.home / "lapsed").write_text(json.dumps({OWNER: {**saved[OWNER], "until": 0}}))
     (host.home / "lapsed").replace(host.state / "pauses.json")
     host.await_states(q="done")
+
+
+def test_a_pause_lasts_as_long_as_its_stop_and_counts_from_the_end(tmp_path, monkeypatch):
+    folder, clock = Folder(tmp_path), SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(pauses, "time", clock)
+    with pauses.pausing(folder, OWNER):
+        clock.monotonic = lambda: 1000
+        assert pauses.hold(folder)
+    clock.monotonic = lambda: 1119
+    assert pauses.hold(folder)
+    clock.monotonic = lambda: 1121
+    assert not pauses.hold(folder)
 
 
 def test_a_broken_gpu_fails_one_entry_and_holds_the_rest(new_host):
@@ -169,7 +179,7 @@ def test_a_broken_gpu_fails_one_entry_and_holds_the_rest(new_host):
     host.install(HOLDER)
     host.send(queue=queue(array("a", HOLD, "false"), array("b", NOTE), gpus=True))
     gpus.fail()
-    release(host, "a")
+    host.release("a")
     wait_until(lambda: "failure" in (host.state / "health.json").read_text(), "the failure to be seen")
     host.send()
     assert host.states() == {"a": "failed", "b": "queued"}
@@ -196,7 +206,7 @@ def test_gpus_of_another_shim_are_passed_over_and_ours_are_never_taken_for_forei
     wait_until(all_done, "the small tasks")
     other.stop("stack-b", ["theirs"])
     host.await_states(both="done")
-    assert starts(host) == [*names, "both"]
+    assert host.starts() == [*names, "both"]
 
 
 def test_the_queue_moves_with_no_daemon_and_outlives_a_reboot(own_host):
@@ -204,17 +214,17 @@ def test_the_queue_moves_with_no_daemon_and_outlives_a_reboot(own_host):
     host.send(queue=queue(array("abc", NOTE, HOLD), array("d", NOTE)))
     for pid in (host.daemon_pid(), host.dispatcher_pid()):
         host.kill(pid)
-    release(host, "a")
-    wait_until(lambda: starts(host) == ["a", "b"], "the next start")
+    host.release("a")
+    wait_until(lambda: host.starts() == ["a", "b"], "the next start")
     host.kill(host.supervisor_pid("b"))
-    wait_until(lambda: starts(host) == ["a", "b", "c"], "the start after a lost supervisor")
+    wait_until(lambda: host.starts() == ["a", "b", "c"], "the start after a lost supervisor")
     dispatcher = host.dispatcher_pid()
     host.power_off()
     assert not is_alive(dispatcher)
     assert host.states() == {"a": "done", "b": "lost", "c": "lost", "d": "queued"}
     host.install(HOLDER)
     host.await_states(d="done")
-    assert starts(host) == ["a", "b", "c", "d"]
+    assert host.starts() == ["a", "b", "c", "d"]
 
 
 def test_a_newer_queue_format_is_refused_by_name(own_host):

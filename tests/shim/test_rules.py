@@ -1,7 +1,7 @@
 import pytest
 
 from gpufleet.model.tasks import Share
-from gpufleet.shim.rules import STEADY_SECONDS, conflict, retry_window_start, should_retry
+from gpufleet.shim.rules import STEADY_SECONDS, conflict, retry_window_start, should_retry, should_start_again
 
 BOTH = {"events": ["error", "interruption"], "duration": 3600}
 
@@ -39,3 +39,10 @@ def test_a_steady_attempt_opens_a_new_window():
     assert opened == 100 and should_retry(BOTH, "failed", opened, 3700)
     assert not should_retry(BOTH, "lost", retry_window_start(opened, STEADY_SECONDS - 1, later), later)
     assert should_retry(BOTH, "lost", retry_window_start(opened, STEADY_SECONDS, later), later)
+
+
+def test_restart_always_follows_every_end_but_a_stop_for_ever():
+    states = ("starting", "running", "done", "failed", "stopped", "lost")
+    program = {"restart_always": True, "retry": None}
+    assert [s for s in states if should_start_again(program, s, 0, 1e9)] == ["done", "failed", "lost"]
+    assert [s for s in states if should_start_again({"retry": BOTH}, s, 0, 0)] == ["failed", "lost"]

@@ -10,7 +10,7 @@ from gpufleet.model.requirements import Retry
 from gpufleet.model.tasks import Bind
 from tests.rigs.processes import wait_until
 from tests.rigs.systemd import SystemdHost
-from tests.shim.hosts import HOLDER, OWNER, Driver, task
+from tests.shim.hosts import HOLDER, OWNER, Driver, array, queue, task
 
 pytestmark = [pytest.mark.slow, pytest.mark.root]
 UNITS = "'gpufleet-shim-*'"
@@ -55,11 +55,19 @@ def test_as_root_the_shim_and_retried_jobs_come_back_after_a_reboot(server):
         assert_a_job_survives_a_restart(host, "systemctl")
         host.start(task("b", "echo up", "sleep 600", memory_mib=200, retry=Retry(("interruption",), 60)))
         assert host.observe().facts.addresses == (server.address,)
+        host.send(
+            queue=queue(array("cd", "cat /proc/self/cgroup", "echo up", "sleep 600", blocks=2), blocks=3)
+        )
+        assert "session-" not in host.await_log("c", "up\n")
     server.restart(orderly=True)
     with login(server) as host:
         host.await_log("b", "up\nup")
         wait_until(lambda: host.report("a").ended_at, "the loss to be recorded")
-        assert [(t.state, t.starts) for t in host.observe().tasks] == [("lost", 1), ("running", 2)]
+        host.await_states(d="running")
+        assert [(t.state, t.starts) for t in host.observe().tasks] == [
+            *(("lost", 1), ("running", 2)),
+            *(("lost", 1), ("running", 1)),
+        ]
         host.uninstall(HOLDER)
         assert host.shell("find /root /etc/systemd -name '*gpufleet*'") == ""
 

@@ -36,8 +36,7 @@ def make_folder(task: Task) -> None:
     names = _indexed(task.folder)
     if names is not None and task.path.name not in names:
         _save(task.folder, [*names, task.path.name])
-    if task.path.exists():
-        delete_tree(task.path)  # what an interrupted start or removal left
+    delete_tree(task.path)  # what an interrupted start or removal left
     task.path.mkdir(parents=True)
     if names is not None:
         os.utime(task.folder.tasks, (0, 0))

@@ -45,9 +45,11 @@ def deliver(folder: Folder, request: Json, files: BinaryIO, source: bytes) -> Js
             refused = _replace_queue(folder, owner, queue, uploads, source) if queue else {}
             queues.delete_unused_archives(folder)
             pauses.end(folder, owner)
-    dispatcher_service.start_what_fits(folder)
-    starts += _started_entries(folder, owner, queue) if queue else []
-    _await_each(_unrefused(starts), _has_started, START_SECONDS)
+    has_dispatched = dispatcher_service.start_what_fits(folder)
+    entries = _started_entries(folder, owner, queue) if queue else []
+    # A dispatcher that was killed may have left a task with no supervisor yet.
+    _await_each(_unrefused(starts) + (entries if has_dispatched else []), _has_started, START_SECONDS)
+    starts += entries
     reports = {start.definition["id"]: start.report() for start in _unrefused(starts)}
     refused.update((start.definition["id"], start.error) for start in starts if start.error)
     return {"reports": list(filter(None, reports.values())), "refused": refused}

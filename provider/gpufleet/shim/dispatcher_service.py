@@ -65,15 +65,15 @@ def wake(folder: Folder) -> None:
     return None
 
 
-def start_what_fits(folder: Folder) -> None:
-    """Wakes the dispatcher, and returns once it has gone through the queues."""
-    if queue_file.paths(folder):
-        with suppress(OSError):  # a full disk has no room for a task either
-            folder.dispatch_request.touch()
-        wake(folder)
-        processes.wait_until(
-            lambda: not folder.dispatch_request.exists() or not is_running(folder), PASS_SECONDS
-        )
+def start_what_fits(folder: Folder) -> bool:
+    """Wakes the dispatcher, and waits until it has gone through the queues. Returns whether it has."""
+    if not queue_file.paths(folder):
+        return True
+    with suppress(OSError):  # a full disk has no room for a task either
+        folder.dispatch_request.touch()
+    wake(folder)
+    processes.wait_until(lambda: not folder.dispatch_request.exists() or not is_running(folder), PASS_SECONDS)
+    return not folder.dispatch_request.exists()
 
 
 def _knows_queues(folder: Folder) -> bool:

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -158,6 +159,18 @@ def sync_folder(path: Path) -> None:
             os.close(handle)
 
 
+def sync_filesystem(path: Path) -> None:
+    """Makes all that was written to a folder's filesystem outlast a power cut."""
+    import ctypes
+
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(handle):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    finally:
+        os.close(handle)
+
+
 def open_lock(path: Path) -> BinaryIO:
     """Locks a new folder as `locked` does, until every process has closed the returned file."""
     lock = (path / "lock").open("ab")
@@ -187,11 +200,16 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
 
 def delete_tree(path: Path) -> None:
     """Deletes a folder, even what a job made read-only or left to another user, but never through a mount."""
+    if not path.exists():
+        return
     for mount in kernel.mounts():
         if kernel.is_within(mount.path, path):
             raise Refusal(f"cannot delete {path} while {mount.path} is mounted: unmount it and try again")
+    with suppress(OSError, RecursionError):
+        shutil.rmtree(path)
+        return
     remove = ["rm", "-rf", "--", str(path)]
-    if not path.exists() or commands.run(remove, timeout=3600).ok:
+    if commands.run(remove, timeout=3600).ok:
         return
     commands.run(["chmod", "-R", "u+rwX", "--", str(path)], timeout=3600)
     commands.run_or_refuse(

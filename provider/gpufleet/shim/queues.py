@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
-from typing import Callable, Collection, Iterator
+from typing import Callable, Collection, Iterable, Iterator
 
 from . import archives, commands, queue_file
-from .folder import Folder, Json, delete_tree, locked, save, sync_folder
+from .folder import Folder, Json, delete_tree, locked, save, sync_filesystem, sync_folder
 from .tasks import Task
+
+_MANY = 100  # from here on, one sync of the filesystem is quicker than one of each file
 
 
 def exist(folder: Folder) -> bool:
@@ -42,16 +44,12 @@ def withdraw(folder: Folder, owner: str, ids: Collection[str], stopped: Collecti
         return
     with locked(folder.path):
         for queue in queue_file.read_each([path]):
-            arrays, offsets = queue.arrays(), []
-            for array in arrays:
-                for offset in array.entries:
-                    entry = queue.at(offset)
-                    if entry["id"] in stopped:
-                        _record_stopped(folder, definition_of(queue.header, array.settings, entry))
-                    if entry["id"] in leaving:
-                        offsets.append(offset)
+            queued = [(array, at, queue.at(at)) for array in queue.arrays() for at in array.entries]
+            ended = (definition_of(queue.header, a.settings, e) for a, _, e in queued if e["id"] in stopped)
+            _record_stopped(folder, ended, is_many=len(stopped) > _MANY)
+            offsets = [at for _, at, entry in queued if entry["id"] in leaving]
             queue.withdraw(offsets)
-            if len(offsets) == sum(len(array.entries) for array in arrays):
+            if len(offsets) == len(queued):
                 path.unlink()
 
 
@@ -66,16 +64,27 @@ def definition_of(header: Json, array: Json, entry: Json) -> Json:
     }
 
 
-def _record_stopped(folder: Folder, definition: Json) -> None:
-    task = Task.named(folder, definition["owner"], definition["id"])
-    if task.spec_file.exists():
-        return
-    if task.path.exists():
-        delete_tree(task.path)  # what an interrupted start left
-    task.path.mkdir()
-    # The status goes first, since a task with none would be started.
-    task.update(state="stopped", reason="stopped on request", stopped_by="user", ended_at=time.time())
-    save(task.spec_file, {**definition, "gpus": [], "host_vendor": None})
+def _record_stopped(folder: Folder, definitions: Iterable[Json], is_many: bool) -> None:
+    """Makes tasks that the user has stopped. Each status goes first, since a task with none would start."""
+    status = {
+        "state": "stopped",
+        "reason": "stopped on request",
+        "stopped_by": "user",
+        "ended_at": time.time(),
+    }
+    drafts = []
+    for definition in definitions:
+        task = Task.named(folder, definition["owner"], definition["id"])
+        if not task.spec_file.exists():
+            delete_tree(task.path)  # what an interrupted start left
+            task.path.mkdir()
+            drafts.append((task.path / "draft.json", task.spec_file))
+            save(task.status_file, status, durable=not is_many)
+            save(drafts[-1][0], {**definition, "gpus": [], "host_vendor": None}, durable=not is_many)
+    if drafts and is_many:
+        sync_filesystem(folder.tasks)
+    for draft, spec_file in drafts:
+        draft.replace(spec_file)
 
 
 def delete_unused_archives(folder: Folder) -> None:

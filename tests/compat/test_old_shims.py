@@ -1,0 +1,95 @@
+"""A host that today's code shares with a release's, which puts its own shim back whenever it deploys."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from gpufleet.hosts import bundle
+from gpufleet.shim.version import REVISION, is_outdated, revision_of, version_of
+from tests.compat.releases import RELEASES, MissingRelease, Release
+from tests.rigs.processes import wait_until
+from tests.shim.hosts import HOLD, HOLDER, NOTE, LocalHost, array, queue
+
+# What a release's resources do on a host, with that release's client.
+_CLIENT = """
+import json
+from gpufleet.hosts.client import ShimClient
+from gpufleet.hosts.transport import LocalTransport
+from gpufleet.planning.codec import decode
+from gpufleet.planning.model.tasks import Task
+
+shim = ShimClient(LocalTransport({env!r}))
+
+
+def start(name, block, *commands, **program):
+    share = dict(blocks=[block], gpus=[], cpus=[], memory_mib=0)
+    program = dict(commands=commands, env=dict(NAME=name), **program)
+    shim.start(decode(json.dumps(dict(id=name, owner="old", job=name, share=share, program=program)), Task))
+"""
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=lambda commit: commit[:7])
+def release(request, tmp_path_factory):
+    try:
+        return Release(request.param, tmp_path_factory.mktemp("release") / "code")
+    except MissingRelease as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def host(tmp_path):
+    host = LocalHost(tmp_path)
+    yield host
+    host.close()
+
+
+def deploy(release, host, script):
+    """Runs the script with the release's code, and returns what it printed."""
+    env = {"HOME": str(host.home), "PATH": f"{host.bin}:/usr/bin:/bin"}
+    argv = [sys.executable, "-c", _CLIENT.format(env=env) + script]
+    paths = {"PYTHONPATH": str(release.package.parent)}
+    done = subprocess.run(argv, env={**os.environ, **paths}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_revision_is_raised_once_the_shim_differs_from_a_releases(release):
+    released = version_of(bundle.pack({p.stem: p.read_text() for p in release.package.glob("shim/*.py")}))
+    assert revision_of(bundle.shim_version()) == REVISION
+    assert released == bundle.shim_version() or not is_outdated(bundle.shim_version(), released)
+
+
+@pytest.mark.slow
+def test_an_old_jobs_retry_works_after_an_upgrade_and_the_queue_follows_it(release, host):
+    retry = {"events": ["error"], "duration": 600}
+    commands = (NOTE, HOLD, "[ -e ~/failed ] || ! touch ~/failed")
+    deploy(release, host, f"shim.install('old/node'); start('old', 0, *{commands!r}, retry={retry!r})")
+    assert host.install(HOLDER).shim_version == bundle.shim_version()
+    assert host.send(queue=queue(array("a", NOTE))) == {}
+    host.release("old")
+    host.await_states(old="done", a="done")
+    assert host.starts() == ["old", "old", "a"]
+
+
+@pytest.mark.slow
+def test_an_old_stack_deploys_beside_a_queue_which_keeps_moving(release, host):
+    host.install(HOLDER)
+    host.send(queue=queue(array("a", NOTE, HOLD), array("bc", NOTE, HOLD, blocks=2), blocks=2))
+    script = (
+        f"shim.install('old/node'); start('old', 1, {HOLD!r}); print(*(t.id for t in shim.observe().tasks))"
+    )
+    assert deploy(release, host, script) == "a old\n"
+    assert is_outdated(host.observe().shim_version, bundle.shim_version())
+    host.kill(host.dispatcher_pid())
+    host.release("a")
+    host.await_states(a="done")
+    host.send()
+    assert host.states() == {"a": "done", "old": "running", "b": "queued", "c": "queued"}
+    host.release("old")
+    wait_until(lambda: host.starts() == ["a", "b"], "the next start")
+    deploy(release, host, "shim.uninstall('old/node')")
+    host.power_off()
+    assert host.install(HOLDER).shim_version == bundle.shim_version()
+    wait_until(lambda: host.starts() == ["a", "b", "c"], "the last start")
