@@ -46,9 +46,10 @@ def array(names, *commands, blocks=1, priority=0, after=(), labels=None, **progr
     return with_files(replace(bare, priority=priority, after=tuple(after)))
 
 
-def queue(*arrays, blocks=1, gpus=False):
+def queue(*arrays, blocks=1, gpus=False, block_memory_mib=0):
     """Returns a queue for a host of that many blocks, each with one GPU or none."""
-    return Queue(Layout(tuple(Block((number,) if gpus else (), ()) for number in range(blocks))), arrays)
+    parts = tuple(Block((number,) if gpus else (), ()) for number in range(blocks))
+    return Queue(Layout(parts, block_memory_mib), arrays)
 
 
 def awkward_name(number):

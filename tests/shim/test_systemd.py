@@ -55,9 +55,8 @@ def test_as_root_the_shim_and_retried_jobs_come_back_after_a_reboot(server):
         assert_a_job_survives_a_restart(host, "systemctl")
         host.start(task("b", "echo up", "sleep 600", memory_mib=200, retry=Retry(("interruption",), 60)))
         assert host.observe().facts.addresses == (server.address,)
-        host.send(
-            queue=queue(array("cd", "cat /proc/self/cgroup", "echo up", "sleep 600", blocks=2), blocks=3)
-        )
+        waiting = array("cd", "cat /proc/$PPID/cgroup", "echo up", "sleep 600", blocks=2)
+        host.send(queue=queue(waiting, blocks=3, block_memory_mib=200))
         assert "session-" not in host.await_log("c", "up\n")
     server.restart(orderly=True)
     with login(server) as host:

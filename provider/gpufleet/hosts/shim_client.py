@@ -53,18 +53,6 @@ class ShimClient:
         """
         self._call("uninstall", _STOP_SECONDS, holder=holder, public_key=public_key)
 
-    def start_all(self, tasks: Sequence[tuple[Task, BinaryIO | None]]) -> dict[str, TaskReport | str]:
-        """Starts the tasks, with their files, in one call. Returns each id's report, or why it was refused.
-
-        A known id never restarts: its program and files are kept for a retry, and its limits apply now.
-        """
-        request = self._request("start_all", tasks=[_start_request(task, files) for task, files in tasks])
-        replies = self._upload(request, [files for _, files in tasks if files])
-        return {
-            task_id: reply["error"] if "error" in reply else decode(json.dumps(reply["report"]), TaskReport)
-            for task_id, reply in replies.items()
-        }
-
     def deliver(
         self,
         owner: str,
@@ -159,15 +147,13 @@ class ShimClient:
         return self._send(self._request(call, **arguments), timeout)
 
     def _upload(self, request: bytes, archives: Sequence[BinaryIO]) -> Any:
-        """Sends a request, and then the rest of each archive."""
+        """Sends a request, and then the archives."""
         if not archives:
             return self._send(request, _CHANGE_SECONDS)
         with tempfile.TemporaryFile() as stdin:
             stdin.write(request)
             for archive in archives:
-                start = archive.tell()
                 shutil.copyfileobj(archive, stdin)
-                archive.seek(start)  # several tasks may share it
             stdin.seek(0)
             return self._send(cast(BinaryIO, stdin), _CHANGE_SECONDS)
 
@@ -209,13 +195,3 @@ def _describe_archive(digest: str, archive: BinaryIO) -> dict[str, Any]:
     """Returns an archive's size, and the digest of what it really holds, since files may have changed."""
     size = os.fstat(archive.fileno()).st_size
     return {"digest": digest, "size": size, "content": uploads.digest_of_archive(archive)}
-
-
-def _start_request(task: Task, files: BinaryIO | None) -> dict[str, Any]:
-    """Returns a task with the size of its archive, by which the shim tells a broken upload from a whole."""
-    size = None
-    if files:
-        start = files.tell()
-        size = files.seek(0, os.SEEK_END) - start
-        files.seek(start)
-    return {"task": json.loads(encode(task, defaults=True)), "size": size}

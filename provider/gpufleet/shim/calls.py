@@ -55,11 +55,9 @@ def _dispatch(folder: Folder, request: Json, source: bytes) -> Any:
         from .archives import stored
 
         return sorted(set(request["digests"]).difference(stored(folder)))
-    if call in ("deliver", "start_all"):
-        from .delivery import deliver, start_all
+    if call == "deliver":
+        from .delivery import deliver
 
-        if call == "start_all":
-            return start_all(folder, request["tasks"], sys.stdin.buffer)
         return deliver(folder, request, sys.stdin.buffer, source)
     return _control(folder, request)
 

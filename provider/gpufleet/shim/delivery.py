@@ -55,25 +55,16 @@ def deliver(folder: Folder, request: Json, files: BinaryIO, source: bytes) -> Js
     return {"reports": list(filter(None, reports.values())), "refused": refused}
 
 
-def start_all(folder: Folder, requests: list[Json], files: BinaryIO) -> Json:
-    """Delivers tasks that each come with an archive of their own. Returns each id's report or error."""
-    tasks = [{**each["task"], "files": os.urandom(16).hex() if each["size"] else ""} for each in requests]
-    sent = [{"digest": t["files"], "size": each["size"]} for t, each in zip(tasks, requests) if t["files"]]
-    reply = deliver(folder, {"owner": "", "queue": None, "tasks": tasks, "archives": sent}, files, b"")
-    errors = {task_id: {"error": reason} for task_id, reason in reply["refused"].items()}
-    return {**errors, **{report["id"]: {"report": report} for report in reply["reports"]}}
-
-
 class _Uploads:
     """The archives that came with a delivery.
 
-    One whose files changed after they were hashed has the digest of its real `content` too. It serves this
-    delivery, and is stored under that one.
+    Each is stored under the digest of its real `content`. So one whose files changed after they were hashed
+    serves this delivery, and no later one.
     """
 
     def __init__(self, folder: Folder, sent: list[Json], files: BinaryIO, staging: Path) -> None:
         self._folder = folder
-        self._contents = {each["digest"]: each.get("content") or each["digest"] for each in sent}
+        self._contents = {each["digest"]: each["content"] for each in sent}
         self._received: dict[str, Path] = {}
         self._errors: dict[str, str] = {}
         for number, archive in enumerate(sent):

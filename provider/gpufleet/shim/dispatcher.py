@@ -131,7 +131,7 @@ class Dispatcher:
                 array.mark_started()
                 return False
             definition = occupancy.with_master_port(admission.with_devices(definition, gpus), others)
-            if processes.host_is_going_down() or not self._start(task, definition):
+            if not service.may_start_tasks(self.folder) or not self._start(task, definition):
                 break
             array.mark_started()
             others.append(definition)

@@ -115,10 +115,12 @@ def detach(argv: Sequence[str]) -> subprocess.Popen[bytes]:
     )
 
 
-def host_is_going_down() -> bool:
+def host_is_going_down(if_unsure: bool = False) -> bool:
+    """Returns whether systemd is shutting down, or `if_unsure` if it is silent, as late in a shutdown."""
     if not os.path.isdir("/run/systemd/system"):
         return False
-    return commands.run(["systemctl", "is-system-running"], timeout=5).text.strip() == "stopping"
+    state = commands.run(["systemctl", "is-system-running"], timeout=5).text.strip()
+    return if_unsure if state in ("", "offline", "unknown") else state == "stopping"
 
 
 def prctl(option: int, value: int) -> None:

@@ -66,6 +66,11 @@ def is_running(folder: Folder) -> bool:
     return processes.is_alive(load(folder.daemon))
 
 
+def may_start_tasks(folder: Folder) -> bool:
+    """Returns whether the host is up. Where the shim has a unit, systemd is known to answer while it is."""
+    return not processes.host_is_going_down(if_unsure=folder.require_settings()["service"] != "detached")
+
+
 def choose() -> Json:
     """Returns the settings of the best kind of service that this user may have."""
     if not _has_systemd():

@@ -171,7 +171,7 @@ class Supervisor:
         except Interrupted:
             return self._reason_to_end() or STOPPED_ON_REQUEST
         except (JobError, Refusal, OSError, ValueError) as error:
-            return Outcome("failed", commands.one_line(str(error)))
+            return self._lost_to_shutdown() or Outcome("failed", commands.one_line(str(error)))
         finally:
             driver.clear()
             _reap(None)
@@ -216,12 +216,18 @@ class Supervisor:
         if cause:
             return cause._replace(exit_code=exit_code)
         # Asked even of status 0: a job that saves its work on SIGTERM has not finished it.
-        if signal.SIGTERM in self.alarm.received or processes.host_is_going_down():
-            self.alarm.received.add(signal.SIGTERM)
-            return Outcome("lost", "the host shut down", exit_code)
+        if lost := self._lost_to_shutdown():
+            return lost._replace(exit_code=exit_code)
         if exit_code == 0:
             return Outcome("done", "", 0)
         return Outcome("failed", f"exited with status {exit_code}{detail}", exit_code)
+
+    def _lost_to_shutdown(self) -> Outcome | None:
+        """Returns the outcome of an attempt that has just ended, if the host is going down."""
+        if signal.SIGTERM not in self.alarm.received and not processes.host_is_going_down():
+            return None
+        self.alarm.received.add(signal.SIGTERM)
+        return Outcome("lost", "the host shut down")
 
     def _wind_down(
         self, driver: Driver, child: subprocess.Popen[bytes], output: list[int], was_stopped: bool

@@ -9,7 +9,7 @@ import socket
 from contextlib import suppress
 from typing import BinaryIO, Callable, Collection
 
-from . import dispatcher_service, process_driver, processes  # noqa: F401
+from . import dispatcher_service, process_driver, service  # noqa: F401
 from .error_log import logging_errors
 from .supervisor import Supervisor, supervise
 from .tasks import Task
@@ -35,7 +35,7 @@ class SupervisorPool:
                 self._children.pop(pid, None)
         for task in tasks:
             is_lost = task.path.name not in self._children.values() and task.needs_supervisor()
-            if is_lost and not processes.host_is_going_down():
+            if is_lost and service.may_start_tasks(task.folder):
                 self._fork(task, lambda: supervise(task), ())  # noqa: B023 - it is called at once
 
     def _fork(self, task: Task, run: Callable[[], None], inherited: Collection[int]) -> None:
