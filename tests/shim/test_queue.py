@@ -107,6 +107,16 @@ def test_an_array_waits_for_its_predecessors_its_volume_and_its_port(own_host):
     ]
 
 
+def test_a_predecessor_that_is_removed_no_longer_counts_as_done(own_host):
+    host = own_host
+    host.finish(task("prep", "true"))
+    host.send(holder("x", blocks=(0,)), queue=queue(array("a", NOTE, after=["prep"]), array("b", NOTE)))
+    host.remove(OWNER, ["prep"])
+    host.release("x")
+    host.await_states(b="done")
+    assert (host.starts(), host.report("a").blocked) == (["b"], True)
+
+
 def test_a_stop_takes_entries_off_before_it_frees_a_share(own_host):
     host = own_host
     host.send(queue=queue(array("abcdef", NOTE, HOLD)))

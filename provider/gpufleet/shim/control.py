@@ -7,7 +7,7 @@ import signal
 import time
 from contextlib import ExitStack, suppress
 
-from . import pauses, processes, queues
+from . import pauses, processes, queue_file, queues
 from .errors import Refusal
 from .folder import Folder, Json, delete_tree, locked
 from .tasks import ACTIVE, Task, why_lost
@@ -30,8 +30,11 @@ def answer_remove(folder: Folder, owner: str, ids: list[str]) -> None:
     """Carries out ShimClient.remove."""
     queues.withdraw(folder, owner, ids)
     remove([Task.named(folder, owner, task_id) for task_id in ids])
-    if folder.uploads.exists():
+    if folder.uploads.exists() or queues.exist(folder):
         with locked(folder.path):
+            # The new stamp makes the dispatcher forget that these were done.
+            for queue in queue_file.read_each([queue_file.path_of(folder, owner)]):
+                queue.withdraw([])
             queues.delete_unused_archives(folder)
 
 
