@@ -13,7 +13,17 @@ from pathlib import Path
 
 from benchmarks.report import Row, markdown
 
-USUAL = ("aws", "gcp_azure", "ssh_hosts", "scheduling", "queue_speed", "shim_memory", "crashes")
+USUAL = (
+    "aws",
+    "gcp_azure",
+    "ssh_hosts",
+    "many_jobs",
+    "scheduling",
+    "batches",
+    "queue_speed",
+    "shim_memory",
+    "crashes",
+)
 NAMES = (*USUAL, "peers")
 
 

@@ -22,8 +22,7 @@ from tests.rigs.paper_stack import HOUR, PaperStack, ssh_fleet
 
 HOSTS = 4
 SHAPE = Shape(128, 786432, tuple(Gpu("nvidia", "G3", 16384, index) for index in range(8)))  # as in the trace
-SIZES = (400, 1000)
-SEEDS = range(5)
+BATCHES = {400: 5, 1000: 3}  # how many of each size
 # A stack file can't hold 1,000 jobs.
 _PROGRAM = """
 import json
@@ -39,8 +38,8 @@ def run() -> Iterator[Row]:
     if data is None:
         yield Row("Batches", f"{NOT_RUN}set GPUFLEET_DATA")
         return
-    for size in SIZES:
-        batches = [trace.batch(data, size, seed, 4 * HOUR) for seed in SEEDS]
+    for size, samples in BATCHES.items():
+        batches = [trace.batch(data, size, seed, 4 * HOUR) for seed in range(samples)]
         references = [with_a_controller(batch) for batch in batches]
         for words, interval, most in (("one deploy", math.inf, 1.1), ("half-hourly deploys", HOUR / 2, 1.02)):
             times = [with_host_queues(batch, interval) for batch in batches]

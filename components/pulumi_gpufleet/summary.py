@@ -103,7 +103,8 @@ def _job_rows(report: PlanReport) -> list[Row]:
                 where = _format_some([*(placement["node"] for placement in placements), *queues]) or "-"
                 rows.append((_counted(names), change, first["status"], where, "", "", "", first["reason"]))
             else:
-                listed = tables.job_rows({names[0]: jobs[names[0]]})
+                queue = jobs[names[0]]["queued_on"] or "-"
+                listed = tables.job_rows({names[0]: jobs[names[0]]}, unplaced=(queue, "-", "-", "-"))
                 rows += [(name, change if name else "", *cells) for name, *cells in listed]
     return rows
 

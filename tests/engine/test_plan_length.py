@@ -46,7 +46,7 @@ def test_sixty_jobs_fit_on_a_screen(aws, aws_hosts, cloud_project):
 
     first = project.preview()
     assert len(lines(first)) <= 120, first.text
-    assert re.search(r"sweep-\[16-59\] \(44\) +wait +pending", first.text), first.text
+    assert re.search(r"sweep-\[16-59\] \(44\) +queue +pending", first.text), first.text
     project.up()
     assert project.outputs == {
         "hourly_cost": 100,

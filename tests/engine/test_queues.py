@@ -109,6 +109,16 @@ def test_a_silent_host_keeps_its_queue(stack):
     assert not first.active_tasks() and queues(stack) == {"lab-1": 2}
 
 
+def test_a_stopped_machine_keeps_its_queue_through_an_edit(stack):
+    stack.config |= {"fleets": {"pool": cloud_fleet(1), "lab": ssh_fleet(stack.add_own_host(1))}}
+    stack.config["jobs"] = {name: job(fleets="pool") for name in "ab"}
+    stack.up()
+    stack.cloud.stop_machine(stack.machines("pool")[0])
+    stack.config["jobs"]["b"] = job(revision="2")
+    stack.up()
+    assert stack.hosts.started == ["a"] and "pool-0" in stack.jobs["b"]["reason"]
+
+
 def test_removing_a_value_stops_only_its_members_and_a_new_one_runs_only_its_own(stack):
     jobs = {"s": job(1, matrix={"A": ["x", "y"], "B": [1, 2, 3]})}
     (host,) = on_hosts(stack, jobs, count=1, gpus=4)
@@ -172,6 +182,11 @@ def test_nothing_is_kept_for_a_job_that_a_server_keeps_out_for_good(stack):
     stack.config["jobs"] |= {"big": job(2, priority=1), "b": job(1)}
     stack.up()
     assert stack.hosts.started == ["web", "b"] and not queues(stack)
+
+
+def test_no_job_is_queued_behind_a_server_that_starts_with_it(stack):
+    on_hosts(stack, {"a": job(1, restart="always"), "s": sweep(3)}, gpus=1)
+    assert queues(stack) == {"lab-1": 2}
 
 
 def test_the_hosts_that_a_higher_job_on_several_nodes_waits_for_get_no_lower_ones(stack):
@@ -355,7 +370,7 @@ def test_files_go_to_a_host_once_and_a_run_keeps_those_that_it_got(stack):
 
 def test_a_job_that_moves_keeps_the_files_that_it_was_queued_with(stack):
     (stack.root / "code.py").write_text("one")
-    first, second = on_hosts(stack, {"s": sweep(4, files=["code.py"])}, gpus=1)
+    first, _ = on_hosts(stack, {"s": sweep(4, files=["code.py"])}, gpus=1)
     drain(first)
     (stack.root / "code.py").write_text("two")
     stack.up()

@@ -134,9 +134,8 @@ class Oracle:
             self._check_not_queued(entry.job, entry.id, f"is queued on {self._name_of(shim)}")
 
     def _check_not_queued(self, job, task_id, happens):
-        for shim, array, entry in self.queued():
-            outdated = not shim.powered and array.program.commands[0] != self._declared.jobs[job].command
-            if entry.job == job and entry.id != task_id and not (outdated or entry.id in self._written_off):
+        for shim, _, entry in self.queued():
+            if entry.job == job and entry.id != task_id and entry.id not in self._written_off:
                 self.report(
                     "a job is not taken back", f"job {job} {happens}, and waits on {self._name_of(shim)}"
                 )

@@ -56,7 +56,7 @@ def plan_offline(
 
 def _job_plan(desired: DesiredState, plan: CapacityPlan, nodes: Sequence[Node]) -> JobPlan:
     """Returns as much of a job plan as the outputs need, made from the capacity plan's placements."""
-    runs = new_runs(plan.placements, (), RunRecord(), {}, nodes, {}, JobInputs("", desired.jobs))
+    runs = new_runs(plan.placements, RunRecord(), {}, nodes, {}, JobInputs("", desired.jobs))
     mounts = mounts_of(runs, desired.jobs, multi_attach_volumes(desired.volumes, {}))
     node_zones = {node.name: node.zone for node in nodes}
     zones = plan.spare_zones | {mount.volume: node_zones[mount.node] or "" for mount in mounts.values()}

@@ -8,7 +8,7 @@ from gpufleet.model.cloud import Disk
 from gpufleet.model.desired import Volume
 from gpufleet.model.job_plan import JobPlan
 from gpufleet.model.nodes import Node
-from gpufleet.model.runs import Allocation
+from gpufleet.model.runs import Allocation, Run
 from gpufleet.planning.jobs.runs import jobs_by_uid
 from gpufleet.planning.jobs.snapshot import hosts_of, total_blocks
 from gpufleet.scheduler.blocks import busy_blocks
@@ -108,10 +108,15 @@ def job_outputs(job_plan: JobPlan) -> Outputs:
             "status": run_status(run),
             "reason": run_reason(run, None if name in job_plan.changes else restarts.get(name), nodes),
             "attempts": max(allocation.attempts for allocation in run.ranks),
-            "placements": [_allocation_output(allocation) for allocation in run.ranks],
+            "placements": [_allocation_output(allocation) for allocation in ranks_with_shares(run)],
             "queued_on": None,
         }
     return {name: jobs[name] for name in sorted(jobs, key=natural_key)}
+
+
+def ranks_with_shares(run: Run) -> tuple[Allocation, ...]:
+    """Returns the run's allocations, or none if it was stopped in its queue and so never had a share."""
+    return () if all(a.stopped_by == "user" and not a.attempts for a in run.ranks) else run.ranks
 
 
 def _allocation_output(allocation: Allocation) -> Outputs:

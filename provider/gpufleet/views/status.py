@@ -22,7 +22,14 @@ from gpufleet.planning.nodes.status import is_leaving, update_status, with_detai
 from gpufleet.text import natural_key
 from gpufleet.views.job_progress import jobs_needing_a_deploy, queue_places, run_seconds
 from gpufleet.views.job_wording import restart_reason
-from gpufleet.views.outputs import Outputs, fleet_outputs, hourly_cost, job_outputs, volume_outputs
+from gpufleet.views.outputs import (
+    Outputs,
+    fleet_outputs,
+    hourly_cost,
+    job_outputs,
+    ranks_with_shares,
+    volume_outputs,
+)
 
 
 @dataclass(frozen=True)
@@ -222,7 +229,7 @@ def _job_outputs(job_plan: JobPlan, inputs: JobInputs, probes: Probes) -> Output
     labels = {node.uid: node.name for node in job_plan.nodes}
     for name, run in job_plan.runs.items():
         jobs[name]["run_seconds"] = run_seconds(run, reports)
-        for placement, allocation in zip(jobs[name]["placements"], run.ranks, strict=True):
+        for placement, allocation in zip(jobs[name]["placements"], ranks_with_shares(run), strict=True):
             ports = [vars(port) for port in allocation.ports]
             placement |= {"node": labels.get(allocation.place, allocation.node)}
             placement |= {"state": allocation.state, "exit_code": allocation.exit_code, "ports": ports}

@@ -31,10 +31,10 @@ def place_waiting_jobs(
     hosts = dealer.hosts()
     names = {host.name for host in hosts}
     restarting = {
-        job.name: run.ranks[0].node
+        job.name: [allocation.node for allocation in run.ranks]
         for job in (jobs if state.queued else ())
-        if job.priority == highest and job.nodes == 1 and (run := state.record.started.get(job.name))
-        if run.ranks[0].active and run.ranks[0].node in names
+        if job.priority == highest and (run := state.record.started.get(job.name))
+        if all(allocation.active and allocation.node in names for allocation in run.ranks)
     }
     placements, unplaced = _place(jobs, _open_hosts(hosts, inputs), mounts, inputs, restarting)
     if kept := dealer.hosts_to_keep(placements):
@@ -69,19 +69,19 @@ def _place(
     hosts: Sequence[Host],
     mounts: Iterable[Mount],
     inputs: JobInputs,
-    restarting: Mapping[str, str],
+    restarting: Mapping[str, Sequence[str]],
 ) -> tuple[Placements, dict[str, Unplaced]]:
     """Returns where the jobs go, and why the others don't.
 
     A job goes where the capacity plan put it, if those nodes have come and still have room. Only its share is
     chosen again, since a machine's topology is not known until it boots. The rest are solved for. Before
-    any of them, each of `restarting` that the capacity plan did not place may have its own node back.
+    any of them, each of `restarting` that the capacity plan did not place may have its own nodes back.
     """
     packing = _Packing(hosts, mounts, inputs)
     by_nodes: dict[tuple[str, ...], list[Job]] = defaultdict(list)
     for job in jobs:
         if job.name in restarting and job.name not in inputs.placements:
-            packing.add([job], [restarting[job.name]], work=0)
+            packing.add([job], restarting[job.name], work=0)
         else:
             by_nodes[tuple(placement.node for placement in inputs.placements.get(job.name, ()))].append(job)
     for names, planned in by_nodes.items():
@@ -133,16 +133,16 @@ class _Packing:
 
 def new_runs(
     placements: Placements,
-    queued: Collection[str],
     record: RunRecord,
     standing: Mapping[str, Run],
     nodes: Iterable[Node],
     foreign: Mapping[str, Sequence[UsedShare]],
     inputs: JobInputs,
+    queued: bool = False,
 ) -> dict[str, Run]:
     """Returns a run for each job that was placed, with the next serial and a port that is free.
 
-    Those in `queued` are to wait in their node's queue, and get their share and port from its shim.
+    Runs that are `queued` get their shares and ports from their shims.
     """
     by_name = {node.name: node for node in nodes}
     ports: dict[str, set[int | None]] = defaultdict(set)  # by uid
@@ -156,7 +156,7 @@ def new_runs(
         if job.name not in placements:
             continue
         ranks = tuple(_allocation(p, by_name[p.node], inputs.fleet_envs) for p in placements[job.name])
-        if job.name in queued:
+        if queued:
             ranks = (replace(ranks[0], state="queued"),)
         before = record.started.get(job.name)
         run = Run(

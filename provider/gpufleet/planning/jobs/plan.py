@@ -24,7 +24,7 @@ from gpufleet.model.runs import Run, RunRecord
 from gpufleet.model.tasks import HostTasks
 from gpufleet.planning.jobs.dealing import Dealer
 from gpufleet.planning.jobs.placement import new_runs, place_waiting_jobs, unschedulable_blocked_jobs
-from gpufleet.planning.jobs.queued_runs import hosts_to_pause, ids_by_uid, queued_runs, with_files_kept
+from gpufleet.planning.jobs.queued_runs import hosts_to_pause, ids_by_uid, staying_runs, with_files_kept
 from gpufleet.planning.jobs.reconcile import Hosts, Reconciliation, reconcile, unreadable_files
 from gpufleet.planning.jobs.record import record_reports, still_queued, tasks_of
 from gpufleet.planning.jobs.runs import Runs, is_intact
@@ -95,12 +95,14 @@ def plan_jobs(inputs: JobInputs, previous: JobPlan, probes: Probes, now: float) 
             break
 
     starting = {j: p for j, p in placements.items() if state.queued_on.get(j) != p[0].node}
-    started = new_runs(starting, (), state.record, state.runs, nodes, foreign, inputs)
-    new_mounts = mounts_of(started, jobs, multi_attach)
+    assigned = new_runs(starting, state.record, state.runs, nodes, foreign, inputs)
+    new_mounts = mounts_of(assigned, jobs, multi_attach)
     others = {node.name for node in nodes if node.fleet in (*inputs.earlier_fleets, *inputs.later_fleets)}
-    deals = dealer.deal(placements, new_mounts.values(), others | later)
-    staying, dealt = queued_runs(deals, dealer, state, nodes, inputs)
-    assigned = with_files_kept(started | dealt, state.queued, nodes, probes)
+    deals = dealer.deal(placements, new_mounts.values(), others, later)
+    staying = staying_runs(deals, state.queued)
+    dealt = {job: deal for job, deal in deals.items() if job not in staying}
+    assigned |= new_runs(dealt, state.record, {}, nodes, {}, inputs, queued=True)
+    assigned = with_files_kept(assigned, state.queued, nodes, probes)
     listed = still_queued(record, tasks)
     withdrawn = {j: run for j, run in listed.items() if j not in staying and j not in state.record.assigned}
     record = RunRecord(

@@ -1,49 +1,25 @@
-"""Makes the runs of the jobs that were dealt to queues, and finds what their hosts must be told first."""
+"""Finds what becomes of queued runs once the jobs are dealt, and what their hosts must be told first."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import cache
 
-from gpufleet.model.job_plan import JobInputs
 from gpufleet.model.nodes import Node, Probes, report_of
-from gpufleet.model.placement import Placement
 from gpufleet.model.runs import Run
-from gpufleet.model.tasks import HostTasks, Share
-from gpufleet.planning.jobs.dealing import Dealer, Deals, Placements
-from gpufleet.planning.jobs.placement import new_runs
-from gpufleet.planning.jobs.reconcile import Reconciliation
+from gpufleet.model.tasks import HostTasks
+from gpufleet.planning.jobs.dealing import Placements
 from gpufleet.planning.jobs.runs import Runs
-from gpufleet.planning.jobs.snapshot import (
-    layout_of,
-)
-from gpufleet.shim.shares import share_of
 
 
-def queued_runs(
-    deals: Deals, dealer: Dealer, state: Reconciliation, nodes: Sequence[Node], inputs: JobInputs
-) -> tuple[dict[str, Run], dict[str, Run]]:
-    """Returns the runs that stay in their queues, and the new ones."""
-    by_name, jobs = {node.name: node for node in nodes}, {job.name: job for job in inputs.jobs}
-
-    @cache
-    def sample_share(host: str, blocks: int) -> Share:
-        return replace(Share(**share_of(layout_of(by_name[host]).as_json(), range(blocks))), cpus=())
-
-    staying: dict[str, Run] = {}
-    placements: Placements = {}
-    for job, host in deals.items():
-        blocks = dealer.blocks(job, host)
-        if state.queued_on.get(job) != host:
-            volumes = dealer.volumes(jobs[job], host) or ()
-            placements[job] = (Placement(host, sample_share(host, blocks or 0), volumes),)
-        elif blocks and (run := state.queued[job]).ranks[0].share != sample_share(
-            host, blocks
-        ):  # by `blocks`
-            staying[job] = replace(run, ranks=(replace(run.ranks[0], share=sample_share(host, blocks)),))
-        else:
-            staying[job] = state.queued[job]
-    return staying, new_runs(placements, placements, state.record, {}, nodes, {}, inputs)
+def staying_runs(deals: Placements, queued: Runs) -> dict[str, Run]:
+    """Returns the queued runs that stay where they are, each with the share that `blocks` now gives it."""
+    staying = {}
+    for job, run in queued.items():
+        (allocation,), deal = run.ranks, deals.get(job)
+        if deal and deal[0].node == allocation.node:
+            is_same = deal[0].share == allocation.share
+            staying[job] = run if is_same else replace(run, ranks=(replace(allocation, share=deal[0].share),))
+    return staying
 
 
 def with_files_kept(runs: Runs, queued: Runs, nodes: Sequence[Node], probes: Probes) -> dict[str, Run]:

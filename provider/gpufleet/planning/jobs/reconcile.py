@@ -113,7 +113,9 @@ def reconcile(
         run = result.record.latest(job.name)
         restart = _restart_of(job, run, hosts, fleet_envs, now) if run and job.name not in starting else None
         if run and restart:
-            silent = tuple(a.node for a in run.ranks if a.active and hosts.is_silent(a.place))
+            # A stopped machine runs nothing, but its queue goes on once somebody starts it.
+            is_silent = hosts.gave_no_report if run.queued else hosts.is_silent
+            silent = tuple(a.node for a in run.ranks if a.active and is_silent(a.place))
             restart = result.restarts[job.name] = replace(restart, silent_nodes=silent)
         if run and (not restart or restart.silent_nodes):
             result.runs[job.name] = run
