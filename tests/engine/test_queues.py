@@ -157,6 +157,16 @@ def test_a_job_whose_room_the_queue_takes_first_joins_it(stack):
     assert stack.hosts.started == ["a", "big", "b"]
 
 
+def test_a_pause_that_runs_out_during_a_slow_stop_elsewhere_fails_nothing(stack):
+    jobs = {"a": job(1, instances="lab-0"), "b": job(1, instances="lab-1"), "c": job(1, instances="lab-0")}
+    first, second = on_hosts(stack, jobs, gpus=1)
+    jobs["a"]["revision"] = jobs["b"]["revision"] = "2"
+    stack.hosts.after_call = lambda shim, call: (shim, call) == (second, "stop") and stack.pass_time(300)
+    stack.up()
+    drain(first)
+    assert stack.hosts.started[2:] == ["c", "b", "a"]
+
+
 def test_freed_blocks_are_kept_for_a_higher_priority(stack):
     (host,) = on_hosts(stack, {"s": sweep(4)}, count=1)
     stack.config["jobs"]["big"] = job(2, priority=1)
@@ -187,6 +197,16 @@ def test_nothing_is_kept_for_a_job_that_a_server_keeps_out_for_good(stack):
 def test_no_job_is_queued_behind_a_server_that_starts_with_it(stack):
     on_hosts(stack, {"a": job(1, restart="always"), "s": sweep(3)}, gpus=1)
     assert queues(stack) == {"lab-1": 2}
+
+
+def test_stacks_on_one_login_take_turns(stack, mode, tmp_path):
+    (host,) = on_hosts(stack, {"ours": sweep(4)}, count=1, gpus=1)
+    other = PaperStack(tmp_path / "other", mode, hosts=stack.hosts)
+    other.config |= {"fleets": {"lab": ssh_fleet(host)}, "jobs": {"theirs": sweep(2)}}
+    other.up()
+    assert not stack.up().steps and not other.up().steps
+    drain(host)
+    assert [name[0] for name in stack.hosts.started] == list("ototoo")
 
 
 def test_the_hosts_that_a_higher_job_on_several_nodes_waits_for_get_no_lower_ones(stack):

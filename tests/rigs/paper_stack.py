@@ -41,8 +41,8 @@ WAIT = {"on_events": ["no-capacity"], "duration": 60}  # as a fleet's `retry`
 class PaperStack(InProcessProject):
     """`mode` names the component that has the jobs. Time passes only by waiting, and calls have one order."""
 
-    def __init__(self, folder, mode, backends=("aws",), random=None):
-        self.hosts = PaperHosts(clock=FakeClock())
+    def __init__(self, folder, mode, backends=("aws",), random=None, hosts=None):
+        self.hosts = hosts or PaperHosts(clock=FakeClock())
         self.clouds = {backend: PaperCloud(self.hosts, backend) for backend in backends}
         self.mode, self.cloud = mode, self.clouds[backends[0]]
         super().__init__(

@@ -29,6 +29,8 @@ from gpufleet.resources.support.observe import find_disks
 from gpufleet.resources.support.shim_access import NodeHandle, connect_shim, handle_of, release_volume
 from gpufleet.text import format_names, group_names
 
+_FRESH_PAUSE_SECONDS = 10  # a queue's pause runs out, and must last until the new tasks have come
+
 
 @dataclass(frozen=True)
 class ScheduleArgs:
@@ -121,9 +123,16 @@ class ScheduleProvider(Provider[ScheduleArgs]):
                 return None
             return mount.volume
 
+        def pause_again(uid: str) -> None:
+            with noting(faults), suppress(Unreachable), connect_shim(session, handle(uid), keys) as shim:
+                reports[uid] = shim.stop(owner, (), pause=True).tasks
+
+        began = session.clock.now()
         in_parallel(stop, sorted(plan.interrupted))
         in_parallel(remove, removals)
         undetached = tuple(filter(None, in_parallel(release, plan.releases)))
+        if session.clock.now() - began > _FRESH_PAUSE_SECONDS:
+            in_parallel(pause_again, reports.keys() & plan.paused)
         unstopped = tuple(uid for uid in sorted(plan.interrupted) if uid not in reports)
         return result_or_faults(ScheduleResult(reports, unstopped, undetached), faults)
 
