@@ -73,7 +73,7 @@ def test_two_ranks_wait_for_whole_hosts_and_then_connect(project, tmp_path, ente
     lab = {"placement": "cluster", "blocks": "auto", "ssh_config": {"hosts": listed}}
     project.config.update(fleets={"lab": lab}, jobs=jobs)
 
-    assert "next `pulumi up`" in project.up().text
+    assert "start at a later `pulumi up`: pair." in project.up().text
     assert (project.jobs["pair"]["status"], project.jobs["pair"]["placements"]) == ("pending", [])
     assert "small" in project.jobs["pair"]["reason"] and project.kinds["Tasks"] == 1
 
@@ -113,7 +113,9 @@ def test_two_stacks_share_a_host_and_leave_each_other_alone(new_project, tmp_pat
 
     ours.destroy()
     wait_until(lambda: not alive(starts(tmp_path, "ours")[0]), "our job's end")
+    assert alive(starts(tmp_path, "more")[0])
     gpus.xid(79)
+    theirs.config["jobs"]["more"]["revision"] = "2"
     assert "lab-0 is unhealthy" in theirs.up().text
     assert theirs.nodes["lab-0"]["health"] == "failure" and "79" in theirs.nodes["lab-0"]["reason"]
     assert (theirs.jobs["job"]["status"], theirs.jobs["more"]["status"]) == ("running", "pending")

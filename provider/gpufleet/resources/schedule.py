@@ -3,13 +3,14 @@
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from gpufleet.hosts.errors import Unreachable
+from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.hosts.probe import probe_hosts
+from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.job_plan import JobInputs, JobPlan, Mount
-from gpufleet.model.tasks import HostTasks
-from gpufleet.parallel import in_parallel
+from gpufleet.model.tasks import HostReport, HostTasks
+from gpufleet.parallel import MAX_THREADS, in_parallel
 from gpufleet.planning.capacity.edits import edited_jobs, unschedulable_faults
 from gpufleet.planning.jobs.plan import nodes_to_probe, plan_jobs
 from gpufleet.planning.jobs.progress import removals_from_empty_nodes
@@ -88,6 +89,14 @@ class ScheduleProvider(Provider[ScheduleArgs]):
             account = accounts.get(node.machine.owner, {}).get(node.backend) if node.machine else None
             return handle_of(node, owner, account, args.timeouts)
 
+        def interrupt(shim: ShimClient, uid: str, wait: bool) -> HostReport:
+            ids, take_back = plan.stops.get(uid, ()), plan.take_backs.get(uid, ())
+            return shim.stop(owner, ids, take_back, pause=uid in plan.paused, wait=wait)
+
+        def signal(uid: str) -> None:
+            with suppress(HostError), connect_shim(session, handle(uid), keys) as shim:
+                interrupt(shim, uid, wait=False)
+
         def stop(uid: str) -> None:
             ids, name = plan.stops.get(uid, ()), nodes[uid].name
             jobs = format_names(group_names(task_id.rsplit("-", 2)[0] for task_id in ids))
@@ -96,8 +105,7 @@ class ScheduleProvider(Provider[ScheduleArgs]):
             with noting(faults):
                 try:
                     with connect_shim(session, handle(uid), keys) as shim:
-                        take_back = plan.take_backs.get(uid, ())
-                        reports[uid] = shim.stop(owner, ids, take_back, pause=uid in plan.paused).tasks
+                        reports[uid] = interrupt(shim, uid, wait=True).tasks
                 except Unreachable as error:
                     left = f"{jobs} may still run on {name}" if ids else f"{name} keeps its queue"
                     log(f"warning: {left}: {error}")
@@ -127,13 +135,14 @@ class ScheduleProvider(Provider[ScheduleArgs]):
             with noting(faults), suppress(Unreachable), connect_shim(session, handle(uid), keys) as shim:
                 reports[uid] = shim.stop(owner, (), pause=True).tasks
 
-        began = session.clock.now()
-        in_parallel(stop, sorted(plan.interrupted))
+        began, interrupted = session.clock.now(), sorted(plan.interrupted)
+        in_parallel(signal, interrupted[MAX_THREADS:])  # these get a thread only once others' jobs have ended
+        in_parallel(stop, interrupted)
         in_parallel(remove, removals)
         undetached = tuple(filter(None, in_parallel(release, plan.releases)))
         if session.clock.now() - began > _FRESH_PAUSE_SECONDS:
             in_parallel(pause_again, reports.keys() & plan.paused)
-        unstopped = tuple(uid for uid in sorted(plan.interrupted) if uid not in reports)
+        unstopped = tuple(uid for uid in interrupted if uid not in reports)
         return result_or_faults(ScheduleResult(reports, unstopped, undetached), faults)
 
 
