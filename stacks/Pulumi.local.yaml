@@ -1,18 +1,19 @@
-# Two jobs share this machine, each on a block of its own. `make demo` runs it.
+# A sweep of six members on this machine. One `up` queues them all, and each starts when a block is free.
+# `make demo` runs it.
 config:
+  gpufleet:outputs: summary
   gpufleet:fleets:
     here:
       local: true
-      blocks: auto
+      blocks: 1   # any machine has one; `auto` gives one for each GPU, or for each CPU where there is none
   gpufleet:jobs:
-    count:
+    pi:
+      matrix: {DARTS: [1000, 1000000], SEED: 1..3}
       resources: {cpu: 1.., memory: 256MB..}
+      outputs: [pi.txt]   # what `gpufleet pull` fetches
       commands:
-        - echo "$DSTACK_RUN_NAME has $(nproc) CPU(s)"
-        - for n in 1 2 3; do echo "step $n"; sleep 1; done
-    primes:
-      resources: {cpu: 1.., memory: 256MB..}
-      env: {LIMIT: "30"}
-      commands:
-        - echo "$DSTACK_RUN_NAME has $(nproc) CPU(s)"
-        - seq 2 "$LIMIT" | factor | awk 'NF == 2 { printf "%s ", $2 } END { print "" }'
+        - sleep 3   # long enough to see the queue
+        - >-
+          awk -v darts="$DARTS" -v seed="$SEED"
+          'BEGIN { srand(seed); for (n = 0; n < darts; n++) hits += rand()^2 + rand()^2 < 1; print 4 * hits / darts }'
+          > pi.txt

@@ -24,11 +24,8 @@ config:
       resources: {gpu: "nvidia:40GB..:1", memory: 32GB..}
       priority: 10                # gets the money first
       commands: [nvidia-smi]      # your own work goes here
-    embed-a: &embed
+    embed:
+      matrix: {SHARD: [a, b]}     # it runs once for each value
       image: pytorch/pytorch
       resources: {gpu: "L4,A10G:1"}
-      env: {SHARD: a}
       commands: ['echo "shard $SHARD"', nvidia-smi]
-    embed-b:
-      <<: *embed
-      env: {SHARD: b}

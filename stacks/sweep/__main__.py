@@ -1,4 +1,4 @@
-"""A learning-rate sweep on AWS: a bucket and a key that may write to it, GPU nodes, and a job for each rate.
+"""A learning-rate sweep on AWS: a bucket and a key that may write to it, GPU nodes, and a run for each rate.
 
 cd stacks/sweep
 pulumi stack init dev
@@ -11,7 +11,6 @@ import pulumi_aws as aws
 
 from pulumi_gpufleet import Fleet, Scheduler
 
-RATES = {"slow": "1e-5", "medium": "1e-4", "fast": "1e-3"}
 region = pulumi.Config("aws").require("region")
 
 # Ordinary Pulumi resources.
@@ -38,7 +37,7 @@ key = aws.iam.AccessKey("writer", user=may_write.user)  # so that no job starts 
 # Arguments take the forms of a stack file, and any value may be another resource's output.
 gpus = Fleet(
     "gpus",
-    {"nodes": len(RATES), "resources": {"gpu": "L4:1"}, "tags": {"results": results.bucket}},
+    {"nodes": 3, "resources": {"gpu": "L4:1"}, "tags": {"results": results.bucket}},
     backends={"aws": {"regions": [region]}},
     budget=5,
 )
@@ -49,20 +48,19 @@ sweep = Scheduler(
     # These are encrypted in the state, and a new value restarts no job.
     secrets={"KEY_ID": key.id, "KEY": key.secret},
     jobs={
-        name: {
+        "train": {
+            "matrix": {"RATE": ["1e-5", "1e-4", "1e-3"]},
             "resources": {"gpu": 1},
             "env": {
-                "RATE": rate,
-                "RESULT": pulumi.Output.format("s3://{0}/{1}.txt", results.bucket, name),
+                "BUCKET": results.bucket,
                 "AWS_ACCESS_KEY_ID": "${{ secrets.KEY_ID }}",
                 "AWS_SECRET_ACCESS_KEY": "${{ secrets.KEY }}",
             },
             "commands": [
                 'echo "rate $RATE on GPU $CUDA_VISIBLE_DEVICES" > result.txt',  # your training goes here
-                'aws s3 cp result.txt "$RESULT"',
+                'aws s3 cp result.txt "s3://$BUCKET/$RATE.txt"',
             ],
         }
-        for name, rate in RATES.items()
     },
 )
 

@@ -1,6 +1,7 @@
 """`gpufleet init`, and the demo that starts from it. tests/packaging/ deploys the project as written."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -68,12 +69,15 @@ def test_a_checkout_of_the_project_runs_the_workflows_commands(gpufleet, tmp_pat
 
 
 @pytest.mark.slow
-def test_the_demo_runs_both_jobs_and_leaves_nothing(tmp_path, monkeypatch):
+def test_the_demo_runs_a_sweep_from_one_deploy_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     stack_file = (ROOT / "stacks/Pulumi.local.yaml").read_bytes()
     done = subprocess.run(["scripts/demo"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    for shown in ("This plan is optimal", "$ gpufleet status", "step 3\n", "2 3 5 7 11", " deleted\n"):
+    assert done.stdout.count("$ pulumi up") == 1
+    for shown in (" pending ", "$ gpufleet status", "6 done", " deleted\n"):
         assert shown in done.stdout
+    estimates = re.findall(r"^results/DARTS=\d+,SEED=\d/pi.txt:(.*)", done.stdout, re.MULTILINE)
+    assert list(map(float, estimates)) == pytest.approx([3.14] * 6, abs=0.3)
     assert not (ROOT / ".demo").exists() and not list(tmp_path.iterdir())
     assert (ROOT / "stacks/Pulumi.local.yaml").read_bytes() == stack_file

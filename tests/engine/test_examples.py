@@ -76,7 +76,7 @@ def test_the_cluster_gives_each_rank_a_node_and_a_volume(plan):
 
 def test_the_spot_pool_buys_only_what_its_jobs_need(plan):
     outputs = plan("spot")
-    assert gpus_of(outputs) == {"embed-a": [1], "embed-b": [1], "finetune": [1]}
+    assert gpus_of(outputs) == {"embed/SHARD=a": [1], "embed/SHARD=b": [1], "finetune": [1]}
     assert all(node["spot"] and node["busy_blocks"] for node in outputs["fleets"]["pool"]["nodes"])
     assert 0 < outputs["hourly_cost"] <= 10
 
@@ -114,7 +114,7 @@ def test_the_sweep_feeds_other_resources_outputs_to_ours(aws, aws_hosts, new_pro
 
     deployed = project.up()
     assert (
-        text_of(tmp_path / "fast.txt") == "rate 1e-3 on GPU 0 to s3://results-1f/fast.txt as KEYID:hush-3d\n"
+        text_of(tmp_path / "1e-3.txt") == "rate 1e-3 on GPU 0 to s3://results-1f/1e-3.txt as KEYID:hush-3d\n"
     )
     assert "hush-3d" not in deployed.text + json.dumps(project.state)
     assert [machine.tags["results"] for machine in aws.machines()] == ["results-1f"] * 3
