@@ -59,7 +59,7 @@ preview:
     when: always
 
 # A pipeline schedule on the default branch runs this too. It then replaces lost nodes, releases idle ones
-# and starts pending jobs.
+# and starts jobs that no queue can.
 up:
   stage: deploy
   rules:

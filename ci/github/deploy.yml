@@ -4,7 +4,7 @@ name: Deploy
 on:
   push:
     branches: [main]
-  schedule: # replaces lost nodes, releases idle ones and starts pending jobs
+  schedule: # replaces lost nodes, releases idle ones and starts jobs that no queue can
     - cron: 7,22,37,52 * * * *
   workflow_dispatch:
 

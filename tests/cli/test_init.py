@@ -75,7 +75,7 @@ def test_the_demo_runs_a_sweep_from_one_deploy_and_leaves_nothing(tmp_path, monk
     done = subprocess.run(["scripts/demo"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("$ pulumi up") == 1
-    for shown in (" pending ", "$ gpufleet status", "6 done", " deleted\n"):
+    for shown in (" queue ", "$ gpufleet status", "6 done", " deleted\n"):
         assert shown in done.stdout
     estimates = re.findall(r"^results/DARTS=\d+,SEED=\d/pi.txt:(.*)", done.stdout, re.MULTILINE)
     assert list(map(float, estimates)) == pytest.approx([3.14] * 6, abs=0.3)

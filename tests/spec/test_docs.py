@@ -1,7 +1,10 @@
 """The manual and the examples agree with the models."""
 
+import os
 import re
 import runpy
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -23,6 +26,29 @@ def examples():
 def test_examples_in_the_manual(block, tmp_path):
     (tmp_path / "example.yaml").write_text(block)
     assert check_file(tmp_path / "example.yaml")[0] == []
+
+
+def tutorial_blocks(language):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    return re.findall(f"^```{language}\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+
+
+def test_the_tutorials_jobs_fit_into_the_stack_that_init_writes(tmp_path):
+    template = (ROOT / "components/pulumi_gpufleet/cli/templates/local.yaml").read_text()
+    one_job, sweep, pipeline = tutorial_blocks("yaml")
+    for name in ("train.py", "points.txt"):
+        (tmp_path / name).touch()
+    for jobs in (one_job, sweep, pipeline):
+        (tmp_path / "Pulumi.dev.yaml").write_text(template[: template.index("  gpufleet:jobs:")] + jobs)
+        assert check_file(tmp_path / "Pulumi.dev.yaml") == ([], []), jobs
+
+
+def test_the_tutorials_program_prints_what_the_page_shows(tmp_path):
+    (program,) = tutorial_blocks("python")
+    (tmp_path / "points.txt").write_text("1 3\n2 6\n3 9\n")
+    command = [sys.executable, "-c", program, "points.txt"]
+    printed = subprocess.check_output(command, cwd=tmp_path, env={**os.environ, "LR": "0.01"}, text=True)
+    assert printed.startswith("loss") and printed in "".join(tutorial_blocks("console"))
 
 
 def test_ready_made_stacks():
