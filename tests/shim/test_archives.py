@@ -63,3 +63,12 @@ def test_files_that_changed_after_they_were_hashed_are_not_kept_under_that_diges
     (folder / "note").write_text("first")
     host.send(replace(hashed, id="b"))
     assert [host.log(name, follow=True) for name in "ab"] == ["second", "first"]
+
+
+def test_an_entry_whose_files_changed_after_they_were_hashed_can_be_sent_again(own_host, code):
+    host, (folder, files) = own_host, code
+    hashed = array("a", "cat note", uploads=files, after=["missing"])
+    (folder / "note").write_text("second")
+    host.send(queue=queue(hashed))
+    assert not host.deliver(OWNER, [], queue(replace(hashed, after=()))).refused
+    assert host.log("a", follow=True) == "second"

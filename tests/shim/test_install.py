@@ -124,7 +124,17 @@ def test_a_newer_state_format_is_refused_by_name(new_host):
     assert os.listdir(host.state) == ["shim.json"]
 
 
-@pytest.mark.parametrize("fixture", sorted(FIXTURES.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("queue-format-*")), ids=lambda path: path.name)
+def test_a_queue_of_every_released_format_runs(new_host, fixture):
+    host = new_host()
+    host.install(HOLDER)
+    host.send(queue=queue(array("x", "true", after=["missing"])), owner="stack-b")  # it brings the dispatcher
+    shutil.copytree(fixture, host.state / "queue", dirs_exist_ok=True)
+    host.await_states(d="done")
+    assert host.states() == {"a": "done", "c": "done", "d": "done", "x": "queued"} and host.log("c") == "c\n"
+
+
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
 def test_the_state_of_every_released_format_opens(new_host, fixture):
     host = new_host()
     shutil.copytree(fixture, host.state)

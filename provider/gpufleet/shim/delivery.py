@@ -90,14 +90,18 @@ class _Uploads:
 
 
 def _replace_queue(folder: Folder, owner: str, queue: Json, uploads: _Uploads, source: bytes) -> Json:
-    """Queues the entries that are not tasks already. Returns why it refused some, by id."""
+    """Queues the entries that are not tasks already. Returns why it refused some, by id.
+
+    An entry that is queued already keeps its files, as a task does.
+    """
     arrays = []
     refused: Json = {}
-    known = set(_ids_of_tasks(folder, owner, queue))
+    known, files = set(_ids_of_tasks(folder, owner, queue)), queues.files_by_id(folder, owner)
     for array in queue["arrays"]:
         entries = [entry for entry in array["entries"] if entry["id"] not in known]
         try:
             if entries:
+                array["files"] = files.get(entries[0]["id"], array["files"])
                 arrays.append({**_checked(array, queue["layout"], uploads), "entries": entries})
         except Refusal as refusal:
             refused.update((entry["id"], str(refusal)) for entry in entries)

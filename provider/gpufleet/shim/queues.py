@@ -87,6 +87,17 @@ def _record_stopped(folder: Folder, definitions: Iterable[Json], is_many: bool) 
         draft.replace(spec_file)
 
 
+def files_by_id(folder: Folder, owner: str) -> dict[str, str]:
+    """Returns the digest of the files of each of an owner's entries that has any."""
+    return {
+        queue.at(offset)["id"]: array.settings["files"]
+        for queue in queue_file.read_each([queue_file.path_of(folder, owner)])
+        for array in queue.arrays()
+        if array.settings["files"]
+        for offset in array.entries
+    }
+
+
 def delete_unused_archives(folder: Folder) -> None:
     """Deletes the archives that no task or queue refers to. The caller holds the folder's lock."""
     if archives.stored(folder):
