@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
+from gpufleet.model.members import base_name, is_member
 from gpufleet.text import MOST_LISTED, count_of, dollars, format_ranges, group_names
 from gpufleet.views.outputs import all_nodes, hourly_cost
 from gpufleet.views.plan_report import PlanReport
@@ -88,9 +89,10 @@ def _job_rows(report: PlanReport) -> list[Row]:
     jobs, changes = report.outputs.get("jobs", {}), report.job_changes
     starting = sum(job["status"] != "pending" for name, job in jobs.items() if name in changes)
 
-    def likeness(name: str) -> tuple[int, int, str]:
+    def likeness(name: str) -> tuple[int, int, str, str]:
         status, reason = jobs[name]["status"], jobs[name]["reason"]
-        return _CHANGE_ORDER.index(changes.get(name, "")), tables.STATUS_ORDER.index(status), reason
+        matrix = base_name(name) if is_member(name) else ""
+        return _CHANGE_ORDER.index(changes.get(name, "")), tables.STATUS_ORDER.index(status), reason, matrix
 
     rows: list[Row] = []
     for alike in _groups(sorted(jobs, key=lambda name: likeness(name)[:2]), likeness):

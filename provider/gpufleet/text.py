@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 MOST_LISTED = 4  # more things alike than this are counted
+_NUMBER = re.compile(r"((?<==)[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?|[0-9]+)")
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 
@@ -68,6 +69,7 @@ def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def natural_key(name: str) -> tuple[list[str | int], str]:
-    """Returns a sort key that puts node-2 before node-10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name
+def natural_key(name: str) -> tuple[list[str | float], str]:
+    """Returns a sort key that puts node-2 before node-10, and a member's LR=0.003 before LR=0.01."""
+    parts = _NUMBER.split(name)
+    return [(int(p) if p.isdigit() else float(p)) if i % 2 else p for i, p in enumerate(parts)], name

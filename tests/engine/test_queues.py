@@ -50,6 +50,12 @@ def test_a_sweep_is_spread_and_ends_with_no_further_deploy(stack):
     assert not stack.up().steps and set(stack.statuses.values()) == {"done"}
 
 
+def test_members_start_in_the_order_of_their_values(stack):
+    rates = ["1e-4", "0.001", "0.003", "0.01", "2", "10"]
+    drain(*on_hosts(stack, {"s": job(1, matrix={"LR": sorted(rates)})}, count=1))
+    assert [task.variable("LR") for task in stack.hosts.history] == rates
+
+
 def test_queues_that_have_got_further_are_no_change(stack):
     first, _ = on_hosts(stack, {"s": sweep(10, retry=True), "r": job(1, after="s")})
     for _ in range(3):

@@ -93,7 +93,8 @@ def _print_one(deployed: Deployed, label: str, printer: LogPrinter, rank: int, t
         run, node = destinations.latest_run(deployed, label), destination.node.name
         if run and run.ranks[rank].state == "queued":
             raise GpufleetError(
-                f"Job {label} has not started. It was queued on {node}; --follow waits for it."
+                f"Job {label} has not started. It was queued on {node}: `gpufleet status {label}` says "
+                "what it waits for, or why it was skipped."
             )
         raise GpufleetError(f"{node} has no record of this run of job {label}.")
 

@@ -81,6 +81,7 @@ class ScheduleProvider(Provider[ScheduleArgs]):
         accounts |= {who: {**accounts.get(who, {}), **theirs} for who, theirs in args.accounts.items()}
         nodes = {node.uid: node for node in (*plan.departed, *plan.nodes)}
         removals = removals_from_empty_nodes(plan)
+        queued = {run.task_id(0) for run in plan.withdrawn.values()}
         reports: HostTasks = {}
         faults: list[str] = []
 
@@ -98,7 +99,7 @@ class ScheduleProvider(Provider[ScheduleArgs]):
                 interrupt(shim, uid, wait=False)
 
         def stop(uid: str) -> None:
-            ids, name = plan.stops.get(uid, ()), nodes[uid].name
+            ids, name = [i for i in plan.stops.get(uid, ()) if i not in queued], nodes[uid].name
             jobs = format_names(group_names(task_id.rsplit("-", 2)[0] for task_id in ids))
             if ids:
                 log(f"Stopping {jobs} on {name}")

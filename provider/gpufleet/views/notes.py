@@ -9,7 +9,15 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run
 from gpufleet.planning.jobs.runs import active_allocations
 from gpufleet.scheduler.matching import filters_mismatch
-from gpufleet.text import dollars, format_all_names, format_duration, format_names, group_names, natural_key
+from gpufleet.text import (
+    MOST_LISTED,
+    dollars,
+    format_all_names,
+    format_duration,
+    format_names,
+    group_names,
+    natural_key,
+)
 from gpufleet.views.job_wording import restart_cause
 
 # The key of a job behind each kind of mismatch.
@@ -181,4 +189,7 @@ def _of_jobs(sentences: Mapping[str, str]) -> Iterator[str]:
     for job in sorted(sentences, key=natural_key):
         alike.setdefault(sentences[job], []).append(job)
     for sentence, names in alike.items():
-        yield f"{'Job' if len(names) == 1 else 'Each of the jobs'} {format_all_names(names)} {sentence}"
+        subject = f"{'Job' if len(names) == 1 else 'Each of the jobs'} {format_all_names(names)}"
+        if len(names) > MOST_LISTED and len(matrices := set(map(base_name, names))) == 1:
+            subject = f"Each of {len(names):,} members of {matrices.pop()}"
+        yield f"{subject} {sentence}"

@@ -101,7 +101,7 @@ def job_outputs(job_plan: JobPlan) -> Outputs:
             "reason": waiting_reason(why, name in queued, declared, runs) if why else queued_reason(node),
             "attempts": 0,
             "placements": [],
-            "queued_on": node.name if node else None,
+            "queued_on": node.name if node and not (why and why.status == "skipped") else None,
         }
     for name, run in runs.items():
         jobs[name] = {

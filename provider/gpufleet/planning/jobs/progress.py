@@ -7,12 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpufleet.model.desired import Job
-from gpufleet.model.job_plan import STARTS, JobPlan
+from gpufleet.model.job_plan import STARTS, JobChange, JobPlan
 from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import Run
 from gpufleet.model.tasks import HostTasks
 from gpufleet.planning.jobs.record import record_reports
 from gpufleet.shim.rules import conflict
+
+_ONCE_STARTED: dict[JobChange, JobChange] = {"queue": "start", "move": "start", "stop and wait": "restart"}
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,11 @@ def with_reports(plan: JobPlan, jobs: Sequence[Job], tasks: HostTasks, owner: st
         unplaced={
             job: why for job, why in plan.unplaced.items() if job not in finished and job not in running
         },
-        changes={job: change for job, change in plan.changes.items() if job not in finished},
+        changes={
+            job: _ONCE_STARTED.get(change, change) if job in running else change
+            for job, change in plan.changes.items()
+            if job not in finished
+        },
     )
 
 
