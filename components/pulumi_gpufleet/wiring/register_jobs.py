@@ -156,7 +156,8 @@ class RegisteredJobs:
         self.restarts = {
             job: why for job, why in self.restarts.items() if job in self.changes
         } | self.plan.restarts
-        self.changes |= self.plan.changes
+        # What one Schedule queues and the next moves is queued, as far as the user is concerned.
+        self.changes |= {j: c for j, c in self.plan.changes.items() if c != "move" or j not in self.changes}
         self.notes += [note for note in self.plan.notes if note not in self.notes]
 
     @property

@@ -58,7 +58,7 @@ class TaskArray:
     after: tuple[
         str, ...
     ] = ()  # ids of the owner's tasks that must be `done` on this host; a missing one is not
-    after_digest: str = ""  # of all its predecessors' runs, done or not; the shim ignores it
+    after_digest: str = ""  # it tells a new `after` from one that has only got shorter
 
 
 @dataclass(frozen=True)

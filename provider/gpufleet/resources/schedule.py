@@ -11,9 +11,9 @@ from gpufleet.model.desired import Timeouts
 from gpufleet.model.job_plan import JobInputs, JobPlan, Mount
 from gpufleet.model.tasks import HostReport, HostTasks
 from gpufleet.parallel import MAX_THREADS, in_parallel
-from gpufleet.planning.capacity.edits import edited_jobs, unschedulable_faults
+from gpufleet.planning.capacity.edits import check_files, edited_jobs, unschedulable_faults
 from gpufleet.planning.jobs.plan import nodes_to_probe, plan_jobs
-from gpufleet.planning.jobs.progress import removals_from_empty_nodes
+from gpufleet.planning.jobs.progress import mounts_still_needed, removals_from_empty_nodes
 from gpufleet.planning.jobs.record import merge_records
 from gpufleet.resources.support.base import (
     Props,
@@ -66,7 +66,10 @@ class ScheduleProvider(Provider[ScheduleArgs]):
         unplaced = {job: why for job, why in plan.unplaced.items() if job not in inputs.unplaced}
         edited = inputs.edited
         if edited is None:
-            edited = tuple(sorted(edited_jobs(inputs.jobs, old.args.agenda.jobs if old else ())))
+            before = old.args.agenda.jobs if old else ()
+            edited = tuple(sorted(edited_jobs(inputs.jobs, before)))
+            if old or not previous.made_at:  # `--replace` hides what it had before
+                check_files(inputs.jobs, before)
         faults = unschedulable_faults(unplaced, edited)
         return {"decision": pack(replace(plan, edited=edited, faults=(*plan.faults, *faults)))}
 
@@ -140,7 +143,9 @@ class ScheduleProvider(Provider[ScheduleArgs]):
         in_parallel(signal, interrupted[MAX_THREADS:])  # these get a thread only once others' jobs have ended
         in_parallel(stop, interrupted)
         in_parallel(remove, removals)
-        undetached = tuple(filter(None, in_parallel(release, plan.releases)))
+        needed = mounts_still_needed(plan, reports, owner)
+        released = in_parallel(release, [mount for mount in plan.releases if mount not in needed])
+        undetached = tuple(filter(None, released))
         if session.clock.now() - began > _FRESH_PAUSE_SECONDS:
             in_parallel(pause_again, reports.keys() & plan.paused)
         unstopped = tuple(uid for uid in interrupted if uid not in reports)

@@ -4,9 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from gpufleet.model.desired import Job
 from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.nodes import Node
+from gpufleet.model.placement import Problem
 from gpufleet.model.runs import Run
 from gpufleet.model.tasks import HostReport
 from gpufleet.planning.jobs.predecessors import members_in_order
+from gpufleet.planning.jobs.snapshot import hosts_of
+from gpufleet.scheduler.solve import fitting_hosts
 
 
 def run_seconds(run: Run, reports: Mapping[str, HostReport]) -> float | None:
@@ -30,11 +34,22 @@ def queue_places(plan: JobPlan, reports: Mapping[str, HostReport], owner: str) -
     return {job: places[task_id] for job, task_id in ids.items() if task_id in places}
 
 
-def jobs_needing_a_deploy(plan: JobPlan, jobs: Sequence[Job]) -> set[str]:
-    """Returns the jobs for which waiting is no use: they are in no queue, or a predecessor is stuck so.
+def jobs_needing_a_deploy(
+    plan: JobPlan, jobs: Sequence[Job], reports: Mapping[str, HostReport], owner: str
+) -> set[str]:
+    """Returns the jobs for which waiting is no use: no queue will start them, or a predecessor is stuck so.
 
-    A job that is in no queue is not among them while a predecessor can still go on by itself.
+    A blocked job is not among them while its predecessors can still go on by themselves.
     """
+    held_up = {
+        task.id
+        for report in reports.values()
+        for task in report.tasks
+        if task.owner == owner
+        and task.state == "queued"
+        and (task.blocked or report.health.level == "failure")
+    }
+    moving = {job for job, run in plan.queued.items() if run.task_id(0) not in held_up}
     queued, stuck, stuck_names = plan.queued, set[str](), set[str]()
     for name, members in members_in_order(jobs).items():
         for job in members:
@@ -42,8 +57,25 @@ def jobs_needing_a_deploy(plan: JobPlan, jobs: Sequence[Job]) -> set[str]:
             if why and why.blocked:
                 is_stuck = why.status == "pending" and not stuck_names.isdisjoint(job.after)
             else:
-                is_stuck = job.name not in queued and (why is not None or job.name in plan.restarts)
+                is_stuck = job.name not in moving and bool(
+                    why or job.name in queued or job.name in plan.restarts
+                )
             if is_stuck:
                 stuck.add(job.name)
                 stuck_names.add(name)
     return stuck
+
+
+def jobs_with_room_elsewhere(plan: JobPlan, jobs: Sequence[Job], nodes: Sequence[Node]) -> set[str]:
+    """Returns the queued jobs that fit now on a host whose own queue has nothing ready."""
+    queued, blocked = plan.queued, {job for job, why in plan.unplaced.items() if why.blocked}
+    waiting = [
+        job for job in jobs if job.name not in blocked and (job.name in queued or job.name in plan.unplaced)
+    ]
+    # Hosts may be kept for a job on several nodes.
+    least = max((job.priority for job in waiting if job.nodes > 1), default=0)
+    ready = [job for job in waiting if job.name in queued and job.priority >= least and not job.volumes]
+    has_queue = {queued[job.name].ranks[0].place for job in waiting if job.name in queued}
+    hosts = hosts_of([node for node in nodes if node.uid not in has_queue], plan.runs, jobs, plan.foreign)
+    problem = Problem(tuple(ready), tuple(host for host in hosts if not host.closed))
+    return {job.name for alike, room in fitting_hosts(problem) if room for job in alike} if hosts else set()

@@ -20,7 +20,12 @@ from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.planning.nodes.status import is_leaving, update_status, with_detail
 from gpufleet.text import natural_key
-from gpufleet.views.job_progress import jobs_needing_a_deploy, queue_places, run_seconds
+from gpufleet.views.job_progress import (
+    jobs_needing_a_deploy,
+    jobs_with_room_elsewhere,
+    queue_places,
+    run_seconds,
+)
 from gpufleet.views.job_wording import restart_reason
 from gpufleet.views.outputs import (
     Outputs,
@@ -135,7 +140,7 @@ def current_status(deployed: Deployed, probes: Probes, now: float) -> tuple[list
         }
         plan = _current_plan(component, by_uid, probes, now)
         runs |= {deployed.label("job", component, job): run for job, run in plan.runs.items()}
-        for job, each in _job_outputs(plan, component.inputs, probes).items():
+        for job, each in _job_outputs(plan, component, probes).items():
             jobs[deployed.label("job", component, job)] = each
         for name, volume in _volume_outputs(component, by_uid).items():
             volumes[deployed.label("volume", component, name)] = volume
@@ -202,7 +207,15 @@ def _current_plan(component: DeployedJobs, by_uid: Mapping[str, Node], probes: P
             unplaced[job.name] = why or Unplaced("pending", reason)
     names = tuple(job.name for job in inputs.jobs)
     record = replace(state.record, assigned=state.record.assigned | state.queued)
-    return JobPlan(jobs=names, record=record, restarts=state.restarts, unplaced=unplaced, nodes=tuple(nodes))
+    foreign = foreign_shares(nodes, probes, [inputs.owner])
+    return JobPlan(
+        jobs=names,
+        record=record,
+        restarts=state.restarts,
+        unplaced=unplaced,
+        nodes=tuple(nodes),
+        foreign=foreign,
+    )
 
 
 def _volume_outputs(component: DeployedJobs, by_uid: Mapping[str, Node]) -> Outputs:
@@ -216,16 +229,19 @@ def _volume_outputs(component: DeployedJobs, by_uid: Mapping[str, Node]) -> Outp
     return volume_outputs(component.inputs.volumes, component.disks, job_plan, devices)
 
 
-def _job_outputs(job_plan: JobPlan, inputs: JobInputs, probes: Probes) -> Outputs:
+def _job_outputs(job_plan: JobPlan, component: DeployedJobs, probes: Probes) -> Outputs:
     """Returns the jobs' outputs, with their progress, and each allocation's state, exit code and ports."""
-    jobs = job_outputs(job_plan)
+    jobs, inputs = job_outputs(job_plan), component.inputs
     reports = {node.uid: report for node in job_plan.nodes if (report := report_of(node, probes))}
-    places, stuck = (
-        queue_places(job_plan, reports, inputs.owner),
-        jobs_needing_a_deploy(job_plan, inputs.jobs),
-    )
+    places = queue_places(job_plan, reports, inputs.owner)
+    stuck = jobs_needing_a_deploy(job_plan, inputs.jobs, reports, inputs.owner)
+    # `wait` does not ask the hosts that are idle.
+    asked = {node.uid: node for node in job_plan.nodes if node.uid in probes}
+    nodes = [asked.get(node.uid, node) for node in component.job_plan.nodes]
+    movable = jobs_with_room_elsewhere(job_plan, inputs.jobs, nodes)
     for name, job in jobs.items():
-        job |= {"queue_place": places.get(name), "run_seconds": None, "needs_deploy": name in stuck}
+        job |= {"queue_place": places.get(name), "run_seconds": None}
+        job |= {"needs_deploy": name in stuck, "room_elsewhere": name in movable}
     labels = {node.uid: node.name for node in job_plan.nodes}
     for name, run in job_plan.runs.items():
         jobs[name]["run_seconds"] = run_seconds(run, reports)

@@ -37,6 +37,8 @@ def progress_cells(jobs: Outputs) -> dict[str, str]:
             cells[name] = format_progress(group) + f"; {stuck:,} cannot move without `pulumi up`" * bool(
                 stuck
             )
+        if any(job.get("room_elsewhere") for job in group.values()):
+            cells[next(reversed(cells))] += "; another host has room, which `pulumi up` would use"
     return cells
 
 

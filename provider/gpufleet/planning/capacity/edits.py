@@ -49,6 +49,20 @@ def edited_jobs(jobs: Sequence[Job], before: Sequence[Job]) -> set[str]:
     return {job.name for job in jobs if old.get(job.name) != job.needs}
 
 
+def check_files(jobs: Sequence[Job], before: Sequence[Job]) -> None:
+    """Raises for the jobs that are new or run something else than before, and whose files can't be read."""
+    old = {job.name: job.fingerprint for job in before}
+    edited = (
+        job
+        for job in jobs
+        if job.files_error
+        if old.get(job.name, old.get(job.renamed_from or ""))
+        not in (job.fingerprint, job.literal_fingerprint)
+    )
+    if errors := {job.files_error: None for job in edited}:
+        raise GpufleetError("\n".join(errors))
+
+
 def jobs_touched_by_edits(
     desired: DesiredState, before: DesiredState, unplaced: Mapping[str, Unplaced]
 ) -> set[str]:

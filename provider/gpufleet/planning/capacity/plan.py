@@ -71,6 +71,7 @@ def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
     desired, previous, observation = inputs.desired, inputs.previous, inputs.observation
     volumes = desired.volumes, previous.volumes, observation.disks, previous.disks
     _raise_errors(volume_errors(*volumes))
+    edits.check_files(desired.jobs, inputs.desired_before.jobs)
     lost = lost_disks(*volumes)
 
     tasks = tasks_of(observation.nodes, observation.probes)
@@ -156,7 +157,7 @@ def _place_jobs(
         for fleet in desired.cloud_fleets
     ]
     multi_attach = multi_attach_volumes(desired.volumes, observation.disks)
-    mounts = mounts_of(reconciliation.with_volumes, desired.jobs, multi_attach)
+    mounts = mounts_of(reconciliation.runs, desired.jobs, multi_attach)
     unreadable_files(desired.jobs, reconciliation)  # for its error; the job plan tells of the faults
     spent = sum(n.price for n in (*kept, *outages.unseen_nodes(inputs), *awaiting_successors(nodes, blocked)))
     foreign = foreign_shares(kept, observation.probes, [inputs.owner])
@@ -168,7 +169,8 @@ def _place_jobs(
     }
     hosts = hosts_of(kept, reconciliation.runs, desired.jobs, foreign)
     loads = foreign_loads(kept, observation.probes, inputs.owner)
-    dealer = Dealer(desired.jobs, reconciliation, hosts, loads, mounts.values())
+    queue_mounts = mounts_of(reconciliation.runs | reconciliation.queued, desired.jobs, multi_attach)
+    dealer = Dealer(desired.jobs, reconciliation, hosts, loads, queue_mounts.values())
     problem = Problem(
         jobs=tuple(job for job in reconciliation.waiting if job.name not in diskless),
         hosts=dealer.hosts(),

@@ -8,6 +8,7 @@ from gpufleet.model.desired import CloudFleet
 from gpufleet.model.nodes import Node, report_of
 from gpufleet.model.runs import Run
 from gpufleet.planning.capacity.inputs import CapacityInputs
+from gpufleet.planning.jobs.predecessors import skipped_in_their_queues
 from gpufleet.planning.jobs.runs import jobs_by_uid
 from gpufleet.planning.nodes.checks import check_logins
 from gpufleet.planning.nodes.routes import internal_ip
@@ -20,7 +21,8 @@ def refresh_nodes(inputs: CapacityInputs) -> tuple[list[Node], dict[str, Run]]:
     record = inputs.reconcile_jobs([node for node in nodes if not is_leaving(node)]).record
     runs = {job.name: run for job in inputs.desired.jobs if (run := record.latest(job.name))}
     check_logins(inputs.previous.nodes, nodes, jobs_by_uid(runs))
-    running = {job: run for job, run in runs.items() if any(allocation.active for allocation in run.ranks)}
+    skipped = skipped_in_their_queues(inputs.desired.jobs, runs)
+    running = {j: run for j, run in runs.items() if j not in skipped and any(a.active for a in run.ranks)}
     jobs = jobs_by_uid(running)
     return [_with_its_jobs(node, jobs, inputs) for node in nodes], running
 

@@ -5,6 +5,8 @@
 - A blocked job goes only behind its unfinished predecessors, if those are all on one host.
 - A job on several nodes is in no queue. The hosts that it waits for get no job of a lower priority.
 - No job starts on a host where one of a higher priority waits, or where another stack's is ready.
+- A job with volumes waits only where those are mounted, and gives way to any job that starts with one of them
+  elsewhere, and to one of a higher priority that waits for one.
 """
 
 from collections import defaultdict
@@ -38,7 +40,10 @@ class Dealer:
         foreign_loads: Mapping[str, float],
         mounts: Iterable[Mount],
     ) -> None:
-        """`foreign_loads` has what other stacks have ready in each host's queue, by its name."""
+        """`foreign_loads` has what other stacks have ready in each host's queue, by its name.
+
+        `mounts` are those of the standing runs and of the queued ones.
+        """
         self._jobs, self._state, self._hosts = {job.name: job for job in jobs}, state, hosts
         self._foreign_loads, self._mounts = foreign_loads, list(mounts)
 
@@ -85,21 +90,22 @@ class Dealer:
         jobs = [job for job in self._jobs.values() if job.name not in state.runs and job.nodes == 1]
         if all(job.name in placements and job.name not in state.queued for job in jobs):
             return {}
-        loads = HostLoads(
-            jobs, list(hosts.values()), [*mounts, *self._mounts], self._foreign_loads, elsewhere
-        )
+        mounts = list(mounts)
+        mounts += [old for old in self._mounts if all(_can_coexist(old, new) for new in mounts)]
+        loads = HostLoads(jobs, list(hosts.values()), mounts, self._foreign_loads, elsewhere)
         placed_on = {job: ranks[0].node for job, ranks in placements.items()}
-        # The shim starts a job that has room where it is.
-        fixed = {
-            job: host
-            for job, host in state.queued_on.items()
-            if job not in state.held_back
-            if (placed_on[job] == host if job in placed_on else host in elsewhere or job in later)
-        }
-        settled = {*placements, *fixed, *later, *state.held_back}
+
+        def is_left_alone(job: str, host: str) -> bool:
+            """The shim starts a job that has room where it is, and a later Schedule may yet move one."""
+            has_volumes = loads.volumes(self._jobs[job], host) is not None
+            return has_volumes and (placed_on.get(job) == host or job in later)
+
+        left_alone = {job: host for job, host in state.queued_on.items() if is_left_alone(job, host)}
+        settled = {*placements, *later, *state.held_back}
         ready = [job for job in jobs if job.name not in settled]
         loads.spread(ready, state.queued_on)
-        if any(placed_on.get(job, host) != host for job, host in state.queued_on.items()):
+        moves = any(placed_on.get(job, host) != host for job, host in state.queued_on.items())
+        if moves or (placements and elsewhere):  # or else the first Schedule's hosts would have all the jobs
             loads.even_out(ready)
 
         @cache
@@ -112,7 +118,8 @@ class Dealer:
             share = share_of_size(host, blocks) if blocks else state.queued[job].ranks[0].share
             return Placement(host, share, loads.volumes(self._jobs[job], host) or ())
 
-        queued_on = self._with_held_back_jobs(loads.queued_on | fixed, placements, loads)
+        queued_on = self._without_lower_volume_users(loads.queued_on, placements) | left_alone
+        queued_on = self._with_held_back_jobs(queued_on, placements, loads)
         return {job: (placement(job, host),) for job, host in queued_on.items()}
 
     def _hosts_after(self, placements: Placements) -> list[Host]:
@@ -151,12 +158,26 @@ class Dealer:
         choices = [sorted(hosts)[: job.nodes] for hosts in by_fleet.values() if len(hosts) >= job.nodes]
         return [name for _, name in min(choices, key=lambda choice: choice[::-1], default=[])]
 
+    def _without_lower_volume_users(
+        self, queued_on: dict[str, str], placements: Placements
+    ) -> dict[str, str]:
+        """Leaves out the jobs that would keep a volume from a higher one, which is in no queue."""
+        wanted: dict[str, int] = {}
+        for job in self._state.waiting:
+            if job.name not in queued_on and job.name not in placements:
+                wanted |= {name: max(job.priority, wanted.get(name, 0)) for name in _volume_names(job)}
+        return {
+            name: host
+            for name, host in queued_on.items()
+            if all(wanted.get(v, 0) <= self._jobs[name].priority for v in _volume_names(self._jobs[name]))
+        }
+
     def _with_held_back_jobs(
         self, queued_on: dict[str, str], placements: Placements, loads: HostLoads
     ) -> dict[str, str]:
         """Adds the blocked jobs that can wait behind their predecessors, and those that lack their files."""
         state, members = self._state, members_in_order(list(self._jobs.values()))
-        runs = {job: run for job, run in state.runs.items() if job not in state.restarts}
+        runs = state.current_runs
 
         def host_of(job: str) -> str | None:
             ranks = [each.node for each in placements.get(job) or (runs[job].ranks if job in runs else ())]
@@ -182,3 +203,11 @@ class Dealer:
                 elif behind and not (is_skipped or job.files_error) and loads.may_take(job, behind):
                     queued_on[job.name] = behind
         return queued_on
+
+
+def _volume_names(job: Job) -> set[str]:
+    return {name for use in job.volumes for names in use.by_rank for name in names}
+
+
+def _can_coexist(one: Mount, other: Mount) -> bool:
+    return one.volume != other.volume or (one.read_only and other.read_only and one.node != other.node)

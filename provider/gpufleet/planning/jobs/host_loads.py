@@ -21,9 +21,13 @@ _ROUNDING = 1e-6
 
 def lasting_room(jobs: Iterable[Job], hosts: Iterable[Host]) -> dict[str, dict[str, int]]:
     """Returns the blocks that each job would take of each host that will have room for it. Volumes aside."""
-    emptied = (replace(host, held=tuple(used for used in host.held if used.endless)) for host in hosts)
-    problem = Problem(tuple(replace(job, volumes=()) if job.volumes else job for job in jobs), tuple(emptied))
+    jobs = (replace(job, volumes=()) if job.volumes else job for job in jobs)
+    problem = Problem(tuple(jobs), tuple(map(_emptied, hosts)))
     return {job.name: fits for alike, fits in fitting_hosts(problem) for job in alike}
+
+
+def _emptied(host: Host) -> Host:
+    return replace(host, held=tuple(used for used in host.held if used.endless))
 
 
 class HostLoads:
@@ -41,15 +45,17 @@ class HostLoads:
         self._hosts, self._elsewhere = {host.name: host for host in hosts}, elsewhere
         self._mounts = {(mount.volume, mount.node): mount for mount in mounts}
         self._loads = {h.name: len(busy_blocks(h)) / h.blocks + foreign_loads.get(h.name, 0) for h in hosts}
+        self._room = {h.name: h.blocks - len(busy_blocks(_emptied(h))) for h in hosts}  # less queued servers'
         self.blocks = lasting_room(jobs, hosts)
         self.queued_on: dict[str, str] = {}
 
     def may_stay(self, job: Job, host: str) -> bool:
-        return host in self.blocks[job.name] and job.priority >= self._hosts[host].kept_for
+        fits = host in self.blocks[job.name] and self.volumes(job, host) is not None
+        return fits and job.priority >= self._hosts[host].kept_for
 
     def may_take(self, job: Job, host: str) -> bool:
         is_open = self.may_stay(job, host) and not self._hosts[host].closed and host not in self._elsewhere
-        return is_open and self.volumes(job, host) is not None
+        return is_open and self.blocks[job.name][host] <= self._room[host]
 
     def volumes(self, job: Job, host: str) -> tuple[str, ...] | None:
         """Returns a volume that is mounted on the host for each of the job's, or None if one has none."""
@@ -68,13 +74,16 @@ class HostLoads:
         One that is queued stays, unless its host is unhealthy and another can take it.
         """
         for _, equals in groupby(sorted(jobs, key=lambda job: -job.priority), lambda job: job.priority):
-            alike = defaultdict(list)
+            alike, endless = defaultdict[Hashable, list[Job]](list), list[Job]()
             for job in equals:
                 host = queued_on.get(job.name, "")
                 if self.may_stay(job, host) and not (self._hosts[host].closed and self._sizes(job)):
                     self._add(job, host)
                 else:
-                    alike[job.needs, job.host_ports].append(job)
+                    (endless if job.restart_always else alike[job.needs, job.host_ports]).append(job)
+            for job in endless:  # first, so that nothing is dealt behind one to wait for ever
+                if sizes := self._sizes(job):
+                    self._add(job, min(sizes, key=self._loads.__getitem__))
             sized = [(self._sizes(each[0]), each) for each in alike.values()]
             for sizes, each in sorted(sized, key=lambda pair: -min(pair[0].values(), default=0)):
                 heap = sorted((self._loads[host] + sizes[host], n, host) for n, host in enumerate(sizes))
@@ -87,7 +96,7 @@ class HostLoads:
         """Moves jobs from the ends of the longest queues, for as long as each then has less ahead of it."""
         queues: dict[str, list[tuple[Hashable, Job]]] = defaultdict(list)
         for job in sorted(jobs, key=lambda job: -job.priority):
-            if job.name in self.queued_on:
+            if job.name in self.queued_on and not job.restart_always:
                 queues[self.queued_on[job.name]].append(((job.needs, job.host_ports, job.priority), job))
         takers = {}
         while sources := [host for host in queues if queues[host]]:
@@ -112,3 +121,4 @@ class HostLoads:
     def _add(self, job: Job, host: str) -> None:
         self.queued_on[job.name] = host
         self._loads[host] += self._size(job, host)
+        self._room[host] -= self.blocks[job.name][host] * job.restart_always

@@ -26,14 +26,13 @@ def place_waiting_jobs(
 ) -> tuple[Placements, dict[str, Unplaced]]:
     """Places the waiting jobs, but for those that a later Schedule serves."""
     jobs = [job for job in state.waiting if job.name not in later]
-    # Or a running job that is edited would lose its blocks to a queue of its equals.
-    highest = max((job.priority for job in jobs), default=0)
     hosts = dealer.hosts()
     names = {host.name for host in hosts}
+    # Or a running job that is edited would lose its blocks to a queue of its equals.
     restarting = {
         job.name: [allocation.node for allocation in run.ranks]
         for job in (jobs if state.queued else ())
-        if job.priority == highest and (run := state.record.started.get(job.name))
+        if (run := state.record.started.get(job.name))
         if all(allocation.active and allocation.node in names for allocation in run.ranks)
     }
     placements, unplaced = _place(jobs, _open_hosts(hosts, inputs), mounts, inputs, restarting)

@@ -38,7 +38,7 @@ from gpufleet.planning.jobs.snapshot import (
 )
 from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.planning.nodes.status import apply_report
-from gpufleet.planning.volumes.attachments import MountState
+from gpufleet.planning.volumes.attachments import Mounts, MountState
 from gpufleet.planning.volumes.zones import disk_locations
 
 
@@ -86,13 +86,17 @@ def plan_jobs(inputs: JobInputs, previous: JobPlan, probes: Probes, now: float) 
     mount_state = MountState(previous.mounts, inputs.disks, nodes, departed, probes, owner, leaving)
     multi_attach = multi_attach_volumes(inputs.volumes, inputs.disks)
     later = {job.name for job in state.waiting if _planned_fleets(job, inputs) & {*inputs.later_fleets}}
+
+    def kept(runs: Runs) -> Mounts:
+        return mount_state.kept(mounts_of(runs, jobs, multi_attach), inputs.volumes, {n.uid for n in silent})
+
     while True:
-        in_use = mounts_of(state.with_volumes, jobs, multi_attach)
-        kept_mounts = mount_state.kept(in_use, inputs.volumes, {node.uid for node in silent})
-        dealer = Dealer(jobs, state, hosts_of(nodes, state.runs, jobs, foreign), loads, kept_mounts.values())
-        placements, unplaced = place_waiting_jobs(state, later, dealer, kept_mounts.values(), inputs)
+        queue_mounts = kept(state.runs | state.queued).values()
+        dealer = Dealer(jobs, state, hosts_of(nodes, state.runs, jobs, foreign), loads, queue_mounts)
+        placements, unplaced = place_waiting_jobs(state, later, dealer, kept(state.runs).values(), inputs)
         if not _keep_running(state, unplaced, [*nodes, *(n for n in departed if n.machine)], tasks, inputs):
             break
+    unplaced |= unschedulable_blocked_jobs(state, dealer, inputs)
 
     starting = {j: p for j, p in placements.items() if state.queued_on.get(j) != p[0].node}
     assigned = new_runs(starting, state.record, state.runs, nodes, foreign, inputs)
@@ -100,37 +104,37 @@ def plan_jobs(inputs: JobInputs, previous: JobPlan, probes: Probes, now: float) 
     others = {node.name for node in nodes if node.fleet in (*inputs.earlier_fleets, *inputs.later_fleets)}
     deals = dealer.deal(placements, new_mounts.values(), others, later)
     staying = staying_runs(deals, state.queued)
-    dealt = {job: deal for job, deal in deals.items() if job not in staying}
-    assigned |= new_runs(dealt, state.record, {}, nodes, {}, inputs, queued=True)
-    assigned = with_files_kept(assigned, state.queued, nodes, probes)
-    listed = still_queued(record, tasks)
+    dealt = new_runs(
+        {j: deals[j] for j in deals if j not in staying}, state.record, {}, nodes, {}, inputs, queued=True
+    )
+    assigned = with_files_kept(assigned | dealt, state.queued, nodes, probes)
+    listed = still_queued(record, tasks) | state.queued
     withdrawn = {j: run for j, run in listed.items() if j not in staying and j not in state.record.assigned}
     record = RunRecord(
         state.record.started, state.record.assigned | staying | assigned, record.serial + bool(assigned)
     )
-    unplaced = pending_while_hosts_unknown(
-        unplaced | unschedulable_blocked_jobs(state, dealer, inputs), nodes
-    )
-    take_backs = ids_by_uid(run for job, run in withdrawn.items() if job in state.queued)
+
     stops = _tasks_to_stop(state.runs | state.queued, tasks, owner)
+    kept_mounts = {k: m for k, m in kept(staying | dealt).items() if k not in new_mounts} | kept(state.runs)
     mounts, releases = mount_state.changes(kept_mounts, new_mounts)
     by_uid = {node.uid: node for node in (*departed, *nodes)}
     node_by_volume = {mount.volume: by_uid[mount.place] for mount in mounts}
     dropped = {mount.volume for mount in releases} - {volume.name for volume in inputs.volumes}
+    sent = set(inputs.starting)
     changes = _changes(jobs, state.record, assigned, withdrawn, stops, hosts)
     return JobPlan(
         made_at=now,
         jobs=tuple(job.name for job in jobs),
         record=record,
         restarts=state.restarts,
-        unplaced=state.held_back | _explain_unplaced(inputs, unplaced),
-        changes={job: change for job, change in changes if job not in inputs.starting},
+        unplaced=state.held_back | _explain_unplaced(inputs, pending_while_hosts_unknown(unplaced, nodes)),
+        changes={job: change for job, change in changes if job not in sent or job in withdrawn},
         nodes=tuple(nodes),
         departed=tuple(departed),
         foreign=foreign,
         stops=stops,
         withdrawn=withdrawn,
-        take_backs=take_backs,
+        take_backs=ids_by_uid(run for job, run in withdrawn.items() if job in state.queued),
         paused=hosts_to_pause(assigned, stops, tasks),
         leftovers=_leftovers(jobs, record, tasks, owner),
         mounts=mounts,

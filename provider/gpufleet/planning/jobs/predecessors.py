@@ -44,6 +44,17 @@ def blocked_jobs(
     return blocked
 
 
+def skipped_in_their_queues(jobs: Sequence[Job], runs: Mapping[str, Run]) -> set[str]:
+    """Returns the queued jobs that can't have started, since a predecessor failed on their host."""
+    skipped: set[str] = set()
+    failed_on = {run.ranks[0].place for run in runs.values() if run.outcome == "failed"}
+    for uid in failed_on.intersection(run.ranks[0].place for run in runs.values() if run.queued):
+        here = {job: run for job, run in runs.items() if run.ranks[0].place == uid}
+        blocked = blocked_jobs(jobs, {job for job, run in here.items() if run.queued}, here)
+        skipped |= {job for job, why in blocked.items() if why.status == "skipped"}
+    return skipped
+
+
 def not_done(
     after: Sequence[str], members: Mapping[str, Sequence[Job]], runs: Mapping[str, Run]
 ) -> dict[str, Run | None]:

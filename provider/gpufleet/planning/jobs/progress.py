@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpufleet.model.desired import Job
-from gpufleet.model.job_plan import STARTS, JobChange, JobPlan
+from gpufleet.model.job_plan import STARTS, JobChange, JobPlan, Mount
 from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import Run
 from gpufleet.model.tasks import HostTasks
@@ -37,6 +37,20 @@ def new_runs_of(plan: JobPlan) -> dict[str, Run]:
     return {job: run for job, run in assigned if job in plan.changes and run != plan.withdrawn.get(job)}
 
 
+def mounts_still_needed(plan: JobPlan, tasks: HostTasks, owner: str) -> list[Mount]:
+    """Returns the releases that must not be made, since a job that was to be taken back may use the mount."""
+    active = {(uid, task.id) for uid in tasks for task in tasks[uid] if task.owner == owner and task.active}
+    taken_back = {task_id for ids in plan.take_backs.values() for task_id in ids}
+    in_use = {
+        (volume, rank.place)
+        for run in plan.withdrawn.values()
+        if (rank := run.ranks[0]).volumes and run.task_id(0) in taken_back
+        if rank.place not in tasks or (rank.place, run.task_id(0)) in active
+        for volume in rank.volumes
+    }
+    return [mount for mount in plan.releases if (mount.volume, mount.place) in in_use]
+
+
 def after_withdrawals(plan: JobPlan, jobs: Sequence[Job], tasks: HostTasks, owner: str) -> JobPlan:
     """Returns the plan with what the hosts that it interrupted have reported since.
 
@@ -62,6 +76,9 @@ def after_withdrawals(plan: JobPlan, jobs: Sequence[Job], tasks: HostTasks, owne
     )
     changes = {job: change for job, change in plan.changes.items() if job not in restored}
     plan = with_reports(replace(plan, record=record, unplaced=unplaced, changes=changes), jobs, tasks, owner)
+    kept = mounts_still_needed(plan, tasks, owner)
+    plan = without_volumes(plan, {mount.volume for mount in kept})
+    plan = replace(plan, mounts=(*plan.mounts, *(replace(mount, ready=True) for mount in kept)))
     return _without_overtaken(plan, tasks)
 
 

@@ -16,7 +16,7 @@ def staying_runs(deals: Placements, queued: Runs) -> dict[str, Run]:
     staying = {}
     for job, run in queued.items():
         (allocation,), deal = run.ranks, deals.get(job)
-        if deal and deal[0].node == allocation.node:
+        if deal and (deal[0].node, deal[0].volumes) == (allocation.node, allocation.volumes):
             is_same = deal[0].share == allocation.share
             staying[job] = run if is_same else replace(run, ranks=(replace(allocation, share=deal[0].share),))
     return staying

@@ -38,10 +38,14 @@ def queues_of(
     )
 
     @cache
-    def predecessors(after: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
+    def predecessors(after: tuple[str, ...], uid: str) -> tuple[tuple[str, ...], str]:
         """Returns an array's `after` and `after_digest`. A job with no run stands in by its name."""
         ids = tuple(run.task_id(0) if run else job for job, run in not_done(after, members, runs).items())
-        every = [(j.name in runs and runs[j.name].task_id(0)) for name in after for j in members[name]]
+        # The host learns by itself only of its own tasks that they are done.
+        found = (runs.get(job.name) for name in after for job in members[name])
+        every = [
+            run and (run.task_id(0), run.ranks[0].place == uid or run.outcome == "done") for run in found
+        ]
         return ids, hashlib.sha256(repr(every).encode()).hexdigest()[:16] if after else ""
 
     def array_of(alike: Sequence[str], node: Node) -> TaskArray:
@@ -67,7 +71,7 @@ def queues_of(
             task.hostfile,
             task.files,
             job.priority,
-            *predecessors(job.after),
+            *predecessors(job.after, node.uid),
         )
 
     arrays: dict[str, dict[object, list[str]]] = defaultdict(lambda: defaultdict(list))

@@ -55,10 +55,9 @@ class Reconciliation:
         return {job: run.ranks[0].node for job, run in self.queued.items()}
 
     @property
-    def with_volumes(self) -> dict[str, Run]:
-        """Returns the runs whose volumes must stay where they are. A skipped job can't start."""
-        skipped = {job for job, why in self.held_back.items() if why.status == "skipped"}
-        return self.runs | {job: run for job, run in self.queued.items() if job not in skipped}
+    def current_runs(self) -> dict[str, Run]:
+        """Returns the runs that stand, without those that do so only until they can be replaced."""
+        return {job: run for job, run in self.runs.items() if job not in self.restarts}
 
 
 class Hosts:
@@ -97,21 +96,24 @@ def reconcile(
     hosts: Hosts,
     fleet_envs: Mapping[str, str],
     now: float,
-    starting: Collection[str] = (),
+    sent: Collection[str] = (),
 ) -> Reconciliation:
     """Compares the jobs with a record that has the hosts' latest reports in it.
 
-    The jobs in `starting` got their runs in this operation. Those stand, though a preview sends none.
+    The jobs in `sent` got their runs in this operation. Their hosts count as having those, though a preview
+    sends none.
     """
+    sent = set(sent)
     in_doubt = {
         job: run
         for job, run in record.assigned.items()
-        if job in starting or any(hosts.gave_no_report(a.place) for a in run.ranks)
+        if (job in sent and not run.queued) or any(hosts.gave_no_report(a.place) for a in run.ranks)
     }
     result = Reconciliation(replace(record, assigned=in_doubt))
     for job in jobs:
-        run = result.record.latest(job.name)
-        restart = _restart_of(job, run, hosts, fleet_envs, now) if run and job.name not in starting else None
+        run, assigned = result.record.latest(job.name), record.assigned.get(job.name)
+        is_new = job.name in sent and not (assigned and job.name not in in_doubt)
+        restart = _restart_of(job, run, hosts, fleet_envs, now) if run and not is_new else None
         if run and restart:
             # A stopped machine runs nothing, but its queue goes on once somebody starts it.
             is_silent = hosts.gave_no_report if run.queued else hosts.is_silent
@@ -119,30 +121,31 @@ def reconcile(
             restart = result.restarts[job.name] = replace(restart, silent_nodes=silent)
         if run and (not restart or restart.silent_nodes):
             result.runs[job.name] = run
-        else:
-            result.waiting.append(job)
-            queued = record.assigned.get(job.name)
-            is_listed = queued and queued.queued and hosts.has(queued.ranks[0].place, queued.task_id(0))
-            if queued and is_listed and not _restart_of(job, queued, hosts, fleet_envs, now):
-                result.queued[job.name] = queued
+            continue
+        result.waiting.append(job)
+        # One that its host lacks has the cause `no-record`.
+        if (
+            assigned
+            and assigned.queued
+            and (job.name in sent or not _restart_of(job, assigned, hosts, fleet_envs, now))
+        ):
+            result.queued[job.name] = assigned
     result.held_back = {j.name: Unplaced("pending", j.files_error) for j in result.waiting if j.files_error}
-    standing = {job: run for job, run in result.runs.items() if job not in result.restarts}
-    result.held_back |= blocked_jobs(jobs, {job.name for job in result.waiting}, standing)
+    result.held_back |= blocked_jobs(jobs, {job.name for job in result.waiting}, result.current_runs)
     result.waiting = [job for job in result.waiting if job.name not in result.held_back]
     return result
 
 
 def unreadable_files(jobs: Sequence[Job], state: Reconciliation) -> list[str]:
-    """Returns a fault for each job that can't start again for want of its files.
+    """Returns a fault for each job that can't start for want of its files.
 
-    It raises where the user has asked for the start. A job that need not start needs no files.
+    It raises where the user has asked for a job to start again, which might otherwise be stopped in vain.
     """
     lacking = [j for j in jobs if j.files_error and j.name in state.held_back and j.name not in state.queued]
     causes = {job: restart.cause for job, restart in state.restarts.items()}
-    asked_for = (None, "edited", "fleet-env", "rerun")
-    if errors := {job.files_error: None for job in lacking if causes.get(job.name) in asked_for}:
+    if errors := {j.files_error: None for j in lacking if causes.get(j.name) in ("fleet-env", "rerun")}:
         raise GpufleetError("\n".join(errors))
-    return list({job.files_error: None for job in lacking})
+    return list({job.files_error: None for job in lacking if not state.held_back[job.name].blocked})
 
 
 def _restart_of(

@@ -45,6 +45,8 @@ def record_reports(
     for name, run in record.assigned.items():
         if not reported.keys().isdisjoint(run.task_ids):
             started[name] = assigned.pop(name)
+        elif (found := listed.get(run.task_id(0))) and found[0].uid != run.ranks[0].place:
+            assigned[name] = replace(run, ranks=(_allocation_of(run.ranks[0], *found),))
     new_names = {job.renamed_from: job.name for job in jobs}
     for name, run in _unknown_runs(record, listed):
         name, runs = new_names.get(name, name), assigned if run.queued else started
@@ -107,9 +109,10 @@ def _with_new_names(record: RunRecord, jobs: Sequence[Job]) -> RunRecord:
     by_name = {job.name: job for job in jobs}
     heirs = {job.name: job.renamed_from for job in jobs if not record.latest(job.name)}
     names = {old: new for new, old in heirs.items() if old and record.latest(old)}
+    taken = set(names.values())
     for name, run in (record.started | record.assigned).items():
-        if name not in by_name and run.job in heirs and run.job not in names.values():
-            names.setdefault(name, run.job)
+        if name not in by_name and run.job in heirs and run.job not in taken:
+            taken.add(names.setdefault(name, run.job))
 
     def renamed(runs: Mapping[str, Run]) -> dict[str, Run]:
         moved = {names.get(name, name): run for name, run in runs.items()}
