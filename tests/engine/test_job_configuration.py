@@ -6,6 +6,7 @@ import pytest
 
 from gpufleet.convert import desired_state_of
 from gpufleet.spec import check_file, load_stack_file
+from pulumi_gpufleet import Deployment
 
 # Stops once the configuration is read, so that no fleet is needed.
 RECORDING = """\
@@ -32,6 +33,12 @@ RESPELLED = {
     "A": "0.10, 1e-4, 010, 1.0, True, 0.00001, 1_000, +1, null",
     "B": "2024-01-02, 2024-01-02 03:04:05, 2024-01-02T03:04:05.5+01:23, 123456789012345678901",
 }
+
+
+@pytest.fixture(autouse=True)
+def _undo_recording(monkeypatch):
+    """On the in-process engine, RECORDING would change the class for every later test."""
+    monkeypatch.setattr(Deployment, "_deploy", Deployment._deploy)
 
 
 def seen(project):

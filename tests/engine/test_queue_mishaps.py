@@ -1,17 +1,12 @@
 """No queue is stuck, runs a job twice or keeps a node, whatever happens to its host, volumes and files."""
 
-import json
 from dataclasses import replace
 
 import pytest
-from pulumi.runtime import rpc
 
 from gpufleet.hosts.errors import Unreachable
-from gpufleet.hosts.probe import probe_hosts
 from gpufleet.model.tasks import HealthCheck
 from gpufleet.views.progress import has_ended
-from gpufleet.views.status import current_status
-from pulumi_gpufleet.cli.support.state import State
 from tests.engine.test_queues import drain, on_hosts, queues, sweep
 from tests.rigs.paper_stack import HOUR, WAIT, PaperStack, cloud_fleet, job, ssh_fleet
 
@@ -23,16 +18,7 @@ def stack(tmp_path):
 
 def live_jobs(stack):
     """Returns the jobs as `wait` sees them."""
-
-    def exported(value):
-        return {"plaintext": json.dumps(value["value"])} if rpc.is_rpc_secret(value) else value
-
-    resources = [
-        {"urn": r.urn, "type": r.type, "inputs": r.inputs, "outputs": r.outputs} for r in stack.records
-    ]
-    deployed = State({"resources": json.loads(json.dumps(resources), object_hook=exported)}).deployed
-    probes = probe_hosts([node for _, node in deployed.nodes.values()], {}, 1, stack.hosts.connect)
-    return current_status(deployed, probes, stack.clock.now())[1]["jobs"]
+    return stack.live_status()[1]["jobs"]
 
 
 def silently_waiting(stack):

@@ -1,14 +1,19 @@
 """A project on the in-process engine with paper clouds and paper hosts, where an operation is cheapest."""
 
+import json
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from unittest.mock import patch
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from pulumi.runtime import rpc
 
 from gpufleet.clouds.errors import AccessDenied
+from gpufleet.hosts.probe import probe_hosts
 from gpufleet.hosts.ssh.keys import openssh_text
 from gpufleet.model.hardware import Gpu, Shape
+from gpufleet.views.status import current_status
+from pulumi_gpufleet.cli.support.state import State
 from tests.rigs.engine import PROGRAM
 from tests.rigs.in_process_project import InProcessProject
 from tests.rigs.memory_cloud import FakeClock
@@ -93,6 +98,19 @@ class PaperStack(InProcessProject):
     @property
     def statuses(self):
         return {name: job["status"] for name, job in self.jobs.items()}
+
+    def live_status(self):
+        """Returns the nodes and the outputs that `gpufleet status` would show."""
+
+        def exported(value):
+            return {"plaintext": json.dumps(value["value"])} if rpc.is_rpc_secret(value) else value
+
+        resources = [
+            {"urn": r.urn, "type": r.type, "inputs": r.inputs, "outputs": r.outputs} for r in self.records
+        ]
+        deployed = State({"resources": json.loads(json.dumps(resources), object_hook=exported)}).deployed
+        probes = probe_hosts([node for _, node in deployed.nodes.values()], {}, 1, self.hosts.connect)
+        return current_status(deployed, probes, self.clock.now())
 
     def pass_time(self, seconds):
         super().pass_time(seconds)

@@ -1,15 +1,10 @@
 """`gpufleet status` and the outputs say what is so, whatever happened since the last deploy."""
 
-import json
 import re
 
 import pytest
-from pulumi.runtime import rpc
 
-from gpufleet.hosts.probe import probe_hosts
-from gpufleet.views.status import current_status
 from pulumi_gpufleet.cli.status import format_status
-from pulumi_gpufleet.cli.support.state import State
 from tests.rigs.paper_stack import cloud_fleet, job, ssh_fleet
 
 RETRY = {"on_events": ["error", "interruption"], "duration": "1h"}
@@ -17,16 +12,7 @@ RETRY = {"on_events": ["error", "interruption"], "duration": "1h"}
 
 def status(stack, limit=50):
     """Returns what the command prints, with single spaces and no colours."""
-
-    def exported(value):
-        return {"plaintext": json.dumps(value["value"])} if rpc.is_rpc_secret(value) else value
-
-    resources = [
-        {"urn": r.urn, "type": r.type, "inputs": r.inputs, "outputs": r.outputs} for r in stack.records
-    ]
-    deployed = State({"resources": json.loads(json.dumps(resources), object_hook=exported)}).deployed
-    probes = probe_hosts([node for _, node in deployed.nodes.values()], {}, 1, stack.hosts.connect)
-    text = "\n".join(format_status(*current_status(deployed, probes, stack.clock.now()), limit))
+    text = "\n".join(format_status(*stack.live_status(), limit))
     return re.sub(" +", " ", re.sub(r"\x1b\[\d+m", "", text))
 
 
