@@ -88,7 +88,7 @@ def format_status(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[s
         for node in all_nodes(outputs)
         if is_unhealthy(node) or node["status"] not in ("idle", "busy")
     ]
-    has_room = any(job["room_elsewhere"] for job in outputs["jobs"].values())
+    has_room = any(job.get("room_elsewhere") for job in outputs["jobs"].values())
     events = outputs["events"][-LATEST_EVENTS if limit else 0 :]
     return [
         *terminal.node_table(outputs, nodes, limit),
