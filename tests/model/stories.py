@@ -34,6 +34,7 @@ _JOB = st.builds(
 # What happens between commands, with how often.
 EVENTS = {
     "end a job": (6, _step("end_job", _NUMBER, _seldom(1, 0))),
+    "empty a host": (2, _step("empty_a_host", _NUMBER)),
     "pass time": (2, _step("pass_time", st.sampled_from([120, 25, 45]))),
     "pass a night": (3, _step("pass_a_night")),
     "edit a job": (3, _step("edit_job", _NUMBER, st.sampled_from([None, None, GPUS, 1]))),
@@ -70,6 +71,7 @@ def _at(moment, action):
 
 _KILL = _at(_MOMENT, _step("kill"))
 _END = _at(_MOMENT, EVENTS["end a job"][1])
+_RACE = _step("before stop", st.just(1), st.just("move_the_queues"))
 COMMANDS = {
     "up": (6, _step("up")),
     "up, sold out": (2, _step("up_while_sold_out")),
@@ -78,6 +80,8 @@ COMMANDS = {
     "up, denied": (1, _step("up", _step("before cloud change", st.integers(1, 4), st.just("deny")))),
     "up, as a job ends": (2, _step("up", _END)),
     "up, as a job ends, killed": (1, _step("up", _END, _KILL)),
+    "up, as the queues move": (2, _step("up", _RACE)),
+    "up, as the queues move, killed": (1, _step("up", _RACE, _KILL)),
     "up, as a host goes silent": (1, _step("up", _at(_MOMENT, EVENTS["silence"][1]))),
     "replace": (1, _step("up_with_replace", st.integers(0, 9))),
     "destroy": (1, _step("destroy_in_vain")),
@@ -126,7 +130,12 @@ def stories(mode, events=EVENTS, commands=COMMANDS):
         edit = _one_of(EVENTS, [name for name in events if name.startswith("edit")])
         tried = st.tuples(edit, command, st.lists(event, max_size=1), command)
         rounds |= tried.map(lambda r: [r[0], r[1], *r[2], ("revert",), r[3]])
-    steps = st.tuples(command, st.lists(rounds, min_size=3, max_size=6)).map(
-        lambda drawn: [drawn[0], *chain.from_iterable(drawn[1])]
+    first = command.map(lambda step: [step])
+    if "empty a host" in events:
+        # Left to chance, the queues have run dry before any job is taken back.
+        race = _one_of(COMMANDS, [name for name in commands if "the queues move" in name])
+        first |= st.tuples(_step("up"), EVENTS["empty a host"][1], race).map(list)
+    steps = st.tuples(first, st.lists(rounds, min_size=3, max_size=6)).map(
+        lambda drawn: [*drawn[0], *chain.from_iterable(drawn[1])]
     )
     return st.tuples(_first_configurations(mode), steps, st.integers(0, 9))

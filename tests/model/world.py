@@ -123,6 +123,25 @@ class World:
                 task.exit(status)
             self.story[-1] += "".join(f", and {task.job} starts" for task in self.hosts.history[started:])
 
+    def empty_a_host(self, number):
+        """Ends what runs on a host, and all that its queue then starts."""
+        self.hosts.catch_up()
+        shim = self._pick_host([shim for shim in self._nodes() if shim.active_tasks()], number, "runs dry")
+        while shim and self._end_lone_jobs_on(shim):
+            pass
+
+    def move_the_queues(self):
+        """Ends the jobs that each queue waits behind."""
+        for shim in self._nodes():
+            if shim.queued() and self._end_lone_jobs_on(shim):
+                self.story.append(f"the jobs on {self.name_of(shim)} exit with 0")
+
+    def _end_lone_jobs_on(self, shim):
+        tasks = [t for t in shim.active_tasks() if t.state == "running" and self.oracle.runs.of(t).size == 1]
+        for task in tasks:
+            task.exit()
+        return bool(tasks)
+
     def pass_a_night(self):
         """Ends every run, and lets every idle node become overdue."""
         for _ in self.declared.jobs:
@@ -253,7 +272,9 @@ class World:
             self.oracle.begin(self.declared)
             outcome = self._run(self.stack.up, *flags)
             self.oracle.end(ran_to_its_end=not disturbances & {"kill", "deny"})
-        if outcome.status and not (disturbances - {"end_job"} or self.cloud.sold_out or self._out_of_reach()):
+        if outcome.status and not (
+            disturbances - {"end_job", "move_the_queues"} or self.cloud.sold_out or self._out_of_reach()
+        ):
             self.oracle.report("a deploy fails with no fault", "see below")
         return outcome
 
@@ -328,6 +349,8 @@ class World:
                 raise AccessDenied(f"{call} is denied")
 
         def before_host_call(shim, call):
+            if call == "stop":
+                reach("before stop", call)
             before_call(call)
             if "kill" in happened:
                 raise Unreachable(f"{shim} does not answer.")
