@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import gpufleet
-from tests.engine.stories import alive, sleeper, starts, variables
+from tests.cli.conftest import gpufleet as cli  # noqa: F401
+from tests.engine.stories import SMALL, alive, sleeper, starts, variables
 from tests.rigs.cloud import write_catalog
+from tests.rigs.containers import Podman
 from tests.rigs.sshd import SshHost
 
 PROGRAM = """\
@@ -82,6 +84,43 @@ def test_components_take_outputs_that_a_preview_does_not_know(aws, aws_hosts, ne
 
     project.destroy()
     assert not aws.everything() and not alive(starts(tmp_path, "near")[0])
+
+
+SWEEP = """\
+from pulumi_gpufleet import Scheduler, ShimDeploy
+
+lab = ShimDeploy("lab", {{"blocks": 2, "ssh_config": {{"hosts": [{host!r}]}}}})
+Scheduler("work", fleets=[lab], jobs={jobs!r})
+"""
+
+
+@pytest.mark.root
+@pytest.mark.real_engine
+def test_a_python_sweep_of_containers_queues_beside_a_server(new_project, tmp_path, enter, cli):  # noqa: F811
+    podman = enter(Podman())
+    host = enter(SshHost(tmp_path / "host", env=podman.env))
+    word = "it's $(touch pwned) `id` %n"
+    sweep = {
+        "image": podman.image,
+        "matrix": {"SEED": range(3), "WORD": (word,)},
+        "commands": ['echo "$SEED $WORD" > said'],
+        "outputs": ["said"],
+        "resources": SMALL,
+    }
+    serve = [
+        f"echo $$ >> {tmp_path}/api.starts",
+        f"test $(wc -l < {tmp_path}/api.starts) = 1 || exec sleep 600",
+    ]
+    api = sleeper(tmp_path, "api", restart="always", priority=1, commands=serve)
+    project = new_project(program=SWEEP.format(host=host.config(), jobs={"api": api, "sweep": sweep}))
+    project.up()
+
+    assert cli("wait", "sweep", "--timeout", "2m", on=project).status == 0
+    assert cli("pull", "sweep", tmp_path / "results", on=project).status == 0
+    said = sorted(path.read_text() for path in tmp_path.glob("results/*/said"))
+    assert said == [f"{seed} {word}\n" for seed in range(3)]
+    first, second = starts(tmp_path, "api", 2)
+    assert alive(second) and not alive(first)
 
 
 def next_version(folder, number):
