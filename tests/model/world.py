@@ -44,6 +44,7 @@ class World:
         self._cloud_is_down = False
         self._changes = []  # the last operation's calls that change something
         self._text = ""  # and all that it said
+        self._forgotten, self._given_up = set(), set()  # holders on own hosts
 
     def take(self, step, *arguments):
         """Takes the step of that name, and checks the invariants."""
@@ -255,7 +256,7 @@ class World:
             *(machine.ref.id for machine in self.cloud.live()),
             *self.cloud.volumes,
             *self.cloud.placement,
-            *(f"the shim on {self.name_of(shim)}" for shim in self._nodes() if shim.holders),
+            *(f"the shim on {self.name_of(shim)}" for shim in self._nodes() if shim.holders - self._given_up),
             *(record.name for record in self.stack.records),
         ]
         if left:
@@ -272,11 +273,21 @@ class World:
             self.oracle.begin(self.declared)
             outcome = self._run(self.stack.up, *flags)
             self.oracle.end(ran_to_its_end=not disturbances & {"kill", "deny"})
+        self._note_given_up()
         if outcome.status and not (
             disturbances - {"end_job", "move_the_queues"} or self.cloud.sold_out or self._out_of_reach()
         ):
             self.oracle.report("a deploy fails with no fault", "see below")
         return outcome
+
+    def _note_given_up(self):
+        """Notes what a removed ShimDeploy left on silent hosts. To a new one, that is another stack's."""
+        listed = self.oracle.listed(self.declared)
+        self._forgotten.update(
+            *(shim.holders for shim in self.own_hosts if shim.silent and shim not in listed)
+        )
+        if self.declared.mode == "Scheduler" and "Claim lab" not in (r.name for r in self.stack.records):
+            self._given_up |= self._forgotten
 
     def _destroy(self, words):
         with self._operation(words, ()):
