@@ -42,7 +42,9 @@ class PulumiCli:
     def up(self, env: Mapping[str, str], *, ask: bool) -> bool:
         """Runs `pulumi up` with its output on standard error, and returns whether it succeeded."""
         unasked = ["--yes"] if _is_terminal() else ["--yes", "--non-interactive"]
-        argv = ["pulumi", "up", *([] if ask and _is_terminal() else unasked), *self._stack_option]
+        # The plan's tables say what the outputs would, in far fewer lines.
+        options = ["--suppress-outputs", *([] if ask and _is_terminal() else unasked)]
+        argv = ["pulumi", "up", *options, *self._stack_option]
         is_interrupted = False
         with subprocess.Popen(argv, cwd=self.folder, env={**os.environ, **env}, stdout=2) as pulumi:
             while pulumi.returncode is None:
