@@ -159,6 +159,43 @@ def test_an_upgrade_restarts_no_job_and_replaces_no_node(release, tmp_path, ente
         assert not (host.home / ".gpufleet").exists() and processes_of(host) == []
 
 
+@pytest.mark.slow
+@pytest.mark.root
+def test_a_colleagues_stack_on_a_release_shares_a_host_with_a_queue(release, tmp_path, enter):
+    lab = enter(SshHost(tmp_path / "lab"))
+    FakeGpus(lab.bin, 2)
+    jobs, go, gpus = Jobs(tmp_path / "starts"), tmp_path / "go", tmp_path / "gpus"
+    note = f"echo $CUDA_VISIBLE_DEVICES >> {gpus}"
+
+    def stack(name, declared):
+        fleets = {"lab": {"blocks": 2, "ssh_config": {"hosts": [lab.config()]}}}
+        return enter(Project(tmp_path / name, {"fleets": fleets, "jobs": declared}))
+
+    first = jobs.make("first", "lab", f"until test -e {go}; do sleep 0.05; done")
+    ours = stack("ours", first | jobs.make("sweep", "lab", note, after="first", matrix={"N": "1..3"}))
+    theirs = stack("theirs", jobs.make("long", "lab", f"{note}; exec sleep 600"))
+    ours.up()
+    with release.running(theirs):
+        theirs.up()
+    wait_until(lambda: gpus.exists() and gpus.read_text(), "their job's start")
+    assert has_shim_of(release.package, lab)
+
+    go.touch()
+    assert ours.cli("wait", "--timeout", "2m").returncode == 0
+    held, *used = gpus.read_text().split()
+    assert len(used) == 3 and held not in used
+    starts = jobs.starts()
+
+    ours.up()
+    assert has_shim_of(TODAY, lab)
+    ours.destroy()
+    with release.running(theirs):
+        theirs.up()
+        assert (jobs.starts(), jobs.running()) == (starts, {"long"})
+        theirs.destroy()
+    assert not (lab.home / ".gpufleet").exists() and processes_of(lab) == []
+
+
 def known_parts(new, old):
     """Returns `new` without the keys that `old` lacks, at any depth, since later code may add outputs."""
     if isinstance(new, dict) and isinstance(old, dict):
