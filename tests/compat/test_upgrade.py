@@ -172,7 +172,8 @@ def test_a_colleagues_stack_on_a_release_shares_a_host_with_a_queue(release, tmp
         return enter(Project(tmp_path / name, {"fleets": fleets, "jobs": declared}))
 
     first = jobs.make("first", "lab", f"until test -e {go}; do sleep 0.05; done")
-    ours = stack("ours", first | jobs.make("sweep", "lab", note, after="first", matrix={"N": "1..3"}))
+    sweep = jobs.make("sweep", "lab", note, after="first", matrix={"N": "1..3"}, files=["__main__.py"])
+    ours = stack("ours", first | sweep)
     theirs = stack("theirs", jobs.make("long", "lab", f"{note}; exec sleep 600"))
     ours.up()
     with release.running(theirs):

@@ -155,7 +155,7 @@ class LocalHost(Driver):
             (self.home / f"go-{name}").touch()
 
     def dispatcher_pid(self):
-        return json.loads((self.state / "queue/dispatcher.json").read_text())["pid"]
+        return json.loads((self.state / ".shim.queue/dispatcher.json").read_text())["pid"]
 
     def supervisor_pid(self, name):
         return json.loads((self.task_folder(name) / "status.json").read_text())["supervisor"]["pid"]
@@ -172,7 +172,7 @@ class LocalHost(Driver):
         while processes := self.processes():
             end(processes)
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        records = ("*.json", "queue/*.json", "tasks/*/status.json")
+        records = ("*.json", ".shim.queue/*.json", "tasks/*/status.json")
         for path in (path for pattern in records for path in self.state.glob(pattern)):
             path.write_text(path.read_text().replace(boot, "an-earlier-boot"))
 

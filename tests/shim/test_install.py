@@ -95,7 +95,7 @@ def test_a_later_shim_takes_over_the_queue_and_is_never_downgraded(own_host):
     host.kill(host.daemon_pid())
     report = host.install("stack-b/node")
     assert (report.shim_version, report.shim_running) == (later, True)
-    assert (host.state / "queue/shim.py").read_bytes() == (host.state / "shim.py").read_bytes()
+    assert (host.state / ".shim.queue/shim.py").read_bytes() == (host.state / "shim.py").read_bytes()
     host.release(*"ab")
     host.await_states(b="done")
     assert host.starts() == ["a", "b"]
@@ -129,7 +129,7 @@ def test_a_queue_of_every_released_format_runs(new_host, fixture):
     host = new_host()
     host.install(HOLDER)
     host.send(queue=queue(array("x", "true", after=["missing"])), owner="stack-b")  # it brings the dispatcher
-    shutil.copytree(fixture, host.state / "queue", dirs_exist_ok=True)
+    shutil.copytree(fixture, host.state / ".shim.queue", dirs_exist_ok=True)
     host.await_states(d="done")
     assert host.states() == {"a": "done", "c": "done", "d": "done", "x": "queued"} and host.log("c") == "c\n"
 

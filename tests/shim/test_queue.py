@@ -43,7 +43,7 @@ def test_entries_become_tasks_in_order_as_shares_come_free(new_host):
     assert (host.starts(), host.log("a")) == (["c", "b", "a"], "a 0.1 1 29502\n")
     again = host.send(queue=waiting)
     assert [(again[name].state, again[name].starts) for name in "abc"] == [("done", 1)] * 3
-    wait_until(lambda: not (host.state / "queue/dispatcher.json").exists(), "the dispatcher to end")
+    wait_until(lambda: not (host.state / ".shim.queue/dispatcher.json").exists(), "the dispatcher to end")
 
 
 def test_a_queue_is_replaced_whole_and_only_when_one_is_sent(own_host):
@@ -165,9 +165,9 @@ def test_a_pause_keeps_freed_shares_for_the_deploy(own_host):
     assert host.send(owner="stack-b") == {} and host.states()["q"] == "queued"
     assert host.start(holder("new", blocks=(0,))).state == "running"
     host.stop(OWNER, ["new"], pause=True)
-    saved = json.loads((host.state / "pauses.json").read_text())
+    saved = json.loads((host.state / ".shim.pauses.json").read_text())
     (host.home / "lapsed").write_text(json.dumps({OWNER: {**saved[OWNER], "until": 0}}))
-    (host.home / "lapsed").replace(host.state / "pauses.json")
+    (host.home / "lapsed").replace(host.state / ".shim.pauses.json")
     host.await_states(q="done")
 
 
@@ -239,7 +239,7 @@ def test_the_queue_moves_with_no_daemon_and_outlives_a_reboot(own_host):
 
 def test_a_newer_queue_format_is_refused_by_name(own_host):
     own_host.send(queue=queue(array("a", NOTE, after=["missing"])))
-    (path,) = own_host.state.glob("queue/*.queue")
+    (path,) = own_host.state.glob(".shim.queue/*.queue")
     path.write_text(path.read_text().replace('"format": 1', '"format": 9'))
     with pytest.raises(HostError, match=r"has format 9.*upgrade pulumi-gpufleet"):
         own_host.observe()

@@ -25,7 +25,6 @@ from .observe import observe
 from .tasks import Task
 
 _OWN_FILES = (
-    *("queue", "uploads", "active.json", "pauses.json"),
     *("tasks", "volumes", ".upload-*", "shim.py*", "shim.log*", ".shim.*", ".*.json.*"),
     *("daemon.json", "gpus.json", "health.json", "last-busy", "reserve", "shim.json", "lock"),
 )
@@ -47,7 +46,6 @@ def _install(folder: Folder, holder: str, source: bytes) -> inventory.Inventory:
     settings = folder.read_settings()
     if settings is None:
         folder.path.chmod(0o700)
-        delete_tree(folder.queue)  # the first release's uninstall leaves it
         folder.tasks.mkdir(exist_ok=True)
         folder.volumes.mkdir(exist_ok=True)
         folder.last_busy.touch()
