@@ -17,6 +17,7 @@ from tests.rigs.cloud_hosts import CloudHosts
 from tests.rigs.engine import PROGRAM, Project
 from tests.rigs.gcp import GcpRig
 from tests.rigs.in_process_project import LEFT_BY_FAILED_PROGRAMS, InProcessProject
+from tests.rigs.paper_fixtures import mode, stack  # noqa: F401
 
 
 def pytest_configure(config):
@@ -33,8 +34,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def enter():
     """Enters a context manager for the length of the test."""
-    with ExitStack() as stack:
-        yield stack.enter_context
+    with ExitStack() as exits:
+        yield exits.enter_context
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from gpufleet.clouds.errors import AccessDenied
 from gpufleet.model.offers import Reservation
 from tests.engine.buying import bare, live, sell_out
 from tests.engine.stories import sleeper, starts
+from tests.rigs.paper_fixtures import only_a_deployment
 from tests.rigs.paper_hosts import Refusal
 from tests.rigs.paper_stack import (
     HOUR,
-    MODES,
     ONE_UNTIL_IDLE,
     PROGRAMS,
     WAIT,
@@ -25,17 +25,6 @@ from tests.rigs.paper_stack import (
 from tests.rigs.processes import wait_until
 
 RESERVATION = "cr-0123456789abcdef0"
-only_a_deployment = pytest.mark.parametrize("mode", ["Deployment"])
-
-
-@pytest.fixture(params=MODES)
-def mode(request):
-    return request.param
-
-
-@pytest.fixture
-def stack(mode, tmp_path):
-    return PaperStack(tmp_path, mode)
 
 
 def deploy_beside_an_idle_node(stack, **fleets):

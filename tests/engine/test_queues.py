@@ -5,19 +5,8 @@ from collections import Counter
 import pytest
 
 from gpufleet.hosts.errors import Unreachable
-from tests.rigs.paper_stack import HOUR, MODES, PaperStack, cloud_fleet, job, ssh_fleet
-
-only_a_deployment = pytest.mark.parametrize("mode", ["Deployment"])
-
-
-@pytest.fixture(params=MODES)
-def mode(request):
-    return request.param
-
-
-@pytest.fixture
-def stack(mode, tmp_path):
-    return PaperStack(tmp_path, mode)
+from tests.rigs.paper_fixtures import only_a_deployment
+from tests.rigs.paper_stack import HOUR, PaperStack, cloud_fleet, job, ssh_fleet
 
 
 def on_hosts(stack, jobs, count=2, gpus=2, **keys):

@@ -4,19 +4,8 @@ import pytest
 
 from gpufleet.clouds.errors import AccessDenied
 from gpufleet.hosts.errors import Unreachable
-from tests.rigs.paper_stack import HOUR, MODES, ONE_UNTIL_IDLE, PaperStack, cloud_fleet, job, ssh_fleet
-
-only_a_deployment_buys_for_jobs = pytest.mark.parametrize("mode", ["Deployment"])
-
-
-@pytest.fixture(params=MODES)
-def mode(request):
-    return request.param
-
-
-@pytest.fixture
-def stack(mode, tmp_path):
-    return PaperStack(tmp_path, mode)
+from tests.rigs.paper_fixtures import only_a_deployment
+from tests.rigs.paper_stack import HOUR, ONE_UNTIL_IDLE, cloud_fleet, job, ssh_fleet
 
 
 def run_on_one_node(stack, nodes=ONE_UNTIL_IDLE):
@@ -62,7 +51,7 @@ def test_a_node_whose_failed_replacement_was_reverted_is_released_once_idle(stac
     assert (stack.hosts.started, stack.statuses) == (["a"], {"a": "done"})
 
 
-@only_a_deployment_buys_for_jobs
+@only_a_deployment
 @pytest.mark.parametrize("fault", ["sold out", "denied"])
 def test_reverting_an_edit_whose_launch_failed_buys_and_starts_nothing(stack, fault):
     finish_and_release(stack)
@@ -131,7 +120,7 @@ def test_replacing_a_plan_forgets_no_finished_job(stack, kind):
     assert (stack.hosts.started, stack.statuses) == (["a"], {"a": "done"})
 
 
-@only_a_deployment_buys_for_jobs
+@only_a_deployment
 def test_replacing_the_capacity_plan_buys_nothing_for_a_finished_job(stack):
     stack.config |= {"fleets": {"pool": cloud_fleet("0..1")}, "jobs": {"a": job()}}
     stack.up()
@@ -153,7 +142,7 @@ def test_a_destroy_that_fails_at_the_terminate_forgets_no_finished_job(stack):
     assert (stack.purchases, stack.hosts.started, stack.statuses) == (1, ["a"], {"a": "done"})
 
 
-@only_a_deployment_buys_for_jobs
+@only_a_deployment
 @pytest.mark.parametrize("silent", ["a", "b", "c", "d"])
 def test_nothing_is_bought_or_started_for_the_jobs_of_a_silent_node(stack, silent):
     """These jobs have several placements that are equally good, so two solves may well differ."""
@@ -271,7 +260,7 @@ def test_a_fleet_that_shrinks_as_a_job_is_removed_gives_up_that_jobs_node(stack)
     assert kept.active and len(stack.hosts.started) == 2
 
 
-@only_a_deployment_buys_for_jobs
+@only_a_deployment
 def test_a_job_stops_with_its_removed_host_although_no_other_node_can_be_bought(stack):
     own, stack.cloud.sold_out = stack.add_own_host(), {"L4"}
     stack.config |= {"fleets": {"pool": cloud_fleet(1), "lab": ssh_fleet(own)}, "jobs": {"a": job()}}

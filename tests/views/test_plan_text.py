@@ -14,9 +14,8 @@ from gpufleet.views.notes import dropped_volume_notes
 from gpufleet.views.outputs import fleet_outputs
 from gpufleet.views.plan_report import report_on_nodes
 from pulumi_gpufleet.summary import format_plan
+from tests.rigs.paper_fixtures import only_a_deployment
 from tests.rigs.paper_stack import HOUR, ONE_UNTIL_IDLE, WAIT, cloud_fleet, job, ssh_fleet
-
-only_a_deployment = pytest.mark.parametrize("mode", ["Deployment"])
 
 
 def rows(text, heading):
