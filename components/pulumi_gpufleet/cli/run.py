@@ -107,7 +107,7 @@ def has_new_runs(before: Deployed, after: Deployed, name: str) -> bool:
 
 
 def was_requested(before: Deployed, after: Deployed, name: str) -> bool:
-    """Returns whether the name stands for any job, and none of those is left with a run that stands."""
+    """Returns whether the deploy has started all of the named jobs again, or marked them to be."""
     labels = destinations.matching(after, name)
     runs = destinations.latest_runs(after, labels)
     return bool(labels) and all(run.rerun or _is_new(before, after, label) for label, run in runs)

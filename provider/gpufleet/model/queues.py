@@ -24,7 +24,7 @@ class Layout:
     block_memory_mib: int = 0
 
     def as_json(self) -> dict[str, Any]:
-        """Returns it as shim/shares.py takes it."""
+        """Returns the layout as shim/shares.py takes it."""
         return {**vars(self), "blocks": [vars(block) for block in self.blocks]}
 
 

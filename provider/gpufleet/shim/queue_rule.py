@@ -97,5 +97,5 @@ def _room_for(array: Waiting, layout: Json, occupants: Sequence[Occupant]) -> Js
 
 
 def _lacks_blocks(array: Waiting, queue: StackQueue, occupants: Sequence[Occupant]) -> bool:
-    """Returns whether it waits for blocks, and not only for a port."""
+    """Returns whether the array waits for blocks, and not only for a port."""
     return not array.ports or not _room_for(array._replace(ports=()), queue.layout, occupants)

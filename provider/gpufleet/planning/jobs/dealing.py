@@ -96,7 +96,7 @@ class Dealer:
         placed_on = {job: ranks[0].node for job, ranks in placements.items()}
 
         def is_left_alone(job: str, host: str) -> bool:
-            """The shim starts a job that has room where it is, and a later Schedule may yet move one."""
+            """Returns whether a job stays in its queue: it has room there, or a later Schedule decides."""
             has_volumes = loads.volumes(self._jobs[job], host) is not None
             return has_volumes and (placed_on.get(job) == host or job in later)
 

@@ -1,7 +1,7 @@
 """Spreads jobs over the queues of the hosts that could run them.
 
 A host could run a job if it has the job's volumes mounted, and has room for it once all has ended that ever
-will. Its load is the number of hostfuls that run there, or wait ahead of the job that is being dealt.
+will. Its load is what runs there or waits ahead of the job that is being dealt. A full host counts as 1.
 """
 
 import heapq

@@ -100,7 +100,7 @@ def _foreign_shares(node: Node, probes: Probes, owners: Collection[str]) -> Iter
 
 
 def foreign_loads(nodes: Iterable[Node], probes: Probes, owner: str) -> dict[str, float]:
-    """Returns how many hostfuls other stacks have ready in each node's queue, by name, if they have any."""
+    """Returns the load of other stacks' ready jobs in each node's queue, by name. A full host counts as 1."""
     loads = {}
     for node in nodes:
         tasks = report.tasks if (report := report_of(node, probes)) else ()
