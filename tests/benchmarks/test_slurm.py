@@ -34,7 +34,7 @@ def test_the_benchmarks_go_on_where_there_is_no_apt(monkeypatch, tmp_path, capsy
 @pytest.mark.slow
 def test_each_job_runs_on_a_gpu_of_its_own(tmp_path):
     if not install_peers.is_installed(install_peers.SLURM) or len(socket.if_nameindex()) > 1:
-        pytest.skip("needs root, and the Slurm that `make bench` fetches")
+        pytest.skip("needs root, and the Slurm that scripts/prepare-test-tools fetches")
     command = f"echo $CUDA_VISIBLE_DEVICES >> {tmp_path}/gpus; sleep 1"
     script = f"from benchmarks.slurm import run_jobs; run_jobs([{command!r}] * 3, 3)"
     # In a namespace of its own, since it adds an address.
