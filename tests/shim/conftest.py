@@ -4,6 +4,7 @@ from contextlib import closing
 import pytest
 
 from tests.rigs.containers import Podman
+from tests.rigs.gpus import FakeGpus
 from tests.shim.hosts import HOLDER, LocalHost, awkward_name
 
 
@@ -27,6 +28,20 @@ def own_host(new_host):
     host = new_host()
     host.install(HOLDER)
     return host
+
+
+@pytest.fixture
+def two_shims(new_host, tmp_path):
+    """Makes two hosts that see the same GPUs: one with another stack's shim, and one with ours."""
+
+    def make(gpus):
+        other, host = new_host(), new_host()
+        for each, holder in ((other, "stack-b/node"), (host, HOLDER)):
+            FakeGpus(each.bin, gpus, machine=tmp_path)
+            each.install(holder)
+        return other, host
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -45,11 +45,8 @@ def test_each_task_gets_its_own_files_and_a_refusal_stops_no_other(host, tmp_pat
     assert host.send() == {}
 
 
-def test_the_gpus_are_listed_once_and_another_shims_claim_refuses_only_its_task(new_host, tmp_path):
-    other, host = new_host(), new_host()
-    for each, holder in ((other, "stack-b/node"), (host, HOLDER)):
-        FakeGpus(each.bin, 4, machine=tmp_path)
-        each.install(holder)
+def test_the_gpus_are_listed_once_and_another_shims_claim_refuses_only_its_task(two_shims):
+    other, host = two_shims(gpus=4)
     other.start(task("theirs", "sleep 60", owner="stack-b", gpus=(1,)))
     host.kill(host.daemon_pid())  # its health checks list them too
     (host.bin / "nvidia-smi").rename(host.bin / "real-smi")

@@ -100,11 +100,8 @@ def test_a_block_gpu_or_cpu_has_one_owner(new_host):
     assert host.output(own_choice) == "mine\n"
 
 
-def test_two_stacks_on_one_machine_never_share_a_gpu(new_host, tmp_path):
-    first, second = new_host(), new_host()
-    for host, holder in ((first, "stack-b/node"), (second, HOLDER)):
-        FakeGpus(host.bin, 2, machine=tmp_path)
-        host.install(holder)
+def test_two_stacks_on_one_machine_never_share_a_gpu(two_shims):
+    first, second = two_shims(gpus=2)
     first.start(task("a", "sleep 60", owner="stack-b", gpus=(1,)))
     assert (first.observe().foreign_gpus, second.observe().foreign_gpus) == ((), (1,))
     with pytest.raises(HostError, match="GPU 1 is held through another shim"):

@@ -198,11 +198,8 @@ def test_a_broken_gpu_fails_one_entry_and_holds_the_rest(new_host):
     assert host.states()["b"] != "queued"
 
 
-def test_gpus_of_another_shim_are_passed_over_and_ours_are_never_taken_for_foreign(new_host, tmp_path):
-    other, host = new_host(), new_host()
-    for each, name in ((other, "stack-b/node"), (host, HOLDER)):
-        FakeGpus(each.bin, 2, machine=tmp_path)
-        each.install(name)
+def test_gpus_of_another_shim_are_passed_over_and_ours_are_never_taken_for_foreign(two_shims):
+    other, host = two_shims(gpus=2)
     other.start(task("theirs", "sleep 60", owner="stack-b", gpus=(0,)))
     names = [f"t{number}" for number in range(12)]
     host.send(queue=queue(array(["both"], NOTE, blocks=2), array(names, NOTE), blocks=2, gpus=True))
