@@ -14,11 +14,12 @@ class Gpu:
     vendor: Vendor
     name: str  # the short name that catalogs use: H100, MI300X, Gaudi2, n300, v5litepod-8
     memory_mib: int
-    index: int = 0  # as the vendor's tool counts
+    index: int = 0  # as the vendor's tool counts; a MIG slice has one that no whole GPU has
     uuid: str | None = None
     numa_node: int | None = None
     island: int | None = None  # equal for GPUs that NVLink joins
     compute_capability: tuple[int, int] | None = None
+    slice_of: int | None = None  # of a MIG slice: the index of the GPU that it is cut from
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,4 @@ class HostFacts:
     cpus: tuple[Cpu, ...] = ()  # those that the shim may use
     addresses: tuple[str, ...] = ()  # without loopback; the default route's comes first
     container_runtime: Literal["docker", "podman"] | None = None
+    container_disk_gb: int | None = None  # of the disk that has the runtime's store, where that is known

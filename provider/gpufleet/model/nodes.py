@@ -10,7 +10,7 @@ from gpufleet.model.hardware import HostFacts, Shape
 from gpufleet.model.node_settings import NodeSettings
 from gpufleet.model.offers import Offer
 from gpufleet.model.requirements import Blocks
-from gpufleet.model.tasks import HealthLevel, HostReport
+from gpufleet.model.tasks import Drain, HealthLevel, HostReport
 
 NodeStatus = Literal["pending", "provisioning", "idle", "busy", "terminating", "terminated"]
 
@@ -52,6 +52,8 @@ class Node:
     has_login: bool = False  # it answered, and somebody is logged in
     # Of a cloud node that answered: it has no shim yet, its start-up has not ended, or its script has failed.
     startup: Literal["due", "running", "failed"] | None = None
+    failed_gpus: tuple[int, ...] = ()  # as in its last health check
+    drain: Drain | None = None  # as its shim last reported it
 
     @property
     def is_starting_up(self) -> bool:

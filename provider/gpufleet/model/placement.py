@@ -42,6 +42,7 @@ class Host:
     hostname: str | None = None
     offer: Offer | None = None
     kept_for: int = 0  # its free blocks are kept from jobs of a lower priority than this
+    flexible: bool = False  # it has `blocks: flexible`
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from gpufleet.model.hardware import Arch, Vendor
 
-Blocks = int | Literal["auto"]
+Blocks = int | Literal["auto", "flexible"]
 SpotPolicy = Literal["spot", "on-demand", "auto"]
 RetryEvent = Literal["no-capacity", "interruption", "error"]
 

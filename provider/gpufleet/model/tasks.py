@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpufleet.model.cloud import Device
+from gpufleet.model.gpu_use import OutsideProcess, TaskUsage, UtilizationPolicy
 from gpufleet.model.hardware import HostFacts
 from gpufleet.model.node_settings import NodeSettings
 from gpufleet.model.requirements import Retry
 
 HealthLevel = Literal["healthy", "warning", "failure"]
-StoppedBy = Literal["deploy", "max_duration", "user"]
+StoppedBy = Literal["deploy", "max_duration", "user", "utilization_policy"]
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Program:
     restart_always: bool = False  # it starts again however it ends, unless it is stopped
     outputs: tuple[str, ...] = ()  # what `gpufleet pull` fetches, from the working directory
     secrets: tuple[str, ...] = field(default=(), repr=False)  # the values to mask in its archived log
+    utilization_policy: UtilizationPolicy | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ class TaskReport:
     stopped_by: StoppedBy | None = None  # set when, and only when, it is `stopped`
     retrying: bool = False  # it is `starting` after an attempt that failed or was lost
     blocked: bool = False  # it is `queued`, and one of its predecessors is not done
+    mean_utilization: float | None = None  # in percent, over all known samples of its GPUs
 
     @property
     def active(self) -> bool:
@@ -159,6 +162,16 @@ class HealthCheck:
     level: HealthLevel = "healthy"
     reason: str = ""
     at: float = 0.0
+    # The GPUs that have failed, where each failure is a GPU's own. Empty for a failure of the whole host.
+    failed_gpus: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Who closed a host to new jobs, and when."""
+
+    by: str
+    at: float
 
 
 @dataclass(frozen=True)
@@ -201,3 +214,6 @@ class HostReport:
     settings: NodeSettings | None = None  # only on a cloud node
     archive_error: str = ""  # why it has not sent all of its runs to the bucket in `settings`
     startup: StartupReport | None = None  # only on a cloud node. While it runs, the facts and health are old.
+    outside_processes: tuple[OutsideProcess, ...] = ()
+    usage: tuple[TaskUsage, ...] = ()  # of every owner's running tasks that have GPUs
+    drain: Drain | None = None

@@ -93,6 +93,8 @@ def apply_report(node: Node, probe: ProbeOk, *, owner: str, version: str) -> Nod
         unreachable_since=None,
         health="failure" if shortfall else report.health.level,
         health_reason=shortfall or report.health.reason,
+        failed_gpus=() if shortfall else report.health.failed_gpus,
+        drain=report.drain,
         registered=registered,
         has_tasks=bool(report.tasks),
         has_login=report.has_login,
