@@ -72,6 +72,7 @@ async def register_tasks(
             files={job: digest for job, digest in context.sendable_uploads.items() if job in new},
             removals=progress.removals(made, now, node.uid),
             paused=node.uid in plan.paused,
+            stack=f"{pulumi.get_project()}/{pulumi.get_stack()}",
         )
         mounts = [attachment for (_, uid), attachment in attachments.items() if uid == node.uid]
         mounts += _deleted_first(attachments)

@@ -88,7 +88,7 @@ class Task:
     job: str
     share: Share
     program: Program  # `env` is complete but for device visibility and the paths that the shim chooses
-    labels: dict[str, str] = field(default_factory=dict)  # reported back unread
+    labels: dict[str, str] = field(default_factory=dict)  # reported back as they are
     hostfile: str = ""  # the text of DSTACK_MPI_HOSTFILE
     files: str = field(
         default="", compare=False
@@ -175,6 +175,16 @@ class Drain:
 
 
 @dataclass(frozen=True)
+class ForeignJob:
+    """A job that holds GPUs through another shim on the same machine. What it did not tell is empty."""
+
+    gpus: tuple[int, ...]
+    user: str = ""  # the account that its shim runs under
+    stack: str = ""
+    job: str = ""
+
+
+@dataclass(frozen=True)
 class StartupReport:
     """How far a cloud node's start-up has got in this boot."""
 
@@ -201,6 +211,7 @@ class HostReport:
     shim_id: str = ""  # equal for two routes to one machine and home folder, installed or not
     tasks: tuple[TaskReport, ...] = ()  # of every owner; queued ones come last, in their queues' order
     foreign_gpus: tuple[int, ...] = ()  # held through another shim on this machine
+    foreign_jobs: tuple[ForeignJob, ...] = ()  # those behind them that say who they are
     mounts: tuple[MountReport, ...] = ()
     idle_seconds: float = 0.0  # since the last task or login ended, or the install
     has_login: bool = False  # it has no active task, but someone's SSH connection, tmux or screen

@@ -1,15 +1,17 @@
 """Sends a node all of its tasks and its queue in one call, and removes those that are no longer needed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import BinaryIO
 
 from gpufleet.hosts import uploads
+from gpufleet.hosts.deployer import deployer_name
 from gpufleet.hosts.errors import Unreachable
 from gpufleet.model.members import base_name
 from gpufleet.model.queues import Queue
 from gpufleet.model.tasks import Delivery, Task, TaskReport
+from gpufleet.planning.jobs.others import sender_labels
 from gpufleet.planning.jobs.progress import Removals
 from gpufleet.planning.jobs.queues import changed_entries, started_as_they_are
 from gpufleet.resources.support.base import Props, Provider, Resource, log, noting, result_or_faults
@@ -29,6 +31,7 @@ class TasksArgs:
     files: dict[str, str] = field(default_factory=dict)  # today's digests, for the new runs' base names
     removals: Removals = Removals()
     paused: bool = False  # Schedule has paused the host's queues
+    stack: str = ""  # PROJECT/STACK, which other stacks on the host show beside its tasks
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,8 @@ class TasksProvider(Provider[TasksArgs]):
                     with connect_shim(self.session, args.address, new.keys) as shim:
                         if unsent or args.paused:
                             packers = _packers(args, tasks, queue)
-                            answer = shim.deliver(args.owner, tasks, queue if entries else None, packers)
+                            signed = _signed(tasks, queue if entries else None, args.stack)
+                            answer = shim.deliver(args.owner, *signed, packers)
                             unsent = _left_unchanged(old, entries, answer)
                         if removed := _to_remove(args, answer):
                             archive_and_remove(self.session, args.address, shim, args.owner, removed)
@@ -84,6 +88,17 @@ class TasksProvider(Provider[TasksArgs]):
 
 def _queue(props: Props[TasksArgs] | None) -> Queue:
     return (props and props.get("queue", Queue)) or Queue()
+
+
+def _signed(tasks: Sequence[Task], queue: Queue | None, stack: str) -> tuple[list[Task], Queue | None]:
+    """Returns the tasks and the queue with the names of their stack and its deployer.
+
+    They are added only on the way out, so that a deploy by somebody else is no change.
+    """
+    names = sender_labels(stack, deployer_name())
+    if queue:
+        queue = replace(queue, arrays=tuple(replace(a, labels=a.labels | names) for a in queue.arrays))
+    return [replace(task, labels=task.labels | names) for task in tasks], queue
 
 
 def _delivered(old: Props[TasksArgs] | None) -> set[str]:
