@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, BinaryIO, Literal, cast
 
@@ -28,6 +28,15 @@ from gpufleet.shim.commands import one_line
 _OBSERVE_SECONDS = 180
 _CHANGE_SECONDS = 3600
 _STOP_SECONDS = 7 * 24 * 3600  # a job's stop_duration bounds it on the host
+
+
+@dataclass(frozen=True)
+class DrainAnswer:
+    """What a host says once it has been drained, or opened again."""
+
+    report: HostReport
+    had_drain: bool  # this shim had one of its own before the call
+    notice_error: str  # why the shims of the machine's other users were not told
 
 
 class ShimClient:
@@ -126,6 +135,14 @@ class ShimClient:
     def remove(self, owner: str, task_ids: Iterable[str]) -> None:
         """Stops the tasks, and deletes their records, logs and work folders."""
         self._call("remove", _STOP_SECONDS, owner=owner, ids=list(task_ids))
+
+    def drain(self, by: str | None) -> DrainAnswer:
+        """Closes the host to new tasks in the name of `by`, or for None opens it again.
+
+        No task is made once a drain has returned. A host that has one already keeps it as it is.
+        """
+        reply = self._call("drain", _CHANGE_SECONDS, by=by)
+        return DrainAnswer(host_report(reply["report"]), reply["had_drain"], reply["notice_error"])
 
     def mark_sent(self, owner: str, task_ids: Iterable[str], url: str) -> None:
         """Tells a node that these tasks are in the bucket at `url`, so that it does not send them again."""

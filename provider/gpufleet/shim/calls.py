@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from .errors import Refusal
-from .folder import Folder, Json
+from .folder import Folder, Json, locked
 
 REPLY = b"\n\0gpufleet\0"  # login scripts may print before it
 
@@ -45,7 +45,7 @@ def _dispatch(folder: Folder, request: Json, source: bytes) -> Any:
         from .checkup import checkup
 
         return checkup(folder)
-    is_work = call in ("deliver", "mount", "configure") or request.get("what") in ("outputs", "runs")
+    is_work = call in ("deliver", "mount", "configure", "drain") or request.get("what") in ("outputs", "runs")
     if is_work and folder.node_settings.exists() and not _hold(folder):
         raise Refusal("it is switching itself off, and the next `pulumi up` starts it again")
     if call in ("install", "uninstall"):
@@ -78,6 +78,8 @@ def _dispatch(folder: Folder, request: Json, source: bytes) -> Any:
         from .delivery import deliver
 
         return deliver(folder, request, sys.stdin.buffer, source)
+    if call == "drain":
+        return _drain(folder, request["by"])
     if call == "mark_sent":
         from .outbox import mark_sent
 
@@ -95,6 +97,20 @@ def _control(folder: Folder, request: Json) -> Any:
     else:
         control.answer_stop(folder, request)
     return _observe(folder)
+
+
+def _drain(folder: Folder, by: str | None) -> Json:
+    """Drains the host in the name of `by`, or for None ends the drain and starts what then fits."""
+    from . import dispatcher_service, drain
+
+    had_drain, notice_error = folder.drain.exists(), ""
+    if by is None:
+        with locked(folder.path):
+            drain.end(folder)
+        dispatcher_service.start_what_fits(folder)
+    else:
+        notice_error = drain.begin(folder, by)
+    return {"report": _observe(folder), "had_drain": had_drain, "notice_error": notice_error}
 
 
 def _hold(folder: Folder) -> bool:

@@ -63,7 +63,6 @@ class Folder:
         self.power_off = self.path / ".shim.power-off.json"
         self.hold_ended = self.path / ".shim.hold-ended"
         self.drain = self.path / ".shim.drain.json"
-        self.usage = self.path / ".shim.usage"
         self.startup = self.path / ".shim.startup"
         self.startup_definition = self.startup / "startup.json"
         self.startup_status = self.startup / "status.json"

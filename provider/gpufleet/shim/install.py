@@ -12,6 +12,7 @@ from . import (
     commands,
     control,
     dispatcher_service,
+    drain,
     inventory,
     kernel,
     pauses,
@@ -195,6 +196,7 @@ def _uninstall(folder: Folder, holder: str) -> None:
     if settings:
         service.remove(folder, settings)
     dispatcher_service.end(folder)
+    drain.end(folder)
     for pattern in _OWN_FILES:
         for path in folder.path.glob(pattern):
             if path.is_dir():

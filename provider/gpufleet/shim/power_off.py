@@ -9,6 +9,7 @@ from contextlib import suppress
 from . import (
     archive_format,
     commands,
+    drain,
     holds,
     identity,
     idle,
@@ -60,9 +61,9 @@ def _is_due(folder: Folder) -> bool:
     """Returns whether the node has been idle for long enough, and notes since when for the daemon."""
     arrays = queues.read_all(folder)
     reports = [report for report in map(Task.report, Task.all(folder)) if report]
-    # With no task active, an entry that is blocked stays so until a deploy.
+    # With no task active, an entry that is blocked stays so until a deploy, as all do on a drained host.
     is_ready = any(array["entries"] and not array["blocked"] for array in queues.reports(arrays, reports))
-    if is_ready or any(report["state"] in ACTIVE for report in reports):
+    if (is_ready and not drain.find(folder)) or any(report["state"] in ACTIVE for report in reports):
         folder.last_busy.touch()
         return False
     since, permission = idle.since(folder, reports), idle.permission_of(folder)
