@@ -172,6 +172,7 @@ class Drain:
 
     by: str
     at: float
+    notice: str = ""  # where another user of the machine made it: the file that tells of it, which is theirs
 
 
 @dataclass(frozen=True)

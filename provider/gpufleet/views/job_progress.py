@@ -47,7 +47,7 @@ def jobs_needing_a_deploy(
         for task in report.tasks
         if task.owner == owner
         and task.state == "queued"
-        and (task.blocked or report.health.level == "failure")
+        and (task.blocked or report.health.level == "failure" or report.drain)
     }
     moving = {job for job, run in plan.queued.items() if run.task_id(0) not in held_up}
     unread = {job for job, run in plan.runs.items() if any(a.state == "ended" for a in run.ranks)}
