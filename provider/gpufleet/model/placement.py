@@ -19,6 +19,7 @@ class UsedShare:
     host_ports: tuple[int, ...] = ()  # those that it has published
     master_port: int | None = None
     endless: bool = False  # it has `restart: always`, or is another user's
+    kind: Literal["job", "failed", "outside"] = "job"  # or a GPU that has failed, or outside processes hold
 
 
 @dataclass(frozen=True)
