@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpufleet.model.hardware import Gpu, Shape
+from gpufleet.model.queues import ShareRequest
 from gpufleet.scheduler.topology import lay_out
 from gpufleet.shim.queue_rule import Occupant, StackQueue, Waiting, next_starts
 from gpufleet.shim.rules import conflict
@@ -16,7 +17,7 @@ FOUR, TWO = (lay_out(SHAPE, None, count).as_json() for count in (4, 2))
 
 
 def waiting(key, blocks=1, entries=1, **more):
-    return Waiting(key, entries, {"blocks": blocks}, **more)
+    return Waiting(key, entries, vars(ShareRequest(blocks)), **more)
 
 
 def on(*blocks, **more):

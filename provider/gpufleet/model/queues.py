@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpufleet.model.hardware import Cpu
 from gpufleet.model.tasks import Program
 
 
 @dataclass(frozen=True)
 class Block:
-    """One of a host's equal parts."""
+    """One of a host's equal parts. On a flexible host it is a GPU alone, or all the chips of a TPU."""
 
     gpus: tuple[int, ...]
     cpus: tuple[int, ...]
@@ -17,22 +18,42 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Flexible:
+    """The CPUs and memory of a host with `blocks: flexible`, which belong to no block."""
+
+    cpu_count: int
+    memory_mib: int
+    # By NUMA node, with the threads of each core in a row. With fewer than `cpu_count`, nobody is pinned.
+    cpus: tuple[Cpu, ...] = ()
+
+
+@dataclass(frozen=True)
 class Layout:
     """A host's blocks. Neighbours in the hardware have neighbouring numbers."""
 
     blocks: tuple[Block, ...] = ()
     block_memory_mib: int = 0
+    flexible: Flexible | None = None
 
     def as_json(self) -> dict[str, Any]:
         """Returns the layout as shim/shares.py takes it."""
-        return {**vars(self), "blocks": [vars(block) for block in self.blocks]}
+        flexible = self.flexible and {**vars(self.flexible), "cpus": list(map(vars, self.flexible.cpus))}
+        return {**vars(self), "blocks": [vars(block) for block in self.blocks], "flexible": flexible}
 
 
 @dataclass(frozen=True)
 class ShareRequest:
-    """How much of its host a queued task takes."""
+    """How much of its host a task takes. `vars` of it is what shim/shares.py takes."""
 
-    blocks: int
+    blocks: int  # on a flexible host, 0 for a task with no GPUs
+    suitable: tuple[int, ...] | None = None  # the indices of the GPUs that it may have; None is any
+    # Equal blocks give it the suitable GPUs in them, which must come to this many.
+    least_gpus: int = 0
+    most_gpus: int | None = None
+    # The rest are for a flexible host. None is unwritten, and becomes a fair part of what is free.
+    cpus: int | None = None
+    memory_mib: int | None = None
+    whole: bool = False  # it takes all the CPUs and memory, as a rank of a job on several nodes does
 
 
 @dataclass(frozen=True)

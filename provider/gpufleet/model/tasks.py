@@ -77,6 +77,8 @@ class Share:
     cpus: tuple[int, ...]  # empty is not pinned
     memory_mib: int
     whole_host: bool = False
+    unpinned_cpus: int = 0  # how many it counts for on a flexible host, where it has no `cpus`
+    unusable: bool = False  # it is no task's, and only takes out GPUs: failed, or held by outside processes
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,14 @@ def conflict(one: Json, other: Json) -> str | None:
         shared = set(one[key]).intersection(other[key])
         if shared:
             return f"{word} {min(shared)}"
+    if is_unusable(one) or is_unusable(other):
+        return None
     return "the whole host" if one["whole_host"] or other["whole_host"] else None
+
+
+def is_unusable(share: Json) -> bool:
+    """Returns whether a share is no task's, and only stands for GPUs that may get no new job."""
+    return bool(share.get("unusable"))  # the first release's shares lack the key
 
 
 def retry_event(state: str) -> str | None:

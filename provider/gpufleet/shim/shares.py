@@ -1,28 +1,90 @@
 """Picks a task's share of a host. The planner goes by the same rules, so they do no I/O.
 
 A layout lists a host's blocks as one stack splits it, and a request says how much of that a task takes.
+Equal blocks are picked here, and flexible shares in flexible.py.
 """
 
 from __future__ import annotations
 
-from typing import Collection, Iterable, Iterator, Sequence
+from typing import Iterable, Sequence
 
-from .rules import Json, conflict
+from . import flexible
+from .nearness import choose_blocks as choose_blocks
+from .rules import Json, conflict, is_unusable
 
 
-def pick_share(layout: Json, request: Json, held: Sequence[Json]) -> Json | None:
-    """Returns the best share for the request beside the shares that are held, or None if it has no room.
+def pick_share(layout: Json, request: Json, held: Sequence[Json], beside: Sequence[Json] = ()) -> Json | None:
+    """Returns the best share for the request, given the shares that are held, or None if it has no room.
 
-    Nothing else in the shim reads a request, so a new way to ask for a share needs only a case here.
+    `beside` are the requests of the tasks that are to start next. The share leaves them room where it can.
     """
-    free = set(range(len(layout["blocks"]))) - busy_blocks(layout, held)
-    if len(free) < request["blocks"]:
+    wanted = {gpu for other in beside if other["blocks"] for gpu in other["suitable"] or ()}
+    if wanted:
+        # Where GPUs differ, it first tries the blocks that none of the others depends on.
+        spared = {n for n, block in enumerate(layout["blocks"]) if wanted.intersection(block["gpus"])}
+        share = _pick(layout, request, held, beside, spared)
+        if share:
+            return share
+    return _pick(layout, request, held, beside, set())
+
+
+def pick_shares(layout: Json, requests: Sequence[Json], held: Sequence[Json]) -> list[Json | None]:
+    """Returns a share for each of the requests, in their order, for tasks that start together.
+
+    Those with the fewest GPUs to choose from pick first, and then the largest.
+    """
+
+    def turn(index: int) -> tuple[object, ...]:
+        request = requests[index]
+        return not request["blocks"], len(_suitable_gpus(layout, request)), -request["blocks"]
+
+    order, held = sorted(range(len(requests)), key=turn), list(held)
+    picked: list[Json | None] = [None] * len(requests)
+    for position, index in enumerate(order):
+        share = pick_share(layout, requests[index], held, [requests[i] for i in order[position + 1 :]])
+        picked[index] = share
+        held += [share] if share else []
+    return picked
+
+
+def _pick(
+    layout: Json, request: Json, held: Sequence[Json], beside: Sequence[Json], spared: set[int]
+) -> Json | None:
+    if layout["flexible"]:
+        return flexible.pick(layout, request, held, beside, spared)
+    return _pick_equal_blocks(layout, request, held, spared)
+
+
+def _pick_equal_blocks(layout: Json, request: Json, held: Sequence[Json], spared: set[int]) -> Json | None:
+    """Returns equal blocks, with those of their GPUs that suit the request and can be used."""
+    blocks, count = layout["blocks"], request["blocks"]
+    usable = set(_suitable_gpus(layout, request)).difference(*(share["gpus"] for share in held))
+    sizes = {n: len(usable.intersection(block["gpus"])) for n, block in enumerate(blocks)}
+    free = set(sizes) - busy_blocks(layout, held) - spared
+    if len(free) < count:
         return None
-    return share_of(layout, choose_blocks(layout, free, request["blocks"]))
+    # Blocks with fewer such GPUs are taken only where those with more are too few.
+    fewest = sorted(sizes[n] for n in free)[-count] if request["least_gpus"] else 0
+    better = [n for n in free if sizes[n] > fewest] if request["least_gpus"] else []
+    rest = {n for n in free if sizes[n] >= fewest}.difference(better)
+    share = share_of(layout, [*better, *choose_blocks(layout, rest, count - len(better))])
+    gpus = tuple(gpu for gpu in share["gpus"] if gpu in usable)[: request["most_gpus"]]
+    return {**share, "gpus": gpus} if len(gpus) >= request["least_gpus"] else None
+
+
+def _suitable_gpus(layout: Json, request: Json) -> Sequence[int]:
+    suitable: Sequence[int] | None = request["suitable"]
+    return [gpu for block in layout["blocks"] for gpu in block["gpus"]] if suitable is None else suitable
+
+
+def unusable_share(gpus: Iterable[int]) -> Json:
+    """Returns the share that keeps these GPUs from every task, and holds nothing else."""
+    nothing = {"blocks": (), "cpus": (), "memory_mib": 0, "whole_host": False}
+    return {**nothing, "gpus": tuple(sorted(gpus)), "unusable": True}
 
 
 def share_of(layout: Json, numbers: Iterable[int]) -> Json:
-    """Returns the share that is made of these blocks."""
+    """Returns the share that is made of these equal blocks."""
     taken, blocks = tuple(sorted(numbers)), layout["blocks"]
     return {
         "blocks": taken,
@@ -34,56 +96,22 @@ def share_of(layout: Json, numbers: Iterable[int]) -> Json:
 
 
 def busy_blocks(layout: Json, held: Sequence[Json]) -> set[int]:
-    """Returns the blocks that the shares hold, also if they were made from another layout."""
+    """Returns the blocks that the shares hold, also if they were made from another layout.
+
+    Unusable GPUs hold a block only if it has no others.
+    """
     if not held:
         return set()
     numbers = range(len(layout["blocks"]))
-    blocks = (share_of(layout, [number]) for number in numbers)
-    busy = {number for number, block in enumerate(blocks) if any(conflict(block, share) for share in held)}
+    if layout["flexible"]:
+        return set(numbers) - flexible.room(layout, held).blocks
+    unusable = {gpu for share in held if is_unusable(share) for gpu in share["gpus"]}
+    held = [share for share in held if not is_unusable(share)]
+    blocks = [share_of(layout, [number]) for number in numbers]
+    busy = {n for n in numbers if any(conflict(blocks[n], share) for share in held)}
+    busy |= {n for n in numbers if blocks[n]["gpus"] and unusable.issuperset(blocks[n]["gpus"])}
     memory = sum(share["memory_mib"] for share in held)
     # Each block's memory was rounded down, by less than 1 MiB. Any task at all rules out the whole host.
-    needed = max(1, -(-memory // (layout["block_memory_mib"] + 1)))
+    needed = max(bool(held), -(-memory // (layout["block_memory_mib"] + 1)))
     spare = [number for number in numbers if number not in busy]
     return busy | set(spare[: max(0, needed - len(busy))])
-
-
-def choose_blocks(layout: Json, free: Collection[int], count: int) -> tuple[int, ...]:
-    """Returns the `count` free blocks that span the fewest islands and NUMA nodes.
-
-    Among equals, it returns those that leave the largest aligned ranges.
-    """
-    spare, total = _bits(free), len(layout["blocks"])
-
-    def preference(numbers: Sequence[int]) -> tuple[object, ...]:
-        blocks = [layout["blocks"][number] for number in numbers]
-        islands = {block["island"] if block["island"] is not None else ~n for n, block in enumerate(blocks)}
-        taken = _bits(numbers)
-        ranges = [*_aligned_ranges(spare & ~taken, total), *_aligned_ranges(taken, total)]
-        numa_nodes = {block["numa_node"] for block in blocks}
-        return (len(islands), len(numa_nodes), [-n for n in ranges], numbers[-1] - numbers[0], numbers)
-
-    return min(_windows(layout["blocks"], sorted(free), count), key=preference)
-
-
-def _windows(blocks: Sequence[Json], free: list[int], count: int) -> Iterator[tuple[int, ...]]:
-    """Yields each row of `count` free blocks, over the host and within each island."""
-    islands = {blocks[number]["island"] for number in free}
-    rows = [[n for n in free if blocks[n]["island"] == island] for island in islands if island is not None]
-    for row in (free, *rows):
-        for start in range(len(row) - count + 1):
-            yield tuple(row[start : start + count])
-
-
-def _bits(numbers: Iterable[int]) -> int:
-    return sum(1 << number for number in numbers)
-
-
-def _aligned_ranges(free: int, total: int) -> list[int]:
-    """Counts the free ranges of ..., 4, 2 and 1 blocks that start at a multiple of their length."""
-    counts, length = [], 1
-    while length <= total:
-        starts = ((1 << (total // length * length)) - 1) // ((1 << length) - 1)
-        counts.append(bin(free & starts).count("1"))
-        free &= free >> length
-        length *= 2
-    return counts[::-1]

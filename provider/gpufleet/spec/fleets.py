@@ -74,7 +74,11 @@ class FleetSpec(ProvisioningSpec):
     placement: Annotated[Literal["any", "cluster"], choice("any", "cluster")] = key(
         "`cluster` keeps the nodes on one fast network. Multi-node jobs need it.", "any"
     )
-    blocks: Blocks = key("How many equal parts each host is split into, or `auto`.", 1)
+    blocks: Blocks = key(
+        "How many equal parts each host is split into, or `auto`. With `flexible`, each job takes just the "
+        "GPUs, CPUs and memory that it asks for.",
+        1,
+    )
     env: Env | None = key("Variables for every job on an SSH or local fleet. A job's own beat them.")
     idle_duration: Annotated[int | None, limit_form(_IDLE, never="-1")] = key(
         "A node above `min` that is idle this long switches itself off, and is released. `off` keeps it.",

@@ -208,12 +208,12 @@ def any_case(*words: str) -> dict[str, str]:
 
 
 def _blocks(value: Any) -> int | str:
-    if _token(value).lower() == "auto":
-        return "auto"
+    if (word := _token(value).lower()) in ("auto", "flexible"):
+        return word
     try:
         return integer(value, 1, 100_000)
     except ValueError as error:
-        raise ValueError(f"{error} Or write auto.") from None
+        raise ValueError(f"{error} Or write auto or flexible.") from None
 
 
 def absolute_path(value: Any) -> str:
@@ -269,8 +269,8 @@ SizeRange = Annotated[Range, form(size_range, RANGE_SCHEMA)]  # MiB
 AbsolutePath = Annotated[str, form(absolute_path, {"type": "string"})]
 LocalPath = Annotated[str, form(local_path)]  # as written
 Blocks = Annotated[
-    int | Literal["auto"],
-    form(_blocks, {"anyOf": [{"type": "integer", "minimum": 1}, any_case("auto", "[0-9]+")]}),
+    int | Literal["auto", "flexible"],
+    form(_blocks, {"anyOf": [{"type": "integer", "minimum": 1}, any_case("auto", "flexible", "[0-9]+")]}),
 ]
 Words = Annotated[tuple[Word, ...], OR_ONE, MANY]
 Ids = Annotated[tuple[Id, ...], OR_ONE, MANY]
