@@ -6,6 +6,7 @@ import json
 import sys
 from typing import Any
 
+from . import home
 from .errors import Refusal
 from .folder import Folder, Json, locked
 
@@ -19,8 +20,11 @@ def answer(source: bytes) -> None:
         if not sys.platform.startswith("linux"):
             raise Refusal(f"it runs {sys.platform}, and jobs need Linux")
         folder = Folder.of_user()
-        folder.read_settings()
-        reply = {"result": _dispatch(folder, request, source)}
+        try:
+            folder.read_settings()
+            reply = {"result": _dispatch(folder, request, source)}
+        except OSError as error:
+            raise Refusal(home.explain(folder, error)) from error
     except (Refusal, OSError) as error:
         reply = {"error": str(error)}
     sys.stdout.buffer.write(REPLY + json.dumps(reply).encode() + b"\n")
@@ -38,6 +42,9 @@ def answer(source: bytes) -> None:
 def _dispatch(folder: Folder, request: Json, source: bytes) -> Any:
     call = request["call"]
     if call == "observe":
+        # Or jobs would be planned for a host that can have no shim.
+        if not folder.settings.exists() and (obstacle := home.obstacle(folder)):
+            raise Refusal(obstacle)
         return _observe(folder)
     if call == "hold":
         return _hold(folder)

@@ -8,13 +8,13 @@ from removing it. Nothing is read from one but its name and its owner.
 from __future__ import annotations
 
 import os
-import pwd
 import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from .folder import Folder, Json, digest, load, locked, save, sync_folder
+from .home import user_name
 
 NOTICES = Path("/var/tmp")
 
@@ -97,8 +97,4 @@ def _of_another_user(notice: Path) -> Json | None:
     owner, microseconds = _owner(notice), re.fullmatch(r".*-([0-9]{1,17})", notice.name)
     if owner is None or owner == os.getuid() or not microseconds:
         return None
-    try:
-        user = pwd.getpwuid(owner).pw_name
-    except KeyError:
-        user = f"user {owner}"
-    return {"by": user, "at": int(microseconds[1]) / 1e6, "notice": str(notice)}
+    return {"by": user_name(owner), "at": int(microseconds[1]) / 1e6, "notice": str(notice)}

@@ -44,7 +44,18 @@ def enter(plan_file: str, command: list[str]) -> None:
 def _check_program(program: str, environment: dict[str, str]) -> None:
     folders = [""] if "/" in program else os.get_exec_path(environment)
     if not any(os.access(os.path.join(folder, program), os.X_OK) for folder in folders):
-        raise JobError(f"{program} is not a program on the host")
+        hint = noexec_hint(os.path.abspath(program)) if "/" in program and os.path.exists(program) else ""
+        raise JobError(hint or f"{program} is not a program on the host")
+
+
+def noexec_hint(path: str) -> str:
+    """Returns why no program runs from a path, and the fix, if its mount is the cause."""
+    if not (os.path.exists(path) and os.statvfs(path).f_flag & os.ST_NOEXEC):
+        return ""
+    return (
+        f"{path} is on a filesystem that is mounted noexec: start a script through its interpreter, as in "
+        "`sh run.sh`, or have it mounted with exec"
+    )
 
 
 def prepare(plan: dict, is_job: bool) -> None:

@@ -11,7 +11,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-from . import kernel
+from . import cgroups, container_store, kernel
 from .errors import Refusal
 from .folder import Folder, Json, digest
 
@@ -26,16 +26,21 @@ def gather(folder: Folder, gpus: list[Json]) -> Json:
     if machine not in _ARCHITECTURES:
         raise Refusal(f"its CPU architecture is {machine}, and gpufleet runs jobs only on x86-64 and Arm64")
     cpus = [_cpu(number) for number in sorted(os.sched_getaffinity(0))]
-    disk = os.statvfs(next(path for path in (folder.path, *folder.path.parents) if path.exists()))
     shape = {
         "arch": _ARCHITECTURES[machine],
-        "cpus": len(cpus),
-        "memory_mib": kernel.memory_mib(),
-        "disk_gb": round(disk.f_blocks * disk.f_frsize / (1 << 30)),
+        "cpus": min(len(cpus), cgroups.cpus() or len(cpus)),
+        "memory_mib": min(filter(None, (kernel.memory_mib(), cgroups.memory_mib()))),
+        "disk_gb": kernel.disk_gb(folder.path),
         "gpus": [{field: gpu[field] for field in _GPU_FIELDS} for gpu in gpus],
     }
     runtime = next(iter(container_runtimes()), None)
-    return {"shape": shape, "cpus": cpus, "addresses": _addresses(), "container_runtime": runtime}
+    return {
+        "shape": shape,
+        "cpus": cpus,
+        "addresses": _addresses(),
+        "container_runtime": runtime,
+        "container_disk_gb": container_store.disk_gb(runtime, folder),
+    }
 
 
 def shim_id(folder: Folder) -> str:

@@ -79,6 +79,8 @@ class Folder:
     @classmethod
     def of_user(cls) -> Folder:
         """Returns the folder of this user's shim on this host."""
+        if os.path.expanduser("~") == "~":
+            raise Refusal(f"user {os.getuid()} has no account, and so no home for gpufleet's files: set HOME")
         home = Path.home().resolve()
         above = [mount for mount in kernel.mounts() if kernel.is_within(home, mount.path)]
         nearest = max(reversed(above), key=lambda mount: len(mount.path), default=None)

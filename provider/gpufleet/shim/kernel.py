@@ -33,6 +33,16 @@ def memory_mib() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.exists(each))
+
+
+def disk_gb(path: Path) -> int:
+    """Returns the size of the disk that has a path, or that would have it once it is made."""
+    disk = os.statvfs(nearest_existing(path))
+    return round(disk.f_blocks * disk.f_frsize / (1 << 30))
+
+
 def mounts() -> list[Mount]:
     found = []
     for line in read("/proc/self/mountinfo").split("\n"):

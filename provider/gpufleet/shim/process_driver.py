@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Iterator
 
 from . import commands, devices, kernel, logs, memory, processes
 from .driver import Bind, Driver, resolve, script, spawn
-from .enter import READY
+from .enter import READY, noexec_hint
 from .errors import JobError
 from .folder import Json, load, replace, save
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Where a job of another user sees its folder, since that user cannot pass through ours.
 GUEST_FOLDER = "/run/gpufleet-job"
+_CANNOT_EXECUTE = 126  # a shell's status for a command that it found, and may not run
 
 
 def account(user: str | None) -> Json:
@@ -172,6 +173,8 @@ class ProcessDriver(Driver):
     def result(self, status: int) -> tuple[int, str]:
         group = self._cgroup()
         detail = self.out_of_memory() if group and memory.was_exceeded(group) else ""
+        if status == _CANNOT_EXECUTE and (hint := noexec_hint(str(self.task.job_folder))):
+            detail = f". {hint}"
         return (128 - status, detail or f" (signal {-status})") if status < 0 else (status, detail)
 
     def clear(self) -> None:
