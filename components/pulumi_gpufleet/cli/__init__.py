@@ -18,8 +18,8 @@ import typer
 from gpufleet.errors import GpufleetError
 
 COMMANDS = (
-    "init", "validate", "plan", "doctor", "offers", "run", "wait", "watch", "stop", "pull", "status", "logs",
-    "ssh", "ssh-config", "forward", "costs", "orphans", "cost-diff", "schema",
+    "init", "validate", "plan", "doctor", "offers", "run", "wait", "watch", "stop", "drain", "pull", "status",
+    "logs", "ssh", "ssh-config", "forward", "costs", "orphans", "cost-diff", "schema",
 )  # fmt: skip
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8  # from glibc's malloc.h
 

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from typing import Any, BinaryIO, Literal, cast
 
@@ -20,6 +20,7 @@ from gpufleet.hosts.transport import Transport
 from gpufleet.model.checks import HostCheckup
 from gpufleet.model.codec import decode, encode
 from gpufleet.model.node_settings import NodeSettings, Startup
+from gpufleet.model.nodes import DrainAnswer
 from gpufleet.model.queues import Queue
 from gpufleet.model.tasks import Delivery, HostReport, Task, TaskReport, VolumeMount
 from gpufleet.shim.calls import REPLY
@@ -28,15 +29,6 @@ from gpufleet.shim.commands import one_line
 _OBSERVE_SECONDS = 180
 _CHANGE_SECONDS = 3600
 _STOP_SECONDS = 7 * 24 * 3600  # a job's stop_duration bounds it on the host
-
-
-@dataclass(frozen=True)
-class DrainAnswer:
-    """What a host says once it has been drained, or opened again."""
-
-    report: HostReport
-    had_drain: bool  # this shim had one of its own before the call
-    notice_error: str  # why the shims of the machine's other users were not told
 
 
 class ShimClient:

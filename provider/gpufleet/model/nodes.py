@@ -1,6 +1,6 @@
 """A stack's nodes, their probes and their events."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gpufleet.model.access import Route
@@ -61,6 +61,11 @@ class Node:
         return bool(self.reachable) and self.startup in ("due", "running")
 
     @property
+    def goes_once_empty(self) -> bool:
+        """Returns whether it is a drained cloud node. Another user of its machine can only close it."""
+        return bool(self.machine and self.drain and not self.drain.notice)
+
+    @property
     def holder_name(self) -> str:
         """Returns the name that its shim knows it by, which a rename of its fleet leaves alone."""
         return self.first_name or self.name
@@ -82,7 +87,13 @@ class Node:
     @property
     def shape(self) -> Shape | None:
         """Returns the shape of its offer, or else the one that its shim found."""
-        return self.offer.shape if self.offer else self.facts.shape if self.facts else None
+        if self.offer or not self.facts:
+            return self.offer.shape if self.offer else None
+        shape, visible = self.facts.shape, len(self.facts.cpus)
+        # A container's quota is CPU time, which equal blocks can share whatever their number.
+        if shape.cpus < visible and isinstance(self.blocks, int) and shape.cpus % self.blocks:
+            return replace(shape, cpus=min(visible, shape.cpus + -shape.cpus % self.blocks))
+        return shape
 
     @property
     def price(self) -> float:
@@ -142,6 +153,15 @@ class ProbeFailed:
 
 # By `Node.uid`. A node that was not probed has no entry.
 Probes = dict[str, ProbeOk | ProbeFailed]
+
+
+@dataclass(frozen=True)
+class DrainAnswer:
+    """What a host says once it has been drained, or opened again."""
+
+    report: HostReport
+    had_drain: bool  # this shim had one of its own before the call
+    notice_error: str  # why the shims of the machine's other users were not told
 
 
 @dataclass(frozen=True)

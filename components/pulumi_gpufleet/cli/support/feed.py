@@ -13,13 +13,15 @@ from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.hosts.streams import reconnecting
 from gpufleet.hosts.transport import Transport
 from gpufleet.model.nodes import ProbeOk
+from gpufleet.model.tasks import HostReport
 from pulumi_gpufleet.cli.support.destinations import Destination
 
 
 class Feed:
     """One host's latest report. It stays while the connection is down, since what has ended has ended.
 
-    The host sends only its tasks' changes. The rest is as of `read_at`, until `refresh` reads it again.
+    The host sends the changes in its tasks and its drain. The rest is as of `read_at`, until `refresh` reads
+    it again.
     """
 
     def __init__(
@@ -55,8 +57,8 @@ class Feed:
                 began, report = self._clock.now(), ShimClient(transport).observe()
                 with self._lock:
                     assert self.probe
-                    # Its tasks may be older than a change that has come meanwhile.
-                    self.probe = replace(self.probe, report=replace(report, tasks=self.probe.report.tasks))
+                    # It may be older than a change that has come meanwhile.
+                    self.probe = replace(self.probe, report=_with_changes(report, self.probe.report))
                     self.read_at, self._idle_counted_at = began, self._clock.now()
         finally:
             self._refreshing.release()
@@ -77,7 +79,11 @@ class Feed:
                     self.probe, self.read_at, self._idle_counted_at = probe, now, now
                     self._transport, self.error = transport, ""
                 elif probe is not last:
-                    report = replace(self.probe.report, tasks=probe.report.tasks, idle_seconds=0.0)
+                    report = replace(_with_changes(self.probe.report, probe.report), idle_seconds=0.0)
                     self.probe, self._idle_counted_at = replace(probe, report=report), now
             last = probe
             yield None
+
+
+def _with_changes(report: HostReport, followed: HostReport) -> HostReport:
+    return replace(report, tasks=followed.tasks, drain=followed.drain)

@@ -7,7 +7,8 @@ A node is removed for the first of these reasons that applies. Before jobs are p
 2. Its fleet was removed.
 3. Its backend or region is no longer in `gpufleet:backends`.
 4. It has been unreachable for `timeouts.unreachable`, and either the cloud reports it impaired, or it has no
-   job while other cloud nodes answer. Or it is new and unhealthy, and nobody uses it (failures.py).
+   job while other cloud nodes answer. Or it is new and unhealthy, and nobody uses it (failures.py). Or it
+   is drained and empty (draining.py).
 5. It no longer meets its fleet's spec, as `spec_mismatch` in offers/filter.py defines that. Or it is
    outdated, and its fleet's `on_drift` replaces it now (drift.py).
 6. Another machine has its name, which an interrupted `up` can cause.
@@ -38,6 +39,7 @@ from gpufleet.model.desired import CloudFleet, Job
 from gpufleet.model.nodes import Node, report_of
 from gpufleet.model.placement import Solution
 from gpufleet.model.runs import Run
+from gpufleet.planning.capacity.draining import drained_and_empty
 from gpufleet.planning.capacity.drift import nodes_to_replace
 from gpufleet.planning.capacity.failures import unhealthy_new_nodes
 from gpufleet.planning.capacity.inputs import CapacityInputs
@@ -91,16 +93,18 @@ def expired_idle_nodes(
 ) -> dict[str, Node]:
     """Returns the nodes that go for reason 10, marked as terminating, by uid.
 
-    Each fleet keeps its floor. Unhealthy nodes go first, then the dearest, then the highest-numbered.
+    Each fleet keeps its floor, in nodes that are not drained. Unhealthy nodes go first, then the dearest,
+    then the highest-numbered.
     """
     taken = {placement.node for placements in solution.placements.values() for placement in placements}
     expired: dict[str, Node] = {}
     for demand in demands:
-        fleet, spare = demand.fleet, max(0, len(demand.kept) - demand.floor)
+        fleet, kept = demand.fleet, [node for node in demand.kept if not node.goes_once_empty]
+        spare = max(0, len(kept) - demand.floor)
         if fleet.idle_duration is None:
             continue
         limit = 0 if inputs.release_idle else fleet.idle_duration
-        idle = [n for n in reversed(demand.kept) if n.name not in taken and _idle_too_long(n, limit, inputs)]
+        idle = [n for n in reversed(kept) if n.name not in taken and _idle_too_long(n, limit, inputs)]
         idle.sort(key=lambda node: (node.health != "failure", -node.price))
         reason = f"idle for over {format_duration(limit)}"
         expired |= {node.uid: _mark(node, reason) for node in idle[:spare]}
@@ -124,6 +128,7 @@ def _mark_in_fleet(
     rules: list[tuple[Callable[[Sequence[Node]], Reasons], bool]] = [
         (lambda kept: _unreachable(kept, inputs), False),
         (lambda kept: unhealthy_new_nodes(fleet, kept, inputs.previous.failures), False),
+        (lambda kept: drained_and_empty(kept, inputs.observation.probes), False),
         (lambda kept: _outside_spec(fleet, kept), True),
         (lambda kept: _outdated(fleet, kept), True),
         (_duplicates, False),
@@ -205,12 +210,12 @@ def _surplus(fleet: CloudFleet, nodes: Sequence[Node], progress: FleetProgress) 
 def _keep_order(node: Node, priorities: Mapping[str, int]) -> tuple[bool, int, bool, bool, int, float]:
     """Returns a sort key that puts the nodes most worth keeping first."""
     assert node.machine
-    broken = node.reachable is False or node.health == "failure"
+    is_closed = node.reachable is False or node.health == "failure" or bool(node.drain)
     return (
         node.status != "busy",
         -priorities.get(node.uid, 0),
         not node.stopped,  # somebody stopped it to keep its disk
-        broken,
+        is_closed,
         node.machine.slot,
         -node.machine.launched_at,
     )

@@ -87,7 +87,8 @@ def above_minimum(fleet: CloudFleet, nodes: Sequence[Node], desired: DesiredStat
     def keep_order(node: Node) -> tuple[object, ...]:
         can_go = not obstacle_to(node, fleet, desired)
         is_silent = node.reachable is False and node.status != "provisioning"
-        return can_go, is_silent, node.health == "failure", node.price, natural_key(node.name)
+        is_closed = node.health == "failure" or bool(node.drain)
+        return can_go, is_silent, is_closed, node.price, natural_key(node.name)
 
     placed = sorted((node for node in nodes if not node.is_off), key=keep_order)
     return placed[fleet.min :] if switches_off(fleet) else []
