@@ -22,6 +22,7 @@ from gpufleet.model.node_settings import NodeSettings, Startup
 from gpufleet.model.queues import Queue
 from gpufleet.model.tasks import (
     Delivery,
+    Drain,
     HealthCheck,
     HostReport,
     MountReport,
@@ -30,7 +31,7 @@ from gpufleet.model.tasks import (
     Task,
     TaskReport,
 )
-from gpufleet.shim import archive_format, frames, queue_rule, rules, shares
+from gpufleet.shim import archive_format, drain, frames, occupancy, queue_rule, rules, shares
 from gpufleet.shim.calls import REPLY
 
 _SCRIPT_FAILED = "its startup script exited with status 1"
@@ -263,6 +264,8 @@ class Shim:
     script_ends_at: float = 0.0
     script_error: str = ""
     health: HealthCheck = field(default_factory=HealthCheck)
+    outside_processes: tuple = ()
+    drain: Drain | None = None
 
     def __repr__(self):
         return self.machine.id
@@ -343,18 +346,31 @@ class Shim:
         return [(o, array, e) for o, q in self.queues.items() for array in q.arrays for e in array.entries]
 
     def has_ready_entry(self):
-        return any(not self._is_blocked(owner, array) for owner, array, _ in self.queued())
+        return not self.drain and any(not self._is_blocked(owner, array) for owner, array, _ in self.queued())
+
+    def set_drain(self, by):
+        """Drains it in this user's name, or for None opens it again."""
+        self.drain = by and Drain(by, self.hosts.clock.now())
+        self.start_queued()
+
+    def unusable_gpus(self):
+        return {*self.health.failed_gpus, *(process.gpu for process in self.outside_processes)}
+
+    def has_failed(self):
+        return self.health.level == "failure" and not self.health.failed_gpus
 
     def start_queued(self):
         if (
             not self.queues
             or not self.powered
             or not self.has_started_up()
-            or self.health.level == "failure"
+            or self.has_failed()
+            or self.drain
             or any(t > self.hosts.clock.now() for t in self.pauses.values())
         ):
             return
         occupants = [queue_rule.Occupant(vars(t.share), *_needs(t.definition)) for t in self.active_tasks()]
+        occupants += occupancy.of_unusable_gpus(self.unusable_gpus())
         queues = [
             queue_rule.StackQueue(
                 queue.layout.as_json(),
@@ -451,6 +467,8 @@ class Shim:
         for definition in (decode(json.dumps(task), Task) for task in tasks):
             if known := self.tasks.get((owner, definition.id)):
                 known.definition = replace(definition, share=known.share, files=known.definition.files)
+            elif self.drain:
+                refused[definition.id] = drain.refusal(vars(self.drain), definition.job)
             elif obstacle := self._obstacle_to(definition):
                 refused[definition.id] = f"job {definition.job} cannot start: {obstacle}"
             else:
@@ -551,8 +569,7 @@ class Shim:
         return any(getattr(self.tasks.get((owner, id_)), "state", None) != "done" for id_ in array.after)
 
     def _size(self, owner, array):
-        share = shares.pick_share(self.queues[owner].layout.as_json(), vars(array.request), [])
-        return Share(**{**share, "cpus": ()})
+        return Share(**shares.queued_share(self.queues[owner].layout.as_json(), vars(array.request)))
 
     def unmounted(self, owner, definition):
         return [name for name in _volumes_of(definition) if (owner, name) not in self.mounts]
@@ -569,6 +586,8 @@ class Shim:
     def _obstacle_to(self, definition):
         if definition.files and definition.files not in self.uploads:
             return "its files were not sent"
+        if unusable := self.unusable_gpus().intersection(definition.share.gpus):
+            return f"GPU {min(unusable)} cannot be used"
         for other in self.active_tasks():
             if shared := rules.conflict(asdict(definition.share), asdict(other.share)):
                 return f"{shared} is held by job {other.job}"
@@ -605,6 +624,8 @@ class Shim:
             health=health,
             health_history=(health,),
             startup=startup,
+            outside_processes=self.outside_processes,
+            drain=self.drain,
         )
 
 
@@ -614,7 +635,9 @@ def _volumes_of(definition):
 
 def _needs(definition):
     """Returns the host's ports that a task or an array takes, and whether it never ends."""
-    return [port.host for port in definition.program.ports if port.host], definition.program.restart_always
+    program = definition.program
+    ports = occupancy.fixed_ports({"image": program.image, "ports": list(map(vars, program.ports))})
+    return ports, program.restart_always
 
 
 def _as_json(result):

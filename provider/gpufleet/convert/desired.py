@@ -195,7 +195,7 @@ def _job(spec: StackSpec, name: str, job: JobSpec) -> Job:
         retry=retry_of(job),
         stop_criteria=job.stop_criteria,
         startup_order=job.startup_order,
-        host_ports=tuple(sorted(port.local_port for port in job.ports if port.local_port)),
+        host_ports=_host_ports(job),
         fingerprint=fingerprint,
         renamed_from=job.renamed_from,
         key_digests=key_digests(parts_as_named(parts, name, "")),
@@ -203,6 +203,12 @@ def _job(spec: StackSpec, name: str, job: JobSpec) -> Job:
         after=tuple(dict.fromkeys(job.after or ())),
         restart_always=job.restart == "always",
     )
+
+
+def _host_ports(job: JobSpec) -> tuple[int, ...]:
+    """Returns the host's ports that a job is sure to take. A process listens on the host itself."""
+    ports = (port.local_port if job.image else port.container_port for port in job.ports)
+    return tuple(sorted({port for port in ports if port}))
 
 
 def _volume_use(mount: MountSpec, nodes: int) -> VolumeUse:

@@ -17,6 +17,7 @@ from . import (
     claims,
     commands,
     dispatcher_service,
+    drain,
     health,
     occupancy,
     pauses,
@@ -100,7 +101,10 @@ class Dispatcher:
         self.supervisors.replace_lost(self.running)
         self._read_queues()
         if not (
-            startup.is_running(self.folder) or pauses.hold(self.folder) or health.has_failed(self.folder)
+            startup.is_running(self.folder)
+            or pauses.hold(self.folder)
+            or drain.find(self.folder)
+            or health.has_failed(self.folder)
         ):
             while not self._start_what_fits():
                 pass
@@ -126,7 +130,7 @@ class Dispatcher:
         holders = [(task, definition) for task in self.running if (definition := task.definition())]
         occupants = [occupancy.of_task(*holder) for holder in holders]
         layouts, owners = [each.layout for each in backlogs], [each.owner for each in backlogs]
-        occupants += occupancy.of_unusable_gpus(layouts, gpus, owners, occupants)
+        occupants += occupancy.of_gpus_out_of_reach(layouts, gpus, owners, occupants)
         others = [definition for _, definition in holders]
         for key, share in next_starts([backlog.ready() for backlog in backlogs], occupants):
             array = cast(QueuedArray, key)

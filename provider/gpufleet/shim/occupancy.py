@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Collection, Iterable
 
 from . import claims, rules
 from .folder import Json
 from .queue_rule import Occupant
+from .shares import unusable_share
 from .tasks import Task
 
 
@@ -22,16 +23,20 @@ def of_task(task: Task, definition: Json) -> Occupant:
     return Occupant(definition["share"], ports, rules.restarts_always(program))
 
 
-def of_unusable_gpus(
+def of_unusable_gpus(gpus: Collection[int]) -> list[Occupant]:
+    """Returns an occupant for these GPUs, if there are any. Nobody knows when they will be usable again."""
+    return [Occupant(unusable_share(gpus), endless=True)] if gpus else []
+
+
+def of_gpus_out_of_reach(
     layouts: Iterable[Json], gpus: list[Json], owners: Iterable[str], tasks: list[Occupant]
 ) -> list[Occupant]:
     """Returns an occupant for the GPUs that other shims hold or that the host has lost, if there are any."""
     listed = {gpu for layout in layouts for block in layout["blocks"] for gpu in block["gpus"]}
     own = {gpu for task in tasks for gpu in task.share["gpus"]}
     claimed = {claim.gpu for claim in claims.claimed(gpus, owners)}
-    unusable = (claimed - own) | (listed - {gpu["index"] for gpu in gpus})
-    share = {"blocks": [], "gpus": sorted(unusable), "cpus": [], "memory_mib": 0, "whole_host": False}
-    return [Occupant(share, endless=True)] if unusable else []
+    taken = (claimed - own) | (listed - {gpu["index"] for gpu in gpus})
+    return [Occupant({**unusable_share(taken), "unusable": False}, endless=True)] if taken else []
 
 
 def with_master_port(definition: Json, others: Iterable[Json]) -> Json:

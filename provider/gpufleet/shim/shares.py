@@ -47,6 +47,12 @@ def pick_shares(layout: Json, requests: Sequence[Json], held: Sequence[Json]) ->
     return picked
 
 
+def queued_share(layout: Json, request: Json) -> Json | None:
+    """Returns the share that a task has while it is queued: its part of an empty host, without its CPUs."""
+    share = pick_share(layout, request, [])
+    return share and {**share, "cpus": ()}
+
+
 def _pick(
     layout: Json, request: Json, held: Sequence[Json], beside: Sequence[Json], spared: set[int]
 ) -> Json | None:

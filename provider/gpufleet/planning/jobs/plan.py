@@ -188,12 +188,13 @@ def _keep_running(
     tasks: HostTasks,
     inputs: JobInputs,
 ) -> bool:
-    """Lets the runs stand that would be stopped with nowhere to go, because a fleet is short of nodes.
+    """Lets the runs stand that would be stopped with nowhere to go, for a drain or a lack of nodes.
 
     Returns whether there were any. Only those on `nodes` can, since a host that was removed is forgotten.
     """
     fleets = {node.uid: node.fleet for node in nodes}
     short = {*inputs.short_fleets, *inputs.later_fleets}
+    drained = {node.uid for node in nodes if node.drain}
     answering = Hosts(nodes, tasks)
     kept = {}
     for job in state.waiting:
@@ -202,7 +203,8 @@ def _keep_running(
             continue
         active = [(task_id, a.place) for task_id, a in zip(run.task_ids, run.ranks, strict=True) if a.active]
         running = all(answering.has(uid, task_id) for task_id, uid in active)
-        if running and short & (_planned_fleets(job, inputs) | {fleets[uid] for _, uid in active}):
+        uids = {uid for _, uid in active}
+        if running and (short & (_planned_fleets(job, inputs) | {fleets[u] for u in uids}) or uids & drained):
             kept[job.name] = run
             state.restarts[job.name] = replace(state.restarts[job.name], lacks_node=True)
     state.runs |= kept

@@ -12,12 +12,14 @@ from gpufleet.model.nodes import Node, Probes, report_of
 from gpufleet.model.placement import Host, Unplaced, UsedShare, VolumeState
 from gpufleet.model.queues import Layout
 from gpufleet.model.tasks import Share
+from gpufleet.planning.jobs.others import foreign_jobs, name_of_foreign_job, name_of_task
 from gpufleet.planning.jobs.runs import Runs, active_allocations
 from gpufleet.planning.jobs.tasks import reported_master_port
 from gpufleet.planning.nodes.status import is_unreachable
 from gpufleet.planning.volumes.attachments import Mounts
 from gpufleet.scheduler.blocks import block_count
 from gpufleet.scheduler.topology import lay_out
+from gpufleet.shim.shares import unusable_share
 from gpufleet.text import format_names
 
 
@@ -74,6 +76,7 @@ def hosts_of(
             zone=node.zone,
             hostname=node.hostname,
             offer=node.offer,
+            flexible=node.blocks == "flexible",
         )
         hosts.append(host)
     return tuple(hosts)
@@ -82,21 +85,31 @@ def hosts_of(
 def foreign_shares(
     nodes: Iterable[Node], probes: Probes, owners: Collection[str]
 ) -> dict[str, tuple[UsedShare, ...]]:
-    """Returns what other stacks' tasks and other users' jobs hold, by uid."""
+    """Returns what other stacks' tasks and other users' jobs hold, and the unusable GPUs, by uid."""
     return {node.uid: held for node in nodes if (held := tuple(_foreign_shares(node, probes, owners)))}
 
 
 def _foreign_shares(node: Node, probes: Probes, owners: Collection[str]) -> Iterator[UsedShare]:
+    for gpu in node.failed_gpus:
+        yield UsedShare(
+            f"a failure of GPU {gpu}", Share(**unusable_share([gpu])), endless=True, kind="failed"
+        )
     report = report_of(node, probes)
     if report is None:
         return
     for task in report.tasks:
         if task.active and task.owner not in owners:
             ports = tuple(port.host for port in task.ports if port.host)
-            name, port = f"{task.job} (another stack's)", reported_master_port(task)
+            name, port = name_of_task(task), reported_master_port(task)
             yield UsedShare(name, task.share, ports, port, "restart" in task.labels)
-    if report.foreign_gpus:
-        yield UsedShare("another user's job", Share((), report.foreign_gpus, (), 0), endless=True)
+    for job in foreign_jobs(report):
+        yield UsedShare(name_of_foreign_job(job), Share((), job.gpus, (), 0), endless=True)
+    gpus_by_user = defaultdict(set)
+    for process in report.outside_processes:
+        gpus_by_user[process.user].add(process.gpu)
+    for user, gpus in sorted(gpus_by_user.items()):
+        name = f"{user}'s process outside gpufleet" if user else "a process outside gpufleet"
+        yield UsedShare(name, Share(**unusable_share(gpus)), kind="outside")
 
 
 def foreign_loads(nodes: Iterable[Node], probes: Probes, owner: str) -> dict[str, float]:
@@ -117,7 +130,9 @@ def _why_closed(node: Node) -> str | None:
         return "stopped"
     if is_unreachable(node):
         return "unreachable"
-    return "unhealthy" if node.health == "failure" else None
+    if node.drain:
+        return "drained"
+    return "unhealthy" if node.health == "failure" and not node.failed_gpus else None
 
 
 def mounts_of(runs: Runs, jobs: Sequence[Job], multi_attach: Collection[str]) -> Mounts:
