@@ -55,15 +55,41 @@ def least_of(layout: Json, request: Json, key: str) -> int:
     return _margin(layout, key) if gpus else min(DEFAULTS[key], total)
 
 
+def at_its_least(layout: Json, request: Json) -> Json:
+    """Returns the request with `least_of` written in place of what it leaves unwritten."""
+    return {**request, **{key: least_of(layout, request, key) for key in DEFAULTS}}
+
+
+def leaves_room(
+    layout: Json, held: Sequence[Json], endless: Sequence[Json], waiting: Sequence[tuple[Json, int]]
+) -> bool:
+    """Returns whether the CPUs and memory that are free will do for the tasks that wait for GPUs.
+
+    `waiting` has their requests, each with a count, and `endless` those of `held` that never end. A GPU that
+    comes free brings its last task's CPUs and memory with it, so only the rest must be free now.
+    """
+    free, lasting = room(layout, held), room(layout, endless)
+    wanted = sum(request["blocks"] * count for request, count in waiting)
+    for key in DEFAULTS:
+        brings = {gpu: amount_of(s, key) / len(s["gpus"]) for s in held for gpu in s["gpus"]}
+        for request, _ in waiting:
+            if least := least_of(layout, request, key):
+                at_once = min(wanted, getattr(lasting, key) // least * request["blocks"])
+                gpus = (layout["blocks"][n]["gpus"][0] for n in _suitable(layout, request, lasting.blocks))
+                lacks = sorted((least / request["blocks"] - brings.get(gpu, 0) for gpu in gpus), reverse=True)
+                if round(sum(max(0, lack) for lack in lacks[:at_once]), 3) > getattr(free, key):
+                    return False
+    return True
+
+
 def pick(
     layout: Json, request: Json, held: Sequence[Json], beside: Sequence[Json], spared: set[int]
 ) -> Json | None:
     """Returns the share for `shares.pick_share`, with none of the `spared` blocks."""
-    blocks, free, suitable = layout["blocks"], room(layout, held), request["suitable"]
-    choice = {n for n in free.blocks - spared if suitable is None or set(blocks[n]["gpus"]) <= set(suitable)}
-    if len(choice) < request["blocks"] or any(
-        least_of(layout, request, k) > getattr(free, k) for k in DEFAULTS
-    ):
+    blocks, free = layout["blocks"], room(layout, held)
+    choice = _suitable(layout, request, free.blocks - spared)
+    is_short = any(least_of(layout, request, key) > getattr(free, key) for key in DEFAULTS)
+    if is_short or len(choice) < request["blocks"]:
         return None
     if request["whole"] and not all(map(is_unusable, held)):
         return None
@@ -78,6 +104,12 @@ def pick(
         "whole_host": request["whole"],
         "unpinned_cpus": 0 if pinned else cpus,
     }
+
+
+def _suitable(layout: Json, request: Json, numbers: set[int]) -> set[int]:
+    if request["suitable"] is None:
+        return numbers
+    return {n for n in numbers if set(layout["blocks"][n]["gpus"]) <= set(request["suitable"])}
 
 
 def _total(layout: Json, key: str) -> int:
