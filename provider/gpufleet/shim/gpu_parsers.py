@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import re
 from typing import Any
 
 from .folder import Json
+from .tool_output import csv_rows, entries_of, json_in, number_in, value_at
 
 NVIDIA_FIELDS = (
     *("name", "memory.total", "uuid", "driver_version"),
@@ -32,44 +32,14 @@ def _gpu(vendor: str, name: str, memory_mib: int, index: int, **more: Any) -> Js
     return {"vendor": vendor, "name": name, "memory_mib": memory_mib, "index": index, **unknown, **more}
 
 
-def _number(value: object) -> int | None:
-    match = re.fullmatch(r"([0-9]{1,12})(\.[0-9]*)?( ?Mi?B)?", str(value).strip())
-    return int(match[1]) if match else None
-
-
 def _first_number(*values: object) -> int:
-    return next(number for number in map(_number, values) if number is not None)
+    return next(number for number in map(number_in, values) if number is not None)
 
 
 def pci_address(value: object) -> str | None:
     """Returns a PCI address in the form that /sys uses, or None."""
     match = re.fullmatch(r"[0-9a-f]*([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", str(value).lower())
     return match[1] if match else None
-
-
-def _rows(text: str, fields: tuple[str, ...], least: int) -> list[dict[str, str]]:
-    rows = ([cell.strip() for cell in line.split(",")] for line in text.splitlines())
-    return [dict(zip(fields, row)) for row in rows if len(row) >= least and row[0] and row[0].isprintable()]
-
-
-def _document(text: str) -> Any:
-    """Returns the JSON in the text, which may follow lines of warnings."""
-    start = re.search(r"^[ \t]*(\{|\[\s*[{\]])", text, re.MULTILINE)
-    try:
-        return json.JSONDecoder().raw_decode(text, start.start(1))[0] if start else None
-    except (ValueError, RecursionError):
-        return None
-
-
-def _at(value: Any, *keys: str) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
-def _entries(document: Any, key: str) -> list[Any]:
-    entries = document if isinstance(document, list) else _at(document, key)
-    return entries if isinstance(entries, list) else []
 
 
 def _word(text: object) -> str:
@@ -91,10 +61,10 @@ def nvidia_name(product: str) -> str:
 
 def nvidia(text: str, system_memory_mib: int) -> list[Json]:
     gpus: list[Json] = []
-    rows = _rows(text, NVIDIA_FIELDS, 2)
-    is_numbered = len({_number(row.get("index")) for row in rows} - {None}) == len(rows)
+    rows = csv_rows(text, NVIDIA_FIELDS, 2)
+    is_numbered = len({number_in(row.get("index")) for row in rows} - {None}) == len(rows)
     for row in rows:
-        memory = _number(row["memory.total"])
+        memory = number_in(row["memory.total"])
         if memory is None and not row["memory.total"].startswith("["):
             continue
         unified = row["memory.total"] == "[N/A]"
@@ -110,7 +80,7 @@ def nvidia(text: str, system_memory_mib: int) -> list[Json]:
                 uuid=row["uuid"] if re.fullmatch(r"(?![0-9]+$)[A-Za-z0-9-]+", row.get("uuid", "")) else None,
                 bus=pci_address(row.get("pci.bus_id")),
                 compute_capability=[int(capability[1]), int(capability[2])] if capability else None,
-                ecc_errors=_number(errors) if errors.isdigit() else None,
+                ecc_errors=number_in(errors) if errors.isdigit() else None,
             )
         )
     return _distinct(gpus)
@@ -129,7 +99,7 @@ def nvidia_topology(text: str) -> dict[int, Json]:
             cells = row[2].split()
             links[int(row[1])] = {peer for peer, cell in enumerate(cells) if re.fullmatch(r"NV[0-9]+", cell)}
             affinities = [cell for cell in cells if re.fullmatch(r"[0-9,-]+|N/A", cell)]  # CPUs, then NUMA
-            numa_nodes[int(row[1])] = _number(affinities[1]) if len(affinities) > 1 else None
+            numa_nodes[int(row[1])] = number_in(affinities[1]) if len(affinities) > 1 else None
     islands = {index: {index} for index in links}
     for index, peers in links.items():
         joined = islands[index].union(*(islands[peer] for peer in peers if peer in islands))
@@ -142,15 +112,18 @@ def nvidia_topology(text: str) -> dict[int, Json]:
 
 def amd(text: str) -> list[Json]:
     gpus: list[Json] = []
-    for entry in _entries(_document(text), "gpu_data"):
-        product, size = _at(entry, "asic", "market_name"), _at(entry, "vram", "size")
-        memory = _number(_at(size, "value") or size)
+    for entry in entries_of(json_in(text), "gpu_data"):
+        product, size = value_at(entry, "asic", "market_name"), value_at(entry, "vram", "size")
+        memory = number_in(value_at(size, "value") or size)
         if not isinstance(product, str) or memory is None:
             continue
         model = re.search(r"MI[0-9]+[A-Z]?", product)
         name = model[0] if model else _word(re.sub(r"\b(AMD|Radeon|Instinct)\b", "", product))
-        serial = re.fullmatch(r"0x(0*[1-9a-f][0-9a-f]*)", str(_at(entry, "asic", "asic_serial")).lower())
-        index, bus = _first_number(_at(entry, "gpu"), len(gpus)), pci_address(_at(entry, "bus", "bdf"))
+        serial = re.fullmatch(r"0x(0*[1-9a-f][0-9a-f]*)", str(value_at(entry, "asic", "asic_serial")).lower())
+        index, bus = (
+            _first_number(value_at(entry, "gpu"), len(gpus)),
+            pci_address(value_at(entry, "bus", "bdf")),
+        )
         # The partitions of one card share its serial, and differ in the address's function.
         uuid = f"AMD-{serial[1]}-{bus[-1] if bus else 0}" if serial else None
         gpus.append(_gpu("amd", name, memory, index, uuid=uuid, bus=bus))
@@ -159,8 +132,8 @@ def amd(text: str) -> list[Json]:
 
 def gaudi(text: str) -> list[Json]:
     gpus = []
-    for row in _rows(text, GAUDI_FIELDS, 3):
-        memory, index = _number(row["memory.total"]), _number(row["index"])
+    for row in csv_rows(text, GAUDI_FIELDS, 3):
+        memory, index = number_in(row["memory.total"]), number_in(row["index"])
         if memory is not None and index is not None:
             name = _GAUDI_NAMES.get(row["name"][:6]) or _word(row["name"])
             uuid = row["uuid"] if re.fullmatch(r"[A-Za-z0-9-]+", row.get("uuid", "")) else None
@@ -177,8 +150,10 @@ def tenstorrent(text: str) -> list[Json]:
     """
     gpus: list[Json] = []
     remote_chips = []
-    for entry in _entries(_document(text), "device_info"):
-        kind, board, bus = (_at(entry, "board_info", key) for key in ("board_type", "board_id", "bus_id"))
+    for entry in entries_of(json_in(text), "device_info"):
+        kind, board, bus = (
+            value_at(entry, "board_info", key) for key in ("board_type", "board_id", "bus_id")
+        )
         if not isinstance(kind, str) or not kind.split():
             continue
         memory = _TENSTORRENT_CHIP_GIB.get(kind[:4], 0) << 10

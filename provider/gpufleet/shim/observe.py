@@ -6,7 +6,9 @@ import time
 
 from . import (
     archives,
+    claim_notes,
     claims,
+    drain,
     facts,
     health,
     idle,
@@ -17,6 +19,7 @@ from . import (
     queues,
     service,
     startup,
+    usage,
     volumes,
 )
 from .folder import Folder, Json, load
@@ -41,6 +44,7 @@ def observe(folder: Folder, found: inventory.Inventory | None = None) -> Json:
     reports = [report for report in map(Task.report, Task.all(folder)) if report]
     claimed &= claims.claimed(found.gpus, owners)
     own = {gpu for report in reports if report["state"] in ACTIVE for gpu in report["share"]["gpus"]}
+    foreign = {claim for claim in claimed if claim.socket not in starting and claim.gpu not in own}
     power_off, idle_since = load(folder.power_off) or {}, idle.since(folder, reports)
     is_busy = any(report["state"] in ACTIVE for report in reports)
     return {
@@ -54,7 +58,9 @@ def observe(folder: Folder, found: inventory.Inventory | None = None) -> Json:
         "tasks": reports,
         "queued": list(queues.reports(arrays, reports)),
         "uploads": archives.stored(folder),
-        "foreign_gpus": sorted({claim.gpu for claim in claimed if claim.socket not in starting} - own),
+        "foreign_gpus": sorted({claim.gpu for claim in foreign}),
+        "foreign_jobs": claim_notes.foreign_jobs(foreign),
+        "usage": usage.reports(folder, reports),
         "mounts": volumes.reports(folder),
         "idle_seconds": 0.0 if is_busy or (is_starting_up and not reports) else time.time() - idle_since,
         "has_login": not is_busy and logins.exist(),
@@ -66,4 +72,5 @@ def observe(folder: Folder, found: inventory.Inventory | None = None) -> Json:
         "health": history[-1] if history else {},
         "health_history": history,
         "startup": starting_up,
+        "drain": drain.find(folder),
     }
