@@ -8,7 +8,7 @@ from gpufleet.model.members import base_name, is_member
 from gpufleet.text import MOST_LISTED, count_of, dollars, format_ranges, group_names
 from gpufleet.views.outputs import all_nodes, hourly_cost
 from gpufleet.views.plan_report import PlanReport
-from pulumi_gpufleet import tables
+from pulumi_gpufleet import block_map, tables
 from pulumi_gpufleet.tables import Outputs, Row
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ T = TypeVar("T")
 MAX_ROWS = 30
 MAX_CHANGES_LISTED = 16  # up to this many changed jobs each have a row, with their GPUs
 _MAX_NAMES = 3
-_NODE_HEADER = ("NODE", "CHANGE", "WHERE", "TYPE", "HARDWARE", "PRICE", "BLOCKS", "STATUS", "OUTDATED")
+_NODE_HEADER = ("NODE", "CHANGE", "WHERE", "TYPE", "HARDWARE", "PRICE", "BLOCKS", "STATUS", "OUTDATED", "MAP")
 _JOB_HEADER = ("JOB", "CHANGE", *tables.JOB_HEADER[1:])
 _WHEN_EMPTY = {"WHERE": "not known yet", "TYPE": "-", "PRICE": "-"}
 _CHANGE_ORDER = ("stop and wait", "restart", "start again", "start", "move", "queue", "dequeue", "wait", "")
@@ -48,8 +48,17 @@ def _format_total(report: PlanReport) -> str:
 
 
 def _node_rows(report: PlanReport) -> list[Row]:
-    """Returns the nodes' rows: new ones first, then those that are unhealthy or outdated."""
+    """Returns the nodes' rows: new ones first, then those that need attention or are outdated."""
     nodes = {node.name: node for node in report.nodes}
+    entries = {entry["name"]: entry for entry in all_nodes(report.outputs)}
+    holders = block_map.holders_by_node(report.outputs.get("jobs", {}))
+
+    def with_map(cells: dict[str, str]) -> dict[str, str]:
+        """Adds a map where the count of blocks would not tell enough, and the jobs are known."""
+        name = cells["NODE"]
+        if "jobs" in report.outputs and (entries[name]["free"] or block_map.has_marks(entries[name])):
+            return cells | {"MAP": block_map.format_map(entries[name], nodes[name], holders.get(name, ()))}
+        return cells
 
     def cells_of(entry: Outputs) -> dict[str, str]:
         node = nodes[entry["name"]]
@@ -57,7 +66,7 @@ def _node_rows(report: PlanReport) -> list[Row]:
         cells |= {"CHANGE": report.node_changes.get(node.name, ""), "OUTDATED": ", ".join(node.outdated)}
         if tables.is_unhealthy(entry):
             cells["STATUS"] += f", {cells['HEALTH']}"
-        return {heading: cells[heading] or _WHEN_EMPTY.get(heading, "") for heading in _NODE_HEADER}
+        return {heading: cells.get(heading) or _WHEN_EMPTY.get(heading, "") for heading in _NODE_HEADER}
 
     def likeness(cells: dict[str, str]) -> Hashable:
         node = nodes[cells["NODE"]]
@@ -66,11 +75,11 @@ def _node_rows(report: PlanReport) -> list[Row]:
 
     def order(entry: Outputs) -> tuple[bool, ...]:
         name = entry["name"]
-        return name not in report.node_changes, not tables.is_unhealthy(entry), not nodes[name].outdated
+        return name not in report.node_changes, not tables.needs_attention(entry), not nodes[name].outdated
 
     rows = []
-    for alike in _groups(map(cells_of, sorted(all_nodes(report.outputs), key=order)), likeness):
-        rows += [_shared_node_row(alike)] if len(alike) > MOST_LISTED else alike
+    for alike in _groups(map(cells_of, sorted(entries.values(), key=order)), likeness):
+        rows += [_shared_node_row(alike)] if len(alike) > MOST_LISTED else map(with_map, alike)
     return [list(row.values()) for row in rows]
 
 
@@ -105,10 +114,13 @@ def _job_rows(report: PlanReport) -> list[Row]:
                 where = _format_some([*(placement["node"] for placement in placements), *queues]) or "-"
                 rows.append((_counted(names), change, first["status"], where, "", "", "", first["reason"]))
             else:
-                queue = jobs[names[0]]["queued_on"] or "-"
-                listed = tables.job_rows({names[0]: jobs[names[0]]}, unplaced=(queue, "-", "-", "-"))
+                listed = tables.job_rows({names[0]: jobs[names[0]]}, unplaced=_queue_cells)
                 rows += [(name, change if name else "", *cells) for name, *cells in listed]
     return rows
+
+
+def _queue_cells(job: Outputs) -> Row:
+    return job["queued_on"] or "-", "-", "-", "-"
 
 
 def _groups(items: Iterable[T], likeness: Callable[[T], Hashable]) -> list[list[T]]:

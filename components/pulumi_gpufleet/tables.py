@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from gpufleet.model.hardware import Shape
+from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.members import base_name, is_member
 from gpufleet.model.nodes import Node
-from gpufleet.text import dollars, format_ranges, group_names
+from gpufleet.text import count_of, dollars, format_ranges, group_names
 from gpufleet.views.outputs import all_nodes, job_counts
 
 Outputs = Mapping[str, Any]  # the stack's outputs, or a part of them
@@ -38,44 +38,58 @@ def is_unhealthy(node: Outputs) -> bool:
     return node["health"] not in ("healthy", "unknown")
 
 
+def needs_attention(node: Outputs) -> bool:
+    """Returns whether a node is unhealthy, or something else keeps new jobs off all or part of it."""
+    return is_unhealthy(node) or bool(node["drain"] or node["failed_gpus"] or node["outside_gpus"])
+
+
 def node_cells(entry: Outputs, node: Node, format_price: Callable[[float], str]) -> dict[str, str]:
     """Returns a node's row, by heading, given its entry in the outputs. Cells that don't apply are empty."""
     instance_type, alias = (
         entry["instance_type"],
         node.route and node.route.target and node.route.target.alias,
     )
+    health = "" if entry["health"] == "unknown" else entry["health"]
+    if entry["failed_gpus"] and entry["reachable"]:
+        health = f"{count_of(len(entry['failed_gpus']), 'GPU')} failed"
+    limits = [word for key, word in (("drain", "drained"), ("outside_gpus", "GPU held")) if entry[key]]
     return {
         "NODE": entry["name"],
         "WHERE": format_location(entry) if instance_type else alias or entry["hostname"] or "",
         "TYPE": f"{instance_type}{' spot' if entry['spot'] else ''}" if instance_type else "",
         "HARDWARE": format_hardware(node.shape),
         "PRICE": format_price(entry["price"]) if instance_type else "",
-        "STATUS": entry["status"],
-        "HEALTH": "" if entry["health"] == "unknown" else entry["health"],
+        "STATUS": ", ".join([entry["status"], *limits]),
+        "HEALTH": health,
         "BLOCKS": f"{entry['busy_blocks']}/{entry['total_blocks'] or '?'}",
     }
 
 
+def format_gpus_of(placement: Outputs) -> str:
+    return placement.get("gpu_labels") or format_ranges(placement["gpus"])
+
+
 def _placement_cells(placement: Outputs) -> Row:
-    return [placement["node"], *(format_ranges(placement[key]) or "-" for key in ("blocks", "gpus", "cpus"))]
+    cells = format_ranges(placement["blocks"]), format_gpus_of(placement), format_ranges(placement["cpus"])
+    return [placement["node"], *(cell or "-" for cell in cells)]
 
 
 def job_rows(
     jobs: Outputs,
     placement_cells: Callable[[Outputs], Row] = _placement_cells,
-    unplaced: Row = ("-",) * 4,
+    unplaced: Callable[[Outputs], Row] = lambda job: ("-",) * 4,
     job_cells: Callable[[Outputs], Row] = lambda job: (),
 ) -> list[Row]:
     """Returns a row for each placement, with the job's name, status, `job_cells` and reason in its first.
 
-    A job with no placement has the cells `unplaced`, and one of `fold_matrices` has its nodes. The defaults
-    go with JOB_HEADER.
+    A job with no placement has the cells of `unplaced`, and one of `fold_matrices` has its nodes. The
+    defaults go with JOB_HEADER.
     """
     rows: list[Row] = []
     for name, job in jobs.items():
-        first, *others = [placement_cells(placement) for placement in job["placements"]] or [unplaced]
+        first, *others = [placement_cells(placement) for placement in job["placements"]] or [unplaced(job)]
         if "nodes" in job:
-            first = (job["nodes"] or "-", *unplaced[1:])
+            first = (job["nodes"] or "-", *first[1:])
         own = (*job_cells(job), job["reason"])
         rows.append((name, job["status"], *first, *own))
         rows += [("", "", *cells, *[""] * len(own)) for cells in others]
@@ -107,6 +121,7 @@ def _matrix_entry(members: Outputs, reason: str) -> Outputs:
         "status": next(status for status in order if status in statuses),
         "reason": reason,
         "placements": [],
+        "members": members,
         "nodes": ", ".join([*nodes[:_MAX_NODE_NAMES], *["..."] * (len(nodes) > _MAX_NODE_NAMES)]),
     }
 
@@ -163,11 +178,17 @@ def format_totals(outputs: Outputs) -> str:
 
 
 def format_hardware(shape: Shape | None) -> str:
-    """Returns the shape as in `8xH100 96cpu 768GB`."""
+    """Returns the shape as in `8xH100 96cpu 768GB`. GPUs of one name but two sizes are told apart."""
     if shape is None:
         return "not known yet"
-    gpus = [f"{count}x{name}" for name, count in Counter(gpu.name for gpu in shape.gpus).items()]
+    kinds = Counter((_kind_of(gpu), round(gpu.memory_mib / 1024)) for gpu in shape.gpus)
+    sizes = Counter(name for name, _ in kinds)
+    gpus = [f"{count}x{name}" + f":{gb}GB" * (sizes[name] > 1) for (name, gb), count in kinds.items()]
     return " ".join([*gpus, f"{shape.cpus}cpu", f"{shape.memory_mib / 1024:.0f}GB"])
+
+
+def _kind_of(gpu: Gpu) -> str:
+    return gpu.name if gpu.slice_of is None else f"{gpu.name}-MIG:{gpu.memory_mib / 1024:.0f}GB"
 
 
 def format_location(item: Outputs) -> str:

@@ -25,7 +25,7 @@ JOBS = {"sweep2": Job("sweep2")} | {m: Job(m, variables=v) for m, v in zip(MEMBE
 
 
 def job(status, exit_codes=(), **more):
-    share = {"node": "lab-0", "blocks": [0], "gpus": [], "ports": [], "state": status}
+    share = {"node": "lab-0", "blocks": [0], "gpus": [], "ports": [], "usage": [], "state": status}
     placements = [{**share, "exit_code": code} for code in exit_codes]
     return {"status": status, "reason": "", "attempts": len(placements[:1]), "placements": placements, **more}
 

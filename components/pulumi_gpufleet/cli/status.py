@@ -10,44 +10,17 @@ from typing import Annotated
 import typer
 
 from gpufleet.archive.objects import ArchiveError
-from gpufleet.model.members import is_member
 from gpufleet.model.nodes import Node, ProbeOk, Probes
 from gpufleet.model.tasks import TaskReport
 from gpufleet.planning.capacity.warnings import sending_warnings
-from gpufleet.text import format_ranges
-from gpufleet.views.outputs import all_nodes
 from gpufleet.views.status import Deployed, current_status
-from pulumi_gpufleet.cli.support import destinations, terminal
+from pulumi_gpufleet.cli.support import destinations, status_tables, terminal
 from pulumi_gpufleet.cli.support.archives import Archives, unfinished_tasks
 from pulumi_gpufleet.cli.support.options import AsJson, JobNames, Limit, ProjectFolder, StackName
-from pulumi_gpufleet.tables import (
-    Outputs,
-    Row,
-    by_matrix,
-    fold_matrices,
-    format_progress,
-    format_run_time,
-    format_totals,
-    is_unhealthy,
-    job_rows,
-)
+from pulumi_gpufleet.tables import Outputs, format_progress, format_totals
 
 WATCH_SECONDS = 5
 LATEST_EVENTS = 10
-FAILED_MEMBERS = 5  # of each matrix
-_JOB_HEADER = (
-    "JOB",
-    "STATUS",
-    "NODE",
-    "BLOCKS",
-    "GPUS",
-    "EXIT",
-    "PORTS",
-    "TIME",
-    "ATTEMPTS",
-    "QUEUE",
-    "REASON",
-)
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -61,7 +34,7 @@ def command(
     stack: StackName = None,
     cwd: ProjectFolder = None,
 ) -> None:
-    """Ask the stack's hosts, and show its nodes, jobs, volumes and events.
+    """Ask the stack's hosts, and show its nodes, its jobs with their use of GPUs, volumes and events.
 
     It changes nothing. A host that doesn't answer is shown as unreachable, and is no error. A matrix is one
     row. Given names, it lists only those jobs, with each of their members.
@@ -81,7 +54,7 @@ def command(
         else:
             lead = "" if not watch else _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
             heading = [f"{lead}At {_format_time(time.time())}", ""] if watch else []
-            lines = _format_jobs(outputs["jobs"], limit) if jobs else format_status(nodes, outputs, limit)
+            lines = (_format_jobs if jobs else format_status)(nodes, outputs, limit)
             terminal.echo([*heading, *lines])
         for warning in sending_warnings(nodes, probes):
             terminal.warn(warning)
@@ -104,18 +77,15 @@ def _archived(archives: Archives, deployed: Deployed, probes: Probes) -> list[Ta
 
 
 def format_status(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[str]:
-    troubles = [
-        (node["name"], node["reason"])
-        for node in all_nodes(outputs)
-        if is_unhealthy(node) or node["status"] not in ("idle", "busy")
-    ]
+    by_name = {node.name: node for node in nodes}
     has_room = any(job.get("room_elsewhere") for job in outputs["jobs"].values())
     events = outputs["events"][-LATEST_EVENTS if limit else 0 :]
     return [
         *terminal.node_table(outputs, nodes, limit),
-        *terminal.table(("NODE", "TROUBLE"), troubles, limit),
-        *_job_table(fold_matrices(outputs["jobs"], format_progress), limit),
-        *_failed_members(outputs["jobs"]),
+        *status_tables.troubles(outputs, limit),
+        *status_tables.outside_processes(outputs, by_name, limit),
+        *status_tables.folded_jobs(outputs["jobs"], by_name, limit),
+        *status_tables.others_jobs(outputs, by_name, limit),
         *terminal.volume_table(outputs["volumes"], limit),
         *terminal.table(
             ("TIME", "NODE", "EVENT"), [(_format_time(e["at"]), e["node"], e["text"]) for e in events]
@@ -125,46 +95,9 @@ def format_status(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[s
     ]
 
 
-def _format_jobs(jobs: Outputs, limit: int) -> list[str]:
-    return [*_job_table(jobs, limit), format_progress(jobs)]
-
-
-def _job_table(jobs: Outputs, limit: int) -> list[str]:
-    unplaced = ("-", "-", "", "", "")
-    rows = job_rows(terminal.troubled_first(jobs, limit), _placement_cells, unplaced, _job_cells)
-    return terminal.table(_JOB_HEADER, rows, limit)
-
-
-def _failed_members(jobs: Outputs) -> list[str]:
-    """Returns a table of the first members of each matrix that have failed."""
-    failed = {name: job for name, job in jobs.items() if is_member(name) and job["status"] == "failed"}
-    rows: list[Row] = []
-    for matrix, members in by_matrix(failed).items():
-        rows += [(name, job["reason"]) for name, job in members.items()][:FAILED_MEMBERS]
-        if len(members) > FAILED_MEMBERS:
-            rows.append(
-                (f"... and {len(members) - FAILED_MEMBERS:,} more", f"see `gpufleet status {matrix}`")
-            )
-    return terminal.table(("FAILED MEMBER", "REASON"), rows)
-
-
-def _job_cells(job: Outputs) -> Row:
-    seconds, node, place = job.get("run_seconds"), job.get("queued_on"), job.get("queue_place")
-    return (
-        "" if seconds is None else format_run_time(seconds),
-        str(job.get("attempts") or ""),
-        f"#{place} on {node}" if place else node or "",
-    )
-
-
-def _placement_cells(placement: Outputs) -> Row:
-    return (
-        placement["node"],
-        format_ranges(placement["blocks"]),
-        format_ranges(placement["gpus"]),
-        "" if placement["exit_code"] is None else str(placement["exit_code"]),
-        ",".join(f"{port['host']}:{port['container']}" for port in placement["ports"]),
-    )
+def _format_jobs(nodes: Sequence[Node], outputs: Outputs, limit: int) -> list[str]:
+    jobs, by_name = outputs["jobs"], {node.name: node for node in nodes}
+    return [*status_tables.each_job(jobs, by_name, limit), format_progress(jobs)]
 
 
 def _format_time(seconds: float) -> str:

@@ -7,7 +7,7 @@ from gpufleet.model.job_plan import JobPlan
 from gpufleet.model.nodes import Node
 from gpufleet.model.placement import Problem
 from gpufleet.model.runs import Run
-from gpufleet.model.tasks import HostReport
+from gpufleet.model.tasks import HostReport, TaskReport
 from gpufleet.planning.jobs.predecessors import members_in_order
 from gpufleet.planning.jobs.snapshot import hosts_of
 from gpufleet.scheduler.solve import fitting_hosts
@@ -45,9 +45,7 @@ def jobs_needing_a_deploy(
         task.id
         for report in reports.values()
         for task in report.tasks
-        if task.owner == owner
-        and task.state == "queued"
-        and (task.blocked or report.health.level == "failure" or report.drain)
+        if task.owner == owner and task.state == "queued" and (task.blocked or _cannot_start(report, task))
     }
     moving = {job for job, run in plan.queued.items() if run.task_id(0) not in held_up}
     unread = {job for job, run in plan.runs.items() if any(a.state == "ended" for a in run.ranks)}
@@ -65,6 +63,14 @@ def jobs_needing_a_deploy(
                 stuck.add(job.name)
                 stuck_names.add(name)
     return stuck
+
+
+def _cannot_start(report: HostReport, task: TaskReport) -> bool:
+    """Returns whether the host is closed, or has too few GPUs left that work for a queued task."""
+    health, gpus = report.health, report.facts.shape.gpus
+    if report.drain or (health.level == "failure" and not health.failed_gpus):
+        return True
+    return bool(health.failed_gpus) and len(task.share.gpus) > len(gpus) - len(health.failed_gpus)
 
 
 def jobs_with_room_elsewhere(plan: JobPlan, jobs: Sequence[Job], nodes: Sequence[Node]) -> set[str]:

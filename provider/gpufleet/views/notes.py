@@ -18,7 +18,9 @@ from gpufleet.text import (
     natural_key,
 )
 from gpufleet.views.job_wording import restart_cause
+from gpufleet.views.node_wording import outside_restrictions, own_restrictions
 
+MAX_NODE_NOTES = 8
 # The key of a job behind each kind of mismatch.
 _FILTER_KEYS = {
     "backend": "backends",
@@ -179,6 +181,30 @@ def _key_against(job: Job, node: Node) -> str | None:
         reservation=offer.reservation.id if offer and offer.reservation else None,
     )
     return _FILTER_KEYS[mismatch.kind] if mismatch else None
+
+
+def restriction_notes(nodes: Sequence[Node]) -> Iterator[str]:
+    """Yields which nodes are drained, and which of their GPUs have failed."""
+    return _of_nodes({node.name: "; ".join(own_restrictions(node)) for node in nodes if node.reachable})
+
+
+def outside_notes(plan: JobPlan) -> Iterator[str]:
+    """Yields which GPUs outside processes keep from the jobs."""
+    held = {n.name: "; ".join(outside_restrictions(n, plan.foreign.get(n.uid, ()))) for n in plan.nodes}
+    yield from _of_nodes(held)
+    if any(held.values()):
+        yield "`gpufleet status` says whose those processes are."
+
+
+def _of_nodes(clauses: Mapping[str, str]) -> Iterator[str]:
+    """Yields each clause once, after the names of its nodes. Past MAX_NODE_NOTES, it only names the rest."""
+    alike: dict[str, list[str]] = {}
+    for node in filter(clauses.get, clauses):
+        alike.setdefault(clauses[node], []).append(node)
+    listed = list(alike.items())
+    yield from (f"{format_all_names(nodes)}: {clause}." for clause, nodes in listed[:MAX_NODE_NOTES])
+    if rest := [node for _, nodes in listed[MAX_NODE_NOTES:] for node in nodes]:
+        yield f"The like holds for {format_names(group_names(rest))}."
 
 
 def idle_cost_notes(idle: Sequence[Node]) -> Iterator[str]:

@@ -8,13 +8,16 @@ from gpufleet.model.cloud import Disk
 from gpufleet.model.desired import Volume
 from gpufleet.model.job_plan import JobPlan
 from gpufleet.model.nodes import Node
+from gpufleet.model.placement import Host, UsedShare
 from gpufleet.model.runs import Allocation, Run
 from gpufleet.planning.jobs.runs import jobs_by_uid
-from gpufleet.planning.jobs.snapshot import hosts_of, total_blocks
+from gpufleet.planning.jobs.snapshot import hosts_of, layout_of, total_blocks
 from gpufleet.scheduler.blocks import busy_blocks
+from gpufleet.shim import flexible
 from gpufleet.spec.unknown import is_unknown
-from gpufleet.text import natural_key
+from gpufleet.text import format_ranges, natural_key
 from gpufleet.views.job_wording import queued_reason, run_reason, run_status, waiting_reason
+from gpufleet.views.node_wording import format_gpus, gpus_held, outside_restrictions, own_restrictions
 
 Outputs = dict[str, Any]
 
@@ -46,19 +49,24 @@ def fleet_outputs(fleets: Iterable[str], nodes: Sequence[Node], job_plan: JobPla
     outputs: Outputs = {name: {"nodes": []} for name in sorted({*fleets, *(node.fleet for node in nodes)})}
     for node in (latest.get(node.uid, node) for node in nodes):
         own = {job: runs[job] for job in jobs.get(node.uid, ())}
-        busy = sum(len(busy_blocks(host)) for host in hosts_of([node], own, (), job_plan.foreign))
-        others = [used.job for used in job_plan.foreign.get(node.uid, ())]
-        names = [*sorted(own, key=natural_key), *others] if node.uid in latest else None
-        outputs[node.fleet]["nodes"].append(_node_output(node, busy, names))
+        host = next(iter(hosts_of([node], own, (), job_plan.foreign)), None)
+        others = job_plan.foreign.get(node.uid, ())
+        names = [*sorted(own, key=natural_key), *(used.job for used in others if used.kind == "job")]
+        outputs[node.fleet]["nodes"].append(
+            _node_output(node, host, others, names if node.uid in latest else None)
+        )
     return outputs
 
 
-def _node_output(node: Node, busy: int, jobs: Sequence[str] | None) -> Outputs:
-    """Returns one node's entry. Its status counts the `busy` blocks and `jobs` that are planned for it.
+def _node_output(
+    node: Node, host: Host | None, others: Sequence[UsedShare], jobs: Sequence[str] | None
+) -> Outputs:
+    """Returns one node's entry. Its status counts the `jobs` that are planned for it.
 
     A node that the job plan doesn't know has None for those, and keeps the status that its host reported.
     """
     status, reason = node.status, node.reason
+    busy = bool(host and any(used.kind == "job" for used in host.held))
     if jobs is not None and node.reachable and not node.bare and status != "terminating":
         status = "busy" if busy else "idle"
         reason = f"runs {', '.join(jobs)}" if jobs else "no job"
@@ -66,8 +74,11 @@ def _node_output(node: Node, busy: int, jobs: Sequence[str] | None) -> Outputs:
         status = "busy"
     if node.is_starting_up and status == "idle":
         status, reason = "provisioning", node.reason
+    restrictions = [*own_restrictions(node), *outside_restrictions(node, others)] if node.reachable else []
     if node.reachable and node.health in ("warning", "failure"):
-        reason = node.health_reason
+        reason = "; ".join([*restrictions, node.health_reason])
+    elif restrictions and status in ("idle", "busy"):
+        reason = "; ".join(restrictions)
     unreachable = node.reachable is False and status != "provisioning"
     return {
         "name": node.name,
@@ -85,8 +96,21 @@ def _node_output(node: Node, busy: int, jobs: Sequence[str] | None) -> Outputs:
         "reachable": node.reachable,
         "health": "unreachable" if unreachable else node.health or "unknown",
         "total_blocks": total_blocks(node),
-        "busy_blocks": busy,
+        "busy_blocks": len(busy_blocks(host)) if host else 0,
+        "free": _free_output(node, host) if host and host.flexible and jobs is not None else None,
+        "failed_gpus": list(node.failed_gpus),
+        "outside_gpus": gpus_held(others, "outside"),
+        "foreign_gpus": gpus_held(others, "job"),
+        "drain": node.drain and {"by": node.drain.by, "at": node.drain.at},
     }
+
+
+def _free_output(node: Node, host: Host) -> Outputs:
+    """Returns what no share holds of a node with `blocks: flexible`."""
+    layout = layout_of(node)
+    room = flexible.room(layout.as_json(), [vars(used.share) for used in host.held])
+    gpus = sorted(gpu for number in room.blocks for gpu in layout.blocks[number].gpus)
+    return {"gpus": gpus, "cpus": room.cpus, "memory_mib": room.memory_mib}
 
 
 def job_outputs(job_plan: JobPlan) -> Outputs:
@@ -98,9 +122,12 @@ def job_outputs(job_plan: JobPlan) -> Outputs:
     for name in job_plan.unplaced.keys() | queued.keys():
         why, allocation = job_plan.unplaced.get(name), queued[name].ranks[0] if name in queued else None
         node = nodes.get(allocation.place) if allocation else None
+        reason = waiting_reason(why, name in queued, declared, runs) if why else queued_reason(node)
+        if node and node.drain and not (why and why.blocked):
+            reason = f"{node.name} is drained"
         jobs[name] = {
             "status": why.status if why else "pending",
-            "reason": waiting_reason(why, name in queued, declared, runs) if why else queued_reason(node),
+            "reason": reason,
             "attempts": 0,
             "placements": [],
             "queued_on": node.name if node and not (why and why.status == "skipped") else None,
@@ -110,7 +137,9 @@ def job_outputs(job_plan: JobPlan) -> Outputs:
             "status": run_status(run),
             "reason": run_reason(run, None if name in job_plan.changes else restarts.get(name), nodes),
             "attempts": max(allocation.attempts for allocation in run.ranks),
-            "placements": [_allocation_output(allocation) for allocation in ranks_with_shares(run)],
+            "placements": [
+                _allocation_output(rank, nodes.get(rank.place)) for rank in ranks_with_shares(run)
+            ],
             "queued_on": None,
         }
     return {name: jobs[name] for name in sorted(jobs, key=natural_key)}
@@ -121,12 +150,14 @@ def ranks_with_shares(run: Run) -> tuple[Allocation, ...]:
     return () if all(a.stopped_by == "user" and not a.attempts for a in run.ranks) else run.ranks
 
 
-def _allocation_output(allocation: Allocation) -> Outputs:
+def _allocation_output(allocation: Allocation, node: Node | None) -> Outputs:
     share = allocation.share
+    labels = format_gpus(share.gpus, node) if node else format_ranges(share.gpus)
     return {
         "node": allocation.node,
         "blocks": list(share.blocks),
         "gpus": list(share.gpus),
+        **({"gpu_labels": labels} if labels != format_ranges(share.gpus) else {}),
         "cpus": list(share.cpus),
         "memory_mib": share.memory_mib,
     }

@@ -63,6 +63,7 @@ def report_on_nodes(
         ),
         change_notes=capacity.notes,
         notes=(
+            *notes.restriction_notes(nodes),
             *notes.idle_cost_notes([node for node in nodes if node.offer and node.name in idle]),
             *empty_slot_notes(capacity.reservations),
         ),
@@ -86,7 +87,12 @@ def with_jobs(
             *notes.dropped_volume_notes(desired.volumes, before),
             *notes.job_change_notes(plan, before, desired.jobs, archives),
         ),
-        notes=(*plan.notes, *notes.unapplied_edit_notes(plan, desired.jobs, files), *report.notes),
+        notes=(
+            *plan.notes,
+            *notes.unapplied_edit_notes(plan, desired.jobs, files),
+            *notes.outside_notes(plan),
+            *report.notes,
+        ),
         reminders=tuple(pending),
     )
 

@@ -23,6 +23,7 @@ from gpufleet.planning.nodes.power import may_switch_off
 from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.planning.nodes.status import is_leaving, is_unreachable, update_status, with_detail
 from gpufleet.text import natural_key
+from gpufleet.views.gpu_use import Readings, others_on
 from gpufleet.views.job_progress import (
     jobs_needing_a_deploy,
     jobs_with_room_elsewhere,
@@ -32,6 +33,7 @@ from gpufleet.views.job_progress import (
 from gpufleet.views.job_wording import restart_reason
 from gpufleet.views.outputs import (
     Outputs,
+    all_nodes,
     fleet_outputs,
     hourly_cost,
     job_outputs,
@@ -136,7 +138,7 @@ def _with_first_contact(node: Node, scheduled: Node | None) -> Node:
 def current_status(
     deployed: Deployed, probes: Probes, now: float, archived: Collection[TaskReport] | None = None
 ) -> tuple[list[Node], Outputs]:
-    """Returns the nodes and the stack's outputs as they would be now, with exit codes, ports and events.
+    """Returns the nodes and the stack's outputs as they would be now, with all that only hosts can tell.
 
     `archived` is what the archive has of the nodes that give no report, if it was read.
     """
@@ -169,13 +171,18 @@ def current_status(
         foreign=foreign_shares(nodes, probes, owners),
     )
     fleets = {deployed.label("fleet", c, fleet) for c in deployed.fleet_components for fleet in c.fleets}
-    return nodes, {
+    outputs: Outputs = {
         "hourly_cost": hourly_cost(nodes),
         "fleets": fleet_outputs(fleets, nodes, in_use),
         "volumes": volumes,
         "jobs": {name: jobs[name] for name in sorted(jobs, key=natural_key)},
         "events": [vars(event) for event in _events(deployed, probes)],
     }
+    for entry in all_nodes(outputs):
+        report = report_of(by_label[entry["name"]], probes)
+        entry["others"] = others_on(report, owners) if report else []
+        entry["outside_processes"] = [vars(each) for each in report.outside_processes] if report else []
+    return nodes, outputs
 
 
 def should_probe_for_status(node: Node) -> bool:
@@ -253,7 +260,7 @@ def _volume_outputs(component: DeployedJobs, by_uid: Mapping[str, Node]) -> Outp
 
 
 def _job_outputs(job_plan: JobPlan, component: DeployedJobs, probes: Probes) -> Outputs:
-    """Returns the jobs' outputs, with their progress, and each allocation's state, exit code and ports."""
+    """Returns the jobs' outputs, with their progress, and each allocation's state, ports and readings."""
     jobs, inputs = job_outputs(job_plan), component.inputs
     reports = {node.uid: report for node in job_plan.nodes if (report := report_of(node, probes))}
     places = queue_places(job_plan, reports, inputs.owner)
@@ -266,9 +273,13 @@ def _job_outputs(job_plan: JobPlan, component: DeployedJobs, probes: Probes) -> 
         job |= {"queue_place": places.get(name), "run_seconds": None}
         job |= {"needs_deploy": name in stuck, "room_elsewhere": name in movable}
     labels = {node.uid: node.name for node in job_plan.nodes}
+    readings = {uid: Readings(report) for uid, report in reports.items()}
     for name, run in job_plan.runs.items():
         jobs[name]["run_seconds"] = run_seconds(run, reports)
-        for placement, allocation in zip(jobs[name]["placements"], ranks_with_shares(run), strict=True):
+        for rank, allocation in enumerate(ranks_with_shares(run)):
+            placement, host = jobs[name]["placements"][rank], readings.get(allocation.place) or Readings(None)
+            in_use = allocation.share.gpus if allocation.state == "running" else ()
+            placement["usage"] = host.of_task(inputs.owner, run.task_id(rank), in_use) if in_use else []
             ports = [vars(port) for port in allocation.ports]
             placement |= {"node": labels.get(allocation.place, allocation.node)}
             placement |= {"state": allocation.state, "exit_code": allocation.exit_code, "ports": ports}
