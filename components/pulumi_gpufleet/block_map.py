@@ -3,13 +3,14 @@
 import string
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 
 from gpufleet.model.members import base_name
 from gpufleet.model.nodes import Node
 from gpufleet.model.queues import Block
-from gpufleet.planning.jobs.snapshot import layout_of
+from gpufleet.planning.jobs.snapshot import hosts_of
+from gpufleet.scheduler.topology import host_layout
 from gpufleet.text import format_names
 from pulumi_gpufleet.tables import Outputs, printable
 
@@ -66,7 +67,8 @@ def format_map(
     """Returns a node's map and its legend. Letters tell jobs apart without colour."""
     if not (entry["total_blocks"] and node.shape):
         return ""
-    free, blocks = entry["free"], layout_of(node).blocks
+    (host,) = hosts_of([replace(node, bare=False)], {}, (), {})
+    free, blocks = entry["free"], host_layout(host).blocks
     mapped = [holder for holder in holders if holder.gpus or not free]
     gpus, cpu_blocks, legend = _marked_gpus(entry), dict[int, str](), []
     for letter, holder in zip(cycle(string.ascii_uppercase), mapped, strict=False):

@@ -11,8 +11,9 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.placement import Host, UsedShare
 from gpufleet.model.runs import Allocation, Run
 from gpufleet.planning.jobs.runs import jobs_by_uid
-from gpufleet.planning.jobs.snapshot import hosts_of, layout_of, total_blocks
+from gpufleet.planning.jobs.snapshot import hosts_of, total_blocks
 from gpufleet.scheduler.blocks import busy_blocks
+from gpufleet.scheduler.topology import host_layout
 from gpufleet.shim import flexible
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.text import format_ranges, natural_key
@@ -97,7 +98,7 @@ def _node_output(
         "health": "unreachable" if unreachable else node.health or "unknown",
         "total_blocks": total_blocks(node),
         "busy_blocks": len(busy_blocks(host)) if host else 0,
-        "free": _free_output(node, host) if host and host.flexible and jobs is not None else None,
+        "free": _free_output(host) if host and host.flexible and jobs is not None else None,
         "failed_gpus": list(node.failed_gpus),
         "outside_gpus": gpus_held(others, "outside"),
         "foreign_gpus": gpus_held(others, "job"),
@@ -105,9 +106,9 @@ def _node_output(
     }
 
 
-def _free_output(node: Node, host: Host) -> Outputs:
+def _free_output(host: Host) -> Outputs:
     """Returns what no share holds of a node with `blocks: flexible`."""
-    layout = layout_of(node)
+    layout = host_layout(host)
     room = flexible.room(layout.as_json(), [vars(used.share) for used in host.held])
     gpus = sorted(gpu for number in room.blocks for gpu in layout.blocks[number].gpus)
     return {"gpus": gpus, "cpus": room.cpus, "memory_mib": room.memory_mib}
