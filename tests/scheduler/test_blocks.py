@@ -34,7 +34,7 @@ def test_block_counts(hardware, blocks, count):
 def test_a_count_that_does_not_divide_names_both_counts_and_those_that_would():
     assert not divisible(shape(8, cpus=30), 4)
     with pytest.raises(
-        GpufleetError, match=r"30 CPUs and 8 GPUs .* 4 equal blocks: set `blocks` to 1, 2 or auto"
+        GpufleetError, match=r"30 CPUs and 8 GPUs .* 4 equal blocks: set `blocks` to 1, 2, auto or flexible"
     ):
         block_count(shape(8, cpus=30), 4)
 

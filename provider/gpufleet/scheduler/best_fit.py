@@ -2,10 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
+from itertools import groupby
 
+from gpufleet.scheduler.job_classes import JobClass, room_to_leave
 from gpufleet.scheduler.limits import PurchaseCounts, PurchaseLimits, price_of
-from gpufleet.scheduler.packing import Assignment, PackedNode, Packing, jobs_placed
+from gpufleet.scheduler.node_classes import NodeClass
+from gpufleet.scheduler.packing import Assignment, Draft, PackedNode, Packing, jobs_placed
 from gpufleet.scheduler.reduction import JobGroup, NodeGroup, RankGroup, ReducedProblem
+from gpufleet.scheduler.room import Fit, Room, held_shares, start_together
 from gpufleet.scheduler.volumes import VolumeUsage
 
 _Move = list[tuple[PackedNode, Assignment]]  # one job's ranks
@@ -14,11 +18,25 @@ _Move = list[tuple[PackedNode, Assignment]]  # one job's ranks
 def best_fit(reduced: ReducedProblem, limits: PurchaseLimits, start: Packing) -> Packing:
     """Returns `start` with every further job that can be added to it."""
     packer = _Packer(reduced, limits, start)
-    placed = jobs_placed(start)
     for job_group in _placement_order(reduced.job_groups):
-        for _ in range(len(job_group.jobs) - placed[job_group]):
-            if not packer.place(job_group):
-                break
+        packer.fill(job_group)
+    return packer.finish()
+
+
+def follow_draft(reduced: ReducedProblem, limits: PurchaseLimits, draft: Draft) -> Packing:
+    """Returns a packing with as much of the draft as fits, and every job that can be added. It uses it up.
+
+    Nothing takes room from a draft's job that counts for more: one of a higher priority, or with GPUs.
+    """
+    packer = _Packer(reduced, limits, [])
+    ordered = sorted(reduced.job_groups, key=_urgency)
+    for (_, has_gpus), equals in groupby(ordered, lambda group: (group.priority, group.gpus > 0)):
+        job_groups = list(equals)
+        for job_group in job_groups:
+            packer.follow(job_group, draft)
+        # In what is left of the hosts, small jobs with no GPUs make the most jobs.
+        for job_group in job_groups if has_gpus or reduced.can_buy else sorted(job_groups, key=_amounts):
+            packer.fill(job_group)
     return packer.finish()
 
 
@@ -36,31 +54,46 @@ def _placement_order(job_groups: list[JobGroup]) -> list[JobGroup]:
 def _urgency(job_group: JobGroup) -> tuple[float, ...]:
     """Returns a key that sorts first the jobs of high priority, then the large, then the hard to fit."""
     fits = job_group.rank_groups[0].fits
-    fraction = min(fit.blocks / group.node_class.blocks for group, fit in fits.items())
-    return -job_group.priority, -job_group.gpus, -job_group.nodes, -fraction, len(fits)
+    fraction = min(fit.blocks / group.node_class.hardware.blocks for group, fit in fits.items())
+    larger = (-amount for amount in _amounts(job_group))
+    hardest = (len(fits), *larger) if fraction else (*larger, len(fits))
+    return -job_group.priority, -job_group.gpus, -job_group.nodes, -fraction, *hardest
 
 
-def _tightness(node_group: NodeGroup, free: int, blocks: int) -> tuple[int, ...]:
-    """Returns a key that sorts hosts before purchases, rented hosts last, and then by added fragmentation."""
+def _amounts(job_group: JobGroup) -> tuple[int, int]:
+    """Returns the CPUs and memory that one of the jobs takes of a flexible node."""
+    return max((fit.cpus, fit.memory_mib) for fit in job_group.rank_groups[0].fits.values())
+
+
+def _tightness(node_group: NodeGroup, room: Room, fit: Fit) -> tuple[int, ...]:
+    """Returns a key that sorts hosts before purchases, rented hosts last, and then by added fragmentation.
+
+    A job with no GPUs goes where it can keep the fewest from their CPUs and memory.
+    """
     gpus, cpus = node_group.block
-    shrink = free**2 - (free - blocks) ** 2
-    return node_group.pool is not None, node_group.is_rented, gpus**2 * shrink, cpus**2 * shrink
+    shrink = room.blocks**2 - (room.blocks - fit.blocks) ** 2
+    gpus_beside = gpus * (room.blocks + 1) * (not fit.blocks)
+    cost = node_group.pool is not None, node_group.is_rented
+    return *cost, gpus**2 * shrink, gpus_beside, cpus**2 * shrink, room.cpus, room.memory_mib
 
 
 class _Packer:
     """A packing that grows by one job at a time."""
 
     def __init__(self, reduced: ReducedProblem, limits: PurchaseLimits, start: Packing) -> None:
+        self._reduced = reduced
         self._limits = limits
+        self._placed = jobs_placed(start)
         self._usage = VolumeUsage(reduced.volumes)
         self._packing: Packing = []
         self._opened: Counter[NodeGroup] = Counter()
         self._purchases: PurchaseCounts = Counter()
         self._ports: dict[PackedNode, set[int]] = defaultdict(set)
-        # The nodes in the packing, by their free blocks. Dicts stand in for ordered sets.
-        self._by_free_blocks: dict[NodeGroup, dict[int, dict[PackedNode, None]]] = defaultdict(
-            lambda: defaultdict(dict)
-        )
+        self._rooms: dict[PackedNode, Room] = {}
+        # The nodes in the packing, by their room. Dicts stand in for ordered sets.
+        self._by_room: dict[NodeGroup, dict[Room, dict[PackedNode, None]]] = defaultdict(dict)
+        self._to_leave: dict[NodeClass, Fit] = {}  # by the jobs that are being placed
+        self._held_back: dict[JobGroup, None] = {}  # those that have had to leave room for others
         self._anchored: dict[str | None, list[JobGroup]] = defaultdict(list)
         for job_group in sorted(
             (group for group in reduced.job_groups if group.job_class.anchor), key=_urgency
@@ -73,56 +106,104 @@ class _Packer:
 
     def finish(self) -> Packing:
         """Returns the packing, with the idle nodes that the pools' minimums add."""
+        for job_group in list(self._held_back):
+            self.fill(job_group)  # those others may have got a node since
         idle = (self._limits.complete(self._purchases) or self._purchases) - self._purchases
         return [*self._packing, *(PackedNode(group) for group in idle.elements())]
 
-    def place(self, job_group: JobGroup) -> bool:
-        """Adds one of the group's jobs, and returns whether there was room for it."""
-        if job_group.nodes == 1:
-            move = next(self._single_moves(job_group.rank_groups[0]), None)
-        else:
-            moves = self._cluster_moves(job_group)
-            move = min(moves, key=lambda move: self._expense(move) or (), default=None)
-        self._apply(move or [])
-        return move is not None
+    def fill(self, job_group: JobGroup) -> None:
+        """Adds as many of the group's jobs as there is room for."""
+        self._to_leave.clear()
+        if job_group.nodes > 1:
+            while self._waits(job_group) and (moves := list(self._cluster_moves(job_group))):
+                self._place(min(moves, key=lambda move: self._expense(move) or ()))
+            return
+        rank_group = job_group.rank_groups[0]
+        for node in self._nodes_to_try(rank_group) if self._waits(job_group) else ():
+            # A node that has taken a job is tighter than it was, so it stays the best for the next.
+            while self._try([(node, self._assign(rank_group, node, self._usage))]):
+                if not self._waits(job_group):
+                    return
 
-    def _single_moves(self, rank_group: RankGroup) -> Iterator[_Move]:
-        """Yields the ways to place a job of one node, best first."""
+    def follow(self, job_group: JobGroup, draft: Draft) -> None:
+        """Adds the group's jobs where the draft has them, if they fit, and takes those off the draft."""
+        self._to_leave.clear()
+        first = job_group.rank_groups[0]
+        if job_group.nodes == 1:
+            slots = draft.get(first, [])
+            slots[:] = [
+                (node, volumes)
+                for node, volumes in slots
+                if not (
+                    self._waits(job_group)
+                    and self._try([(node, self._assign(first, node, self._usage, volumes))])
+                )
+            ]
+            return
+        by_fleet = {
+            g: sorted(draft.get(g, ()), key=lambda s: s[0].node_group.fleet) for g in job_group.rank_groups
+        }
+        for start in range(0, len(by_fleet[first]), first.width):
+            ranks = [(g, *slot) for g, slots in by_fleet.items() for slot in slots[start : start + g.width]]
+            if not any(node.assignments for _, node, _ in ranks):
+                self._try([(node, self._assign(g, node, self._usage, volumes)) for g, node, volumes in ranks])
+
+    def _waits(self, job_group: JobGroup) -> bool:
+        return self._placed[job_group] < len(job_group.jobs)
+
+    def _try(self, ranks: list[tuple[PackedNode, Assignment | None]]) -> bool:
+        """Places a job if each of its ranks has an assignment and the limits allow, and returns whether."""
+        move = [(node, assignment) for node, assignment in ranks if assignment]
+        if is_possible := len(move) == len(ranks) and self._expense(move) is not None:
+            self._place(move)
+        return is_possible
+
+    def _place(self, move: _Move) -> None:
+        self._apply(move)
+        self._placed[move[0][1].job_group] += 1
+
+    def _nodes_to_try(self, rank_group: RankGroup) -> Iterator[PackedNode]:
+        """Yields the nodes for a job of one node, best first."""
         anchor = rank_group.job_class.anchor
-        nodes = self._nodes_to_try(rank_group)
         if anchor and not self._usage.nodes(anchor):
             # The volume's other users can only follow this one, so look for room for as many as can be.
-            nodes = iter(sorted(nodes, key=lambda node: self._shortfall(anchor, node)))
-        for node in nodes:
-            assignment = self._assign(rank_group, node, self._usage)
-            if assignment and self._expense([(node, assignment)]) is not None:
-                yield [(node, assignment)]
+            return iter(sorted(self._tightest_first(rank_group), key=lambda n: self._shortfall(anchor, n)))
+        return self._tightest_first(rank_group)
 
     def _shortfall(self, anchor: str, node: PackedNode) -> int:
         """Returns how many of the volume's users this node would leave waiting."""
-        free, waiting = node.free, 0
+        room, waiting = self._room(node), 0
         for job_group in self._anchored[anchor]:
-            fit = job_group.rank_groups[0].fits.get(node.node_group)
-            taken = min(len(job_group.jobs), free // fit.blocks) if fit else 0
-            free -= taken * fit.blocks if fit else 0
-            waiting += len(job_group.jobs) - taken
+            fit, left = job_group.rank_groups[0].fits.get(node.node_group), len(job_group.jobs)
+            while fit and left and room.holds(fit):
+                room, left = room.less(fit), left - 1
+            waiting += left
         return waiting
 
-    def _nodes_to_try(self, rank_group: RankGroup) -> Iterator[PackedNode]:
-        """Yields the nodes with room, tightest first, and then a new one of each offer."""
+    def _tightest_first(self, rank_group: RankGroup) -> Iterator[PackedNode]:
+        """Yields the nodes with room, tightest first, and then new ones of each offer.
+
+        An unused host or an offer comes again for as long as the one before got a job.
+        """
         options = []
         for node_group, fit in rank_group.fits.items():
-            free_counts = {free for free in self._by_free_blocks.get(node_group, ()) if free >= fit.blocks}
+            rooms = {room for room in self._by_room.get(node_group, ()) if room.holds(fit)}
             if self._unused_hosts(node_group) > 0:
-                free_counts.add(node_group.free)
-            options += [
-                (_tightness(node_group, free, fit.blocks), node_group, free) for free in sorted(free_counts)
-            ]
-        for _, node_group, free in sorted(options, key=lambda option: option[0]):
-            yield from self._by_free_blocks[node_group].get(free, ())
-            if free == node_group.free and self._unused_hosts(node_group) > 0:
-                yield PackedNode(node_group)
-        yield from map(PackedNode, self._offers_to_try(rank_group))
+                rooms.add(node_group.room)
+            options += [(_tightness(node_group, room, fit), node_group, room) for room in sorted(rooms)]
+        for _, node_group, room in sorted(options, key=lambda option: option[0]):
+            yield from list(self._by_room[node_group].get(room, ()))
+            while room == node_group.room and self._unused_hosts(node_group) > 0:
+                yield (node := PackedNode(node_group))
+                if not node.assignments:
+                    break
+        while True:
+            for node in map(PackedNode, self._offers_to_try(rank_group)):
+                yield node
+                if node.assignments:
+                    break
+            else:
+                return
 
     def _offers_to_try(self, rank_group: RankGroup) -> list[NodeGroup]:
         """Returns the offers that may be bought for the ranks. Those that a pool needs anyway come first."""
@@ -158,7 +239,7 @@ class _Packer:
     def _empty_nodes(self, node_group: NodeGroup, most: int) -> list[PackedNode]:
         """Returns the group's empty nodes in the packing, and up to `most` hosts that are not in it yet."""
         return [
-            *self._by_free_blocks[node_group].get(node_group.free, ()),
+            *(node for node in self._by_room[node_group].get(node_group.room, ()) if not node.assignments),
             *(PackedNode(node_group) for _ in range(min(most, self._unused_hosts(node_group)))),
         ]
 
@@ -177,13 +258,42 @@ class _Packer:
                 move.append(found)
         return move
 
-    def _assign(self, rank_group: RankGroup, node: PackedNode, usage: VolumeUsage) -> Assignment | None:
-        """Returns a rank's assignment to the node, or None if its fit, ports or volumes forbid that."""
+    def _assign(
+        self, rank_group: RankGroup, node: PackedNode, usage: VolumeUsage, volumes: tuple[str, ...] = ()
+    ) -> Assignment | None:
+        """Returns a rank's assignment to the node, or None if its room, ports or volumes forbid that."""
         job_class, fit = rank_group.job_class, rank_group.fits.get(node.node_group)
-        if fit is None or not job_class.ports.isdisjoint(self._ports.get(node, ())):
+        if fit is None or not self._has_room(rank_group.job_group, node, fit):
             return None
-        picked = usage.pick(job_class.job, fit.choices, node, node.node_group.shared_zone)
+        if not job_class.ports.isdisjoint(self._ports.get(node, ())):
+            return None
+        choices = tuple((name,) for name in volumes) or fit.choices
+        picked = usage.pick(job_class.job, choices, node, node.node_group.shared_zone)
         return None if picked is None else Assignment(rank_group, picked)
+
+    def _room(self, node: PackedNode) -> Room:
+        return self._rooms.get(node) or node.node_group.room
+
+    def _has_room(self, job_group: JobGroup, node: PackedNode, fit: Fit) -> bool:
+        room, node_class = self._room(node), node.node_group.node_class
+        if not room.holds(fit):
+            return False
+        if not fit.blocks and job_group.nodes == 1:
+            if node_class not in self._to_leave:
+                self._to_leave[node_class] = room_to_leave(self._waiting(), node_class, job_group.priority)
+            if not room.less(fit).outlasts(self._to_leave[node_class]):
+                self._held_back[job_group] = None
+                return False
+        if fit.request and node.assignments:
+            requests = [each.request for each in (*node.fits, fit) if each.request]
+            return all(start_together(node_class.layout, requests, held_shares(node_class.sample.host)))
+        return True
+
+    def _waiting(self) -> list[JobClass]:
+        served = {
+            c for group in self._reduced.job_groups if not self._waits(group) for c in group.job_classes
+        }
+        return [job_class for job_class in self._reduced.job_classes if job_class not in served]
 
     def _expense(self, move: _Move) -> tuple[int, int, int] | None:
         """Returns a key that sorts moves by what they add to the bill, or None if this one passes a limit."""
@@ -201,18 +311,23 @@ class _Packer:
         self._ports[node] = set()
         self._opened[node_group] += 1
         self._purchases.update([node_group] if node_group.pool else [])
-        self._by_free_blocks[node_group][node_group.free][node] = None
+        self._set_room(node, node_group.room)
+
+    def _set_room(self, node: PackedNode, room: Room) -> None:
+        by_room = self._by_room[node.node_group]
+        if before := self._rooms.get(node):
+            del by_room[before][node]
+            if not by_room[before]:
+                del by_room[before]
+        self._rooms[node] = room
+        by_room.setdefault(room, {})[node] = None
 
     def _apply(self, move: _Move) -> None:
         for node, assignment in move:
             if node not in self._ports:
                 self._open(node)
-            job_class, free = assignment.job_class, node.free
-            by_free_blocks = self._by_free_blocks[node.node_group]
-            del by_free_blocks[free][node]
-            if not by_free_blocks[free]:
-                del by_free_blocks[free]
+            job_class = assignment.job_class
             node.assignments.append(assignment)
-            by_free_blocks[free - assignment.rank_group.fits[node.node_group].blocks][node] = None
+            self._set_room(node, self._rooms[node].less(assignment.rank_group.fits[node.node_group]))
             self._ports[node] |= job_class.ports
             self._usage.record(job_class.job, assignment.volumes, node, node.node_group.shared_zone)

@@ -1,4 +1,4 @@
-"""Splits hosts into equal blocks: how many there are, how many a job takes, and which are busy."""
+"""Splits hosts into blocks: how many there are, how many equal ones a job takes, and which are busy."""
 
 from dataclasses import replace
 
@@ -8,12 +8,12 @@ from gpufleet.model.placement import Host
 from gpufleet.model.requirements import Blocks, Requirements, Span
 from gpufleet.scheduler.matching import (
     Mismatch,
-    disk_mismatch,
     kind_mismatch,
     nominal_memory_mib,
+    shared_disk_mismatch,
     size_mismatch,
 )
-from gpufleet.scheduler.topology import lay_out
+from gpufleet.scheduler.topology import host_layout
 from gpufleet.shim import shares
 
 
@@ -23,20 +23,22 @@ def is_tpu(shape: Shape) -> bool:
 
 def divisible(shape: Shape, blocks: Blocks) -> bool:
     """Returns whether the shape can be split into that many equal blocks."""
-    return blocks == "auto" or is_tpu(shape) or shape.cpus % blocks == len(shape.gpus) % blocks == 0
+    return isinstance(blocks, str) or is_tpu(shape) or shape.cpus % blocks == len(shape.gpus) % blocks == 0
 
 
 def block_count(shape: Shape, blocks: Blocks) -> int:
     """Returns how many blocks the shape is split into. Raises if `blocks` does not divide it."""
     if is_tpu(shape):
         return 1
+    if blocks == "flexible":
+        return max(1, len(shape.gpus))
     if blocks == "auto":
         return max(1, min(shape.cpus, len(shape.gpus) or shape.cpus))
     if not divisible(shape, blocks):
         counts = [str(count) for count in range(1, shape.cpus + 1) if divisible(shape, count)]
         raise GpufleetError(
             f"{shape.cpus} CPUs and {len(shape.gpus)} GPUs cannot be split into {blocks} equal blocks: "
-            f"set `blocks` to {', '.join(counts)} or auto"
+            f"set `blocks` to {', '.join(counts)}, auto or flexible"
         )
     return blocks
 
@@ -44,10 +46,8 @@ def block_count(shape: Shape, blocks: Blocks) -> int:
 def blocks_needed(
     requirements: Requirements, shape: Shape, blocks: int, whole: bool = False
 ) -> int | Mismatch:
-    """Returns the fewest blocks that meet the requirements, all of them for `whole`, or why none do."""
-    # The disk is shared, so a large one gives a job nothing that it could refuse.
-    least_disk = replace(requirements, disk_gb=Span(requirements.disk_gb.min))
-    if mismatch := kind_mismatch(requirements, shape) or disk_mismatch(least_disk, shape.disk_gb):
+    """Returns the fewest like blocks that meet the requirements, all of them for `whole`, or why none do."""
+    if mismatch := kind_mismatch(requirements, shape) or shared_disk_mismatch(requirements, shape.disk_gb):
         return mismatch
     amounts = _amounts(requirements, shape, blocks)
     enough = max(1, *(-(-(span.min or 0) // max(1, size)) for span, size in amounts))
@@ -78,13 +78,16 @@ def _share_mismatch(requirements: Requirements, shape: Shape, blocks: int, count
     cpus, memory, gpus = (
         total // blocks * count for total in (shape.cpus, shape.memory_mib, len(shape.gpus))
     )
-    where = "" if count == blocks else " in a block" if count == 1 else f" in {count} blocks"
-    return size_mismatch(requirements, cpus, memory, shape.gpus[:gpus], where)
+    return size_mismatch(requirements, cpus, memory, shape.gpus[:gpus], in_blocks(count, blocks))
+
+
+def in_blocks(count: int, blocks: int) -> str:
+    """Returns the end of a mismatch's wording, for `count` of a host's blocks."""
+    return "" if count == blocks else " in a block" if count == 1 else f" in {count} blocks"
 
 
 def busy_blocks(host: Host) -> set[int]:
     """Returns the blocks that running tasks hold, also if `blocks` was edited since they started."""
     if not host.held:
         return set()
-    layout = lay_out(host.shape, host.facts, host.blocks)
-    return shares.busy_blocks(layout.as_json(), [vars(held.share) for held in host.held])
+    return shares.busy_blocks(host_layout(host).as_json(), [vars(held.share) for held in host.held])

@@ -14,13 +14,14 @@ from gpufleet.scheduler.packing import (
     jobs_placed,
     purchase_weights,
 )
-from gpufleet.scheduler.reduction import RankGroup, ReducedProblem
+from gpufleet.scheduler.reduction import JobGroup, RankGroup, ReducedProblem
 
 
 def quick_bound(goal: Goal, reduced: ReducedProblem, limits: PurchaseLimits, packing: Packing) -> int:
     """Returns a lower bound on the goal among packings as good as `packing` in the goals before it."""
     if goal.kind in ("gpus", "jobs"):
-        wanted = sum(job_weights(group).get(goal, 0) * len(group.jobs) for group in reduced.job_groups)
+        weights = ((job_weights(group).get(goal), group) for group in reduced.job_groups)
+        wanted = sum(weight * _most_jobs(group) for weight, group in weights if weight)
         return wanted if reduced.can_buy else max(wanted, -_capacity_left(goal, reduced, packing))
     if goal in FRAGMENTATION:
         return _least_shrink(FRAGMENTATION.index(goal), reduced, packing)
@@ -34,10 +35,23 @@ def quick_bound(goal: Goal, reduced: ReducedProblem, limits: PurchaseLimits, pac
     return floor if goal == RESERVATION_ORDER else max(floor, _least_cost(goal, on_new))
 
 
+def _most_jobs(job_group: JobGroup) -> int:
+    """Returns how many of the group's jobs could be placed if there were no others."""
+    fits = job_group.rank_groups[0].fits
+    if any(group.pool for group in fits):
+        return len(job_group.jobs)
+    ranks = sum(len(group.candidates) * group.room.times(fit) for group, fit in fits.items())
+    return min(len(job_group.jobs), ranks // job_group.rank_groups[0].width)
+
+
 def _capacity_left(goal: Goal, reduced: ReducedProblem, packing: Packing) -> int:
     """Returns the GPUs, or for jobs the blocks, that higher priorities leave at most."""
     gpus = goal.kind == "gpus"
     free = reduced.free_gpus if gpus else sum(len(g.candidates) * g.free for g in reduced.host_groups)
+    if not gpus:
+        free += sum(
+            len(g.jobs) for g in reduced.job_groups if g.may_take_no_block and g.priority >= goal.priority
+        )
     higher = [(group, n) for group, n in jobs_placed(packing).items() if group.priority > goal.priority]
     return free - sum(count * (group.gpus if gpus else 1) for group, count in higher)
 
@@ -70,16 +84,22 @@ def _pool_minimums(goal: Goal, reduced: ReducedProblem, limits: PurchaseLimits) 
 def _least_cost(goal: Goal, on_new: list[tuple[RankGroup, int]]) -> int:
     """Returns a lower bound on the cost, or the rent, of the ranks that fit only on new nodes.
 
-    Each pays at least for its fraction of a node, and at least one job's nodes are paid in full.
+    Each pays at least for its fraction of a node's blocks, CPUs or memory, and one job pays for whole nodes.
     """
     offers = {group for rank_group, _ in on_new for group in rank_group.fits}
     prices = {group: purchase_weights(group)[goal] for group in offers}
-    by_fractions = sum(
-        min(ranks * prices[group] * fit.blocks // group.free for group, fit in rank_group.fits.items())
-        for rank_group, ranks in on_new
+    by_fractions = (
+        sum(
+            min(
+                ranks * prices[g] * fit.amounts[part] // max(1, g.room[part])
+                for g, fit in rank_group.fits.items()
+            )
+            for rank_group, ranks in on_new
+        )
+        for part in range(3)
     )
     one_job = (rank_group.width * min(prices[g] for g in rank_group.fits) for rank_group, _ in on_new)
-    return max([by_fractions, *one_job])
+    return max([*by_fractions, *one_job])
 
 
 def _least_shrink(unit: int, reduced: ReducedProblem, packing: Packing) -> int:

@@ -13,9 +13,10 @@ from gpufleet.scheduler.named_nodes import NamedNode, PlacedRank
 from gpufleet.scheduler.packing import Assignment, Packing
 from gpufleet.scheduler.purchases import purchases_for
 from gpufleet.scheduler.reduction import JobGroup, NodeGroup, RankGroup, ReducedProblem
+from gpufleet.scheduler.room import held_shares, start_together
 from gpufleet.scheduler.topology import lay_out
 from gpufleet.shim.rules import Json
-from gpufleet.shim.shares import choose_blocks, share_of
+from gpufleet.shim.shares import busy_blocks, choose_blocks, share_of
 from gpufleet.text import natural_key
 
 
@@ -42,7 +43,7 @@ class ExpandedPacking:
         self._job_classes = {
             job.name: job_class for job_class in reduced.job_classes for job in job_class.jobs
         }
-        self._share_caches: dict[tuple[Shape, HostFacts | None, int], _ShareCache] = {}
+        self._share_caches: dict[tuple[Shape, HostFacts | None, int, bool], _ShareCache] = {}
         self.usage = volumes.VolumeUsage(reduced.volumes)
         named = sorted(self._name_nodes(packing), key=lambda pair: natural_key(pair[0].name))
         self.nodes = [node for node, _ in named]
@@ -97,21 +98,31 @@ class ExpandedPacking:
                 for rank, (node, assignment) in enumerate(ranks):
                     options = volumes.choices(job, rank, node.candidate, self._reduced.volumes)
                     chosen = assignment.volumes or tuple(names[0] for names in options)
-                    blocks = assignment.rank_group.fits[node.node_group].blocks
-                    node.placed_ranks.append(
-                        PlacedRank(job, self._job_classes[job.name], rank, blocks, chosen)
-                    )
+                    fit = assignment.rank_group.fits[node.node_group]
+                    node.placed_ranks.append(PlacedRank(job, self._job_classes[job.name], rank, fit, chosen))
                     self.usage.record(job, chosen, node.name, node.node_group.shared_zone)
 
     def _shares(self, node: NamedNode) -> Iterator[tuple[PlacedRank, Share]]:
         """Yields each of the node's ranks with its share, largest first."""
-        host, offer, blocks = node.candidate.host, node.candidate.offer, node.node_group.node_class.blocks
-        shape = host.shape if host else offer.shape if offer else node.node_group.node_class.shape
-        hardware = (shape, host.facts if host else None, blocks)
-        if (cache := self._share_caches.get(hardware)) is None:
-            cache = self._share_caches[hardware] = _ShareCache(lay_out(*hardware).as_json())
-        free = frozenset(range(blocks)) - node.candidate.busy
-        for placed in sorted(node.placed_ranks, key=lambda p: (-p.blocks, natural_key(p.job.name))):
-            share = cache.share(free, placed.blocks)
+        host, hardware, node_class = node.candidate.host, node.candidate.hardware, node.node_group.node_class
+        key = (
+            host.shape if host else hardware.shape,
+            host and host.facts,
+            hardware.blocks,
+            hardware.flexible,
+        )
+        if (cache := self._share_caches.get(key)) is None:
+            cache = self._share_caches[key] = _ShareCache(lay_out(*key).as_json())
+        ranks = sorted(node.placed_ranks, key=lambda p: (-p.fit.blocks, natural_key(p.job.name)))
+        held = held_shares(host)
+        if node_class.picks_gpus:
+            requests = [placed.job_class.request(node_class) for placed in ranks]
+            for placed, picked in zip(ranks, start_together(cache.layout, requests, held), strict=True):
+                assert picked
+                yield placed, Share(**picked)
+            return
+        free = frozenset(range(hardware.blocks)) - busy_blocks(cache.layout, held)
+        for placed in ranks:
+            share = cache.share(free, placed.fit.blocks)
             free = free.difference(share.blocks)
             yield placed, share

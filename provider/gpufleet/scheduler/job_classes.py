@@ -1,25 +1,20 @@
 """Sorts jobs into classes, and finds what a job of each would take of each node class."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 from gpufleet.model.desired import Job
 from gpufleet.model.placement import Problem
+from gpufleet.model.queues import ShareRequest
 from gpufleet.model.requirements import Filters
 from gpufleet.scheduler import volumes
-from gpufleet.scheduler.blocks import blocks_needed
 from gpufleet.scheduler.matching import Mismatch
 from gpufleet.scheduler.node_classes import NodeClass, candidate_mismatch
+from gpufleet.scheduler.requests import request_of
+from gpufleet.scheduler.room import Fit, fit_of, has_tasks, held_shares
+from gpufleet.shim.shares import pick_share
 from gpufleet.text import natural_key
-
-
-class Fit(NamedTuple):
-    """What one rank takes of a node."""
-
-    blocks: int
-    choices: volumes.Choices = ()  # only for tied jobs; the others take the first that serves
 
 
 class JobClass:
@@ -32,7 +27,8 @@ class JobClass:
         self.jobs = jobs
         self.job = jobs[0]
         self._volumes = classifier.volumes
-        self._sizes: dict[int, int | Mismatch] = {}
+        self._requests: dict[int, ShareRequest | Mismatch] = {}  # by `NodeClass.kind`
+        self._sizes: dict[int, Fit | Mismatch] = {}
         self._filtered = self.job.filters != Filters()
         self.ports = classifier.contested_ports.intersection(
             self.job.host_ports if self.job.nodes == 1 else ()
@@ -43,8 +39,8 @@ class JobClass:
         # The ranks of a job that is not tied are interchangeable, so the first stands for all.
         self.fits = [self._fits(rank) for rank in range(self.job.nodes if self.tied else 1)]
 
-    def size(self, node_class: NodeClass, rank: int = 0) -> int | Mismatch:
-        """Returns the blocks that a rank would take if the node were empty, open and for sale, or why not."""
+    def size(self, node_class: NodeClass, rank: int = 0) -> Fit | Mismatch:
+        """Returns what a rank would take if the node were empty, open and for sale, or why not."""
         job, candidate = self.job, node_class.sample
         if job.fleets is not None and candidate.fleet not in job.fleets:
             return Mismatch("fleet", "are in another fleet")
@@ -54,11 +50,12 @@ class JobClass:
             return mismatch
         if job.volumes and (mismatch := volumes.reach_mismatch(job, rank, candidate, self._volumes)):
             return mismatch
-        if node_class.hardware not in self._sizes:
-            self._sizes[node_class.hardware] = blocks_needed(
-                job.requirements, node_class.shape, node_class.blocks, job.nodes > 1
+        if node_class.kind not in self._sizes:
+            asked = self._requests[node_class.kind] = request_of(job, node_class.hardware)
+            self._sizes[node_class.kind] = (
+                asked if isinstance(asked, Mismatch) else fit_of(job, asked, node_class.hardware)
             )
-        size = self._sizes[node_class.hardware]
+        size = self._sizes[node_class.kind]
         if isinstance(size, Mismatch):
             return size
         if job.nodes > 1 and not node_class.cluster:
@@ -67,6 +64,23 @@ class JobClass:
         if job.container and facts and not facts.container_runtime:
             return Mismatch("runtime", "have neither Docker nor Podman")
         return size
+
+    def may_use(self, node_class: NodeClass) -> bool:
+        """Returns whether the job's `instances` allows the node class."""
+        return self.job.instances is None or node_class in self.node_classes
+
+    def request(self, node_class: NodeClass) -> ShareRequest:
+        """Returns what a rank asks of a node class that it fits."""
+        request = self._requests[node_class.kind]
+        assert isinstance(request, ShareRequest)
+        return request
+
+    def is_shut_out(self, node_class: NodeClass) -> bool:
+        """Returns whether what is held of a host leaves no share for a rank, whatever the amounts say."""
+        host = node_class.sample.host
+        if node_class.is_uneven:
+            return pick_share(node_class.layout, vars(self.request(node_class)), held_shares(host)) is None
+        return self.job.nodes > 1 and node_class.hardware.flexible and has_tasks(host)
 
     def _fits(self, rank: int) -> dict[NodeClass, Fit]:
         fits = {}
@@ -79,13 +93,27 @@ class JobClass:
             choices = (
                 volumes.choices(self.job, rank, node_class.sample, self._volumes) if self.job.volumes else ()
             )
-            if all(choices):
-                fits[node_class] = Fit(size, choices if self.tied else ())
+            if not all(choices) or self.is_shut_out(node_class):
+                continue
+            if node_class.is_uneven and node_class.hardware.blocks > 1:
+                size = size._replace(request=self.request(node_class))
+            fits[node_class] = size._replace(choices=choices) if self.tied else size
         return fits
 
     def _port_is_taken(self, node_class: NodeClass) -> bool:
         used = node_class.sample.host.held if node_class.sample.host else ()
         return any(port in self.job.host_ports for share in used for port in share.host_ports)
+
+
+def room_to_leave(waiting: Iterable[JobClass], node_class: NodeClass, priority: int) -> Fit:
+    """Returns the CPUs and memory that jobs with no GPUs must leave of a flexible node.
+
+    That is enough for any one of the `waiting` jobs that could have its GPUs, unless its priority is lower.
+    """
+    rivals = (each for each in waiting if each.job.priority >= priority and each.job.nodes == 1)
+    sizes = (each.size(node_class) for each in rivals if each.may_use(node_class))
+    fits = [Fit(0), *(size for size in sizes if isinstance(size, Fit) and size.blocks)]
+    return Fit(0, max(fit.cpus for fit in fits), max(fit.memory_mib for fit in fits))
 
 
 class JobClassifier:

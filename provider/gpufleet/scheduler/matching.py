@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.requirements import OWN_BACKENDS, Filters, Requirements, Span
+from gpufleet.scheduler.gpu_names import is_named, near_name_hint
 
 # Drivers and catalogs report a GPU's memory less what ECC and firmware keep, which is up to 8%.
 _SOLD_GB = (4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 80, 94, 96, 128, 141, 180, 186, 192, 270, 288)
@@ -105,7 +106,7 @@ def kind_mismatch(requirements: Requirements, shape: Shape) -> Mismatch | None:
     if not shape.gpus and requirements.gpu_count.min:
         return Mismatch("gpu", "have no GPU")
     for gpu in shape.gpus:
-        if mismatch := _gpu_mismatch(requirements, gpu):
+        if mismatch := gpu_mismatch(requirements, gpu):
             return mismatch
     if requirements.arch not in (None, shape.arch):
         return Mismatch("arch", "have the wrong CPU architecture")
@@ -139,9 +140,18 @@ def disk_mismatch(requirements: Requirements, disk_gb: int | None) -> Mismatch |
     return _range_mismatch("disk", "disk", "disk", disk_gb, requirements.disk_gb, 1)
 
 
-def _gpu_mismatch(requirements: Requirements, gpu: Gpu) -> Mismatch | None:
-    if requirements.gpu_vendor not in (None, gpu.vendor) or not _is_allowed(gpu.name, requirements.gpu_names):
+def shared_disk_mismatch(requirements: Requirements, disk_gb: int | None) -> Mismatch | None:
+    """Returns why a disk is too small for a job. It is shared, so a large one gives nothing to refuse."""
+    return disk_mismatch(replace(requirements, disk_gb=Span(requirements.disk_gb.min)), disk_gb)
+
+
+def gpu_mismatch(requirements: Requirements, gpu: Gpu) -> Mismatch | None:
+    """Returns why one GPU is not of the kind that the requirements ask for, or None."""
+    names = requirements.gpu_names
+    if requirements.gpu_vendor not in (None, gpu.vendor):
         return Mismatch("gpu", "have the wrong GPU", found=gpu.name)
+    if names is not None and not is_named(gpu.name, names):
+        return Mismatch("gpu", "have the wrong GPU", near_name_hint(gpu.name, names), gpu.name)
     memory = nominal_memory_mib(gpu.memory_mib)
     if memory not in requirements.gpu_memory_mib:
         return _range_mismatch(

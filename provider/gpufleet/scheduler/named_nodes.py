@@ -6,6 +6,7 @@ from gpufleet.model.desired import Job
 from gpufleet.scheduler.job_classes import JobClass
 from gpufleet.scheduler.node_classes import Candidate
 from gpufleet.scheduler.reduction import NodeGroup
+from gpufleet.scheduler.room import Fit
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class PlacedRank:
     job: Job
     job_class: JobClass
     rank: int
-    blocks: int
+    fit: Fit
     volumes: tuple[str, ...]
 
 

@@ -4,13 +4,18 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from gpufleet.model.hardware import Gpu, Shape
+from gpufleet.model.hardware import Shape
 from gpufleet.model.offers import Offer
 from gpufleet.model.placement import Host, NodePool, Problem, VolumeState
 from gpufleet.model.requirements import Filters
-from gpufleet.scheduler.blocks import block_count, busy_blocks, divisible, is_tpu
-from gpufleet.scheduler.matching import Mismatch, compute_capability, filters_mismatch
+from gpufleet.scheduler.blocks import divisible, is_tpu
+from gpufleet.scheduler.hardware import Hardware, host_hardware, offer_hardware
+from gpufleet.scheduler.matching import Mismatch, filters_mismatch
+from gpufleet.scheduler.room import Room, empty_room, has_tasks, host_room, is_uneven
+from gpufleet.scheduler.topology import host_layout
+from gpufleet.shim.rules import Json
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.text import natural_key
 
@@ -27,8 +32,9 @@ class Candidate:
     region: str | None
     zone: str | None
     offer: Offer | None
+    hardware: Hardware
+    room: Room
     host: Host | None = None
-    busy: frozenset[int] = frozenset()
     reservation_index: int = 0  # in its fleet's list of reservations
     position: tuple[int, int] = (0, 0)  # of its offer in the pool, and of its zone in the offer
 
@@ -37,11 +43,10 @@ class Candidate:
 class NodeClass:
     """Candidates that suit the same jobs, and differ only in name, price or how busy they are."""
 
-    shape: Shape  # of its first candidate
-    blocks: int
     cluster: bool
     pool: NodePool | None  # None for hosts
-    hardware: int  # equal where every job would take the same blocks
+    kind: int  # equal where every job would take the same
+    is_uneven: bool  # it is one host, whose free blocks are not interchangeable
     shared_zone: str | None  # set where a multi-attach volume that has no zone yet could be made
     candidates: list[Candidate] = field(default_factory=list)  # hosts by name, offers in the order to buy
 
@@ -49,6 +54,20 @@ class NodeClass:
     def sample(self) -> Candidate:
         """Returns a candidate that stands for all of them."""
         return self.candidates[0]
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.sample.hardware
+
+    @property
+    def picks_gpus(self) -> bool:
+        """Returns whether a job's share is anything but some free blocks with all that is in them."""
+        return self.is_uneven or self.hardware.flexible or self.hardware.has_slices
+
+    @cached_property
+    def layout(self) -> Json:
+        """Returns the layout of its first candidate."""
+        return host_layout(self.sample.host).as_json() if self.sample.host else self.hardware.layout
 
 
 def candidate_mismatch(filters: Filters, candidate: Candidate) -> Mismatch | None:
@@ -96,7 +115,8 @@ class _NodeClassifier:
     def __init__(self, problem: Problem) -> None:
         jobs, volumes = problem.jobs, problem.volumes
         self.node_classes: dict[Hashable, NodeClass] = {}
-        self._hardware: dict[Hashable, int] = {}
+        self._kinds: dict[Hashable, int] = {}
+        self._hardware: dict[Hardware, tuple[Hardware, int]] = {}
         memories = {job.requirements.memory_mib for job in jobs}
         self._edges = {span.min for span in memories if span.min}
         self._edges |= {span.max + 1 for span in memories if span.max is not None}
@@ -115,23 +135,27 @@ class _NodeClassifier:
             self._known_zones[item.backend, item.region].update([item.zone] if item.zone else [])
 
     def add_host(self, host: Host) -> None:
-        candidate = Candidate(host.fleet, host.backend, host.region, host.zone, host.offer, host)
-        candidate.busy = frozenset(busy_blocks(host))
+        hardware, kind = self._intern(host_hardware(host))
+        room, uneven = host_room(host, hardware), is_uneven(host, hardware)
+        candidate = Candidate(
+            host.fleet, host.backend, host.region, host.zone, host.offer, hardware, room, host
+        )
         state = (
             host.closed,
             host.kept_for,
             host.facts is not None and host.facts.container_runtime is None,
-            host.name if self._names & {host.name, host.hostname} else None,
+            host.name if uneven or self._names & {host.name, host.hostname} else None,
+            (room, has_tasks(host)) if host.flexible else None,
             frozenset(self._ports.intersection(port for held in host.held for port in held.host_ports)),
         )
-        self._classify(candidate, self._intern(host.shape, host.blocks), host.cluster, None, state)
+        self._classify(candidate, kind, host.cluster, None, state, uneven)
 
     def add_pool(self, pool: NodePool) -> None:
         reservation_ids = list(
             dict.fromkeys(offer.reservation and offer.reservation.id for offer in pool.offers)
         )
         regions = {offer.region for offer in pool.offers}
-        hardware: dict[Shape, tuple[Shape, int, int] | None] = {}
+        hardware: dict[Shape, tuple[Hardware, int] | None] = {}
         indexed = [(reservation_ids.index(o.reservation and o.reservation.id), o) for o in pool.offers]
         indexed.sort(key=lambda pair: (pair[0], pair[1].price))
         for position, (reservation_index, offer) in enumerate(indexed):
@@ -139,10 +163,12 @@ class _NodeClassifier:
                 hardware[offer.shape] = self._intern_offer(offer.shape, pool)
             if (found := hardware[offer.shape]) is None:
                 continue
+            machine, kind = found
+            room = empty_room(machine)
             for nth, zone in enumerate(self._zones(offer, regions)):
-                candidate = Candidate(pool.fleet, offer.backend, offer.region, zone, offer)
+                candidate = Candidate(pool.fleet, offer.backend, offer.region, zone, offer, machine, room)
                 candidate.reservation_index, candidate.position = reservation_index, (position, nth)
-                self._classify(candidate, found, pool.cluster, pool, (offer.unavailable, offer.reservation))
+                self._classify(candidate, kind, pool.cluster, pool, (offer.unavailable, offer.reservation))
 
     def _zones(self, offer: Offer, regions: set[str]) -> Iterator[str]:
         """Yields the zones in which the offer is a separate candidate."""
@@ -158,26 +184,31 @@ class _NodeClassifier:
                 if zone.startswith(offer.region) or not zone.startswith(tuple(regions)):
                     yield zone
 
-    def _intern_offer(self, shape: Shape, pool: NodePool) -> tuple[Shape, int, int] | None:
+    def _intern_offer(self, shape: Shape, pool: NodePool) -> tuple[Hardware, int] | None:
         """Returns `_intern` of an offer with its largest disk, or None if the pool's blocks don't suit."""
         if not divisible(shape, pool.blocks):
             return None
         largest = pool.max_disk_gb and max(pool.max_disk_gb, shape.disk_gb or 0)
         if is_tpu(shape):
             largest = shape.disk_gb  # their boot disks have one size
-        return self._intern(replace(shape, disk_gb=largest), block_count(shape, pool.blocks))
+        return self._intern(offer_hardware(replace(shape, disk_gb=largest), pool.blocks))
 
-    def _intern(self, shape: Shape, blocks: int) -> tuple[Shape, int, int]:
-        """Returns the shape without its GPUs' ids and topology, its blocks, and its `NodeClass.hardware`."""
-        gpus = (
-            Gpu(g.vendor, g.name, g.memory_mib, compute_capability=compute_capability(g)) for g in shape.gpus
-        )
-        plain = replace(shape, gpus=tuple(gpus))
+    def _intern(self, hardware: Hardware) -> tuple[Hardware, int]:
+        """Returns the first hardware that is equal to this, and its `NodeClass.kind`."""
+        if (known := self._hardware.get(hardware)) is None:
+            kind = self._kinds.setdefault(self._traits(hardware), len(self._kinds))
+            known = self._hardware[hardware] = hardware, kind
+        return known
+
+    def _traits(self, hardware: Hardware) -> Hashable:
         # Like hosts report slightly different sizes, which matter only where they cross what a job asks.
-        memory = bisect(self._memory_steps(blocks), shape.memory_mib // blocks)
-        disk = None if shape.disk_gb is None else bisect(self._disk_steps, shape.disk_gb)
-        key = (plain.gpus, shape.cpus, shape.arch, memory, disk, blocks)
-        return plain, blocks, self._hardware.setdefault(key, len(self._hardware))
+        shape, blocks = hardware.shape, hardware.blocks
+        memory: Hashable = bisect(self._memory_steps(blocks), shape.memory_mib // blocks)
+        if hardware.flexible:
+            memory = shape.memory_mib, hardware.usable_memory_mib, hardware.for_sale
+        sizes = shape.disk_gb, hardware.container_disk_gb
+        disks = (None if size is None else bisect(self._disk_steps, size) for size in sizes)
+        return shape.gpus, shape.cpus, shape.arch, memory, blocks, *disks
 
     def _memory_steps(self, blocks: int) -> list[int]:
         """Returns the sizes of a block at which some number of them starts or stops meeting a `memory`."""
@@ -190,19 +221,19 @@ class _NodeClassifier:
     def _classify(
         self,
         candidate: Candidate,
-        hardware: tuple[Shape, int, int],
+        kind: int,
         cluster: bool,
         pool: NodePool | None,
         state: Hashable,
+        uneven: bool = False,
     ) -> None:
-        shape, blocks, number = hardware
         zoneless = (candidate.backend, candidate.region) in self._zoneless_regions
         shared_zone = f"{candidate.region}/{candidate.zone}" if zoneless else None
         mismatches = (
             *(candidate_mismatch(filters, candidate) for filters in self._filters),
             *(volume_obstacle(location, candidate) for location in self._locations),
         )
-        key = (candidate.fleet, number, cluster, state, shared_zone, mismatches)
+        key = (candidate.fleet, kind, cluster, state, shared_zone, mismatches)
         if key not in self.node_classes:
-            self.node_classes[key] = NodeClass(shape, blocks, cluster, pool, number, shared_zone)
+            self.node_classes[key] = NodeClass(cluster, pool, kind, uneven, shared_zone)
         self.node_classes[key].candidates.append(candidate)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from gpufleet.scheduler.job_classes import JobClass
 from gpufleet.scheduler.reduction import JobGroup, NodeGroup, RankGroup, ReducedProblem
+from gpufleet.scheduler.room import Fit
 
 
 class Assignment(NamedTuple):
@@ -34,8 +35,14 @@ class PackedNode:
     def free(self) -> int:
         return self.node_group.free - sum(a.rank_group.fits[self.node_group].blocks for a in self.assignments)
 
+    @property
+    def fits(self) -> list[Fit]:
+        return [assignment.rank_group.fits[self.node_group] for assignment in self.assignments]
+
 
 Packing = list[PackedNode]  # the hosts that get a job, and every purchase
+# Where another packing has put ranks, with their volumes. Rank groups that it took as one share a list.
+Draft = dict[RankGroup, list[tuple[PackedNode, tuple[str, ...]]]]
 
 
 class Goal(NamedTuple):

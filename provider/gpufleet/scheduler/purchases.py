@@ -84,7 +84,7 @@ class _OfferFinder:
         planned = [
             candidate
             for node_class in node_classes
-            if node_class.hardware == nodes[0].node_group.node_class.hardware
+            if node_class.kind == nodes[0].node_group.node_class.kind
             and all(self._reaches(node_class, placed) for placed in placed_ranks)
             for candidate in node_class.candidates
             if candidate.position[0] == position
@@ -101,7 +101,7 @@ class _OfferFinder:
 
     def _holds(self, node_class: NodeClass, node: NamedNode) -> bool:
         """Returns whether a node of this class could take all the ranks of `node`."""
-        blocks = 0
+        fits = []
         for placed in node.placed_ranks:
             job_class = placed.job_class
             fit = job_class.fits[placed.rank if job_class.tied else 0].get(node_class)
@@ -115,8 +115,8 @@ class _OfferFinder:
                 and node_class.shared_zone != node.node_group.shared_zone
             ):
                 return False
-            blocks += fit.blocks
-        return blocks <= node_class.blocks
+            fits.append(fit)
+        return node_class.sample.room.times(*fits) > 0
 
     def _reaches(self, node_class: NodeClass, placed: PlacedRank) -> bool:
         """Returns whether the volumes chosen for the rank attach to this class."""

@@ -3,19 +3,24 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache, partial, reduce
 
 from gpufleet.model.offers import Offer
 from gpufleet.model.placement import NodePool, Unplaced
 from gpufleet.scheduler import volumes
 from gpufleet.scheduler.expansion import ExpandedPacking
-from gpufleet.scheduler.job_classes import JobClass
+from gpufleet.scheduler.job_classes import JobClass, room_to_leave
 from gpufleet.scheduler.matching import Mismatch, describe_tally
 from gpufleet.scheduler.node_classes import NodeClass
 from gpufleet.scheduler.reduction import MICRO, ReducedProblem
+from gpufleet.scheduler.requests import with_flexible_hint
+from gpufleet.scheduler.room import Fit, Room, empty_room, held_shares, start_together
 from gpufleet.text import dollars, format_time, natural_key
 
 _NAMES_SHOWN = 3
 _HELD = Mismatch("held", "are held")
+_LEFT_FOR_GPUS = Mismatch("kept", "are kept for a waiting job with GPUs, which needs the CPUs or memory")
+_SIZES = ("gpu", "gpu-count", "gpu-memory", "compute-capability", "mig", "cpu", "memory")
 _UNAVAILABLE = {
     "no-quota": "have no quota",
     "reservation-full": "are in a full reservation",
@@ -52,7 +57,7 @@ def _unavailable(offer: Offer) -> Mismatch:
 
 @dataclass
 class _HostBucket:
-    """A node class's hosts that have the same number of blocks free once the packing is carried out."""
+    """A node class's hosts that have the same room once the packing is carried out."""
 
     hosts: list[str] = field(default_factory=list)
     jobs: list[str] = field(default_factory=list)  # only the first few by name
@@ -73,12 +78,20 @@ class _Explainer:
             if node.node_group.pool
         }
         self._ports: dict[str, dict[int, str]] = defaultdict(dict)
-        self._buckets: dict[NodeClass, dict[int, _HostBucket]] = defaultdict(lambda: defaultdict(_HostBucket))
+        self._buckets: dict[NodeClass, dict[Room, _HostBucket]] = defaultdict(
+            lambda: defaultdict(_HostBucket)
+        )
         self._existing: Counter[str] = Counter()
+        self._placed_ranks = {node.name: node.placed_ranks for node in expanded.nodes}
+        self._waiting = [
+            job_class
+            for job_class in reduced.job_classes
+            if any(job.name not in expanded.placements for job in job_class.jobs)
+        ]
+        self._to_leave = cache(partial(room_to_leave, self._waiting))
         self._fill_buckets(expanded)
 
     def _fill_buckets(self, expanded: ExpandedPacking) -> None:
-        placed_ranks = {node.name: node.placed_ranks for node in expanded.nodes}
         members = [
             (node_class, candidate, candidate.host.name)
             for node_class in self._reduced.node_classes
@@ -92,10 +105,9 @@ class _Explainer:
             if node.node_group.pool
         ]
         for node_class, candidate, name in members:
-            new, held = placed_ranks.get(name, []), candidate.host.held if candidate.host else ()
+            new, held = self._placed_ranks.get(name, []), candidate.host.held if candidate.host else ()
             jobs = [*((p.job.name, p.job.host_ports) for p in new), *((h.job, h.host_ports) for h in held)]
-            free = node_class.blocks - len(candidate.busy) - sum(placed.blocks for placed in new)
-            bucket = self._buckets[node_class][free]
+            bucket = self._buckets[node_class][reduce(Room.less, (p.fit for p in new), candidate.room)]
             bucket.hosts.append(name)
             names = {*bucket.jobs, *(job for job, _ in jobs)}
             bucket.jobs = sorted(names, key=natural_key)[: _NAMES_SHOWN + 1]
@@ -118,11 +130,11 @@ class _Explainer:
             reason = f"it needs {job.nodes} whole hosts of one cluster fleet{room}; {reason}"
         return Unplaced("pending" if largest >= job.nodes else "unschedulable", reason, holders)
 
-    def _size(self, job_class: JobClass, node_class: NodeClass) -> int | Mismatch:
+    def _size(self, job_class: JobClass, node_class: NodeClass) -> Fit | Mismatch:
         sizes = [job_class.size(node_class, rank) for rank in range(len(job_class.fits))]
         return next((size for size in sizes if isinstance(size, Mismatch)), sizes[0])
 
-    def _potential_nodes(self, job_class: JobClass, sizes: dict[NodeClass, int | Mismatch]) -> Counter[str]:
+    def _potential_nodes(self, job_class: JobClass, sizes: dict[NodeClass, Fit | Mismatch]) -> Counter[str]:
         """Returns how many nodes that fit each fleet could have, if nothing ran and money were no object."""
         fitting: Counter[str] = Counter()
         pools = {}
@@ -146,21 +158,26 @@ class _Explainer:
         return fitting
 
     def _host_tally(
-        self, job_class: JobClass, sizes: dict[NodeClass, int | Mismatch]
+        self, job_class: JobClass, sizes: dict[NodeClass, Fit | Mismatch]
     ) -> tuple[str, tuple[str, ...]]:
         """Returns the count of hosts under what ruled each out, and the jobs that it names."""
         counts: Counter[Mismatch] = Counter()
         holders: list[str] = []
+        priority = job_class.job.priority
         for node_class, size in sizes.items():
-            for free, bucket in self._buckets.get(node_class, {}).items():
+            if isinstance(size, Mismatch) and size.kind in _SIZES and node_class in self._buckets:
+                size = with_flexible_hint(size, job_class.job, node_class.hardware)
+            for room, bucket in self._buckets.get(node_class, {}).items():
                 host = node_class.sample.host
                 if isinstance(size, Mismatch):
                     counts[size] += len(bucket.hosts)
                 elif host and host.closed:
                     counts[Mismatch("closed", f"are {host.closed}")] += len(bucket.hosts)
-                elif free < size:
+                elif not room.holds(size) or self._has_no_share(job_class, node_class):
                     counts[_HELD] += len(bucket.hosts)
                     holders += bucket.jobs
+                elif not (size.blocks or room.less(size).outlasts(self._to_leave(node_class, priority))):
+                    counts[_LEFT_FOR_GPUS] += len(bucket.hosts)
                 else:
                     counts.update(
                         self._why_room_is_unused(job_class, node_class, name) for name in bucket.hosts
@@ -171,6 +188,15 @@ class _Explainer:
         counts[Mismatch("instances", "are not in `instances`")] = total - counts.total()
         named = tuple(sorted(set(holders), key=natural_key)[:_NAMES_SHOWN])
         return describe_tally(total, "host", counts) if total else "", named
+
+    def _has_no_share(self, job_class: JobClass, node_class: NodeClass) -> bool:
+        """Returns whether a host that has the amounts free lacks the very GPUs that the job could use."""
+        host = node_class.sample.host
+        if host is None or not node_class.is_uneven:
+            return job_class.is_shut_out(node_class)
+        job_classes = (*(placed.job_class for placed in self._placed_ranks.get(host.name, ())), job_class)
+        requests = [each.request(node_class) for each in job_classes]
+        return not all(start_together(node_class.layout, requests, held_shares(host)))
 
     def _why_room_is_unused(self, job_class: JobClass, node_class: NodeClass, name: str) -> Mismatch:
         """Returns why the job is not on a host that has enough blocks free."""
@@ -200,7 +226,7 @@ class _Explainer:
                 )
         return None
 
-    def _offer_tally(self, job_class: JobClass, sizes: dict[NodeClass, int | Mismatch]) -> str:
+    def _offer_tally(self, job_class: JobClass, sizes: dict[NodeClass, Fit | Mismatch]) -> str:
         counts: Counter[Mismatch] = Counter()
         for node_class, size in sizes.items():
             if pool := node_class.pool:
@@ -236,4 +262,4 @@ class _Explainer:
         """Returns how many of the fleet's nodes fit the job, are open and stay empty."""
         in_fleet = (c for c in job_class.fits[0] if c.sample.fleet == fleet and c in self._buckets)
         usable = (c for c in in_fleet if not (c.sample.host and c.sample.host.closed))
-        return sum(len(self._buckets[c].get(c.blocks, _HostBucket()).hosts) for c in usable)
+        return sum(len(self._buckets[c].get(empty_room(c.hardware), _HostBucket()).hosts) for c in usable)

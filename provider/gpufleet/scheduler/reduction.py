@@ -1,13 +1,15 @@
 """Takes the symmetry out of the problem, by counting like jobs and like nodes in groups."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from gpufleet.model.desired import Job
 from gpufleet.model.placement import NodePool, Problem
-from gpufleet.scheduler.job_classes import Fit, JobClass, JobClassifier
+from gpufleet.scheduler.job_classes import JobClass, JobClassifier
 from gpufleet.scheduler.node_classes import Candidate, NodeClass, node_classes_of
+from gpufleet.scheduler.room import Fit, Room
 from gpufleet.text import natural_key
 
 MICRO = 1_000_000  # prices are whole millionths of a dollar, so that sums do not depend on their order
@@ -19,11 +21,16 @@ class NodeGroup:
 
     node_class: NodeClass  # of its first candidate
     candidates: list[Candidate]
-    free: int  # blocks on each
+    room: Room  # on each
+    block: tuple[int, int]  # what a free block is worth keeping: its GPUs, or on a node with none, its CPUs
     price: int = 0
     reservation: Hashable | None = None  # equal for offers that draw on the same slots
     limit: int | None = None  # how many there are; None is plenty
     is_rented: bool = False  # they are hosts outside reservations, in a stack that has some inside
+
+    @property
+    def free(self) -> int:
+        return self.room.blocks
 
     @property
     def rent(self) -> int:
@@ -46,11 +53,29 @@ class NodeGroup:
     def reservation_index(self) -> int:
         return self.candidates[0].reservation_index
 
-    @property
-    def block(self) -> tuple[int, int]:
-        """Returns what a free block is worth keeping: its GPUs, or on a node with none, its CPUs."""
-        shape, blocks = self.node_class.shape, self.node_class.blocks
-        return len(shape.gpus) // blocks, 0 if shape.gpus else shape.cpus // blocks
+
+def _block_worth(node_class: NodeClass) -> tuple[int, int]:
+    shape, blocks = node_class.hardware.shape, node_class.hardware.blocks
+    return len(shape.gpus) // blocks, 0 if shape.gpus else shape.cpus // blocks
+
+
+def dominates(a: NodeGroup, b: NodeGroup, mine: Mapping[Any, Fit], theirs: Mapping[Any, Fit]) -> bool:
+    """Returns whether offer `a` can stand in for `b` in any packing: no job takes a larger fraction of it.
+
+    `mine` and `theirs` have what each rank takes of them.
+    """
+    if a.price > b.price or a.reservation != b.reservation or len(mine) < len(theirs):
+        return False
+    (blocks, cpus, memory, *_), (b_blocks, b_cpus, b_memory, *_) = a.room, b.room
+    for rank_key, fit in theirs.items():
+        other = mine.get(rank_key)
+        if other is None or other.blocks * b_blocks > fit.blocks * blocks:
+            return False
+        if other.cpus * b_cpus > fit.cpus * cpus or other.memory_mib * b_memory > fit.memory_mib * memory:
+            return False
+        if fit.choices and (other.choices != fit.choices or a.shared_zone != b.shared_zone):
+            return False
+    return True
 
 
 @dataclass(eq=False)
@@ -60,6 +85,7 @@ class JobGroup:
     job_class: JobClass  # of its first job
     jobs: list[Job]
     rank_groups: list["RankGroup"] = field(default_factory=list)
+    job_classes: list[JobClass] = field(default_factory=list)
 
     @property
     def priority(self) -> int:
@@ -72,6 +98,11 @@ class JobGroup:
     @property
     def gpus(self) -> int:
         return requested_gpus(self.job_class.job)
+
+    @property
+    def may_take_no_block(self) -> bool:
+        """Returns whether its jobs have no GPUs, and fit a flexible node."""
+        return any(not fit.blocks for fit in self.rank_groups[0].fits.values())
 
 
 @dataclass(eq=False)
@@ -109,20 +140,30 @@ class ReducedProblem:
                     self._fits[node_class][number, rank] = fit
         self.host_groups = self._group_hosts()
         self.offer_groups = {pool.fleet: self._group_offers(pool) for pool in self.pools}
-        self.node_groups = [
-            *self.host_groups,
-            *(group for offers in self.offer_groups.values() for group in offers),
-        ]
-        self.can_buy = any(self.offer_groups.values())
-        self.free_gpus = sum(
-            len(group.candidates) * group.free * group.block[0] for group in self.host_groups
-        )
         self._all_job_groups = list(self._group_jobs())
         self.job_groups = [
             group
             for group in self._all_job_groups
             if all(rank_group.fits for rank_group in group.rank_groups)
         ]
+
+    @property
+    def node_groups(self) -> list[NodeGroup]:
+        return [*self.host_groups, *(group for offers in self.offer_groups.values() for group in offers)]
+
+    @property
+    def can_buy(self) -> bool:
+        return any(self.offer_groups.values())
+
+    @property
+    def free_gpus(self) -> int:
+        return sum(len(group.candidates) * group.free * group.block[0] for group in self.host_groups)
+
+    @property
+    def counts_blocks(self) -> bool:
+        """Returns whether ranks fit on a node whenever their blocks do, as the integer program supposes."""
+        hardware = ((group.node_class.hardware, group.node_class.is_uneven) for group in self.node_groups)
+        return not any(each.flexible or (is_uneven and each.blocks > 1) for each, is_uneven in hardware)
 
     @property
     def rank_groups(self) -> list[RankGroup]:
@@ -147,18 +188,19 @@ class ReducedProblem:
             traits = (
                 cluster,
                 node_class.shared_zone,
-                node_class.blocks,
-                NodeGroup(node_class, [], 0).block,
+                node_class if node_class.picks_gpus else None,
+                node_class.hardware.blocks,
+                _block_worth(node_class),
                 *self._fits[node_class].items(),
             )
             kind = kinds.setdefault(traits, len(kinds))
             for candidate in node_class.candidates:
-                if free := node_class.blocks - len(candidate.busy):
+                if any((room := candidate.room)[:3]):
                     is_rented = bool(
                         has_reserved_hosts and candidate.offer and not candidate.offer.reservation
                     )
-                    empty = NodeGroup(node_class, [], free, is_rented=is_rented)
-                    node_groups.setdefault((kind, free, is_rented), empty).candidates.append(candidate)
+                    empty = NodeGroup(node_class, [], room, _block_worth(node_class), is_rented=is_rented)
+                    node_groups.setdefault((kind, room, is_rented), empty).candidates.append(candidate)
         for node_group in node_groups.values():
             node_group.candidates.sort(key=lambda c: natural_key(c.host.name if c.host else ""))
             node_group.limit = len(node_group.candidates)
@@ -171,28 +213,17 @@ class ReducedProblem:
             offer = node_class.sample.offer
             if node_class.pool is not pool or not offer or offer.unavailable:
                 continue
-            group = NodeGroup(node_class, [node_class.sample], node_class.blocks, round(offer.price * MICRO))
+            sample, price = node_class.sample, round(offer.price * MICRO)
+            group = NodeGroup(node_class, [sample], sample.room, _block_worth(node_class), price)
             if slots := offer.reservation:
                 group.reservation = (slots.id, slots.backend, slots.region, slots.zone, slots.instance_type)
                 group.limit = slots.free
-            if group.limit != 0 and not any(self._dominates(other, group) for other in kept):
+            fits = self._fits[node_class]
+            if group.limit != 0 and not any(
+                dominates(k, group, self._fits[k.node_class], fits) for k in kept
+            ):
                 kept.append(group)
         return kept
-
-    def _dominates(self, a: NodeGroup, b: NodeGroup) -> bool:
-        """Returns whether `a` can stand in for `b` in any packing: no job takes a larger fraction of it."""
-        if a.price > b.price or a.reservation != b.reservation:
-            return False
-        mine, theirs = self._fits[a.node_class], self._fits[b.node_class]
-        if len(mine) < len(theirs):
-            return False
-        for rank_key, fit in theirs.items():
-            other = mine.get(rank_key)
-            if other is None or other.blocks * b.free > fit.blocks * a.free:
-                return False
-            if fit.choices and (other.choices != fit.choices or a.shared_zone != b.shared_zone):
-                return False
-        return True
 
     def _group_jobs(self) -> Iterator[JobGroup]:
         by_class: dict[NodeClass, list[NodeGroup]] = defaultdict(list)
@@ -206,7 +237,7 @@ class ReducedProblem:
                     group: fit
                     for node_class, fit in fits.items()
                     for group in by_class.get(node_class, ())
-                    if fit.blocks <= group.free
+                    if group.room.holds(fit)
                 }
                 for fits in job_class.fits
             ]
@@ -225,6 +256,7 @@ class ReducedProblem:
                         RankGroup(job_group, job_class, job.nodes // len(ranks), fits, spare_fits)
                     )
             job_groups[key].jobs += job_class.jobs
+            job_groups[key].job_classes.append(job_class)
         for job_group in job_groups.values():
             job_group.jobs.sort(key=lambda job: natural_key(job.name))
             yield job_group

@@ -1,15 +1,19 @@
-"""Improves on best fit one goal at a time, never giving up what an earlier goal has reached."""
+"""Improves on best fit one goal at a time, never giving up what an earlier goal has reached.
+
+Where counting blocks does not tell what fits, it improves `projections` that do, and follows their drafts.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpufleet.scheduler.best_fit import best_fit
+from gpufleet.scheduler.best_fit import best_fit, follow_draft
 from gpufleet.scheduler.bounds import quick_bound
 from gpufleet.scheduler.limits import PurchaseLimits
 from gpufleet.scheduler.milp.model import MilpModel
 from gpufleet.scheduler.milp.solver import ModelTooLarge
 from gpufleet.scheduler.packing import COST, SECONDARY_GOALS, Goal, Packing, goals_of, score
+from gpufleet.scheduler.projections import relaxed, rounded_up
 from gpufleet.scheduler.reduction import MICRO, ReducedProblem
 
 # Work is a model's variables times its branch-and-bound nodes. It never depends on the clock.
@@ -32,7 +36,68 @@ class SearchResult:
 
 def search(reduced: ReducedProblem, work: int) -> SearchResult:
     """Returns the best packing that can be found within `work`."""
-    return _Search(reduced, work).run()
+    limits = PurchaseLimits(reduced)
+    found = _Search(reduced, work).run() if reduced.counts_blocks else _search_projections(reduced, work)
+    packing = found.packing
+    if any(job_class.job.reuse_only for job_class in reduced.job_classes):
+        reduced.allow_spare_blocks()
+        packing = best_fit(reduced, limits, packing)
+    final = score(packing)
+    tiers = [goal for goal in goals_of(reduced) if goal.kind == "gpus"]
+    gpus = -sum(min(found.bounds.get(goal, 0), final[goal]) for goal in tiers)
+    return SearchResult(
+        packing,
+        optimal=found.is_optimal,
+        gpu_bound=gpus if reduced.can_buy else min(gpus, reduced.free_gpus),
+        cost_bound=min(found.bounds[COST], found.score[COST]) / MICRO,
+    )
+
+
+@dataclass(frozen=True)
+class _Found:
+    packing: Packing
+    score: Counter[Goal]
+    bounds: dict[Goal, int]  # each among the packings that are as good in the goals before it
+
+    @property
+    def is_optimal(self) -> bool:
+        primary = (goal for goal in self.bounds if goal not in SECONDARY_GOALS)
+        return all(self.score[goal] <= self.bounds[goal] for goal in primary)
+
+
+def _search_projections(reduced: ReducedProblem, work: int) -> _Found:
+    """Returns the best of best fit and the projections' drafts. Only the relaxed one proves anything."""
+    limits, goals = PurchaseLimits(reduced), goals_of(reduced)
+    packings = [best_fit(reduced, limits, [])]
+
+    def best(loose: _Found | None = None, left_out: Counter[Goal] | None = None) -> _Found:
+        scored = ((score(packing), packing) for packing in packings)
+        totals, packing = min(scored, key=lambda pair: [pair[0][goal] for goal in goals])
+        bounds = {}
+        for goal in (goal for goal in goals if goal not in SECONDARY_GOALS):
+            bounds[goal] = quick_bound(goal, reduced, limits, packing)
+            if loose and left_out is not None:
+                bounds[goal] = max(bounds[goal], loose.bounds.get(goal, 0) + left_out[goal])
+                if totals[goal] > loose.score[goal] + left_out[goal]:
+                    loose = None  # its later bounds hold only for packings that do as well as it does
+        return _Found(packing, totals, bounds)
+
+    if work <= 0:
+        return best()
+    by_gpus = relaxed(reduced)
+    loose = _Search(by_gpus.problem, work).run()
+    packings.append(follow_draft(reduced, limits, by_gpus.draft(loose.packing)))
+    if (found := best(loose, by_gpus.left_out)).is_optimal:
+        return found
+    by_parts = rounded_up(reduced)
+    tight = _Search(by_parts.problem, work).run().packing
+    packings.append(follow_draft(reduced, limits, by_parts.draft(tight)))
+    if any(group.may_take_no_block for group in reduced.job_groups):
+        # Such jobs may fit in what the others leave, and then need no part of their own.
+        by_parts = rounded_up(reduced, only_with_gpus=True)
+        tight = _Search(by_parts.problem, work).run().packing
+        packings.append(follow_draft(reduced, limits, by_parts.draft(tight)))
+    return best(loose, by_gpus.left_out)
 
 
 class _Search:
@@ -44,27 +109,14 @@ class _Search:
         self._packing = best_fit(reduced, self._limits, [])
         self._score = score(self._packing)
 
-    def run(self) -> SearchResult:
+    def run(self) -> _Found:
         bounds = {}
         for goal in self._goals:
             bounds[goal] = quick_bound(goal, self._reduced, self._limits, self._packing)
             if self._score[goal] > bounds[goal] and not (goal in SECONDARY_GOALS and self._has_no_choice()):
                 proved = self._improve(goal)
                 bounds[goal] = bounds[goal] if proved is None else max(bounds[goal], proved)
-        if any(job_class.job.reuse_only for job_class in self._reduced.job_classes):
-            self._reduced.allow_spare_blocks()
-            self._packing = best_fit(self._reduced, self._limits, self._packing)
-        final = score(self._packing)
-        tiers = [goal for goal in goals_of(self._reduced) if goal.kind == "gpus"]
-        gpus = -sum(min(bounds.get(goal, 0), final[goal]) for goal in tiers)
-        return SearchResult(
-            self._packing,
-            optimal=all(
-                self._score[goal] <= bounds[goal] for goal in self._goals if goal not in SECONDARY_GOALS
-            ),
-            gpu_bound=gpus if self._reduced.can_buy else min(gpus, self._reduced.free_gpus),
-            cost_bound=min(bounds[COST], self._score[COST]) / MICRO,
-        )
+        return _Found(self._packing, self._score, bounds)
 
     def _has_no_choice(self) -> bool:
         """Returns whether there is only one job or one node, so that best fit packs as tightly as can be."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gpufleet.model.desired import Job
 from gpufleet.model.placement import Problem, Solution, Unplaced
+from gpufleet.model.queues import ShareRequest
 from gpufleet.scheduler.expansion import ExpandedPacking
 from gpufleet.scheduler.job_classes import JobClassifier
 from gpufleet.scheduler.node_classes import node_classes_of
@@ -36,15 +37,15 @@ def unschedulable_jobs(problem: Problem, later: Sequence[Job]) -> dict[str, Unpl
     return {job: why for job, why in verdicts.items() if why and why.status == "unschedulable"}
 
 
-def fitting_hosts(problem: Problem) -> Iterator[tuple[list[Job], dict[str, int]]]:
-    """Yields each set of like jobs, with the blocks that one would take of each host that has room for it."""
+def fitting_hosts(problem: Problem) -> Iterator[tuple[list[Job], dict[str, ShareRequest]]]:
+    """Yields each set of like jobs, with what one would ask of each host that has room for it."""
     for job_class in JobClassifier(problem, node_classes_of(problem)).job_classes():
         yield (
             job_class.jobs,
             {
-                candidate.host.name: fit.blocks
+                candidate.host.name: job_class.request(node_class)
                 for node_class, fit in job_class.fits[0].items()
                 for candidate in node_class.candidates
-                if candidate.host and fit.blocks <= node_class.blocks - len(candidate.busy)
+                if candidate.host and candidate.room.holds(fit)
             },
         )

@@ -2,35 +2,53 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpufleet.model.hardware import Cpu, Gpu, HostFacts, Shape
-from gpufleet.model.queues import Block, Layout
+from gpufleet.model.placement import Host
+from gpufleet.model.queues import Block, Flexible, Layout
 
 
-def lay_out(shape: Shape, facts: HostFacts | None, count: int) -> Layout:
+def host_layout(host: Host) -> Layout:
+    return lay_out(host.shape, host.facts, host.blocks, host.flexible)
+
+
+def lay_out(shape: Shape, facts: HostFacts | None, count: int, flexible: bool = False) -> Layout:
     """Splits a host into `count` blocks. It depends on the hardware alone, never on what runs."""
-    gpus = _sort_gpus(_gpus_of(shape, facts))
+    gpus, memory_mib = gpus_in_order(shape, facts), usable_memory_mib(shape, facts)
     size = len(gpus) // count
     groups = [gpus[number * size : (number + 1) * size] for number in range(count)]
     cpus = _sort_cpus(_cpus_of(shape, facts))
+    if flexible:
+        gpu_blocks = tuple(_block(group, (), group[0].numa_node if group else None) for group in groups)
+        return Layout(gpu_blocks, 0, Flexible(shape.cpus, memory_mib, tuple(cpus)))
     size = shape.cpus // count
     if size * count > len(cpus):
         size = 0  # the host has fewer than its offer said, so nobody is pinned
     numa_nodes = [group[0].numa_node if group else cpus[i * size].numa_node for i, group in enumerate(groups)]
-    blocks = (
-        Block(tuple(gpu.index for gpu in group), ids, numa_node, group[0].island if group else None)
-        for group, numa_node, ids in zip(
-            groups, numa_nodes, _assign_cpus(cpus, numa_nodes, size), strict=True
-        )
-    )
-    return Layout(tuple(blocks), shape.memory_mib // count)
+    blocks = map(_block, groups, _assign_cpus(cpus, numa_nodes, size), numa_nodes)
+    return Layout(tuple(blocks), memory_mib // count)
+
+
+def usable_memory_mib(shape: Shape, facts: HostFacts | None) -> int:
+    """Returns the memory that shares may add up to. A machine's kernel has less than its offer says."""
+    return min(shape.memory_mib, facts.shape.memory_mib) if facts else shape.memory_mib
+
+
+def gpus_in_order(shape: Shape, facts: HostFacts | None) -> list[Gpu]:
+    """Returns the host's GPUs in the order of its blocks."""
+    return _sort_gpus(_gpus_of(shape, facts))
+
+
+def _block(gpus: Sequence[Gpu], cpus: tuple[int, ...], numa_node: int | None) -> Block:
+    return Block(tuple(gpu.index for gpu in gpus), cpus, numa_node, gpus[0].island if gpus else None)
 
 
 def _gpus_of(shape: Shape, facts: HostFacts | None) -> Sequence[Gpu]:
     gpus = facts.shape.gpus if facts and len(facts.shape.gpus) == len(shape.gpus) else shape.gpus
     if len({gpu.index for gpu in gpus}) == len(gpus):
         return gpus
-    return [Gpu(gpu.vendor, gpu.name, gpu.memory_mib, index) for index, gpu in enumerate(gpus)]
+    return [replace(gpu, index=index) for index, gpu in enumerate(gpus)]
 
 
 def _cpus_of(shape: Shape, facts: HostFacts | None) -> Sequence[Cpu]:

@@ -11,7 +11,10 @@ from gpufleet.model.placement import Purchase
 from gpufleet.model.requirements import Requirements
 from gpufleet.planning.offers.filter import first_offers
 from gpufleet.planning.offers.prices import capped
-from gpufleet.scheduler.blocks import block_count, blocks_needed
+from gpufleet.scheduler.hardware import offer_hardware
+from gpufleet.scheduler.matching import Mismatch
+from gpufleet.scheduler.requests import request_of
+from gpufleet.scheduler.room import empty_room, fit_of
 
 Load = tuple[Requirements, ...]  # what the jobs on one planned node ask for
 
@@ -36,10 +39,10 @@ def batches_of(
         offers = first_offers((members[0].offer, *members[0].fallbacks), fleet.max_offers)
         alike[tuple(capped(offer, limit) for offer in offers)] += members
 
-    flexible = fleet.blocks != 1 and not fleet.cluster and len(purchases) > at_least
+    can_merge = fleet.blocks != 1 and not fleet.cluster and len(purchases) > at_least
     stands_for = [
         _stands_for(fleet, offers, [jobs_by_node.get(member.name, ()) for member in members])
-        if flexible
+        if can_merge
         else ()
         for offers, members in alike.items()
     ]
@@ -75,6 +78,10 @@ def _stands_for(
 
 def _loads_per_machine(fleet: CloudFleet, load: Load, offer: Offer) -> int:
     """Returns how many times the load fits on one machine of the offer, and at least one."""
-    blocks = block_count(offer.shape, fleet.blocks)
-    sizes = [blocks_needed(requirements, offer.shape, blocks) for requirements in load]
-    return max(1, blocks // sum(size if isinstance(size, int) else blocks for size in sizes))
+    hardware, fits = offer_hardware(offer.shape, fleet.blocks), []
+    for job in (Job("", requirements) for requirements in load):
+        request = request_of(job, hardware)
+        if isinstance(request, Mismatch):
+            return 1
+        fits.append(fit_of(job, request, hardware))
+    return max(1, empty_room(hardware).times(*fits))
