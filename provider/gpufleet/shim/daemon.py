@@ -1,4 +1,4 @@
-"""The daemon, which works between operations: it recovers after a reboot, checks health, and switches off."""
+"""The daemon, which works between operations: it recovers after a reboot, watches GPUs, and switches off."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import subprocess
 import threading
 import time
 
-from . import active, commands, dispatcher_service, health, holds, logs, processes, startup, volumes
+from . import active, commands, dispatcher_service, drain, health, holds, logs, processes, startup, volumes
 from .alarm import Alarm
 from .error_log import logging_errors
 from .folder import Folder, load, locked, save
+from .sampler import keep_sampling
 
 SCAN_SECONDS = 5
 _LOCK_SECONDS = 0.2
@@ -25,8 +26,10 @@ def serve(folder: Folder) -> None:
     alarm = Alarm(signal.SIGUSR1)
     save(folder.daemon, processes.own_identity())
     logs.note(folder.log, f"shim {folder.installed_version()} started")
+    with logging_errors(folder):
+        drain.renew_notice(folder)
     # Threads, since a vendor tool or a disk may hang, and new tasks must not wait for that.
-    for loop in (_check_health, _keep_volumes):
+    for loop in (_check_health, keep_sampling, _keep_volumes):
         threading.Thread(target=loop, args=(folder,), daemon=True).start()
     children: dict[tuple[str, ...], subprocess.Popen[bytes]] = {}
     while folder.settings.exists():
@@ -86,6 +89,7 @@ def _check_health(folder: Folder) -> None:
     health.enable_dcgm_watches()
     while True:
         with logging_errors(folder):
+            drain.renew_notice(folder)
             if startup.failure(folder):
                 from .startup_steps import look_again
 

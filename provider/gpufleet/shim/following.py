@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from typing import BinaryIO
 
-from . import frames, logs, queue_file, queues
+from . import drain, frames, logs, queue_file, queues
 from .folder import Folder, Json, entry_name
 from .tasks import ACTIVE, Task
 
@@ -66,29 +66,36 @@ def send_logs(folder: Folder, request: Json, out: BinaryIO) -> None:
 def send_reports(folder: Folder, out: BinaryIO) -> None:
     """Writes the host's report, and then what changes in its tasks, until the reader has gone.
 
-    After the first, a frame has the changed `tasks`, and the owners and ids of those that are `gone`. It has
-    `queued` only if more has happened to the queues than starts. While nothing changes, a frame with no data
-    comes now and then. A task that has ended is not read again.
+    After the first, a frame has the changed `tasks`, the owners and ids of those that are `gone`, and the
+    host's `drain`. It has `queued` only if more has happened to the queues than starts. While nothing
+    changes, a frame with no data comes now and then. A task that has ended is not read again.
     """
     from .observe import observe
 
     report = observe(folder)
     frames.write(out, {}, json.dumps(report).encode())
     known = {entry_name(task["owner"], task["id"]): task for task in report["tasks"]}
-    queued = _Queued(folder)
+    queued, drained = _Queued(folder), report.get("drain")
     began = sent_at = time.monotonic()
     while frames.pause(out, time.monotonic() - began, 1.0):
         is_new = queued.refresh()  # before the tasks, as `queues.reports` needs
         current = _current_reports(folder, known)
-        changed = [task for name, task in current.items() if task != known.get(name)]
+        changed = [task for name, task in current.items() if _is_news(task, known.get(name))]
         gone = [(task["owner"], task["id"]) for name, task in known.items() if name not in current]
-        changes: Json = {"tasks": changed, "gone": gone} if changed or gone or is_new else {}
-        if changes:
+        was_drained, drained = drained, drain.find(folder)
+        changes: Json = {}
+        if changed or gone or is_new or drained != was_drained:
+            changes = {"tasks": changed, "gone": gone, "drain": drained}
             changes.update(queued.changes(list(current.values()), is_new))
         if changes or time.monotonic() - sent_at >= _QUIET_SECONDS:
             frames.write(out, {}, json.dumps(changes).encode() if changes else b"")
             sent_at = time.monotonic()
         known = current
+
+
+def _is_news(report: Json, before: Json | None) -> bool:
+    """Returns whether a task has changed in more than its mean utilisation, which each sample moves."""
+    return before is None or report != {**before, "mean_utilization": report["mean_utilization"]}
 
 
 class _Queued:

@@ -12,7 +12,7 @@ import subprocess
 import time
 from typing import NamedTuple
 
-from . import claims, commands, logs, processes, rules, startup
+from . import claim_notes, claims, commands, logs, processes, rules, startup
 from .alarm import Alarm
 from .driver import Driver
 from .errors import JobError, Refusal
@@ -89,6 +89,7 @@ class Supervisor:
             held = held or self._claim_gpus(is_first=not earlier)
         except Refusal as refusal:
             return self._finish(Outcome("failed", str(refusal)), refused=str(refusal))
+        held = [*held, *claim_notes.post(held, self.definition)]
         status = self.task.status()
         self.task.update(
             supervisor=processes.own_identity(),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from . import kernel, processes, rules
+from . import kernel, processes, rules, usage, usage_history
 from .folder import Folder, Json, digest, entry_name, load, save
 
 ACTIVE = ("starting", "running")
@@ -32,7 +32,7 @@ class Task:
         self.status_file = self.path / "status.json"
         self.archive = self.path / "files.tar"
         self.launch_file = self.path / "launch.json"
-        self.stop_request = self.path / "stop"
+        self.stop_request = self.path / "stop"  # empty, or with the reason of its utilization_policy
         self.stopped_by_user = self.path / "stop-by-user"  # empty, since a full disk has no room for content
         self.reserve = self.path / "reserve"
         self.log = self.path / "output.log"
@@ -71,6 +71,10 @@ class Task:
             self.stopped_by_user.touch()
         self.stop_request.touch()
 
+    def request_stop_for_policy(self, reason: str) -> None:
+        """Leaves the request and its reason in one step, or the stop could pass for a deploy's."""
+        save(self.stop_request, reason)
+
     def report(self) -> Json | None:
         """Returns the task's report, or None if it is gone. It allows for a supervisor that has died."""
         definition, status = self.definition(), self.status()
@@ -83,8 +87,12 @@ class Task:
                 again = retries(definition, "lost") and not self.stop_request.exists()
                 state = "starting" if again else "lost"
                 status.update(state=state, reason=why_lost(supervisor), ports=[], retrying=again)
-        if status["state"] in ("lost", "stopped") and self.stopped_by_user.exists():
-            status = _as_stopped_by_user(status)
+        if status["state"] in ("lost", "stopped"):
+            status = self._with_requester(status)
+        gpus = definition["share"]["gpus"]
+        history = usage.read(self.path) if gpus else usage_history.EMPTY
+        if status["state"] == "running" and definition["program"].get("utilization_policy"):
+            status["reason"] = usage.why_policy_is_blind(history, gpus, status)
         return {
             **{key: definition[key] for key in ("id", "owner", "job", "share", "labels")},
             **{key: status[key] for key in NEW_STATUS},
@@ -92,7 +100,21 @@ class Task:
             or status["started_at"],  # the first release lacks it
             "stopped_by": _stopped_by(status) if status["state"] == "stopped" else None,
             "retrying": status["state"] == "starting" and _follows_an_attempt(status),
+            "mean_utilization": usage_history.mean(history),
         }
+
+    def _with_requester(self, status: Json) -> Json:
+        """Returns the status with who asked for the stop, if no deploy did. Supervisors do not know who asks.
+
+        A task that was lost then counts as stopped too, or the next deploy would run it again.
+        """
+        if _stopped_by(status) == "max_duration":
+            return status
+        if self.stopped_by_user.exists():
+            return {**status, "state": "stopped", "reason": "stopped on request", "stopped_by": "user"}
+        if reason := kernel.read(self.stop_request) and load(self.stop_request):
+            return {**status, "state": "stopped", "reason": reason, "stopped_by": "utilization_policy"}
+        return status
 
     def volumes(self, owner: str) -> list[Json]:
         """Returns the binds of that owner's volumes that it has now or will have at its next start."""
@@ -112,16 +134,6 @@ def _stopped_by(status: Json) -> str:
     """
     at_limit = status["reason"].startswith("reached its max_duration")
     return status.get("stopped_by") or ("max_duration" if at_limit else "deploy")
-
-
-def _as_stopped_by_user(status: Json) -> Json:
-    """Returns the status of a task that the user asked to stop. Supervisors do not know who asks.
-
-    One that was lost counts as stopped too, or the next deploy would run it again.
-    """
-    if _stopped_by(status) == "max_duration":
-        return status
-    return {**status, "state": "stopped", "reason": "stopped on request", "stopped_by": "user"}
 
 
 def _follows_an_attempt(status: Json) -> bool:
