@@ -23,6 +23,7 @@ from gpufleet.spec.provisioning import ProvisioningSpec, RetrySpec
 from gpufleet.spec.resources import CpuSpec, GpuSpec, ResourcesSpec
 from gpufleet.spec.ssh import HostSpec, JumpSpec, SshConfig
 from gpufleet.spec.stack import StackKeys, TimeoutsSpec
+from gpufleet.spec.utilization import UtilizationPolicySpec
 from gpufleet.spec.volumes import VolumeSpec
 
 PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
@@ -234,7 +235,13 @@ errors, and no variable is expanded.
 
 ### `restart`
 
-With `always`, `max_duration` is an error, and `retry` matters only for `no-capacity`.
+With `always`, `max_duration` and `utilization_policy` are errors, and `retry` matters only for `no-capacity`.
+
+### `utilization_policy`
+
+[GPU utilisation](utilization.md#ending-a-job-that-does-not-use-its-gpus) says how it acts.
+
+{table(UtilizationPolicySpec)}
 
 ### A mount in `volumes`
 
@@ -242,7 +249,8 @@ With `always`, `max_duration` is an error, and `retry` matters only for `no-capa
 
 ### A port
 
-`8080` and `"*:8080"` take any free port of the host. `"80:8080"` takes port 80.
+`8080` and `"*:8080"` take any free port of the host. `"80:8080"` takes port 80. A job with no image listens on the
+host itself, so it takes its `container_port` there, and two such jobs with one port get different hosts.
 
 {table(PortSpec)}
 

@@ -51,6 +51,7 @@ KEEPS = {
     "stop_criteria": "master-done",
     "max_duration": 1,
     "stop_duration": 1,
+    "utilization_policy": {"min_gpu_utilization": 10, "time_window": "30m"},
     "matrix": {"SEED": "1..2"},
     "after": "first",
     "outputs": "model.pt",

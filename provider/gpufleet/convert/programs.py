@@ -9,6 +9,7 @@ from pathlib import Path
 from gpufleet.convert.fingerprints import env_fingerprint
 from gpufleet.convert.references import Resolver
 from gpufleet.convert.requirements import retry_of
+from gpufleet.model.gpu_use import UtilizationPolicy
 from gpufleet.model.tasks import Bind, Port, Program, Upload
 from gpufleet.spec.job_outputs import outermost
 from gpufleet.spec.job_parts import FileSpec, RepoSpec
@@ -50,7 +51,7 @@ def programs_of(spec: StackSpec, environ: Mapping[str, str], cwd: Path | str) ->
 def _program(resolver: Resolver, name: str, cwd: Path | str) -> Program:
     job, origin = resolver.job(name), resolver.spec.origins["jobs", name]
     env = resolver.env(job.env, origin)
-    login = None
+    login, policy = None, job.utilization_policy
     if job.registry_auth and job.image:
         login = (
             resolver.text(job.registry_auth.username, origin.key("registry_auth.username"), env),
@@ -80,6 +81,7 @@ def _program(resolver: Resolver, name: str, cwd: Path | str) -> Program:
         restart_always=job.restart == "always",
         outputs=outermost(job.outputs or ()),
         secrets=_secrets(resolver.spec, job),
+        utilization_policy=policy and UtilizationPolicy(policy.min_gpu_utilization, policy.time_window),
     )
 
 

@@ -33,6 +33,7 @@ from gpufleet.spec.parsers import (
 )
 from gpufleet.spec.provisioning import ProvisioningSpec
 from gpufleet.spec.unknown import holds_unknown
+from gpufleet.spec.utilization import UtilizationPolicyOrOff
 from gpufleet.spec.variables import Env, has_malformed_reference, references, substitute
 
 _STOP_DURATION = 300
@@ -110,7 +111,6 @@ class JobSpec(ProvisioningSpec):
     unsupported: ClassVar[dict[str, str]] = {
         "groups": "Declare a job for each group, or use nodes and branch on NODE_RANK.",
         "schedule": "Run `pulumi up` on a schedule, with a new revision each time.",
-        "utilization_policy": "Nothing watches a job between deploys; max_duration can bound it.",
         "docker": "For Docker inside the job, use an image that has it, with privileged: true.",
         "dstack": "There is no server for a job to reach.",
     }
@@ -181,6 +181,9 @@ class JobSpec(ProvisioningSpec):
     stop_duration: Annotated[int | None, limit_form(_STOP_DURATION)] = key(
         "The time from SIGTERM to SIGKILL. `off` waits.", _STOP_DURATION, "5m"
     )
+    utilization_policy: UtilizationPolicyOrOff = key(
+        "Ends it once one of its GPUs has stayed below a level of utilisation for some time.", written="off"
+    )
 
     def diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         yield from super().diagnostics(written)
@@ -192,6 +195,7 @@ class JobSpec(ProvisioningSpec):
             for name in ("registry_auth", "privileged"):
                 if getattr(self, name):
                     yield warning(name, "is ignored. The job has no image, so it runs as a process.")
+            yield from _remapped_ports(self.ports)
         elif "python" in written:
             yield Diagnostic(
                 "python", f"{format_value(written['python'])} is given together with image. Keep the image."
@@ -209,6 +213,8 @@ class JobSpec(ProvisioningSpec):
             yield from output_diagnostics(self.outputs)
         if self.restart == "always":
             yield from self._restart_diagnostics(written)
+        if self.utilization_policy:
+            yield from self.utilization_policy.futility_warnings(self.resources)
         yield from self._command_diagnostics()
         yield from self._target_diagnostics(all_known=not holds_unknown(written.get("instances")))
         for index, mount in enumerate(self.volumes):
@@ -221,9 +227,11 @@ class JobSpec(ProvisioningSpec):
 
     def _restart_diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         """Yields the diagnostics of the keys that `restart: always` contradicts."""
+        text = "would end a job that has restart: always. Remove one of the two."
         if self.max_duration is not None:
-            text = "would end a job that has restart: always. Remove one of the two."
             yield Diagnostic("max_duration", f"{format_value(written['max_duration'])} {text}")
+        if self.utilization_policy:
+            yield Diagnostic("utilization_policy", text)
         if self.retry and set(self.retry.on_events) - {"no-capacity"}:
             advice = "Write retry: {on_events: [no-capacity]}, or remove it."
             yield warning(
@@ -264,6 +272,18 @@ class JobSpec(ProvisioningSpec):
                 yield Diagnostic(
                     f"instances[{index}]", "names no single node. Give name, hostname, or fleet and instance."
                 )
+
+
+def _remapped_ports(ports: Iterable[PortSpec]) -> Iterator[Diagnostic]:
+    """Yields a warning for each port of a job with no image that asks for another number on the host."""
+    for index, port in enumerate(ports):
+        local, own = port.local_port, port.container_port
+        if local not in (None, own):
+            yield warning(
+                f"ports[{index}]",
+                f'"{local}:{own}" cannot be remapped, since the job has no image and so listens on the host '
+                f"itself. It takes port {own}: write {own}, or have the job listen on {local}.",
+            )
 
 
 def _repeats(path: str, what: str, values: Iterable[object]) -> Iterator[Diagnostic]:

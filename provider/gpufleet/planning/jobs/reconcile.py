@@ -193,6 +193,6 @@ def _is_retried(job: Job, run: Run, now: float) -> bool:
     if run.outcome != "failed" or len(run.ranks) == 1 or job.retry is None:
         return False
     states = {allocation.state for allocation in run.ranks if allocation.failed}
-    # The others fail because one was lost, reached its `max_duration` or was stopped.
+    # The others fail because one was lost, or was stopped by the user or by one of its limits.
     state = next(state for state in ("lost", "stopped", "failed") if state in states or state == "failed")
     return should_retry(vars(job.retry), state, run.first_failed_at or now, now)
