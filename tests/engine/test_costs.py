@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gpufleet.hosts.probe import probe_hosts
 from gpufleet.resources.support.session import Session
 from gpufleet.views.spending import in_hundredths, spending
-from pulumi_gpufleet.cli.costs import cost_report
+from pulumi_gpufleet.cli.costs import cost_report, cost_table
 from pulumi_gpufleet.cli.support.usage import gather_usage
 from tests.rigs.paper_fixtures import only_a_deployment
 from tests.rigs.paper_stack import HOUR, ONE_UNTIL_IDLE, cloud_fleet, job, ssh_fleet
@@ -18,20 +18,31 @@ MINUTES_OF_BOOTS = 2 * 4 / 60  # in dollars, at $4 an hour
 
 
 @pytest.fixture
-def costs(stack, monkeypatch):
-    """Returns each row's dollars and GPU-hours by name, and the warnings."""
+def spent(stack, monkeypatch):
+    """Returns what the stack has spent, and the warnings."""
     monkeypatch.setenv("XDG_STATE_HOME", str(stack.archive_folder.parents[1]))
 
-    def report(by="job", since=None):
+    def gather(by="job", since=None):
         deployed, now = stack.deployed, stack.clock.now()
         probes = probe_hosts([node for _, node in deployed.nodes.values()], {}, 1, stack.hosts.connect)
         session, start = Session(stack.clock, lambda _: stack.cloud), now - since if since else 0
         usage = gather_usage(deployed, probes, session, start)
-        told = cost_report(spending(usage.machines, usage.uses, by, start, now))
+        return spending(usage.machines, usage.uses, by, start, now), usage.warnings
+
+    return gather
+
+
+@pytest.fixture
+def costs(spent):
+    """Returns each row's dollars and GPU-hours by name, and the warnings."""
+
+    def report(by="job", since=None):
+        amounts, warnings = spent(by, since)
+        told = cost_report(amounts)
         rows = {row["name"]: row for row in told["rows"]} | {"idle": told["idle"]}
         for unit in ("dollars", "gpu_hours"):
             assert sum(row[unit] for row in rows.values()) == pytest.approx(told["total"][unit])
-        return {name: (row["dollars"], row["gpu_hours"]) for name, row in rows.items()}, usage.warnings
+        return {name: (row["dollars"], row["gpu_hours"]) for name, row in rows.items()}, warnings
 
     return report
 
@@ -122,6 +133,40 @@ def test_every_run_and_attempt_counts_and_an_own_host_costs_only_gpu_hours(stack
     stack.pass_time(HOUR)
     assert costs() == ({"sweep": (0, 12), "idle": (0, 0)}, [])
     assert costs("fleet")[0] == {"lab": (0, 12), "idle": (0, 0)}
+
+
+@only_a_deployment
+def test_utilization_is_weighted_by_gpu_time_and_what_is_unknown_is_left_out(stack, spent):
+    pool = cloud_fleet(ONE_UNTIL_IDLE, "L4:4", blocks=4, tags={"team": "vision"})
+    stack.config |= {"fleets": {"pool": pool}, "jobs": {"big": job(2), "none": job(1), "unused": job(1)}}
+    stack.up()
+    stack.pass_time(HOUR)
+    for name, mean in (("big", 90.0), ("unused", 0.0)):
+        (task,) = stack.tasks(name)
+        task.report = replace(task.report, mean_utilization=mean)
+
+    def means(by):
+        told = cost_report(spent(by)[0])
+        rows = {row["name"]: row for row in told["rows"]} | {"total": told["total"]}
+        return {name: (row["mean_utilization"], row["sampled_gpu_hours"]) for name, row in rows.items()}
+
+    by_job = {"big": (90, 2), "none": (None, 0), "unused": (0, 1), "total": (60, 3)}
+    assert (means("job"), means("fleet")["pool"], means("tag")["team=vision"]) == (by_job, (60, 3), (60, 3))
+    _, *rows, _, total = cost_table(spent()[0], "JOB")
+    assert [row.split()[-1] for row in rows] == ["90%", "unknown", "0%", "-"]
+    assert total.endswith("GPU-hours. Jobs used their GPUs at 60%.")
+    assert cost_table(spent("fleet")[0], "FLEET")[1].endswith("60% in 3.00 GPU-hours")
+
+    for name in stack.config["jobs"]:
+        stack.finish(name)
+    stack.up()
+    stack.machines("pool")[0].silent = True
+    assert means("job") == by_job
+    stack.machines("pool")[0].silent = False
+    stack.config |= {"fleets": {"lab": ssh_fleet(stack.add_own_host())}, "jobs": {"next": job(4)}}
+    stack.up()
+    assert not stack.cloud.live()
+    assert means("job").items() >= by_job.items()
 
 
 @given(st.lists(st.floats(0, 1e6), max_size=30))

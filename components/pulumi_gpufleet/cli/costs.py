@@ -1,14 +1,17 @@
 """`gpufleet costs` shows what the stack's machines have cost, and which jobs that was for."""
 
 import json
+from collections.abc import Collection
 from enum import Enum
 from typing import Annotated, Any
 
 import typer
 
-from gpufleet.views.spending import Spending, in_hundredths, spending
+from gpufleet.views.spending import Amount, Spending, in_hundredths, mean_utilization, spending
 from pulumi_gpufleet.cli.support import destinations, terminal
 from pulumi_gpufleet.cli.support.options import AsJson, ProjectFolder, StackName, parse_duration
+
+_NEARLY_ALL = 0.95  # of a row's GPU-hours, since a run that ends before its first sample has no reading
 
 
 class By(str, Enum):
@@ -26,7 +29,7 @@ def command(
     stack: StackName = None,
     cwd: ProjectFolder = None,
 ) -> None:
-    """Show the dollars and GPU-hours of each job, with idle time as a row of its own.
+    """Show the dollars, GPU-hours and mean GPU utilisation of each job, with idle time as a row of its own.
 
     It goes by each node's price at the time, and leaves out disks and traffic. A matrix is one row.
 
@@ -39,17 +42,38 @@ def command(
     deployed, session = destinations.load_deployed(stack, cwd), Session()
     start = 0.0 if seconds is None else session.clock.now() - seconds
     usage = gather_usage(deployed, destinations.probe_all(deployed), session, start)
-    report = cost_report(spending(usage.machines, usage.uses, by.value, start, session.clock.now()))
+    spent = spending(usage.machines, usage.uses, by.value, start, session.clock.now())
     for warning in usage.warnings:
         terminal.warn(warning)
     if as_json:
-        print(json.dumps(report))
-        return
-    named = [*((row["name"], row) for row in report["rows"]), ("(idle)", report["idle"])]
-    rows = [(name, f"${row['dollars']:,.2f}", f"{row['gpu_hours']:,.2f}") for name, row in named]
+        print(json.dumps(cost_report(spent)))
+    else:
+        terminal.echo(cost_table(spent, by.value.upper()))
+
+
+def cost_table(spent: Spending, heading: str) -> list[str]:
+    """Returns the lines of the table, and of the total below it."""
+    report = cost_report(spent)
+    named = [(row["name"], row, _utilization_cell(spent.rows[row["name"]])) for row in report["rows"]]
+    rows = [
+        (name, f"${row['dollars']:,.2f}", f"{row['gpu_hours']:,.2f}", utilization)
+        for name, row, utilization in (*named, ("(idle)", report["idle"], "-"))
+    ]
     total = report["total"]
-    table = terminal.table((by.value.upper(), "COST", "GPU-HOURS"), rows)
-    terminal.echo([*table, f"Total: ${total['dollars']:,.2f}, {total['gpu_hours']:,.2f} GPU-hours."])
+    summary = f"Total: ${total['dollars']:,.2f}, {total['gpu_hours']:,.2f} GPU-hours."
+    if total["mean_utilization"] is not None:
+        summary += f" Jobs used their GPUs at {total['mean_utilization']:.0f}%."
+    return [*terminal.table((heading, "COST", "GPU-HOURS", "GPU-UTIL"), rows), summary]
+
+
+def _utilization_cell(amount: Amount) -> str:
+    mean = mean_utilization([amount])
+    if mean is None:
+        return "unknown" if amount.gpu_hours else "-"
+    covered = amount.sampled_gpu_hours / amount.gpu_hours
+    return f"{mean:.0f}%" + (
+        f" in {amount.sampled_gpu_hours:,.2f} GPU-hours" if covered < _NEARLY_ALL else ""
+    )
 
 
 def cost_report(spent: Spending) -> dict[str, Any]:
@@ -64,7 +88,17 @@ def cost_report(spent: Spending) -> dict[str, Any]:
         for dollars, gpu_hours in zip([*cents, sum(cents)], [*hours, sum(hours)], strict=True)
     )
     return {
-        "rows": [{"name": n, **row} for n, row in zip(names, rows, strict=True)],
+        "rows": [
+            {"name": n, **row, **_utilization([spent.rows[n]])} for n, row in zip(names, rows, strict=True)
+        ],
         "idle": idle,
-        "total": total,
+        "total": total | _utilization(spent.rows.values()),
+    }
+
+
+def _utilization(amounts: Collection[Amount]) -> dict[str, float | None]:
+    mean = mean_utilization(amounts)
+    return {
+        "mean_utilization": None if mean is None else round(mean, 1),
+        "sampled_gpu_hours": round(sum(amount.sampled_gpu_hours for amount in amounts), 2),
     }

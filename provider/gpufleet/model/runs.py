@@ -30,6 +30,7 @@ class Allocation:
     stopped_by: StoppedBy | None = None
     started_at: float | None = None  # of the latest attempt, by the host's clock
     ended_at: float | None = None
+    mean_utilization: float | None = None  # only once it has ended, so that no sample changes the record
 
     @property
     def active(self) -> bool:

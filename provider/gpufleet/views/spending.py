@@ -1,7 +1,7 @@
 """Shares out what the machines have cost among the runs that held them. What is left is idle time."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -25,16 +25,23 @@ class Use:
     start: float
     end: float
     node: str
+    mean_utilization: float | None = None
 
 
 @dataclass
 class Amount:
     dollars: float = 0.0
     gpu_hours: float = 0.0
+    sampled_gpu_hours: float = 0.0  # those of the runs whose utilisation is known
+    busy_gpu_hours: float = 0.0  # each of those times its run's utilisation
 
-    def add(self, seconds: float, price: float, gpus: float) -> None:
+    def add(self, seconds: float, price: float, gpus: float, utilization: float | None = None) -> None:
+        gpu_hours = seconds / _HOUR * gpus
         self.dollars += seconds / _HOUR * price
-        self.gpu_hours += seconds / _HOUR * gpus
+        self.gpu_hours += gpu_hours
+        if utilization is not None:
+            self.sampled_gpu_hours += gpu_hours
+            self.busy_gpu_hours += gpu_hours * utilization / 100
 
 
 @dataclass
@@ -51,6 +58,12 @@ class Spending:
         return Amount(max(0.0, self.total.dollars - dollars), max(0.0, self.total.gpu_hours - gpu_hours))
 
 
+def mean_utilization(amounts: Collection[Amount]) -> float | None:
+    """Returns the mean utilisation in percent, weighted by GPU time, or None if none of it is known."""
+    sampled = sum(amount.sampled_gpu_hours for amount in amounts)
+    return 100 * sum(amount.busy_gpu_hours for amount in amounts) / sampled if sampled else None
+
+
 def spending(
     machines: Sequence[MachineRecord], uses: Iterable[Use], by: GroupBy, since: float, now: float
 ) -> Spending:
@@ -65,11 +78,11 @@ def spending(
         for machine in by_uid[use.uid.lower()]:
             for seconds, price in _seconds_by_price(machine, start, end):
                 row = result.rows[_row_name(by, use.job, machine.fleet, machine.tags)]
-                row.add(seconds, price * _part_of(machine, use.share), gpus)
+                row.add(seconds, price * _part_of(machine, use.share), gpus, use.mean_utilization)
         if end > start and use.uid.partition(":")[0] not in CLOUDS:  # one of the user's own hosts
             fleet = use.node.rpartition("-")[0]
-            for amount in (result.rows[_row_name(by, use.job, fleet, {})], result.total):
-                amount.add(end - start, 0.0, gpus)
+            result.rows[_row_name(by, use.job, fleet, {})].add(end - start, 0.0, gpus, use.mean_utilization)
+            result.total.add(end - start, 0.0, gpus)
     return result
 
 

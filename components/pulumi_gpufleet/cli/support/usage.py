@@ -10,6 +10,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model.billing import MachineRecord
 from gpufleet.model.capacity import Observation
 from gpufleet.model.nodes import Node, Probes, report_of
+from gpufleet.model.tasks import TaskReport
 from gpufleet.planning.capacity.regions import accounts_in_use
 from gpufleet.planning.nodes.billing import machine_record, with_billing
 from gpufleet.planning.nodes.discovery import UNLISTED
@@ -103,14 +104,15 @@ def _uses(
         for task_id, rank in zip(run.task_ids, run.ranks, strict=True):
             if rank.started_at:
                 end = rank.ended_at or jobs.job_plan.made_at
-                uses[task_id] = Use(name, rank.place, rank.share, rank.started_at, end, rank.node)
+                uses[task_id] = Use(
+                    name, rank.place, rank.share, rank.started_at, end, rank.node, rank.mean_utilization
+                )
     for archive in archives:
         try:
             for task_id, each in archive.all_records(owner, since).items():
                 if each.first_held_at and each.ended_at:
-                    task = each.task
-                    uses[task_id] = Use(
-                        task.job, each.node_uid, task.share, each.first_held_at, each.ended_at, each.node
+                    uses[task_id] = _use(
+                        each.task, each.node_uid, each.node, each.first_held_at, each.ended_at
                     )
         except ArchiveError as error:
             warnings.append(f"{error} Runs that are gone from their hosts count as idle time.")
@@ -119,7 +121,11 @@ def _uses(
             for task in report.tasks:
                 if task.owner == owner and task.first_held_at:
                     end = task.ended_at if task.ended_at and not task.active else report.now
-                    uses[task.id] = Use(task.job, node.uid, task.share, task.first_held_at, end, node.name)
+                    uses[task.id] = _use(task, node.uid, node.name, task.first_held_at, end)
         elif any(a.active and a.place == node.uid for run in jobs.job_plan.record.runs for a in run.ranks):
             warnings.append(f"{node.name} does not answer, so some of its runs may count as idle time.")
     yield from (replace(use, job=deployed.label("job", jobs, use.job)) for use in uses.values())
+
+
+def _use(task: TaskReport, uid: str, node: str, start: float, end: float) -> Use:
+    return Use(task.job, uid, task.share, start, end, node, task.mean_utilization)

@@ -1,6 +1,7 @@
 """Enters what hosts report in the record of runs. Nothing else writes a fact there.
 
-A run has an outcome once it has ended by itself, by `max_duration` or by `gpufleet stop`:
+A run has an outcome once it has ended by itself, by `max_duration` or `utilization_policy`, or by
+`gpufleet stop`:
 
 - done: all of its allocations are done, or the first is and `stop_criteria` is master-done.
 - failed: one has failed, was lost or was stopped in one of those ways, and the others are accounted for.
@@ -234,4 +235,5 @@ def _allocation_of(old: Allocation, node: Reporter, task: TaskReport) -> Allocat
         stopped_by=task.stopped_by,
         started_at=task.started_at,
         ended_at=task.ended_at,
+        mean_utilization=None if task.active else task.mean_utilization,
     )
