@@ -87,4 +87,6 @@ def queued_reason(node: Node | None) -> str:
     """Returns why a queued job waits, where the plan has no word on that."""
     if node and node.reachable is False:
         return f"as last seen: {node.name} {'is stopped' if node.stopped else 'does not answer'}"
-    return f"{node.name} is unhealthy" if node and node.health == "failure" else WAITS_FOR_ROOM
+    if node and node.health == "failure" and not node.failed_gpus:
+        return f"{node.name} is unhealthy"
+    return WAITS_FOR_ROOM
