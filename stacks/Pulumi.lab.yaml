@@ -6,14 +6,14 @@
 config:
   gpufleet:fleets:
     lab:
-      blocks: auto                  # a block for each GPU, so that jobs can share a host
+      blocks: flexible              # each job takes just the GPUs, CPUs and memory that it asks for
       ssh_config:
         user: ubuntu
         identity_file: ~/.ssh/lab
         proxy_jump: {hostname: gate.example.com, user: jump, identity_file: ~/.ssh/gate}
         hosts:                      # as the jump host knows them
           - gpu1.lab
-          - {hostname: gpu2.lab, port: 2222, blocks: 2}   # two halves, not single GPUs
+          - {hostname: gpu2.lab, port: 2222, blocks: 2}   # two equal halves instead
   gpufleet:jobs:
     # With an image, a job runs in a container that has only its own GPUs.
     finetune:

@@ -3,7 +3,7 @@ config:
   gpufleet:fleets:
     here:
       local: true
-      blocks: auto  # one for each GPU, or for each CPU where there is none
+      blocks: flexible  # each job takes just the GPUs, CPUs and memory that it asks for
   gpufleet:jobs:
     hello:
       resources: {cpu: 1.., memory: 256MB..}  # for a GPU, add gpu: 1

@@ -2,7 +2,7 @@ config:
   gpufleet:outputs: summary  # totals and counts; `full` lists every node and job
   gpufleet:fleets:
     lab:
-      blocks: auto  # one for each GPU
+      blocks: flexible  # each job takes just the GPUs, CPUs and memory that it asks for
       ssh_config:
         user: ubuntu
         # With no identity_file, your SSH agent and ~/.ssh/config are used.

@@ -1,7 +1,8 @@
 """Decides in which host's queue each job waits, and which hosts keep their free blocks for it.
 
 - A job on one node goes to the host with the least load (host_loads.py), and stays while that may have it.
-- When a plan starts a queued job on another host, it also evens out the queues. Otherwise no job moves.
+- A job leaves a closed host, or one where it waits for outside processes, if a better one can take it.
+- When a plan starts a queued job on another host, it also evens out the queues. No other job moves.
 - A blocked job goes only behind its unfinished predecessors, if those are all on one host.
 - A job on several nodes is in no queue. The hosts that it waits for get no job of a lower priority.
 - No job starts on a host where one of a higher priority waits, or where another stack's is ready.
@@ -12,18 +13,14 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 
 from gpufleet.model.desired import Job
 from gpufleet.model.job_plan import Mount
 from gpufleet.model.placement import Host, Placement, UsedShare
-from gpufleet.model.tasks import Share
 from gpufleet.planning.jobs.host_loads import HostLoads, lasting_room
 from gpufleet.planning.jobs.predecessors import members_in_order, not_done
 from gpufleet.planning.jobs.reconcile import Reconciliation
 from gpufleet.scheduler.blocks import busy_blocks
-from gpufleet.scheduler.topology import lay_out
-from gpufleet.shim.shares import share_of
 
 Placements = dict[str, tuple[Placement, ...]]  # by job, in rank order
 ABOVE_ANY_PRIORITY = 101
@@ -71,7 +68,8 @@ class Dealer:
         loads.spread([job for job in higher if job.nodes == 1], self._state.queued_on)
         kept = {host.name: host.kept_for for host in hosts}
         for job, host in loads.queued_on.items():
-            kept[host] = max(kept[host], self._jobs[job].priority)
+            if loads.is_sure(job, host):
+                kept[host] = max(kept[host], self._jobs[job].priority)
         overtakes = any(priorities[job] < kept.get(p.node, 0) for job in placements for p in placements[job])
         return kept if overtakes else {}
 
@@ -86,13 +84,13 @@ class Dealer:
 
         `mounts` are the placements'. Another Schedule serves the hosts `elsewhere`, and the jobs in `later`.
         """
-        state, hosts = self._state, {host.name: host for host in self._hosts_after(placements)}
+        state = self._state
         jobs = [job for job in self._jobs.values() if job.name not in state.runs and job.nodes == 1]
         if all(job.name in placements and job.name not in state.queued for job in jobs):
             return {}
         mounts = list(mounts)
         mounts += [old for old in self._mounts if all(_can_coexist(old, new) for new in mounts)]
-        loads = HostLoads(jobs, list(hosts.values()), mounts, self._foreign_loads, elsewhere)
+        loads = HostLoads(jobs, self._hosts_after(placements), mounts, self._foreign_loads, elsewhere)
         placed_on = {job: ranks[0].node for job, ranks in placements.items()}
 
         def is_left_alone(job: str, host: str) -> bool:
@@ -108,14 +106,8 @@ class Dealer:
         if moves or (placements and elsewhere):  # or else the first Schedule's hosts would have all the jobs
             loads.even_out(ready)
 
-        @cache
-        def share_of_size(name: str, blocks: int) -> Share:
-            layout = lay_out(hosts[name].shape, hosts[name].facts, hosts[name].blocks).as_json()
-            return Share(**{**share_of(layout, range(blocks)), "cpus": ()})
-
         def placement(job: str, host: str) -> Placement:
-            blocks = loads.blocks[job].get(host)
-            share = share_of_size(host, blocks) if blocks else state.queued[job].ranks[0].share
+            share = loads.queued_share(job, host) or state.queued[job].ranks[0].share
             return Placement(host, share, loads.volumes(self._jobs[job], host) or ())
 
         queued_on = self._without_lower_volume_users(loads.queued_on, placements) | left_alone

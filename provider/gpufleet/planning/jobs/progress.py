@@ -8,11 +8,14 @@ from dataclasses import dataclass, field, replace
 
 from gpufleet.model.desired import Job
 from gpufleet.model.job_plan import STARTS, JobChange, JobPlan, Mount
+from gpufleet.model.nodes import Node
 from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import Run
 from gpufleet.model.tasks import HostTasks
 from gpufleet.planning.jobs.record import record_reports
-from gpufleet.shim.rules import conflict
+from gpufleet.planning.jobs.snapshot import layout_of
+from gpufleet.shim import flexible
+from gpufleet.shim.rules import Json, conflict
 
 _ONCE_STARTED: dict[JobChange, JobChange] = {"queue": "start", "move": "start", "stop and wait": "restart"}
 
@@ -90,11 +93,15 @@ def _without_overtaken(plan: JobPlan, tasks: HostTasks) -> JobPlan:
     held = {
         uid: [vars(task.share) for task in tasks[uid] if task.active] for uid in plan.paused if uid in tasks
     }
-    overtaken = {
-        job: run
-        for job, run in starting_runs(plan).items()
-        if any(conflict(vars(a.share), share) for a in run.ranks for share in held.get(a.place, ()))
-    }
+    nodes = {node.uid: node for node in plan.nodes}
+    overtaken = {}
+    for job, run in starting_runs(plan).items():
+        ranks = [(a.place, vars(a.share)) for a in run.ranks if a.place in held]
+        if all(_has_room(nodes[uid], share, held[uid]) for uid, share in ranks):
+            for uid, share in ranks:
+                held[uid].append(share)
+        else:
+            overtaken[job] = run
     plan = without_starts(plan, dict.fromkeys(overtaken, "a queued job took its room"))
     queued = {
         job: replace(run, ranks=(replace(run.ranks[0], state="queued"),), master_port=None)
@@ -103,6 +110,15 @@ def _without_overtaken(plan: JobPlan, tasks: HostTasks) -> JobPlan:
     }
     record = replace(plan.record, assigned=plan.record.assigned | queued)
     return replace(plan, record=record, changes=plan.changes | dict.fromkeys(queued, "queue"))
+
+
+def _has_room(node: Node, share: Json, held: Sequence[Json]) -> bool:
+    """Returns whether a share fits beside those that are held. Flexible ones may not, with no overlap."""
+    if node.blocks == "flexible":
+        free = flexible.room(layout_of(node).as_json(), held)
+        if any(flexible.amount_of(share, key) > getattr(free, key) for key in flexible.DEFAULTS):
+            return False
+    return not any(conflict(share, other) for other in held)
 
 
 def with_reports(plan: JobPlan, jobs: Sequence[Job], tasks: HostTasks, owner: str) -> JobPlan:

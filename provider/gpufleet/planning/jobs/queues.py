@@ -15,8 +15,10 @@ from gpufleet.model.runs import Run
 from gpufleet.model.tasks import Program, Task
 from gpufleet.planning.jobs.predecessors import members_in_order, not_done
 from gpufleet.planning.jobs.progress import starting_runs
-from gpufleet.planning.jobs.snapshot import layout_of
+from gpufleet.planning.jobs.snapshot import hosts_of
 from gpufleet.planning.jobs.tasks import own_variables, task_of
+from gpufleet.scheduler.requests import share_request
+from gpufleet.scheduler.topology import host_layout
 
 
 def queues_of(
@@ -48,7 +50,7 @@ def queues_of(
         ]
         return ids, hashlib.sha256(repr(every).encode()).hexdigest()[:16] if after else ""
 
-    def array_of(alike: Sequence[str], node: Node) -> TaskArray:
+    def array_of(alike: Sequence[str], node: Node, request: ShareRequest) -> TaskArray:
         job, run = by_name[alike[0]], queued[alike[0]]
         program, fleet_env = programs[base_name(job.name)], fleet_envs[node.fleet]
         overridden = {*program.env, *fleet_env}
@@ -62,7 +64,6 @@ def queues_of(
         )
         task = task_of(job, program, run, 0, owner, fleet_env)
         shared = {name: value for name, value in task.program.env.items() if name not in entries[0].env}
-        request = ShareRequest(len(task.share.blocks))
         return TaskArray(
             replace(task.program, env=shared),
             request,
@@ -78,12 +79,15 @@ def queues_of(
     for job, run in sorted(queued.items(), key=lambda item: (-by_name[item[0]].priority, item[1].serial)):
         if run.ranks[0].place in nodes:
             arrays[run.ranks[0].place][_likeness(job, run)].append(job)
-    return {
-        uid: Queue(
-            layout_of(nodes[uid]), tuple(array_of(alike, nodes[uid]) for alike in by_likeness.values())
-        )
-        for uid, by_likeness in arrays.items()
-    }
+
+    def queue_of(node: Node) -> Queue:
+        """Leaves out a job that the host can no longer run. The Schedule that serves it deals it again."""
+        (host,) = hosts_of([node], {}, (), {})
+        asked = [(alike, share_request(by_name[alike[0]], host)) for alike in arrays[node.uid].values()]
+        fitting = (array_of(alike, node, ask) for alike, ask in asked if isinstance(ask, ShareRequest))
+        return Queue(host_layout(host), tuple(fitting))
+
+    return {uid: queue_of(nodes[uid]) for uid in arrays}
 
 
 def _likeness(job: str, run: Run) -> object:

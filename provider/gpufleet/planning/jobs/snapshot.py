@@ -19,6 +19,7 @@ from gpufleet.planning.nodes.status import is_unreachable
 from gpufleet.planning.volumes.attachments import Mounts
 from gpufleet.scheduler.blocks import block_count
 from gpufleet.scheduler.topology import lay_out
+from gpufleet.shim.gpu_indices import label
 from gpufleet.shim.shares import unusable_share
 from gpufleet.text import format_names
 
@@ -39,7 +40,7 @@ def total_blocks(node: Node) -> int | None:
 def layout_of(node: Node) -> Layout:
     """Returns the blocks of a node whose shape is known."""
     assert node.shape
-    return lay_out(node.shape, node.facts, total_blocks(node) or 1)
+    return lay_out(node.shape, node.facts, total_blocks(node) or 1, node.blocks == "flexible")
 
 
 def hosts_of(
@@ -92,7 +93,7 @@ def foreign_shares(
 def _foreign_shares(node: Node, probes: Probes, owners: Collection[str]) -> Iterator[UsedShare]:
     for gpu in node.failed_gpus:
         yield UsedShare(
-            f"a failure of GPU {gpu}", Share(**unusable_share([gpu])), endless=True, kind="failed"
+            f"a failure of GPU {label(gpu)}", Share(**unusable_share([gpu])), endless=True, kind="failed"
         )
     report = report_of(node, probes)
     if report is None:
@@ -132,7 +133,12 @@ def _why_closed(node: Node) -> str | None:
         return "unreachable"
     if node.drain:
         return "drained"
-    return "unhealthy" if node.health == "failure" and not node.failed_gpus else None
+    return "unhealthy" if _has_failed(node) else None
+
+
+def _has_failed(node: Node) -> bool:
+    """Returns whether the whole host has failed, and not only some of its GPUs."""
+    return node.health == "failure" and not node.failed_gpus
 
 
 def mounts_of(runs: Runs, jobs: Sequence[Job], multi_attach: Collection[str]) -> Mounts:
@@ -202,9 +208,7 @@ def pending_while_hosts_unknown(
 
     No job is unschedulable while a host that we have never seen, or a broken one, might hold it.
     """
-    unknown = [
-        node.name for node in nodes if node.shape is None or (node.health == "failure" and not node.offer)
-    ]
+    unknown = [node.name for node in nodes if node.shape is None or (_has_failed(node) and not node.offer)]
     if not unknown:
         return dict(unplaced)
     doubt = f"what {format_names(unknown)} can hold is not known yet"
