@@ -23,6 +23,7 @@ USUAL = (
     "idle_costs",
     "queue_speed",
     "shim_memory",
+    "sampling",
     "watch",
     "switching_off",
     "crashes",

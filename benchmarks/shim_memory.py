@@ -22,15 +22,15 @@ def _resident_mib(pid: int) -> float:
     return int(re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 
-def _cpu_seconds(pids: Sequence[int]) -> float:
+def cpu_seconds(pids: Sequence[int]) -> float:
     threads = [path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat")]
     return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
 
 
 def _idle_load(pids: Sequence[int]) -> float:
-    before = _cpu_seconds(pids)
+    before = cpu_seconds(pids)
     time.sleep(IDLE_SECONDS)
-    return (_cpu_seconds(pids) - before) / IDLE_SECONDS
+    return (cpu_seconds(pids) - before) / IDLE_SECONDS
 
 
 def _sweep() -> Queue:
