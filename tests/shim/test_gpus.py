@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gpufleet.model.codec import decode
 from gpufleet.model.hardware import Gpu
-from gpufleet.shim import claims, commands, devices, gpu_parsers, health, inventory, kernel
+from gpufleet.shim import claims, commands, devices, gpu_parsers, health, inventory, kernel, process_parsers
 from gpufleet.shim.errors import Refusal
 from gpufleet.shim.folder import Folder
 from tests.rigs.gpus import FakeGpus
@@ -61,7 +61,7 @@ def test_nvidia_names_are_the_catalogs(product, name):
 )
 def test_each_vendor_is_found_through_its_tool(folder, vendor, expected, plain):
     FakeGpus(folder.path, 4, vendor, plain=plain)
-    gpus, error = inventory.take(folder)
+    gpus, error, _ = inventory.take(folder)
     assert not error
     assert [(gpu["vendor"], gpu["index"]) for gpu in gpus] == [(vendor, n) for n in range(len(expected))]
     assert [(gpu["name"], gpu["memory_mib"]) for gpu in gpus] == expected
@@ -153,7 +153,7 @@ def test_islands_and_numa_nodes_come_from_the_topology(folder):
     ("fault", "level", "reason"),
     [
         (lambda gpus: gpus.fail(), "failure", "0 of 2 GPUs are visible: nvidia-smi failed: Failed to init"),
-        (lambda gpus: gpus.lose_gpu(), "failure", "1 of 2 GPUs are visible"),
+        (lambda gpus: gpus.lose_gpu(), "failure", "GPU 1 is no longer visible"),
         (lambda gpus: gpus.ecc_error(1), "failure", "GPU 1 has uncorrected ECC errors"),
         (lambda gpus: gpus.remap(1), "warning", "GPU 1 needs a reset"),
         (lambda gpus: gpus.remap(failed=True), "failure", "GPU 0 failed to remap"),
@@ -186,7 +186,7 @@ def test_a_gpu_image_on_a_machine_with_no_gpu_is_healthy(folder, monkeypatch):
     FakeGpus(folder.path).fail(
         "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver."
     )
-    assert inventory.take(folder) == ([], "")
+    assert inventory.take(folder) == ([], "", "")
 
 
 def test_history_keeps_changes_only_and_is_bounded(folder):
@@ -222,7 +222,7 @@ def test_a_fault_between_operations_is_in_the_history(new_host):
 def test_a_job_sees_its_own_devices(folder, vendor, image, expected, option):
     FakeGpus(folder.path, 4, vendor)
     gpus = inventory.take(folder).gpus[1::2]
-    spec = {"gpus": gpus, "host_vendor": vendor, "program": {"image": image, "privileged": False}}
+    spec = {"gpus": gpus, "host_vendor": vendor, "program": {"image": image, "privileged": False, "env": {}}}
     assert expected.items() <= devices.visibility(spec).items()
     assert option in " ".join(devices.container_options(gpus, "podman"))
     assert {devices.visibility({**spec, "gpus": []})[name] for name in expected} <= {"", "none"}
@@ -276,10 +276,13 @@ def test_garbled_output_gives_valid_records_or_none(whole, cut):
             assert all(gpu.name.isprintable() and gpu.memory_mib >= 0 for gpu in gpus)
         topology = gpu_parsers.nvidia_topology(text)
         assert all(entry["island"] in (None, *topology) for entry in topology.values())
-        known = [{"index": 0, "uuid": "GPU-1", "bus": None}]
+        known = [{"vendor": "nvidia", "index": 0, "uuid": "GPU-1", "bus": None}]
         findings = [
             *health.parse_xids(text, known),
             *health.parse_remaps(text, known),
-            *health.parse_dcgm(text),
+            *health.parse_dcgm(text, known),
         ]
-        assert {level for level, _ in findings} <= {"warning", "failure"}
+        assert {finding.level for finding in findings} <= {"warning", "failure"}
+        assert all(each["memory_mib"] >= 0 for s in gpu_parsers.nvidia_slices(text).values() for each in s)
+        lists = (process_parsers.nvidia, process_parsers.nvidia_with_slices, process_parsers.amd)
+        assert all(each.memory_mib >= 0 for parse in (*lists, process_parsers.gaudi) for each in parse(text))

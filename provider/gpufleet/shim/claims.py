@@ -5,6 +5,8 @@ frees it with its holder. Nothing listens on it.
 
 A GPU that the kernel does not show is known only by its tool's word, and virtual hosts may all give the same
 UUID. A stack that lists such hosts says that they differ, so there a claim keeps out only other stacks.
+
+A MIG slice has a claim of its own, and is also kept by one on its whole GPU, as the first release makes them.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ import re
 import socket
 from typing import Iterable, NamedTuple
 
-from . import kernel
+from . import gpu_indices, kernel
 from .errors import Refusal
 from .folder import Json, digest
 
@@ -34,12 +36,17 @@ def _name(gpu: Json) -> str | None:
     return f"gpufleet-gpu-{digest(identity)}" if identity else None
 
 
+def _whole_gpus(gpus: list[Json]) -> list[Json]:
+    """Returns the GPU that each slice is cut from, under the slice's index."""
+    return [{**gpu, "uuid": gpu["card_uuid"], "card_uuid": None} for gpu in gpus if gpu.get("card_uuid")]
+
+
 def claimed(gpus: list[Json], owners: Iterable[str]) -> set[Claim]:
     """Returns the claims that keep a GPU from these stacks, or from any one of them."""
     table = kernel.read("/proc/net/unix") if gpus else ""
     claims = re.findall(r" ([0-9]+) @(gpufleet-gpu-\w+)-?(\w*)", table)
     digests = set(map(digest, owners))
-    names = [(_name(gpu), gpu["index"]) for gpu in gpus] if claims else []
+    names = [(_name(gpu), gpu["index"]) for gpu in (*gpus, *_whole_gpus(gpus))] if claims else []
     return {
         Claim(index, f"socket:[{inode}]")
         for inode, name, owner in claims
@@ -56,7 +63,8 @@ def take(gpus: list[Json], owner: str) -> list[socket.socket]:
             held.append(socket.socket(socket.AF_UNIX))
             if not _claim(held[-1], gpu, owner):
                 release(held)
-                raise Refusal(f"GPU {gpu['index']} is held through another shim on this machine")
+                label = gpu_indices.label(gpu["index"], gpu["vendor"])
+                raise Refusal(f"GPU {label} is held through another shim on this machine")
     return held
 
 
@@ -67,7 +75,7 @@ def _claim(handle: socket.socket, gpu: Json, owner: str) -> bool:
     except OSError:
         return False
     # Bound first, so that of two rivals at least one sees the other.
-    return not suffix or not claimed([gpu], [owner])
+    return not claimed([gpu] if suffix else _whole_gpus([gpu]), [owner])
 
 
 def release(held: list[socket.socket]) -> None:

@@ -10,12 +10,34 @@ from .tool_output import csv_rows, entries_of, json_in, number_in, value_at
 
 NVIDIA_FIELDS = (
     *("name", "memory.total", "uuid", "driver_version"),
-    *("index", "pci.bus_id", "ecc.errors.uncorrected.volatile.total", "compute_cap"),
+    *("index", "pci.bus_id", "ecc.errors.uncorrected.volatile.total", "compute_cap", "mig.mode.current"),
 )
 GAUDI_FIELDS = ("name", "memory.total", "index", "uuid", "bus_id", "module_id")
 
 _GAUDI_NAMES = {"HL-205": "Gaudi", "HL-225": "Gaudi2", "HL-325": "Gaudi3", "HL-338": "Gaudi3"}
-_TENSTORRENT_CHIP_GIB = {"n150": 12, "n300": 12, "p100": 28, "p150": 32, "p300": 32}
+_TENSTORRENT_CHIP_GIB = {
+    **dict.fromkeys(("e75", "e150"), 8),
+    **dict.fromkeys(("n150", "n300", "tt-galaxy-wh"), 12),
+    **dict.fromkeys(("p100", "p100a"), 28),
+    **dict.fromkeys(("p150", "p300", "tt-galaxy-bh"), 32),
+}
+_TENSTORRENT_ALIASES = {"ubb_wormhole": "tt-galaxy-wh", "ubb_blackhole": "tt-galaxy-bh"}
+# By PCI device id, with those of virtual functions.
+_AMD_DEVICES = {
+    "MI100": ("738c", "738e"),
+    "MI210": ("740f",),
+    "MI250X": ("7408",),
+    "MI250": ("740c",),
+    "MI300A": ("74a0",),
+    "MI300X": ("74a1", "74a9", "74b5", "74bd"),
+    "MI308X": ("74a2", "74a8", "74b6", "74bc"),
+    "MI325X": ("74a5", "74b9"),
+    "MI350X": ("75a0", "75b0"),
+    "MI355X": ("75a3", "75b3"),
+}
+# By gfx target and memory in GiB, where only one model has both.
+_AMD_TARGETS = {("gfx908", 32): "MI100", ("gfx942", 192): "MI300X", ("gfx942", 256): "MI325X"}
+_NVIDIA_FAULTS = ("[GPU is lost]", "[GPU requires reset]")
 # The catalog's name, what its number counts for each chip, and a chip's memory in GiB.
 _TPUS = {
     "v2": ("v2", 2, 16),
@@ -56,7 +78,7 @@ def nvidia_name(product: str) -> str:
     model = re.search(r"\b(G?[A-Z][0-9]{1,4}[A-Z]?)(?![A-Za-z0-9])", product)
     if model:
         return model[1] + ("NVL" if re.search(r"\bNVL\b", product) else "")
-    return _word(re.sub(r"\b[0-9]+GB\b", "", product))
+    return _word(re.sub(r"\b[0-9]+GB\b", "", product)) or "NVIDIA"
 
 
 def nvidia(text: str, system_memory_mib: int) -> list[Json]:
@@ -66,6 +88,8 @@ def nvidia(text: str, system_memory_mib: int) -> list[Json]:
     for row in rows:
         memory = number_in(row["memory.total"])
         if memory is None and not row["memory.total"].startswith("["):
+            continue
+        if row["name"].startswith("[") or row["memory.total"] in _NVIDIA_FAULTS:
             continue
         unified = row["memory.total"] == "[N/A]"
         capability = re.fullmatch(r"([0-9]{1,2})\.([0-9])", row.get("compute_cap", ""))
@@ -81,9 +105,31 @@ def nvidia(text: str, system_memory_mib: int) -> list[Json]:
                 bus=pci_address(row.get("pci.bus_id")),
                 compute_capability=[int(capability[1]), int(capability[2])] if capability else None,
                 ecc_errors=number_in(errors) if errors.isdigit() else None,
+                fault="needs a reset" if set(_NVIDIA_FAULTS).intersection(row.values()) else "",
+                slices=[] if row.get("mig.mode.current") == "Enabled" else None,
             )
         )
     return _distinct(gpus)
+
+
+def nvidia_slices(text: str) -> dict[str, list[Json]]:
+    """Returns the MIG slices in `nvidia-smi -L`, by their GPU's UUID.
+
+    A profile such as 1c.3g.20gb is one of three parts that share 20 GB, and counts as having a third of it.
+    """
+    profile = r"(?:([1-9])c\.)?([1-9])g\.([0-9]{1,4})gb"
+    slices: dict[str, list[Json]] = {}
+    for gpu, lines in re.findall(r"^GPU .*\(UUID: ([\w-]+)\)\n((?:[ \t]+MIG .*\n?)*)", text, re.MULTILINE):
+        found = re.findall(rf"MIG {profile}\S*\s+Device\s+([0-9]{{1,2}}): \(UUID: (MIG-[\w/-]+)\)", lines)
+        slices[gpu] = [
+            {
+                "uuid": uuid,
+                "device": int(device),
+                "memory_mib": (int(gb) << 10) * int(own or parts) // int(parts),
+            }
+            for own, parts, gb, device, uuid in found
+        ]
+    return slices
 
 
 def nvidia_topology(text: str) -> dict[int, Json]:
@@ -110,6 +156,19 @@ def nvidia_topology(text: str) -> dict[int, Json]:
     }
 
 
+def _amd_name(asic: Json, memory_mib: int) -> str:
+    """Returns a GPU's name. A libdrm that is older than the GPU gives only "AMD Radeon Graphics" or an id."""
+    product = asic["market_name"]
+    if model := re.search(r"MI[0-9]+[A-Z]?", product, re.IGNORECASE):
+        return model[0].upper()
+    device, target = (str(asic.get(key)).lower() for key in ("device_id", "target_graphics_version"))
+    known = (name for name, ids in _AMD_DEVICES.items() if device.replace("0x", "") in ids)
+    if name := next(known, None) or _AMD_TARGETS.get((target, round(memory_mib / 1024))):
+        return name
+    name = _word(re.sub(r"\b(AMD|Radeon|Instinct|Graphics|TM|0x\w+|N/A)\b", "", product))
+    return name or (target if re.fullmatch(r"gfx[0-9a-f]+", target) else "Radeon")
+
+
 def amd(text: str) -> list[Json]:
     gpus: list[Json] = []
     for entry in entries_of(json_in(text), "gpu_data"):
@@ -117,8 +176,7 @@ def amd(text: str) -> list[Json]:
         memory = number_in(value_at(size, "value") or size)
         if not isinstance(product, str) or memory is None:
             continue
-        model = re.search(r"MI[0-9]+[A-Z]?", product)
-        name = model[0] if model else _word(re.sub(r"\b(AMD|Radeon|Instinct)\b", "", product))
+        name = _amd_name(entry["asic"], memory)
         serial = re.fullmatch(r"0x(0*[1-9a-f][0-9a-f]*)", str(value_at(entry, "asic", "asic_serial")).lower())
         index, bus = (
             _first_number(value_at(entry, "gpu"), len(gpus)),
@@ -143,6 +201,13 @@ def gaudi(text: str) -> list[Json]:
     return _distinct(gpus)
 
 
+def _tenstorrent_name(board_type: str) -> str:
+    """Returns a board's name, without a last letter that tells only its cooling or its ports."""
+    kind = board_type.split()[0].lower()
+    kind = re.sub(r"^(n150|n300|p150|p300)[a-z]$", r"\1", _TENSTORRENT_ALIASES.get(kind, kind))
+    return kind if kind in _TENSTORRENT_CHIP_GIB else _word(kind)
+
+
 def tenstorrent(text: str) -> list[Json]:
     """Returns the accelerators in tt-smi's list of chips.
 
@@ -156,13 +221,13 @@ def tenstorrent(text: str) -> list[Json]:
         )
         if not isinstance(kind, str) or not kind.split():
             continue
-        memory = _TENSTORRENT_CHIP_GIB.get(kind[:4], 0) << 10
+        name = _tenstorrent_name(kind)
+        memory = _TENSTORRENT_CHIP_GIB.get(name, 0) << 10
         if kind.endswith(" R") or bus == "N/A":
             remote_chips.append((board, memory))
             continue
         chip = sum(gpu["board"] == board for gpu in gpus)
         uuid = f"TT-{_word(board)}-{chip}" if board and board != "N/A" else None
-        name = _word(kind.split()[0])
         gpus.append(
             _gpu("tenstorrent", name, memory, len(gpus), uuid=uuid, bus=pci_address(bus), board=board)
         )

@@ -15,6 +15,7 @@ from . import (
     inventory,
     logins,
     outbox,
+    outside,
     processes,
     queues,
     service,
@@ -36,6 +37,8 @@ def observe(folder: Folder, found: inventory.Inventory | None = None) -> Json:
     else:
         found = found or inventory.take(folder)
         history = health.history_with_check(folder, found, settings.get("service") == "sudo")
+    can_ask = not is_starting_up and not found.error
+    outsiders = (can_ask and outside.find(folder, found.gpus, spare_ended=True)) or []
     owners = [holder.partition("/")[0] for holder in settings.get("holders", [])]
     # Read before and after the tasks, or one that starts or ends meanwhile would pass for another shim's.
     claimed = claims.claimed(found.gpus, owners)
@@ -60,10 +63,11 @@ def observe(folder: Folder, found: inventory.Inventory | None = None) -> Json:
         "uploads": archives.stored(folder),
         "foreign_gpus": sorted({claim.gpu for claim in foreign}),
         "foreign_jobs": claim_notes.foreign_jobs(foreign),
+        "outside_processes": outsiders,
         "usage": usage.reports(folder, reports),
         "mounts": volumes.reports(folder),
         "idle_seconds": 0.0 if is_busy or (is_starting_up and not reports) else time.time() - idle_since,
-        "has_login": not is_busy and logins.exist(),
+        "has_login": not is_busy and (bool(outsiders) or logins.exist()),
         "powered_off_at": power_off.get("at"),
         "booted_at": processes.boot_time(),
         "power_off_error": power_off.get("error", "") if power_off.get("failed_at", 0) > idle_since else "",

@@ -88,11 +88,11 @@ def apply_report(node: Node, probe: ProbeOk, *, owner: str, version: str) -> Nod
         route=probe.route,
         facts=report.facts,
         status="busy" if jobs else "idle",
-        reason=f"runs {', '.join(jobs)}" if jobs else "no job" + ", but a login" * report.has_login,
+        reason=f"runs {', '.join(jobs)}" if jobs else _without_a_job(report),
         reachable=True,
         unreachable_since=None,
         health="failure" if shortfall else report.health.level,
-        health_reason=shortfall or report.health.reason,
+        health_reason=with_detail(shortfall, report.health.reason) if shortfall else report.health.reason,
         failed_gpus=() if shortfall else report.health.failed_gpus,
         drain=report.drain,
         registered=registered,
@@ -106,6 +106,12 @@ def apply_report(node: Node, probe: ProbeOk, *, owner: str, version: str) -> Nod
         or is_outdated(report.shim_version, version),
     )
     return _with_startup(answered, report) if node.machine else answered
+
+
+def _without_a_job(report: HostReport) -> str:
+    if report.outside_processes:
+        return "no job, but outside processes"
+    return "no job, but a login" if report.has_login else "no job"
 
 
 def _as_first_contact(node: Node, report: HostReport) -> Node:
@@ -137,9 +143,13 @@ def gpu_shortfall(promised: Shape, found: Shape) -> str | None:
     # TPUs are sold by the core, seen by the chip.
     if not promised.gpus or promised.gpus[0].vendor == "google":
         return None
-    if len(found.gpus) < len(promised.gpus):
-        return f"it has {len(found.gpus)} GPUs, and its offer promised {len(promised.gpus)}"
-    least, wanted = min(gpu.memory_mib for gpu in found.gpus), promised.gpus[0].memory_mib
+    gpus = [gpu for gpu in found.gpus if gpu.vendor == promised.gpus[0].vendor] or list(found.gpus)
+    # A GPU that a startup script has cut into MIG slices counts once, and no longer shows its memory.
+    count = len({gpu.index if gpu.slice_of is None else gpu.slice_of for gpu in gpus})
+    if count < len(promised.gpus):
+        return f"it has {count} GPUs, and its offer promised {len(promised.gpus)}"
+    wanted = promised.gpus[0].memory_mib
+    least = min((gpu.memory_mib for gpu in gpus if gpu.slice_of is None), default=wanted)
     if least < wanted * USABLE_GPU_MEMORY:
         return f"it has a GPU of {least} MiB, and its offer promised {wanted} MiB"
     return None
@@ -179,7 +189,8 @@ def record_events(
             texts.append(f"{node.status}: {node.reason}")
         if was and was.reachable is False and node.reachable:
             texts.append("reachable: it answers again")
-        if node.health and node.health != ((was and was.health) or "healthy"):
+        has_other_gpus = was and was.failed_gpus != node.failed_gpus
+        if node.health and (node.health != ((was and was.health) or "healthy") or has_other_gpus):
             texts.append(with_detail(f"health {node.health}", node.health_reason))
         added += [Event(now, node.name, text) for text in texts]
     return (*events, *added)[-MAX_EVENTS:]
