@@ -109,7 +109,8 @@ def test_two_stacks_share_a_host_and_leave_each_other_alone(new_project, tmp_pat
     theirs.config["jobs"]["job"]["priority"] = 1
     theirs.up()
     assert len({variables(tmp_path, name)["CUDA_VISIBLE_DEVICES"] for name in ("ours", "theirs")}) == 2
-    assert theirs.jobs["more"]["status"] == "pending" and "another stack" in theirs.jobs["more"]["reason"]
+    more = theirs.jobs["more"]
+    assert more["status"] == "pending" and "stack mine/dev)" in more["reason"]
 
     ours.destroy()
     wait_until(lambda: not alive(starts(tmp_path, "ours")[0]), "our job's end")

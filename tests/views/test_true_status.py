@@ -4,23 +4,10 @@ import re
 
 import pytest
 
-from pulumi_gpufleet.cli.status import format_status
-from tests.rigs.paper_stack import cloud_fleet, job, ssh_fleet
+from tests.rigs.paper_stack import cloud_fleet, job
+from tests.views.shared_hosts import on_own_hosts, status
 
 RETRY = {"on_events": ["error", "interruption"], "duration": "1h"}
-
-
-def status(stack, limit=50):
-    """Returns what the command prints, with single spaces and no colours."""
-    text = "\n".join(format_status(*stack.live_status(), limit))
-    return re.sub(" +", " ", re.sub(r"\x1b\[\d+m", "", text))
-
-
-def on_own_hosts(stack, jobs, count=1, **keys):
-    hosts = [stack.add_own_host() for _ in range(count)]
-    stack.config |= {"fleets": {"lab": ssh_fleet(*hosts, **keys)}, "jobs": jobs}
-    stack.up()
-    return hosts
 
 
 @pytest.mark.parametrize("cause", ["crash", "reboot"])
