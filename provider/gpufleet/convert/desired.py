@@ -106,7 +106,7 @@ def _account(spec: StackSpec, name: str, routes: RouteResolver) -> Account:
         managed_network=backend.network == "managed" or not (backend.network or backend.has_default_network),
         tags=backend.tags or {},
         public_ips=backend.public_ips,
-        jump=routes(jump).target if jump else None,
+        jump=routes(jump).as_jump if jump else None,
         node_identity=node_identities(backend).get(name, ""),
         ssh_cidrs=backend.ssh_cidrs,
         kms_keys=dict(sorted((backend.kms_key or {}).items())),

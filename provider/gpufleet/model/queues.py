@@ -15,6 +15,7 @@ class Block:
     cpus: tuple[int, ...]
     numa_node: int | None = None
     island: int | None = None
+    gpu_memory_mib: int = 0  # of its smallest GPU
 
 
 @dataclass(frozen=True)

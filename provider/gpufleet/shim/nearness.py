@@ -10,7 +10,8 @@ from .rules import Json
 def choose_blocks(layout: Json, free: Collection[int], count: int) -> tuple[int, ...]:
     """Returns the `count` free blocks that span the fewest islands and NUMA nodes.
 
-    Among equals, it returns those that leave the largest aligned ranges.
+    Among equals, it returns those that leave the largest aligned ranges. Where GPUs differ in size, it takes
+    the largest of which there are enough, so that no job gets a display card beside an idle GPU.
     """
     spare, total = _bits(free), len(layout["blocks"])
 
@@ -22,7 +23,15 @@ def choose_blocks(layout: Json, free: Collection[int], count: int) -> tuple[int,
         numa_nodes = {block["numa_node"] for block in blocks}
         return (len(islands), len(numa_nodes), [-n for n in ranges], numbers[-1] - numbers[0], numbers)
 
-    return min(_windows(layout["blocks"], sorted(free), count), key=preference)
+    return min(_windows(layout["blocks"], _largest(layout["blocks"], free, count), count), key=preference)
+
+
+def _largest(blocks: Sequence[Json], free: Collection[int], count: int) -> list[int]:
+    """Returns the free blocks of the largest size that has `count`, or else the largest of any size."""
+    sizes = sorted((blocks[number]["gpu_memory_mib"] for number in free), reverse=True)
+    alike = next((size for size, later in zip(sizes, sizes[count - 1 :]) if size == later), None)
+    wanted = set(sizes[:count]) if alike is None else {alike}
+    return sorted(number for number in free if blocks[number]["gpu_memory_mib"] in wanted)
 
 
 def _windows(blocks: Sequence[Json], free: list[int], count: int) -> Iterator[tuple[int, ...]]:

@@ -103,9 +103,19 @@ def changed_entries(old: Queue, new: Queue) -> list[str]:
     return [task_id for task_id, definition in after.items() if before.get(task_id) != definition]
 
 
+def entries_with_new_programs(old: Queue, new: Queue) -> set[str]:
+    """Returns the ids that `new` adds or has run something else. Only those matter once they have started."""
+    before, after = _programs_by_id(old), _programs_by_id(new)
+    return {task_id for task_id, program in after.items() if before.get(task_id) != program}
+
+
+def _programs_by_id(queue: Queue) -> dict[str, tuple[QueueEntry, Program]]:
+    return {entry.id: (entry, array.program) for array in queue.arrays for entry in array.entries}
+
+
 def started_as_they_are(queue: Queue, tasks: Iterable[Task]) -> set[str]:
     """Returns the ids of the tasks that started from this queue, and that are still to run what it says."""
-    entries = {entry.id: (entry, array.program) for array in queue.arrays for entry in array.entries}
+    entries = _programs_by_id(queue)
 
     def is_same(task: Task) -> bool:
         entry, program = entries[task.id]
