@@ -71,7 +71,7 @@ class Declared:
     waits: bool = False  # the pool has a `retry`
     sends: bool = False  # its nodes have an identity, with which they send their runs to the archive
     spot: bool = False
-    blocks: int = 1  # of both fleets
+    blocks: int | str = 1  # of both fleets
     hosts: frozenset = frozenset()  # the numbers of the lab's hosts
     env: int = 0  # the value of the lab's variable, which it lacks at 0
 

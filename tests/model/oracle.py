@@ -15,6 +15,7 @@ A queue may start what was declared when it was sent, until a deploy that runs t
 from collections import Counter
 from dataclasses import dataclass
 
+from tests.model.declared import GPUS
 from tests.model.logs import LogRules
 from tests.model.power import PowerRules
 from tests.model.runs import Runs
@@ -97,13 +98,13 @@ class Oracle:
         """Returns whether the program has no ShimDeploy, and so no way left to read the lab's hosts."""
         return not self._declared.hosts and not self._declared.buys_for_jobs
 
-    def end(self, ran_to_its_end, a_host_fell_silent=False):
+    def end(self, ran_to_its_end, a_host_fell_silent=False, a_host_closed=False):
         """Notes what the operation could have learnt, and what the user had it forget."""
         unread = self._unreadable | self.power.off()
         if ran_to_its_end and not a_host_fell_silent:
             members = filter(self._meets_spec, self.machines())
             self.power.promise(self._declared, members, set(self.machines()) - unread)
-        for refusal in self._hosts.refusals[self._refusals :]:
+        for refusal in () if a_host_closed else self._hosts.refusals[self._refusals :]:
             self.report("a task is sent where it can't run", refusal)
         for shim, array, entry in self.queued():
             job = self._declared.jobs.get(entry.job)
@@ -127,6 +128,26 @@ class Oracle:
                 run.start_known |= bool(read)
                 run.end_known |= run in self._ended_before and read == run.tasks
                 run.given_up &= not (run.is_whole and read == run.tasks)
+
+    def check_no_job_waits_in_vain(self):
+        """Checks that no job waits on a drained host, or for unusable GPUs, if a sound host fits it."""
+        declared = self._declared
+        sound = [s for s in self.listed(declared) if s.answers() and not (s.drain or s.unusable_gpus())]
+        for shim, _, entry in self.queued() if sound else ():
+            job = declared.jobs.get(entry.job)
+            if (
+                not job
+                or job.after
+                or not job.may_use("lab")
+                or not shim.answers()
+                or self._is_unlisted(shim)
+            ):
+                continue
+            is_kept_out = any(
+                other.nodes > 1 and other.priority > job.priority for other in declared.jobs.values()
+            )
+            if (shim.drain or GPUS - len(shim.unusable_gpus()) < job.gpus) and not is_kept_out:
+                self.report("a job waits in vain", f"job {entry.job} on {self._name_of(shim)}")
 
     def note_preemption(self, shim):
         shim.catch_up()
@@ -178,7 +199,21 @@ class Oracle:
             run = self.runs.new(task)
             self._check_new_run(run)
             self.runs.by_job[run.job].append(run)
+        self._check_share(task)
+
+    def _check_share(self, task):
+        shim, job = task.shim, self._queued_as.get(task.id) or self._declared.jobs.get(task.job)
+        where, gpus = f"job {task.job} on {self._name_of(shim)}", task.share.gpus
+        if shim.drain or shim.unusable_gpus().intersection(gpus):
+            self.report("a job starts on what is closed to it", where)
+        if sum(other.share.memory_mib for other in shim.active_tasks()) > shim.shape.memory_mib:
+            self.report("a host's memory is given out twice", where)
+        is_exact = job and job.nodes == 1 and self._declared.blocks == "flexible" and not task.was_queued
+        if job and (len(gpus) < job.gpus or (is_exact and len(gpus) > job.gpus)):
+            self.report("a job gets other GPUs than it asks for", f"{where} has {len(gpus)}")
         for other in task.shim.active_tasks():
+            if other is not task and set(other.share.cpus) & set(task.share.cpus):
+                self.report("a CPU has two owners", f"jobs {task.job} and {other.job}")
             if other is not task and set(other.share.gpus) & set(task.share.gpus):
                 self.report("a GPU has two owners", f"jobs {task.job} and {other.job}")
             if other is not task and other.variable("MASTER_PORT") == task.variable("MASTER_PORT"):
@@ -249,7 +284,7 @@ class Oracle:
         self.power.check_purchase(self._name_of(self._bought[-1]))
         # A silent machine with no job may be replaced in time.
         kept = [s for s in self._before if self._meets_spec(s) and (s.active_tasks() or not s.silent)]
-        kept = [shim for shim in kept if not self.power.is_off(shim)]
+        kept = [shim for shim in kept if not (self.power.is_off(shim) or shim.drain)]
         needed = max(0, declared.target - len(kept))
         if declared.buys_for_jobs:
             jobs = [declared.jobs[name] for name in self._waiting | self._jobs_that_may_start()]

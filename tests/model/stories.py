@@ -18,10 +18,10 @@ def _seldom(value, usual=False):
 
 _NUMBER = st.integers(0, 3)
 _SIZE = st.sampled_from([(0, 2), (0, 1), (0, 1), (1, 1), (1, 1), (1, 2), (1, 2), (2, 2), (0, 3), (2, 3)])
-_BLOCKS = st.sampled_from([1, 2, GPUS])
+_BLOCKS = st.sampled_from([1, 2, GPUS, "flexible", "flexible"])
 _JOB = st.builds(
     Job,
-    gpus=st.sampled_from([GPUS, 2, 1]),
+    gpus=st.sampled_from([GPUS, GPUS, 2, 2, 1, 1, 0]),
     nodes=_seldom(2, 1),
     volume=_seldom(True),
     fleet=st.sampled_from([None, None, "pool", "lab"]),
@@ -44,7 +44,7 @@ EVENTS = {
     "remove a job": (1, _step("remove_job", _NUMBER)),
     "edit the GPU": (3, _step("switch_gpu")),
     "edit the size": (1, _step("edit", st.just("size"), _SIZE)),
-    "edit blocks": (1, _step("edit", st.just("blocks"), _BLOCKS)),
+    "edit blocks": (2, _step("edit", st.just("blocks"), _BLOCKS)),
     "edit env": (1, _step("change_env")),
     "edit the hosts": (1, _step("add_or_remove_host", _NUMBER)),
     "sell out": (1, _step("sell_out_or_restock")),
@@ -57,6 +57,9 @@ EVENTS = {
     "deny starts": (1, _step("deny_or_allow_starts")),
     "log in": (1, _step("log_in_or_out", _NUMBER)),
     "break the archive": (2, _step("break_or_mend_the_archive")),
+    "fail a GPU": (1, _step("fail_or_mend_a_gpu", _NUMBER, _NUMBER)),
+    "take a GPU": (1, _step("start_or_end_an_outside_process", _NUMBER, _NUMBER)),
+    "drain": (1, _step("drain_or_undo", _NUMBER)),
     "preview": (1, _step("preview")),
 }
 _AT_DAWN = ["sell out starts", "deny starts", "break the archive", "edit a job", "add a job", "edit the size"]
@@ -89,6 +92,7 @@ COMMANDS = {
     "up, as the queues move": (2, _step("up", _RACE)),
     "up, as the queues move, killed": (1, _step("up", _RACE, _KILL)),
     "up, as a host goes silent": (1, _step("up", _at(_MOMENT, EVENTS["silence"][1]))),
+    "up, as a host closes": (1, _step("up", _at(_MOMENT, EVENTS["drain"][1] | EVENTS["take a GPU"][1]))),
     "up, slowly": (2, _step("up", _at(_MOMENT | _ANSWER, _step("pass_time", st.just(45))))),
     "replace": (1, _step("up_with_replace", st.integers(0, 9))),
     "destroy": (1, _step("destroy_in_vain")),

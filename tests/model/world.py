@@ -10,6 +10,8 @@ from random import Random
 
 from gpufleet.clouds.errors import AccessDenied
 from gpufleet.hosts.errors import Unreachable
+from gpufleet.model.gpu_use import OutsideProcess
+from gpufleet.model.tasks import HealthCheck
 from tests.model.convergence import check_converged
 from tests.model.declared import GPUS, IDLE_DURATION, OWN_HOSTS
 from tests.model.oracle import Oracle
@@ -189,6 +191,24 @@ class World:
             shim.has_login ^= True
             self.story.append(f"Somebody logs {'in to' if shim.has_login else 'out of'} {self.name_of(shim)}")
 
+    def fail_or_mend_a_gpu(self, number, gpu):
+        """Acts on own hosts only, since what becomes of an unhealthy machine has stories of its own."""
+        if shim := _pick(self.oracle.listed(self.declared), number):
+            failure = HealthCheck("failure", f"GPU {gpu} has ECC errors", failed_gpus=(gpu,))
+            shim.health = HealthCheck() if shim.health.failed_gpus else failure
+            self.story.append(f"The failed GPUs of {self.name_of(shim)} are {list(shim.health.failed_gpus)}")
+
+    def start_or_end_an_outside_process(self, number, gpu):
+        if shim := _pick([shim for shim in self._nodes() if shim.powered], number):
+            shim.outside_processes = () if shim.outside_processes else (OutsideProcess(gpu, 99, 9000, "bob"),)
+            happens = "starts on GPU {gpu} of" if shim.outside_processes else "ends on"
+            self.story.append(f"An outside process {happens.format(gpu=gpu)} {self.name_of(shim)}")
+
+    def drain_or_undo(self, number):
+        if shim := _pick([shim for shim in self._nodes() if shim.answers() and shim.holders], number):
+            self.story.append(f"{self.name_of(shim)} is {'opened again' if shim.drain else 'drained'}")
+            shim.set_drain(None if shim.drain else "bob")
+
     def preempt(self, number):
         if shim := self._pick_host(self.oracle.machines(), number, "is preempted"):
             self.oracle.note_preemption(shim)
@@ -279,6 +299,8 @@ class World:
         self.cloud.starts_sold_out = self.cloud.starts_denied = self.stack.bucket.is_read_only = False
         for shim in self.oracle.machines():
             shim.has_login = False
+        for shim in [*self.oracle.machines(), *self.own_hosts]:
+            shim.health, shim.outside_processes, shim.drain = HealthCheck(), (), None
         while self._out_of_reach():
             self.restore(0)
         while not self.oracle.violations:
@@ -318,7 +340,13 @@ class World:
         with self._operation(words, meanwhile) as disturbances:
             self.oracle.begin(self.declared)
             outcome = self._run(self.stack.up, *flags)
-            self.oracle.end(not disturbances & {"kill", "deny"}, a_host_fell_silent="silence" in disturbances)
+            self.oracle.end(
+                not disturbances & {"kill", "deny"},
+                a_host_fell_silent="silence" in disturbances,
+                a_host_closed=bool(disturbances & {"drain_or_undo", "start_or_end_an_outside_process"}),
+            )
+        if not (disturbances or outcome.status):
+            self.oracle.check_no_job_waits_in_vain()
         self._note_given_up()
         if outcome.status and not (
             disturbances - {"end_job", "move_the_queues", "pass_time"} or self._has_fault()
