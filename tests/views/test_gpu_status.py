@@ -89,6 +89,7 @@ def test_jobs_and_members_that_leave_a_gpu_unused_are_marked_and_kept_in_a_short
 
 def test_readings_are_no_change_to_a_stack(stack):
     (host,) = on_own_hosts(stack, {"a": job()})
+    stack.up()  # a fleet that is a component of its own sees the job only now
     outputs = stack.outputs
     also_report(host, usage=(sampled(*stack.tasks("a"), (0, 20480, (0,), 1234.5625)),))
     assert "1234.5625" in json.dumps(stack.live_status()[1])
