@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import trace
@@ -34,13 +35,14 @@ def run() -> Iterator[Row]:
     for hosts in (200, ALL_HOSTS):
         for job_list in trace.JOB_LISTS:
             for demand in (0.8, 1.1):
-                yield _placement(data, job_list, hosts, demand)
+                yield from _placement(data, job_list, hosts, demand)
     for backend in ("aws", "gcp", "azure"):
         offers = [offer for offer in load_catalog([backend], data / "catalog").offers if not offer.spot]
         for count in (25, 100, 400):
-            yield _buying(backend, offers, trace.sample_jobs(data, "default", count))
+            yield from _buying(backend, offers, trace.sample_jobs(data, "default", count))
     for demand in (0.8, 1.1):
-        yield from _scaling(data, demand)
+        for flexible in (False, True):
+            yield from _scaling(data, demand, flexible)
 
 
 def one_at_a_time(jobs: Sequence[Job], hosts: Sequence[Shape], offers: Sequence[Offer]) -> tuple[int, float]:
@@ -84,46 +86,68 @@ def _timed_solve(problem: Problem) -> tuple[Solution, int, str]:
     return solution, gpus, f"{'optimal' if solution.optimal else 'not proved'}, {seconds:.1f} s of CPU"
 
 
-def _placement(data: Path, job_list: str, hosts: int, demand: float) -> Row:
+def _placement(data: Path, job_list: str, hosts: int, demand: float) -> Iterator[Row]:
     case = trace.cluster(data, job_list, hosts, demand)
     solution, gpus, how = _timed_solve(Problem(case.jobs, case.hosts))
     theirs, _ = one_at_a_time(case.jobs, [host.shape for host in case.hosts], [])
     exact = hosts <= 200
-    return Row(
-        f"Place {len(case.jobs):,} jobs on {hosts:,} hosts ({job_list}, {demand:.0%} demand)",
+    title = f"Place {len(case.jobs):,} jobs on {hosts:,} hosts ({job_list}, {demand:.0%} demand)"
+    yield Row(
+        title,
         f"{gpus:,} GPUs of a bound of {solution.gpu_bound:,} ({how})",
         f"dstack's rule: {theirs:,} GPUs (ours {gpus / theirs - 1:+.1%})",
         "the proven optimum" if exact else "within 0.1% of the bound",
         solution.optimal if exact else gpus >= solution.gpu_bound * (1 - TOLERANCE),
     )
+    flexible, more_gpus, how = _timed_solve(Problem(case.jobs, case.flexible().hosts))
+    jobs, more_jobs = len(solution.placements), len(flexible.placements)
+    yield Row(
+        f"{title}, `flexible`",
+        f"{more_gpus:,} GPUs of a bound of {flexible.gpu_bound:,}, {more_jobs:,} jobs ({how})",
+        f"`auto`: {gpus:,} GPUs of a bound of {solution.gpu_bound:,}, {jobs:,} jobs",
+        "at least as many GPUs, and " + ("more jobs" if solution.unplaced else "every job, as `auto` does"),
+        more_gpus >= gpus and (more_jobs > jobs if solution.unplaced else not flexible.unplaced),
+    )
 
 
-def _buying(backend: str, offers: Sequence[Offer], jobs: tuple[Job, ...]) -> Row:
+def _buying(backend: str, offers: Sequence[Offer], jobs: tuple[Job, ...]) -> Iterator[Row]:
     pool = NodePool("fleet", tuple(sorted(offers, key=lambda offer: offer.price)), blocks="auto")
     solution, gpus, how = _timed_solve(Problem(jobs, pools=(pool,)))
     cost = sum(purchase.offer.price for purchase in solution.purchases)
     their_gpus, theirs = one_at_a_time(jobs, [], offers)
-    return Row(
-        f"Buy for {len(jobs)} jobs from {len(offers):,} {backend} offers",
+    title = f"Buy for {len(jobs)} jobs from {len(offers):,} {backend} offers"
+    yield Row(
+        title,
         f"${cost:.2f}/h, bound ${solution.cost_bound:.2f}/h ({how})",
         f"dstack's rule: ${theirs:.2f}/h (ours {cost / theirs - 1:+.1%})",
         "within 0.1% of the least cost",
         gpus >= their_gpus and cost <= solution.cost_bound * (1 + TOLERANCE),
     )
+    flexible, _, how = _timed_solve(Problem(jobs, pools=(replace(pool, blocks="flexible"),)))
+    less = sum(purchase.offer.price for purchase in flexible.purchases)
+    yield Row(
+        f"{title}, `flexible`",
+        f"${less:.2f}/h, bound ${flexible.cost_bound:.2f}/h ({how})",
+        f"`auto`: ${cost:.2f}/h (`flexible` {less / cost - 1:+.1%})",
+        "no dearer than `auto`",
+        len(flexible.placements) >= len(solution.placements) and round(less, 6) <= round(cost, 6),
+    )
 
 
-def _plannable(data: Path, hosts: int, demand: float) -> trace.Case:
+def _plannable(data: Path, hosts: int, demand: float, flexible: bool) -> trace.Case:
     """Returns a case without the few jobs that fit no host, for which the command would fail."""
     case = trace.cluster(data, "gpuspec33", hosts, demand)
+    case = case.flexible() if flexible else case
     unplaced = solve(Problem(case.jobs, case.hosts), work=0).unplaced
     misfits = {name for name, why in unplaced.items() if why.status == "unschedulable"}
     return trace.Case(case.hosts, tuple(job for job in case.jobs if job.name not in misfits))
 
 
-def _scaling(data: Path, demand: float) -> Iterator[Row]:
-    small, large = (_plannable(data, hosts, demand) for hosts in (ALL_HOSTS // 10, ALL_HOSTS))
+def _scaling(data: Path, demand: float, flexible: bool) -> Iterator[Row]:
+    small, large = (_plannable(data, hosts, demand, flexible) for hosts in (ALL_HOSTS // 10, ALL_HOSTS))
     (base_seconds, base_mib), (seconds, mib) = _measure_command(small), _measure_command(large)
     case = f"`gpufleet plan`, {len(large.hosts):,} hosts and {len(large.jobs):,} jobs"
+    case += ", `flexible`" * flexible
     base = f"{len(small.hosts)} hosts and {len(small.jobs)} jobs"
     yield Row(
         f"{case}: time",

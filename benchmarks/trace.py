@@ -4,7 +4,7 @@ import csv
 import json
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
 
@@ -26,6 +26,11 @@ class Case:
 
     hosts: tuple[Host, ...]
     jobs: tuple[Job, ...]  # in the order of submission
+
+    def flexible(self) -> "Case":
+        """Returns the case with `blocks: flexible` on its hosts, in place of `auto`."""
+        hosts = (replace(h, blocks=block_count(h.shape, "flexible"), flexible=True) for h in self.hosts)
+        return Case(tuple(hosts), self.jobs)
 
 
 def cluster(data: Path, job_list: str, hosts: int, demand: float) -> Case:
@@ -112,5 +117,5 @@ def _entry(host: Host) -> dict[str, object]:
         "cpus": shape.cpus,
         "memory_mib": shape.memory_mib,
         "gpus": gpus,
-        "blocks": "auto",
+        "blocks": "flexible" if host.flexible else "auto",
     }

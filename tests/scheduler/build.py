@@ -1,5 +1,6 @@
 """Short ways to write scheduling problems."""
 
+from gpufleet.convert.requirements import requirements_of
 from gpufleet.model.desired import Job, VolumeUse
 from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.offers import Offer, Reservation
@@ -9,6 +10,7 @@ from gpufleet.model.tasks import Share
 from gpufleet.scheduler.solve import solve
 from gpufleet.scheduler.topology import lay_out
 from gpufleet.shim.shares import share_of
+from gpufleet.spec.resources import ResourcesSpec
 
 GB = 1024
 
@@ -30,6 +32,10 @@ def host(name, gpus=8, blocks=None, running=None, fleet="lab", hardware=None, **
     return Host(name, fleet, hardware, blocks, held=held, **fields)
 
 
+def flexible(name, hardware, held=(), **fields):
+    return Host(name, "lab", hardware, max(1, len(hardware.gpus)), held=tuple(held), flexible=True, **fields)
+
+
 def cloud_host(name, zone="east-a", **fields):
     return host(name, backend="aws", region="east", zone=zone, **fields)
 
@@ -37,6 +43,11 @@ def cloud_host(name, zone="east-a", **fields):
 def job(name, gpus=1, model=None, needs=None, **fields):
     wanted = {"gpu_count": Span(gpus), "gpu_names": (model,) if model else None, **(needs or {})}
     return Job(name, Requirements(**wanted), **fields)
+
+
+def written(name, **resources):
+    """Returns a job with these `resources`, as a stack file has them."""
+    return Job(name, requirements_of(ResourcesSpec.model_validate(resources)))
 
 
 def offer(price, gpus=1, name="H100", region="east", hardware=None, instance_type=None, **fields):

@@ -3,11 +3,12 @@
 import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from itertools import combinations_with_replacement, permutations, product
+from itertools import combinations, combinations_with_replacement, permutations, product
 
 from gpufleet.model.desired import VolumeUse
 from gpufleet.model.placement import Host, NodePool, Problem, UsedShare, VolumeState
 from gpufleet.model.requirements import Filters, Span
+from gpufleet.model.tasks import Share
 from tests.scheduler.build import GB, cloud_host, job, offer, reserved, shape
 
 ZONES = ("east-a", "east-b")
@@ -27,8 +28,8 @@ class OracleNode:
 
 
 def new_node(pool, item, zone, name=""):
-    blocks = len(item.shape.gpus) if pool.blocks == "auto" else pool.blocks
-    place = {"backend": "aws", "region": "east", "zone": zone}
+    blocks = max(1, len(item.shape.gpus)) if pool.blocks in ("auto", "flexible") else pool.blocks
+    place = {"backend": "aws", "region": "east", "zone": zone, "flexible": pool.blocks == "flexible"}
     return OracleNode(
         Host(name, pool.fleet, item.shape, blocks, cluster=pool.cluster, offer=item, **place), True
     )
@@ -44,30 +45,70 @@ def blocks_taken(job, node):
             return None
     if job.instances is not None and (node.new or host.name not in job.instances):
         return None
-    if wanted.gpu_names and not (host.shape.gpus and host.shape.gpus[0].name in wanted.gpu_names):
+    n, suitable = host.blocks, len(suitable_gpus(job, host))
+    if wanted.gpu_names and not suitable:
         return None
-    n = host.blocks
+    if host.flexible:
+        enough = wanted.cpus.min <= host.shape.cpus and wanted.memory_mib.min <= host.shape.memory_mib
+        return None if wanted.gpu_count.min > suitable or not enough else gpus_needed(job, host)
     for k in range(n if job.nodes > 1 else 1, n + 1):
         if (
             host.shape.cpus // n * k in wanted.cpus
             and host.shape.memory_mib // n * k in wanted.memory_mib
-            and len(host.shape.gpus) // n * k in wanted.gpu_count
+            and min(suitable, len(host.shape.gpus) // n * k) in wanted.gpu_count
         ):
             return k
     return None
 
 
+def suitable_gpus(job, host):
+    names = job.requirements.gpu_names
+    return {gpu.index for gpu in host.shape.gpus if names is None or gpu.name in names}
+
+
+def gpus_needed(job, host):
+    """Returns the fewest GPUs that a rank may have. One of several gets all that it allows."""
+    count, suitable = job.requirements.gpu_count, len(suitable_gpus(job, host))
+    return min(suitable, count.max or suitable) if job.nodes > 1 and count.min else count.min
+
+
+def has_room(node, jobs):
+    host, held = node.host, [used.share for used in node.host.held]
+    free = {gpu.index for gpu in host.shape.gpus}.difference(*(share.gpus for share in held))
+    if not have_own_gpus(jobs, host, free):
+        return False
+    if not host.flexible:
+        return sum(blocks_taken(job, node) for job in jobs) <= node.free
+    if any(share.whole_host for share in held):
+        return False
+    if any(job.nodes > 1 for job in jobs):
+        return len(jobs) == 1 and all(share.unusable for share in held)
+    cpus = sum(job.requirements.cpus.min for job in jobs) + sum(len(share.cpus) for share in held)
+    memory = sum(job.requirements.memory_mib.min for job in jobs) + sum(share.memory_mib for share in held)
+    return cpus <= host.shape.cpus and memory <= host.shape.memory_mib
+
+
+def have_own_gpus(jobs, host, free):
+    """Returns whether every set of the jobs has as many suitable GPUs free as it needs."""
+    sets = (some for size in range(len(jobs)) for some in combinations(jobs, size + 1))
+    return all(
+        sum(gpus_needed(job, host) for job in some)
+        <= len(free & set().union(*(suitable_gpus(job, host) for job in some)))
+        for some in sets
+    )
+
+
 def is_legal(problem, assignments):
     """Returns whether the rules allow these (job, node, volumes), one for each placed rank."""
-    load, ports, users = Counter(), Counter(), defaultdict(list)
+    load, ports, users = defaultdict(list), Counter(), defaultdict(list)
     for placed, node, chosen in assignments:
-        load[node] += blocks_taken(placed, node)
+        load[node].append(placed)
         ports.update((node, port) for port in placed.host_ports)
         for use, name in zip(placed.volumes, chosen, strict=True):
             users[name].append((node, use.read_only))
     ports.update((node, port) for node in load for held in node.host.held for port in held.host_ports)
     return (
-        all(blocks <= node.free for node, blocks in load.items())
+        all(has_room(node, jobs) for node, jobs in load.items())
         and all(count == 1 for count in ports.values())
         and all(volume_is_safe(volume, users[volume.name]) for volume in problem.volumes)
     )
@@ -137,7 +178,11 @@ def job_sets(problem, jobs, nodes, assignments):
     first, *rest = jobs
     yield from job_sets(problem, rest, nodes, assignments)
     mounts = [list(product(*(names_for(use, rank) for use in first.volumes))) for rank in range(first.nodes)]
-    fitting = [node for node in nodes if blocks_taken(first, node) and not (node.new and first.reuse_only)]
+    fitting = [
+        node
+        for node in nodes
+        if blocks_taken(first, node) is not None and not (node.new and first.reuse_only)
+    ]
     for ranks in permutations(fitting, first.nodes):
         for chosen in product(*mounts) if len({node.host.fleet for node in ranks}) == 1 else ():
             more = [*assignments, *((first, node, names) for node, names in zip(ranks, chosen, strict=True))]
@@ -217,6 +262,37 @@ def with_a_reserved_fleet(problem, seed):
     offers = (None, slots.offers[0], offer(1))
     hosts = tuple(replace(host, offer=rng.choice(offers)) for host in problem.hosts)
     return replace(problem, hosts=hosts, pools=(*problem.pools[:1], slots))
+
+
+def with_real_hosts(problem, seed):
+    """Returns the problem with some flexible fleets, hosts whose GPUs differ, and GPUs that have failed."""
+    rng = random.Random(seed)
+
+    def changed_host(host):
+        gpus, flexible, held = host.shape.gpus, rng.random() < 0.6, host.held
+        if flexible or host.blocks in (1, len(gpus)):
+            if gpus and rng.random() < 0.5:
+                gpus = tuple(replace(gpu, name=rng.choice(["H100", "L4"])) for gpu in gpus)
+            if gpus and not held and rng.random() < 0.3:
+                lost = (rng.randrange(len(gpus)),)
+                # The oracle counts an equal host's busy blocks by their numbers.
+                share = Share(lost if host.blocks > 1 else (), lost, (), 0, unusable=True)
+                held = (UsedShare("a failed GPU", share),)
+        blocks = max(1, len(gpus)) if flexible else host.blocks
+        return replace(
+            host, shape=replace(host.shape, gpus=gpus), blocks=blocks, flexible=flexible, held=held
+        )
+
+    def changed_job(job):
+        cpus, memory = Span(rng.choice([1, 2, 3, 6, 12])), Span(rng.choice([8, 40, 100]) * GB)
+        return replace(job, requirements=replace(job.requirements, cpus=cpus, memory_mib=memory))
+
+    return replace(
+        problem,
+        jobs=tuple(map(changed_job, problem.jobs)),
+        hosts=tuple(map(changed_host, problem.hosts)),
+        pools=tuple(replace(p, blocks="flexible") if rng.random() < 0.6 else p for p in problem.pools),
+    )
 
 
 def random_shape(rng, sizes):

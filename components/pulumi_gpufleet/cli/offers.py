@@ -20,6 +20,7 @@ from gpufleet.model.cloud import Account
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.offers import Offer
 from gpufleet.model.requirements import Filters, Requirements, Span, SpotPolicy
+from gpufleet.planning.offers.filter import cheaper_variant
 from gpufleet.planning.offers.prices import rule_warnings
 from gpufleet.scheduler.matching import nominal_memory_mib
 from pulumi_gpufleet.tables import align
@@ -108,7 +109,8 @@ def command(
     prices = load_catalog(accounts, catalog, regions={name: a.regions for name, a in accounts.items()})
     found = find_offers(fleet, accounts, prices, clouds, SYSTEM_CLOCK.now())
     unused = (warning for account in accounts.values() for warning in rule_warnings(account, prices.offers))
-    for note in (*prices.notes, *unused, *found.warnings):
+    variant = cheaper_variant(found, fleet.requirements.gpu_names)
+    for note in filter(None, (*prices.notes, *unused, *found.warnings, variant)):
         if found.offers or note not in found.explanation:
             typer.echo(f"warning: {note}", err=True)
 

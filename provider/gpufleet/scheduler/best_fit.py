@@ -29,6 +29,9 @@ def follow_draft(reduced: ReducedProblem, limits: PurchaseLimits, draft: Draft) 
     Nothing takes room from a draft's job that counts for more: one of a higher priority, or with GPUs.
     """
     packer = _Packer(reduced, limits, [])
+    for node in dict.fromkeys(node for slots in draft.values() for node, _ in slots):
+        if not node.node_group.pool:
+            packer.open(node)  # or it would count as unused, and come twice
     ordered = sorted(reduced.job_groups, key=_urgency)
     for (_, has_gpus), equals in groupby(ordered, lambda group: (group.priority, group.gpus > 0)):
         job_groups = list(equals)
@@ -101,7 +104,7 @@ class _Packer:
             self._anchored[job_group.job_class.anchor].append(job_group)
         for old in start:
             node = PackedNode(old.node_group)
-            self._open(node)
+            self.open(node)
             self._apply([(node, a) for a in old.assignments])
 
     def finish(self) -> Packing:
@@ -109,7 +112,8 @@ class _Packer:
         for job_group in list(self._held_back):
             self.fill(job_group)  # those others may have got a node since
         idle = (self._limits.complete(self._purchases) or self._purchases) - self._purchases
-        return [*self._packing, *(PackedNode(group) for group in idle.elements())]
+        used = (node for node in self._packing if node.assignments or node.node_group.pool)
+        return [*used, *(PackedNode(group) for group in idle.elements())]
 
     def fill(self, job_group: JobGroup) -> None:
         """Adds as many of the group's jobs as there is room for."""
@@ -305,7 +309,8 @@ class _Packer:
             return None
         return sum(group.rent * count for group, count in counts.items()), price_of(counts), 0
 
-    def _open(self, node: PackedNode) -> None:
+    def open(self, node: PackedNode) -> None:
+        """Adds an empty node to the packing."""
         node_group = node.node_group
         self._packing.append(node)
         self._ports[node] = set()
@@ -325,7 +330,7 @@ class _Packer:
     def _apply(self, move: _Move) -> None:
         for node, assignment in move:
             if node not in self._ports:
-                self._open(node)
+                self.open(node)
             job_class = assignment.job_class
             node.assignments.append(assignment)
             self._set_room(node, self._rooms[node].less(assignment.rank_group.fits[node.node_group]))

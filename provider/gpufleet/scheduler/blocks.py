@@ -13,7 +13,7 @@ from gpufleet.scheduler.matching import (
     shared_disk_mismatch,
     size_mismatch,
 )
-from gpufleet.scheduler.topology import host_layout
+from gpufleet.scheduler.topology import first_vendors_gpus, host_layout
 from gpufleet.shim import shares
 
 
@@ -23,7 +23,9 @@ def is_tpu(shape: Shape) -> bool:
 
 def divisible(shape: Shape, blocks: Blocks) -> bool:
     """Returns whether the shape can be split into that many equal blocks."""
-    return isinstance(blocks, str) or is_tpu(shape) or shape.cpus % blocks == len(shape.gpus) % blocks == 0
+    if isinstance(blocks, str) or is_tpu(shape):
+        return True
+    return shape.cpus % blocks == len(first_vendors_gpus(shape.gpus)) % blocks == 0
 
 
 def block_count(shape: Shape, blocks: Blocks) -> int:
@@ -32,12 +34,13 @@ def block_count(shape: Shape, blocks: Blocks) -> int:
         return 1
     if blocks == "flexible":
         return max(1, len(shape.gpus))
+    gpus = len(first_vendors_gpus(shape.gpus))
     if blocks == "auto":
-        return max(1, min(shape.cpus, len(shape.gpus) or shape.cpus))
+        return max(1, min(shape.cpus, gpus or shape.cpus))
     if not divisible(shape, blocks):
         counts = [str(count) for count in range(1, shape.cpus + 1) if divisible(shape, count)]
         raise GpufleetError(
-            f"{shape.cpus} CPUs and {len(shape.gpus)} GPUs cannot be split into {blocks} equal blocks: "
+            f"{shape.cpus} CPUs and {gpus} GPUs cannot be split into {blocks} equal blocks: "
             f"set `blocks` to {', '.join(counts)}, auto or flexible"
         )
     return blocks

@@ -1,6 +1,7 @@
 """Compares a GPU's name with those that a user wrote."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
 # Tenstorrent sells a board with several coolers, and tells them apart by a last letter that tools may omit.
@@ -9,9 +10,9 @@ _BOARD = re.compile(r"(n150|n300|p150|p300)[a-z]")
 
 @lru_cache(maxsize=4096)
 def is_named(name: str, names: tuple[str, ...]) -> bool:
-    """Returns whether one of `names` stands for the GPU, in any letter case."""
-    name = name.lower()
-    return any(name in (each, _board(each)) or _board(name) == each for each in map(str.lower, names))
+    """Returns whether one of `names` stands for the GPU, in any letter case and with or without hyphens."""
+    found, *written = (each.lower().replace("-", "") for each in (name, *names))
+    return any(found in (each, _board(each)) or _board(found) == each for each in written)
 
 
 def _board(name: str) -> str:
@@ -25,6 +26,11 @@ def near_name_hint(name: str, names: tuple[str, ...]) -> str:
     if near is None or is_named(name, names):
         return ""
     return f"`{near}` leaves out `{name}`: write `{','.join((*names, name))}` to allow it"
+
+
+def with_near_names(names: tuple[str, ...], present: Iterable[str]) -> tuple[str, ...]:
+    """Returns the names, and after them their variants that are `present`."""
+    return (*names, *(name for name in present if near_name_hint(name, names)))
 
 
 def _plain(name: str) -> str:

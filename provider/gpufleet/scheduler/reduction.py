@@ -10,6 +10,7 @@ from gpufleet.model.placement import NodePool, Problem
 from gpufleet.scheduler.job_classes import JobClass, JobClassifier
 from gpufleet.scheduler.node_classes import Candidate, NodeClass, node_classes_of
 from gpufleet.scheduler.room import Fit, Room
+from gpufleet.scheduler.topology import gpus_by_block
 from gpufleet.text import natural_key
 
 MICRO = 1_000_000  # prices are whole millionths of a dollar, so that sums do not depend on their order
@@ -56,7 +57,9 @@ class NodeGroup:
 
 def _block_worth(node_class: NodeClass) -> tuple[int, int]:
     shape, blocks = node_class.hardware.shape, node_class.hardware.blocks
-    return len(shape.gpus) // blocks, 0 if shape.gpus else shape.cpus // blocks
+    # The fullest block, since the bounds count on none having more.
+    gpus = max(map(len, gpus_by_block(shape.gpus, blocks, node_class.hardware.flexible)))
+    return gpus, 0 if shape.gpus else shape.cpus // blocks
 
 
 def dominates(a: NodeGroup, b: NodeGroup, mine: Mapping[Any, Fit], theirs: Mapping[Any, Fit]) -> bool:
@@ -184,13 +187,13 @@ class ReducedProblem:
         for node_class in self.node_classes:
             if not node_class.sample.host or node_class.sample.host.closed or not self._fits[node_class]:
                 continue
-            cluster = node_class.sample.fleet if node_class.cluster else None
+            cluster, block = node_class.sample.fleet if node_class.cluster else None, _block_worth(node_class)
             traits = (
                 cluster,
                 node_class.shared_zone,
                 node_class if node_class.picks_gpus else None,
                 node_class.hardware.blocks,
-                _block_worth(node_class),
+                block,
                 *self._fits[node_class].items(),
             )
             kind = kinds.setdefault(traits, len(kinds))
@@ -199,7 +202,7 @@ class ReducedProblem:
                     is_rented = bool(
                         has_reserved_hosts and candidate.offer and not candidate.offer.reservation
                     )
-                    empty = NodeGroup(node_class, [], room, _block_worth(node_class), is_rented=is_rented)
+                    empty = NodeGroup(node_class, [], room, block, is_rented=is_rented)
                     node_groups.setdefault((kind, room, is_rented), empty).candidates.append(candidate)
         for node_group in node_groups.values():
             node_group.candidates.sort(key=lambda c: natural_key(c.host.name if c.host else ""))

@@ -1,7 +1,7 @@
 """Turns a job's requirements into what it asks of one host, or says why that host could never run it.
 
-Each GPU is judged alone. A CUDA process can use only one MIG slice and NCCL none, so a job gets a slice only
-if one GPU on one node will do for it, and then gets no other GPU.
+Each GPU is judged alone, and a job's GPUs are all of one vendor. A CUDA process can use only one MIG slice
+and NCCL none, so a job gets a slice only if one GPU on one node will do for it, and then gets no other GPU.
 """
 
 from dataclasses import replace
@@ -21,6 +21,7 @@ from gpufleet.scheduler.matching import (
     shared_disk_mismatch,
     size_mismatch,
 )
+from gpufleet.scheduler.topology import gpus_by_block
 from gpufleet.shim.flexible import DEFAULTS
 
 _Gpus = tuple[Gpu, ...]
@@ -73,7 +74,8 @@ def _unlike_blocks_request(wanted: Requirements, hardware: Hardware, whole: bool
     if isinstance(choices, Mismatch):
         return choices
     if len(hardware.shape.gpus) > hardware.blocks:
-        choices.reverse()  # a block of several GPUs should give a job all of its whole ones
+        # A block of several GPUs should give a job all of its whole ones.
+        choices.sort(key=lambda gpus: (gpus[0].vendor != hardware.shape.gpus[0].vendor, _has_slices(gpus)))
     results = [_fewest_blocks(wanted, hardware, suitable, whole) for suitable in choices]
     return next((each for each in results if isinstance(each, ShareRequest)), results[0])
 
@@ -83,12 +85,10 @@ def _fewest_blocks(
 ) -> ShareRequest | Mismatch:
     """Returns a request for the fewest blocks that will do, of those with the most suitable GPUs."""
     shape, blocks = hardware.shape, hardware.blocks
-    size, allowed = len(shape.gpus) // blocks, set(suitable)
-    in_block = [
-        [gpu for gpu in shape.gpus[n * size : (n + 1) * size] if gpu in allowed] for n in range(blocks)
-    ]
+    allowed = set(suitable)
+    in_block = [[gpu for gpu in gpus if gpu in allowed] for gpus in gpus_by_block(shape.gpus, blocks)]
     in_block.sort(key=lambda gpus: (-len(gpus), -_total_mib(tuple(gpus))))
-    has_slices = any(gpu.slice_of is not None for gpu in suitable)
+    has_slices = _has_slices(suitable)
     mismatches = []
     for count in range(blocks if whole else 1, blocks + 1):
         seen = tuple(gpu for gpus in in_block[:count] for gpu in gpus)[: 1 if has_slices else None]
@@ -113,7 +113,7 @@ def _flexible_request(wanted: Requirements, hardware: Hardware, whole: bool) -> 
             return choices
         results = [_fewest_gpus(wanted, hardware, suitable, whole) for suitable in choices]
         if not (found := [each for each in results if isinstance(each, ShareRequest)]):
-            return results[-1]
+            return results[0]
         request = found[0]
     # The defaults size a new machine, and keep no job off one that is there.
     ignored = () if hardware.for_sale else wanted.defaulted
@@ -149,7 +149,7 @@ def _fewest_gpus(
     only_gpus = Requirements(gpu_count=wanted.gpu_count, gpu_total_memory_mib=wanted.gpu_total_memory_mib)
     step = len(hardware.shape.gpus) // hardware.blocks
     by_size = tuple(sorted(suitable, key=lambda gpu: gpu.memory_mib))
-    most = 1 if any(gpu.slice_of is not None for gpu in suitable) else len(suitable)
+    most = 1 if _has_slices(suitable) else len(suitable)
     counts = range(step, most + 1, step)
     for count in reversed(counts) if whole else counts:
         # Each row of neighbours in size that is within the range. Any GPUs out of those rows then are too.
@@ -165,7 +165,7 @@ def _fewest_gpus(
 
 
 def _gpu_choices(wanted: Requirements, shape: Shape, whole: bool) -> list[_Gpus] | Mismatch:
-    """Returns the GPUs that suit the job, first with any slices and then without, or why none does."""
+    """Returns each vendor's GPUs that suit the job, with any slices and then without, or why none does."""
     if not shape.gpus:
         return Mismatch("gpu", "have no GPU")
     verdicts = {gpu: gpu_mismatch(wanted, gpu) for gpu in set(shape.gpus)}
@@ -177,9 +177,15 @@ def _gpu_choices(wanted: Requirements, shape: Shape, whole: bool) -> list[_Gpus]
     if mismatch := kind_mismatch(wanted, replace(shape, gpus=(nearest[0],))):
         is_slice = nearest[0].slice_of is not None and mismatch.kind == "gpu-memory"
         return replace(mismatch, wording=f"{mismatch.wording} in a MIG slice") if is_slice else mismatch
-    unsliced = tuple(gpu for gpu in suitable if gpu.slice_of is None)
-    takes_one = not whole and (wanted.gpu_count.min or 0) <= 1
-    return [gpus for gpus in dict.fromkeys([suitable if takes_one else (), unsliced]) if gpus] or _SLICES
+    takes_one, choices = not whole and (wanted.gpu_count.min or 0) <= 1, list[_Gpus]()
+    for vendor in dict.fromkeys(gpu.vendor for gpu in suitable):
+        gpus = tuple(gpu for gpu in suitable if gpu.vendor == vendor)
+        choices += [gpus if takes_one else (), tuple(gpu for gpu in gpus if gpu.slice_of is None)]
+    return [gpus for gpus in dict.fromkeys(choices) if gpus] or _SLICES
+
+
+def _has_slices(gpus: _Gpus) -> bool:
+    return any(gpu.slice_of is not None for gpu in gpus)
 
 
 def _least_gpus(wanted: Requirements, gpus: _Gpus, whole: bool) -> int:

@@ -106,7 +106,7 @@ def is_uneven(host: Host, hardware: Hardware) -> bool:
 
 def start_together(layout: Json, requests: Sequence[ShareRequest], held: Sequence[Json]) -> list[Json | None]:
     """Returns a share or None for each request. Whether all get one does not depend on their order."""
-    order = sorted(range(len(requests)), key=lambda index: repr(requests[index]))
+    order = sorted(range(len(requests)), key=lambda i: (-requests[i].least_gpus, repr(requests[i])))
     picked = dict(
         zip(order, shares.pick_shares(layout, [vars(requests[i]) for i in order], held), strict=True)
     )

@@ -16,8 +16,7 @@ def host_layout(host: Host) -> Layout:
 def lay_out(shape: Shape, facts: HostFacts | None, count: int, flexible: bool = False) -> Layout:
     """Splits a host into `count` blocks. It depends on the hardware alone, never on what runs."""
     gpus, memory_mib = gpus_in_order(shape, facts), usable_memory_mib(shape, facts)
-    size = len(gpus) // count
-    groups = [gpus[number * size : (number + 1) * size] for number in range(count)]
+    groups = gpus_by_block(gpus, count, flexible)
     cpus = _sort_cpus(_cpus_of(shape, facts))
     if flexible:
         gpu_blocks = tuple(_block(group, (), group[0].numa_node if group else None) for group in groups)
@@ -37,7 +36,20 @@ def usable_memory_mib(shape: Shape, facts: HostFacts | None) -> int:
 
 def gpus_in_order(shape: Shape, facts: HostFacts | None) -> list[Gpu]:
     """Returns the host's GPUs in the order of its blocks."""
-    return _sort_gpus(_gpus_of(shape, facts))
+    gpus = _gpus_of(shape, facts)
+    return sorted(_sort_gpus(gpus), key=lambda gpu: gpu.vendor != gpus[0].vendor)
+
+
+def first_vendors_gpus(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Returns the GPUs that equal blocks divide. Another vendor's, such as an integrated one, are extras."""
+    return [gpu for gpu in gpus if gpu.vendor == gpus[0].vendor]
+
+
+def gpus_by_block(gpus: Sequence[Gpu], count: int, flexible: bool = False) -> list[list[Gpu]]:
+    """Returns the GPUs of each block, given in order. The extras are dealt to the blocks in turn."""
+    divided = list(gpus) if flexible else first_vendors_gpus(gpus)
+    size, extras = len(divided) // count, gpus[len(divided) :]
+    return [[*divided[n * size : (n + 1) * size], *extras[n::count]] for n in range(count)]
 
 
 def _block(gpus: Sequence[Gpu], cpus: tuple[int, ...], numa_node: int | None) -> Block:

@@ -17,6 +17,7 @@ from gpufleet.planning.offers.filter import (
     catalog_steps,
     in_accounts,
     in_buying_order,
+    near_offers,
     spot_price_step,
     zone_step,
 )
@@ -61,6 +62,7 @@ def find_offers(
         )
         shortlist = rules.assume_reserved(shortlist, ids)
 
+    near = near_offers(shortlist.offers, fleet, accounts)
     shortlist = shortlist.through(*catalog_steps(fleet, accounts))
     if queries:
         shortlist = queries.availability(shortlist).through(lambda offer: _with_availability(offer, freed))
@@ -70,6 +72,7 @@ def find_offers(
         offers=in_buying_order(shortlist.offers, fleet.filters),
         explanation=" ".join([*notes, _tally(shortlist, accounts)]),
         warnings=tuple(dict.fromkeys(warnings)),
+        near=near,
     )
 
 

@@ -8,6 +8,7 @@ from gpufleet.model.offers import Offer
 from gpufleet.model.placement import Problem, Solution
 from gpufleet.planning.capacity import provisioning
 from gpufleet.planning.capacity.inputs import CapacityInputs
+from gpufleet.planning.capacity.near_names import near_name_warnings
 from gpufleet.planning.capacity.provisioning import FleetDemand
 from gpufleet.planning.offers.filter import SearchOffers
 from gpufleet.planning.offers.reservations import first_to_start
@@ -41,7 +42,8 @@ def solve_with_offers(
     searches = [search(demand.fleet, freed) for demand in buyers]
     problem = replace(problem, pools=tuple(map(provisioning.pool_of, buyers, searches)))
     solution = solve(problem)
-    warnings: list[str] = []
+    gpu_names = (demand.fleet.requirements.gpu_names for demand in buyers)
+    warnings = list(near_name_warnings(problem, solution, list(zip(gpu_names, searches, strict=True))))
     awaited = {}
     if elsewhere := _solve_without_refused_slots(problem, solution, inputs):
         solution, names = elsewhere

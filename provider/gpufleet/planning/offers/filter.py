@@ -19,6 +19,7 @@ from gpufleet.model.requirements import Filters
 from gpufleet.planning.offers.images import default_image
 from gpufleet.planning.offers.prices import priced
 from gpufleet.scheduler.blocks import divisible
+from gpufleet.scheduler.gpu_names import near_name_hint
 from gpufleet.scheduler.matching import (
     Mismatch,
     allowed_zones,
@@ -29,6 +30,7 @@ from gpufleet.scheduler.matching import (
 from gpufleet.text import dollars
 
 DEFAULT_DISK_GB = 100
+MUCH_CHEAPER = 0.5  # the part of a price at which a variant of a named GPU is worth a warning
 
 # Returns the offer, perhaps changed, or the reason to drop it.
 Step = Callable[[Offer], Offer | Mismatch]
@@ -50,6 +52,7 @@ class OfferSearch:
     offers: tuple[Offer, ...]  # in buying order
     explanation: str  # never empty; show it when the offers are not enough
     warnings: tuple[str, ...] = ()
+    near: tuple[Offer, ...] = ()  # as in `near_offers`
 
 
 # Returns the offers for a fleet, given the machines whose reservation slots are about to be free.
@@ -115,6 +118,30 @@ def catalog_steps(fleet: CloudFleet, accounts: Mapping[str, Account]) -> tuple[S
         lambda offer: _reject_without_image(accounts[offer.backend], fleet, offer),
         _disk_step(fleet),
     )
+
+
+def near_offers(
+    offers: Iterable[Offer], fleet: CloudFleet, accounts: Mapping[str, Account]
+) -> tuple[Offer, ...]:
+    """Returns the offers that the catalog would give the fleet if it named the variants of its GPUs too."""
+    if not (names := fleet.requirements.gpu_names):
+        return ()
+    near = tuple(o for o in offers if o.shape.gpus and near_name_hint(o.shape.gpus[0].name, names))
+    any_name = replace(fleet, requirements=replace(fleet.requirements, gpu_names=None))
+    later = zone_step(fleet.filters), spot_price_step(fleet.filters, accounts)
+    return in_buying_order(
+        Shortlist(near).through(*catalog_steps(any_name, accounts), *later).offers, fleet.filters
+    )
+
+
+def cheaper_variant(found: OfferSearch, names: tuple[str, ...] | None) -> str | None:
+    """Returns a warning if a variant of the named GPUs comes in a machine far cheaper than any found."""
+    if not (names and found.offers and found.near):
+        return None
+    near = min(found.near, key=lambda offer: offer.price)
+    if near.price > min(offer.price for offer in found.offers) * MUCH_CHEAPER:
+        return None
+    return f"{near_name_hint(near.shape.gpus[0].name, names)}. The cheapest is {describe_offer(near)}."
 
 
 def zone_step(filters: Filters) -> Step:
