@@ -51,7 +51,7 @@ def programs_of(spec: StackSpec, environ: Mapping[str, str], cwd: Path | str) ->
 def _program(resolver: Resolver, name: str, cwd: Path | str) -> Program:
     job, origin = resolver.job(name), resolver.spec.origins["jobs", name]
     env = resolver.env(job.env, origin)
-    login, policy = None, job.utilization_policy
+    login = None
     if job.registry_auth and job.image:
         login = (
             resolver.text(job.registry_auth.username, origin.key("registry_auth.username"), env),
@@ -81,8 +81,13 @@ def _program(resolver: Resolver, name: str, cwd: Path | str) -> Program:
         restart_always=job.restart == "always",
         outputs=outermost(job.outputs or ()),
         secrets=_secrets(resolver.spec, job),
-        utilization_policy=policy and UtilizationPolicy(policy.min_gpu_utilization, policy.time_window),
+        utilization_policy=_utilization_policy(job),
     )
+
+
+def _utilization_policy(job: JobSpec) -> UtilizationPolicy | None:
+    policy = job.utilization_policy
+    return UtilizationPolicy(policy.min_gpu_utilization, policy.time_window) if policy else None
 
 
 def _secrets(spec: StackSpec, job: JobSpec) -> tuple[str, ...]:

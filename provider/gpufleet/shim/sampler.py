@@ -56,7 +56,8 @@ class Sampler:
 
     def sample(self) -> None:
         """Adds a sample to the history of each running task that has GPUs. With none, it runs no tool."""
-        tasks, attempts, vendors = active.tasks(self._folder, is_locked=False), [], set()
+        tasks, attempts = active.tasks(self._folder, is_locked=False), []
+        vendors: set[str] = set()
         names = {task.path.name for task in tasks}
         self._histories = {name: history for name, history in self._histories.items() if name in names}
         for task in tasks:
