@@ -96,8 +96,8 @@ def test_a_block_gpu_or_cpu_has_one_owner(new_host):
         with pytest.raises(HostError, match=message):
             host.start(task("b", "true", owner="stack-b", **share))
     host.stop(OWNER, ["a"])
-    own_choice = task("b", "echo $CUDA_VISIBLE_DEVICES", gpus=(3,), env={"CUDA_VISIBLE_DEVICES": "mine"})
-    assert host.output(own_choice) == "mine\n"
+    own_choice = task("b", "echo $CUDA_VISIBLE_DEVICES", gpus=(3,), env={"CUDA_VISIBLE_DEVICES": "0"})
+    assert host.output(own_choice) == "3\n"
 
 
 def test_two_stacks_on_one_machine_never_share_a_gpu(two_shims):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gpufleet.model.gpu_use import OutsideProcess
 from gpufleet.model.hardware import Shape
 from gpufleet.model.tasks import HealthLevel
 
@@ -41,7 +42,7 @@ class HostCheckup:
     user: str
     python: str  # its version
     folder: str  # the shim's
-    folder_is_writable: bool
+    folder_obstacle: str  # why nothing can be written there, with the fix
     shape: Shape
     health: HealthLevel
     health_reason: str
@@ -51,3 +52,6 @@ class HostCheckup:
     runtime_error: str  # why one that is installed does not
     has_nvidia_toolkit: bool  # for that runtime
     linger: Literal["on", "allowed", "off", "root", "no-systemd"]  # `allowed`: the shim may switch it on
+    container_disk_gb: int | None = None
+    failed_gpus: tuple[int, ...] = ()  # as in a HealthCheck
+    outside_processes: tuple[OutsideProcess, ...] = ()

@@ -9,7 +9,7 @@ import shutil
 import sys
 from contextlib import suppress
 
-from . import commands, facts, health, inventory, kernel, service
+from . import commands, facts, health, home, inventory, kernel, outside, service
 from .folder import Folder, Json
 from .runtime import Runtime
 
@@ -22,17 +22,21 @@ def checkup(folder: Folder) -> Json:
     may_sudo = (folder.read_settings() or {}).get("service") == "sudo"
     state = health.history_with_check(folder, found, may_sudo)[-1]
     runtime, runtime_error = _runtime()
-    nearest = next(path for path in (folder.path, *folder.path.parents) if path.exists())
+    host = facts.gather(folder, found.gpus)
+    outsiders = None if found.error else outside.find(folder, found.gpus, spare_ended=True)
     return {
         "user": _user(),
         "python": ".".join(map(str, sys.version_info[:3])),
         "folder": str(folder.path),
-        "folder_is_writable": nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK),
-        "shape": facts.gather(folder, found.gpus)["shape"],
+        "folder_obstacle": home.obstacle(folder),
+        "shape": host["shape"],
+        "container_disk_gb": host["container_disk_gb"],
+        "failed_gpus": state.get("failed_gpus", []),
+        "outside_processes": outsiders or [],
         "health": state["level"],
         "health_reason": state["reason"],
         "driver": _driver(found),
-        "lacks_driver": not found.gpus and _has_nvidia_card(),
+        "lacks_driver": not any(card["vendor"] == "nvidia" for card in found.cards) and _has_nvidia_card(),
         "runtime": runtime,
         "runtime_error": runtime_error,
         "has_nvidia_toolkit": _has_nvidia_toolkit(runtime),
@@ -47,7 +51,7 @@ def _user() -> str:
 
 
 def _driver(found: inventory.Inventory) -> str:
-    if found.error or not any(gpu["vendor"] == "nvidia" for gpu in found.gpus):
+    if found.error or not any(gpu["vendor"] == "nvidia" for gpu in found.cards):
         return ""
     answer = commands.run(["nvidia-smi", "--query-gpu=driver_version", inventory.CSV], _SECONDS)
     return commands.one_line(answer.text.partition("\n")[0]) if answer.ok else ""

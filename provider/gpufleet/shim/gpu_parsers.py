@@ -35,8 +35,8 @@ _AMD_DEVICES = {
     "MI350X": ("75a0", "75b0"),
     "MI355X": ("75a3", "75b3"),
 }
-# By gfx target and memory in GiB, where only one model has both.
-_AMD_TARGETS = {("gfx908", 32): "MI100", ("gfx942", 192): "MI300X", ("gfx942", 256): "MI325X"}
+# By memory in GiB, for a tool that gives no id that we know. No Radeon has as much.
+_AMD_SIZES = {192: "MI300X", 256: "MI325X"}
 _NVIDIA_FAULTS = ("[GPU is lost]", "[GPU requires reset]")
 # The catalog's name, what its number counts for each chip, and a chip's memory in GiB.
 _TPUS = {
@@ -163,9 +163,8 @@ def _amd_name(asic: Json, memory_mib: int) -> str:
         return model[0].upper()
     device, target = (str(asic.get(key)).lower() for key in ("device_id", "target_graphics_version"))
     known = (name for name, ids in _AMD_DEVICES.items() if device.replace("0x", "") in ids)
-    if name := next(known, None) or _AMD_TARGETS.get((target, round(memory_mib / 1024))):
-        return name
     name = _word(re.sub(r"\b(AMD|Radeon|Instinct|Graphics|TM|0x\w+|N/A)\b", "", product))
+    name = next(known, name) or _AMD_SIZES.get(round(memory_mib / 1024), "")
     return name or (target if re.fullmatch(r"gfx[0-9a-f]+", target) else "Radeon")
 
 

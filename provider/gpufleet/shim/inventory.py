@@ -65,7 +65,7 @@ class Inventory(NamedTuple):
     @property
     def gpus(self) -> list[Json]:
         """Returns what jobs can be given: the cards, with their slices in place of those that have MIG on."""
-        return sorted((gpu for card in self.cards for gpu in gpus_of(card)), key=lambda gpu: gpu["index"])
+        return [gpu for card in self.cards for gpu in gpus_of(card)]
 
 
 def gpus_of(card: Json) -> list[Json]:
@@ -74,7 +74,7 @@ def gpus_of(card: Json) -> list[Json]:
     shared = {**card, "slices": None, "slice_of": card["index"], "card_uuid": card["uuid"]}
     return [
         {**shared, **piece, "index": gpu_indices.of_slice(card["index"], piece["number"])}
-        for piece in card["slices"]
+        for piece in sorted(card["slices"], key=lambda piece: piece["number"])
     ]
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 from gpufleet.model.checks import Check, HostCheckup, Topic, Unanswered
 from gpufleet.model.desired import DesiredState, Job
+from gpufleet.model.gpu_labels import format_gpus
+from gpufleet.model.hardware import HostFacts
 from gpufleet.model.members import base_name
 from gpufleet.model.nodes import Node
 from gpufleet.model.placement import Host, Problem
@@ -102,17 +104,20 @@ def host_checks(visits: Sequence[Visit], desired: DesiredState) -> Iterator[Chec
 
 
 def _folder_check(found: HostCheckup) -> Check:
-    if found.folder_is_writable:
+    if not found.folder_obstacle:
         return Check("folder", found.folder, "passed", "it can be written")
-    fix = "Give the user a home that it can write to, or log in as another."
-    return Check("folder", found.folder, "failed", f"{found.user} cannot write there", fix)
+    fix = f"Give {found.user} a home that it can write to, or log in as another user."
+    return Check("folder", found.folder, "failed", found.folder_obstacle, fix)
 
 
 def _jobs_that_fit(node: Node, found: HostCheckup, jobs: Sequence[Job]) -> list[Job]:
     """Returns the container jobs that the host could take if it had a runtime."""
+    facts = HostFacts(
+        found.shape, container_runtime=found.runtime or "docker", container_disk_gb=found.container_disk_gb
+    )
     blocks = block_count(found.shape, node.blocks) if divisible(found.shape, node.blocks) else 1
     host = Host(node.name, node.fleet, found.shape, blocks, backend=node.backend, hostname=node.hostname)
-    host = replace(host, cluster=node.cluster)
+    host = replace(host, facts=facts, cluster=node.cluster, flexible=node.blocks == "flexible")
     # A volume is a cloud's disk, which no own host can have.
     problem = Problem(tuple(job for job in jobs if job.container and not job.volumes), (host,))
     return [job for alike, hosts in fitting_hosts(problem) if hosts for job in alike]
@@ -154,13 +159,22 @@ def _needs_gpus_of(job: Job, node: Node) -> bool:
 def _gpu_check(found: HostCheckup, jobs: Sequence[Job], may_have_gpus: set[str]) -> Check:
     """Judges the host's GPUs. `jobs` would need some there, and `may_have_gpus` are the fleets that may."""
     if found.health == "failure":
-        fix = "Mend the driver or the GPU, which often takes a reboot. The host gets no job until then."
+        out = f"GPU {format_gpus(found.failed_gpus, found.shape.gpus)}" if found.failed_gpus else "The host"
+        fix = f"Mend the driver or the GPU, which often takes a reboot. {out} gets no job until then."
         return Check("gpu", "", "failed", found.health_reason, fix)
     if gpus := found.shape.gpus:
-        names = [gpu.name for gpu in gpus]
+        names = [gpu.name + " slice" * (gpu.slice_of is not None) for gpu in gpus]
         listed = [f"{names.count(name)}x{name}" for name in dict.fromkeys(names)]
-        parts = (*listed, found.driver and f"driver {found.driver}", found.health_reason)
+        taken = format_gpus({each.gpu for each in found.outside_processes}, gpus)
+        parts = (
+            *listed,
+            found.driver and f"driver {found.driver}",
+            found.health_reason,
+            taken and f"outside processes keep jobs off GPU {taken}",
+        )
         return Check("gpu", "", "passed", ", ".join(filter(None, parts)))
+    if found.health == "warning" and jobs:  # as when all have MIG on, and no slices
+        return Check("gpu", "", "failed", found.health_reason, f"Mend that, since {_names(jobs)} need GPUs.")
     if found.lacks_driver and jobs:
         detail = f"it has an NVIDIA card that no nvidia-smi lists, and GPUs are asked for in {_names(jobs)}"
         return Check("gpu", "", "failed", detail, "Install the driver, with nvidia-smi on the user's PATH.")
