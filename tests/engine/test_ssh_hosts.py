@@ -180,14 +180,14 @@ def test_a_silent_host_can_be_removed_but_no_host_may_change_its_key(project, tm
 def test_every_fault_of_a_login_is_named_before_any_connection(project, tmp_path):
     new_key(tmp_path / "locked", passphrase="open sesame")
     hosts = [
-        {"hostname": "127.0.0.2"},
+        {"hostname": "127.0.0.2", "identity_file": str(tmp_path / "locked.pub")},
         {"hostname": "127.0.0.3", "identity_file": str(tmp_path / "absent")},
         {"hostname": "127.0.0.4", "identity_file": str(tmp_path / "locked")},
     ]
     project.config["fleets"] = {"lab": {"ssh_config": {"user": "me", "hosts": hosts}}}
     lines = project.preview(fails=True).text.splitlines()
     for number, words in enumerate(
-        [("127.0.0.2", "no key"), ("identity_file", "does not exist"), ("passphrase",)]
+        [("127.0.0.2", "is a public key"), ("identity_file", "does not exist"), ("passphrase",)]
     ):
         assert any(f"hosts[{number}]" in line and all(word in line for word in words) for line in lines), (
             lines

@@ -1,10 +1,11 @@
-"""One contract for this machine, an SSH host, and a host behind a jump."""
+"""One contract for this machine, an SSH host, and a host behind a jump by each client."""
 
 import os
 import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from io import BytesIO
 
 import pytest
@@ -16,12 +17,16 @@ from gpufleet.model.access import Route
 from tests.rigs.sshd import SshHost, free_port
 
 
-@pytest.fixture(scope="module", params=["local", "ssh", "jump"])
+@pytest.fixture(scope="module", params=["local", "ssh", "jump", "openssh"])
 def transport(request, tmp_path_factory):
     with SshHost(tmp_path_factory.mktemp("host")) as host:
         hop = host.hop(host_key=host.host_key)
-        route = {"local": Route(), "ssh": Route(hop), "jump": Route(hop, hop)}[request.param]
-        with open_transport(route, host.keyring, 30) as transport:
+        routes = {"local": Route(), "ssh": Route(hop), "jump": Route(hop, hop)}
+        route = routes.get(request.param) or Route(replace(hop, client="openssh"), hop)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HOME", str(host.folder))
+            transport = open_transport(route, host.keyring, 30)
+        with transport:
             yield transport
 
 

@@ -42,6 +42,14 @@ def free_port(address="127.0.0.1"):
         return listener.getsockname()[1]
 
 
+def write_tunnel(path):
+    """Writes a ProxyCommand that takes a loopback port. Like a vendor's, it starts a process of its own."""
+    lines = ['exec 3<>"/dev/tcp/127.0.0.1/$1" 4<&0 || exit', "cat <&4 >&3 2>/dev/null &", "exec cat <&3"]
+    path.write_text("\n".join(["#!/bin/bash", *lines, ""]))
+    path.chmod(0o755)
+    return path
+
+
 class Reachable:
     """The ways to name a test host that has an address, a port, a user and a key_file."""
 

@@ -11,7 +11,7 @@ import typer
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.shim_client import ShimClient
-from gpufleet.hosts.transport import CHUNK_BYTES, Tunnel
+from gpufleet.hosts.transport import CHUNK_BYTES, Transport, Tunnel
 from gpufleet.model.members import base_name
 from gpufleet.model.tasks import HostReport
 from pulumi_gpufleet.cli.support import destinations
@@ -94,17 +94,29 @@ class _Connection:
 
     def open_tunnel(self, port: int) -> Tunnel:
         with suppress(HostError):
-            return self.transport.open_tunnel("localhost", port)
+            return _dial_loopback(self.transport, port)
         with self._lock:
-            try:
-                self.transport.run(["true"])
-            except HostError:
+            if not self.transport.is_open():
                 dropped, self.transport = self.transport, self._target.connect()
                 dropped.close()
-        return self.transport.open_tunnel("localhost", port)
+        return _dial_loopback(self.transport, port)
 
     def close(self) -> None:
         self.transport.close()
+
+
+def _dial_loopback(transport: Transport, port: int) -> Tunnel:
+    """Connects to a port on the host itself, and raises the first error if no address of it leads there.
+
+    The name comes last, since a host may not resolve it. It is for an sshd whose PermitOpen allows only that.
+    """
+    errors = []
+    for address in (LOOPBACK, "::1", "localhost"):
+        try:
+            return transport.open_tunnel(address, port)
+        except HostError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _serve(client: socket.socket, connection: _Connection, port: int) -> None:

@@ -15,8 +15,16 @@ class Unreachable(HostError):
     """
 
 
+class NoSession(Unreachable):
+    """The host allows no more sessions on this connection, and has run nothing. A new connection may do."""
+
+
 class KeyRefused(HostError):
     """The host answered, and took none of our keys."""
+
+
+class NoCommonAlgorithm(HostError):
+    """The host answered, and offers none of the client's algorithms. Another client may have one."""
 
 
 class HostKeyChanged(HostError):

@@ -51,8 +51,8 @@ class HostLogs:
 def follow_reports(transport: Transport, is_watcher: bool = False) -> Iterator[ProbeOk]:
     """Yields the host's report when a task changes, and else the same object again every 10 seconds.
 
-    Only the tasks are kept up to date, and not the host's clock, health or mounts. An idle node gives a
-    watcher some time to release it before it switches itself off.
+    Only the tasks and the drain are kept up to date, and not the host's clock, health or mounts. An idle node
+    gives a watcher some time to release it before it switches itself off.
     """
     probe, rest = None, {}
     for _, data in read_frames(transport, "reports", is_watcher=is_watcher):
@@ -65,8 +65,9 @@ def follow_reports(transport: Transport, is_watcher: bool = False) -> Iterator[P
                 )
             elif data:
                 changes = json.loads(data)
-                tasks = _merged(probe.report.tasks, host_report({**rest, **changes}).tasks, changes)
-                probe = replace(probe, report=replace(probe.report, tasks=tasks))
+                changed = host_report({**rest, **changes})
+                tasks = _merged(probe.report.tasks, changed.tasks, changes)
+                probe = replace(probe, report=replace(probe.report, tasks=tasks, drain=changed.drain))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise damaged(transport.name, error) from None
         yield probe

@@ -4,8 +4,8 @@ import os
 import subprocess
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from io import BytesIO
 from selectors import EVENT_READ, DefaultSelector
@@ -43,6 +43,8 @@ class Tunnel(Protocol):
 
 # A running command: it yields standard output, then returns the exit status and standard error.
 Execution = Generator[bytes, None, tuple[int, bytes]]
+# Takes the way to interrupt a running command, and keeps it until the context that it returns is left.
+Interruptible = Callable[[Callable[[], None]], AbstractContextManager[None]]
 
 
 class Transport(ABC):
@@ -81,6 +83,10 @@ class Transport(ABC):
     def open_tunnel(self, host: str, port: int) -> Tunnel:
         """Connects to an address as the host sees it."""
 
+    def is_open(self) -> bool:
+        """Returns whether tunnels can still be opened, as far as is known without asking the host."""
+        return True
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -107,7 +113,7 @@ class LocalTransport(Transport):
             status = 127 if isinstance(error, FileNotFoundError) else 126  # as a shell would say
             return status, f"{argv[0]}: {error.strerror}\n".encode()
         assert process.stdin and process.stdout and process.stderr
-        Thread(target=_feed, args=(stdin, process.stdin), daemon=True).start()
+        Thread(target=feed, args=(stdin, process.stdin), daemon=True).start()
         deadline, stderr = _Deadline(timeout), BytesIO()
         try:
             with process.stdout, process.stderr, DefaultSelector() as selector:
@@ -159,6 +165,6 @@ def _as_file(data: bytes | BinaryIO) -> BinaryIO:
     return BytesIO(data) if isinstance(data, bytes) else data
 
 
-def _feed(source: BinaryIO, pipe: IO[bytes]) -> None:
+def feed(source: BinaryIO, pipe: IO[bytes]) -> None:
     with suppress(BrokenPipeError, ValueError), pipe:  # the command may end, and the source close, early
         copyfileobj(source, pipe)

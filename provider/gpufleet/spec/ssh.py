@@ -75,9 +75,7 @@ class Credentials(Section):
 
     user: User | None = key("The login.", written="from `~/.ssh/config`")
     port: PortNumber | None = key("The SSH port.", written=22)
-    identity_file: LocalPath | None = key(
-        "A private key's file, with no passphrase.", written="the SSH agent"
-    )
+    identity_file: LocalPath | None = key("A private key's file.", written="the keys that `ssh` would use")
     ssh_key: Annotated[str, form(_private_key, {"type": ["string", "object"]})] | None = key(
         "The private key itself, in place of `identity_file`: `${{ secrets.NAME }}`."
     )
@@ -111,7 +109,9 @@ class HostSpec(JumpSpec):
     """One entry of `ssh_config.hosts`."""
 
     proxy_jump: JumpSpec | None = key("The jump host on the way to this host.", written="the fleet's")
-    blocks: Blocks | None = key("How many blocks this host is split into.", written="the fleet's")
+    blocks: Blocks | None = key(
+        "How many equal parts this host is split into, or `auto` or `flexible`.", written="the fleet's"
+    )
     internal_ip: Annotated[str, form(_ip)] | None = key(
         "The address that other nodes use. Give it on all hosts or none.", written="detected"
     )
@@ -123,7 +123,7 @@ class SshConfig(Credentials):
     hosts: Annotated[tuple[HostSpec, ...], OR_ONE, MANY] = key(
         "Each is `[user@]hostname[:port]` or a map. A host's own keys beat the ones here.", ...
     )
-    proxy_jump: JumpSpec | None = key("One jump host: `[user@]hostname[:port]` or a map.")
+    proxy_jump: JumpSpec | None = key("The last jump host on the way: `[user@]hostname[:port]` or a map.")
     network: Annotated[str, form(_cidr)] | None = key(
         "The CIDR in which each host's `internal_ip` is found.", written="detected"
     )

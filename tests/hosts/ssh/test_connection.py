@@ -11,8 +11,8 @@ import pytest
 
 from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.errors import HostError, HostKeyChanged, KeyRefused, Unreachable
-from gpufleet.hosts.ssh.jumps import JumpPool
 from gpufleet.hosts.ssh.keys import find_public_key, fingerprint
+from gpufleet.hosts.ssh.pool import LoginPool
 from gpufleet.hosts.ssh.transport import SshTransport
 from gpufleet.model.access import Route, stack_key
 from tests.rigs.latency import Relay
@@ -193,7 +193,7 @@ def test_a_jump_connection_closes_only_once_nobody_uses_it():
         def close(self):
             self.active = False
 
-    pool = JumpPool(linger=0)
+    pool = LoginPool(linger=0)
     with pool.borrow("gate", Connection) as first:
         with pool.borrow("gate", Connection) as second:
             assert second is first

@@ -15,6 +15,8 @@ from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.ssh import keys
 from gpufleet.hosts.ssh.logins import Logins
 from gpufleet.model.access import Hop, Route
+from gpufleet.model.codec import decode, encode
+from gpufleet.planning.nodes.routes import known_pins, with_pins
 from gpufleet.spec import UNKNOWN
 from gpufleet.spec.login import Login
 from tests.rigs.sshd import new_key
@@ -128,11 +130,19 @@ def test_a_pipe_is_not_waited_for(tmp_path):
     assert "is not a file" in error_of(login(identity_file=tmp_path / "key"))
 
 
-def test_no_key_at_all_is_named_and_default_key_files_are_not_taken(home):
+@pytest.mark.parametrize("config", [None, "Host *\n  User me\n"])
+def test_default_key_files_stay_out_of_the_state(home, config):
     new_key(home / ".ssh/id_ed25519")
+    if config:
+        (home / ".ssh/config").write_text(config)
+    route, keyring = resolve(login())
+    assert (route.target.key, route.target.client, keyring) == (None, "openssh", {})
+
+
+def test_with_no_ssh_installed_a_key_must_be_given_and_then_is_enough(host, monkeypatch):
+    monkeypatch.setenv("PATH", "")
     assert "no key for gpu1" in error_of(login())
-    (home / ".ssh/config").write_text("Host *\n  User me\n")
-    assert "no key for gpu1" in error_of(login())
+    assert works(login(host.address, port=host.port, identity_file=host.key_file))
 
 
 def test_an_empty_secret_does_not_fall_back_to_the_agent(host, agent):
@@ -202,29 +212,55 @@ def test_a_jump_may_be_an_address(home, written, hop):
 
 
 @pytest.mark.parametrize(
-    ("setting", "file", "name"),
-    [("HostKeyAlias box", "known_hosts", "box"), ("", "lab", "gpu1")],
+    ("config", "client"),
+    [
+        ("ServerAliveInterval 5\nIdentityFile ~/other\nRemoteCommand tmux", "built-in"),
+        ("HostKeyAlias box", "openssh"),
+        ("UserKnownHostsFile ~/.ssh/lab", "openssh"),
+        ("ProxyCommand tsh proxy ssh %h", "openssh"),
+        ("CertificateFile ~/cert", "openssh"),
+    ],
 )
-def test_host_keys_are_found_where_the_alias_keeps_them(home, setting, file, name):
+def test_a_declared_key_needs_no_process_unless_ssh_knows_more(home, config, client):
     known = keys.public_key(key_text())
-    (home / ".ssh" / file).write_text(f"{name} {known}\n")
-    (home / ".ssh/config").write_text(f"{setting}\nUserKnownHostsFile {home}/.ssh/{file}\n")
-    assert resolve(login(ssh_key=key_text()))[0].target.host_key == known
+    (home / ".ssh/known_hosts").write_text(f"box {known}\n")
+    (home / ".ssh/lab").write_text(f"gpu1 {known}\n")
+    (home / ".ssh/config").write_text(config.replace("~", str(home)))
+    assert resolve(login(ssh_key=key_text()))[0].target.client == client
+
+
+def test_one_address_behind_two_proxies_is_two_hosts_and_no_command_is_stored(home):
+    def routes(command):
+        hosts = (f"Host {name}\n HostName 10.0.0.5\n ProxyCommand {command} {name} %h\n" for name in "ab")
+        (home / ".ssh/config").write_text("".join(hosts))
+        return [resolve(login(name))[0] for name in "ab"]
+
+    first, second = routes("tunnel")
+    assert (first.identity, second.identity) == tuple(
+        f"10.0.0.5:22 via the ProxyCommand of {n}" for n in "ab"
+    )
+    assert "tunnel" not in encode(first)
+    assert routes("/opt/another-tunnel") == [first, second]
+
+
+def test_a_chain_of_jumps_is_stored_whole_and_each_hop_keeps_its_pin(home):
+    (home / ".ssh/config").write_text("Host gpu1\n ProxyJump ssh://u@a:2,b\nHost a\n ProxyJump c\n")
+    route = resolve(login())[0]
+    assert route.identity == "gpu1:22 via b:22 via a:2 via c:22"
+    pinned = route.with_hops([replace(hop, pinned_key=hop.hostname) for hop in route.hops])
+    assert decode(encode(pinned), Route) == pinned == with_pins(route, known_pins([pinned]))
+    assert [hop.pinned_key for hop in Route(pinned.as_jump).hops] == ["gpu1", "b", "a", "c"]
 
 
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ("ProxyCommand nc %h %p", "ProxyCommand"),
-        ("CertificateFile ~/cert", "CertificateFile"),
-        ("ProxyJump a,b", "only one jump host"),
-        ("ProxyJump a\n IdentityFile ~/key\nHost a\n ProxyJump b", "a lies behind b"),
-        ("IdentityFile ~/absent", "absent (from ~/.ssh/config) of gpu1 does not exist"),
+        ("ProxyJump a\nHost a\n ProxyJump b\nHost b\n ProxyJump a", "more than 8 jump hosts"),
+        ("ProxyJump -V,b", "is not a host name"),
         ("Prot 22", "line 2"),
     ],
 )
 def test_what_an_alias_cannot_do_is_named(home, config, named):
-    new_key(home / "key")
     (home / ".ssh/config").write_text(f"Host gpu1\n {config}\n")
     assert named in error_of(login())
 

@@ -162,9 +162,9 @@ class _Checkup:
 def _shown_keys(asked: Route, reached: Route) -> Sequence[hosts.ShownKey]:
     """Returns the key that each hop showed, and what it was known by before."""
     shown = []
-    for role, before, after in (("jump host ", asked.jump, reached.jump), ("", asked.target, reached.target)):
-        if before and after and (key := after.pinned_key):
-            trust = trust_in(before)
+    for number, (before, after) in enumerate(zip(asked.hops, reached.hops, strict=True)):
+        if key := after.pinned_key:
+            role, trust = "jump host " if number else "", trust_in(before)
             source = trust.source if trust.keys else ""
             shown.append(hosts.ShownKey(role + Route(before).label, key, fingerprint(key), source))
-    return shown
+    return shown[::-1]

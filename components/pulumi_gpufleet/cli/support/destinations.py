@@ -174,6 +174,13 @@ def find_job(deployed: Deployed, name: str, rank: int) -> Destination:
     return Destination(*found, job, jobs.inputs.owner, run.task_id(rank))
 
 
+def find_node(deployed: Deployed, name: str) -> Destination:
+    """Returns the node with this name."""
+    if name not in deployed.nodes:
+        raise _unknown_name_error("node", name, list(deployed.nodes))
+    return Destination(*deployed.nodes[name])
+
+
 def find_node_or_job(deployed: Deployed, name: str, rank: int | None) -> Destination:
     """Returns the node or the job with this name. Where both have it, a rank picks the job."""
     if rank is None and name in deployed.nodes:

@@ -27,7 +27,7 @@ def config_text(fleets: DeployedFleets, destinations: Sequence[Destination]) -> 
     routes = dict(
         zip(
             (destination.node.name for destination in destinations),
-            in_parallel(_pinned_route, destinations),
+            in_parallel(_usable_route, destinations),
             strict=True,
         )
     )
@@ -51,10 +51,10 @@ def _pinned_route(destination: Destination) -> Route:
     from gpufleet.hosts.ssh.keys import fingerprint
     from gpufleet.hosts.ssh.known_hosts import trust_in
     from gpufleet.model.codec import decode, encode
-    from gpufleet.planning.nodes.routes import with_earlier_pin
+    from gpufleet.planning.nodes.routes import known_pins, with_earlier_pin, with_pins
 
     route = destination.route
-    if all(trust_in(hop).keys for hop in (route.target, route.jump) if hop):
+    if all(trust_in(hop).keys for hop in route.hops):
         return route
     file = _folder_of(destination.fleets) / f"pin-{_digest(destination.node.uid)}"
     if file.exists():
@@ -69,11 +69,27 @@ def _pinned_route(destination: Destination) -> Route:
         _write_private(destination.fleets, file.name, encode(first))
         key = fingerprint((first.target and first.target.pinned_key) or "")
         warn(f"first contact with {destination.node.name}: its host key {key} is trusted from now on.")
-    if route.jump and first.jump and Route(route.jump).identity == Route(first.jump).identity:
-        route = replace(
-            route, jump=replace(route.jump, pinned_key=route.jump.pinned_key or first.jump.pinned_key)
-        )
+    route = with_pins(route, known_pins([first, route]))
     return with_earlier_pin(route, first) or route
+
+
+def _usable_route(destination: Destination) -> Route:
+    """Returns the route with its host keys pinned, and each hop's client as it would be now.
+
+    Only a login tells whether a hop needs the user's ControlMaster, or has a new key with a certificate.
+    """
+    route = _pinned_route(destination)
+    if all(hop.client == "built-in" for hop in route.hops):
+        return route
+    try:
+        with replace(destination, node=replace(destination.node, route=route)).connect() as transport:
+            return transport.route
+    except HostError as error:
+        warn(str(error))
+    # ssh would check no host key on a ControlMaster's connection.
+    return route.with_hops(
+        [replace(h, client="openssh") if h.client == "control-master" else h for h in route.hops]
+    )
 
 
 def _write_private(fleets: DeployedFleets, name: str, text: str) -> Path:

@@ -1,12 +1,13 @@
-"""One SSH connection: the handshake, the login, and the keepalives that detect a dead peer."""
+"""One connection of the built-in client: its login, its commands, and keepalives that detect a dead peer."""
 
 import logging
+import os
 import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from threading import Event, Thread
-from typing import cast
+from typing import BinaryIO, cast
 
 import paramiko
 
@@ -17,14 +18,20 @@ from paramiko import (  # type: ignore[attr-defined]
     Packetizer,
 )
 
-from gpufleet.hosts.errors import HostError, KeyRefused, Unreachable
+from gpufleet.hosts.errors import KeyRefused, NoCommonAlgorithm, NoSession, Unreachable
 from gpufleet.hosts.ssh import keys
 from gpufleet.hosts.ssh.channels import LINK_ERRORS, open_channel, request_exec
+from gpufleet.hosts.ssh.control_socket import Forwarded
 from gpufleet.hosts.ssh.known_hosts import Trust
 from gpufleet.hosts.ssh.signers import open_signers
 from gpufleet.hosts.ssh.watchdog import watchdog
+from gpufleet.hosts.ssh.wording import cannot_forward, lost_connection
+from gpufleet.hosts.transport import CHUNK_BYTES, Execution, Interruptible
 
-SILENCE_SECONDS = 60.0
+Stream = socket.socket | paramiko.Channel | Forwarded
+
+_NO_STATUS = -1  # paramiko's word for a channel that closed without one
+_KILLED = 255  # what ssh exits with when a signal ended the command
 _DISCONNECT = 1  # a message number, from RFC 4253
 
 # paramiko logs a traceback for each failure, and we report them all as errors of our own. Its own loggers
@@ -50,11 +57,11 @@ class _Packetizer(Packetizer):
 class Connection:
     """An SSH connection over a socket or a jump host's channel. `label` names the hop in errors."""
 
-    def __init__(self, link: socket.socket | paramiko.Channel, label: str) -> None:
+    def __init__(self, link: Stream, label: str) -> None:
         self.label = label
         self.host_key = ""  # the key that the host showed
         self._link = link
-        self._transport = paramiko.Transport(link, packetizer_class=_Packetizer)
+        self._transport = paramiko.Transport(cast(socket.socket, link), packetizer_class=_Packetizer)
         self._transport.set_log_channel(_LOG.name)
         self._packets = cast(_Packetizer, self._transport.packetizer)
         self._closing = Event()
@@ -72,8 +79,8 @@ class Connection:
                 trust.verify(self.host_key, self.label)
                 self._log_in(user, key)
         except IncompatiblePeer as error:
-            raise HostError(
-                f"{self.label} shares no SSH algorithm with us: {error}. Upgrade its sshd."
+            raise NoCommonAlgorithm(
+                f"{self.label} shares no SSH algorithm with us: {error}. Install OpenSSH's client."
             ) from error
         except LINK_ERRORS as error:
             why = f"no SSH login within {timeout:g} s" if expired.is_set() else "it dropped the SSH handshake"
@@ -130,26 +137,60 @@ class Connection:
         with suppress(*LINK_ERRORS):
             self._transport.global_request("keepalive@openssh.com")
 
-    def start_command(self, command: bytes, timeout: float | None) -> paramiko.Channel:
-        """Returns the channel of a new command. Any later failure shows as the channel's close."""
-        channel = open_channel(self._transport, self.close, timeout)
-        request_exec(channel, command)
-        return channel
+    def execute(
+        self, command: str, name: str, stdin: BinaryIO, timeout: float | None, interruptible: Interruptible
+    ) -> Execution:
+        """Runs a command, which errors call `name`."""
+        channel = self._open_session(name, timeout)
+        request_exec(channel, os.fsencode(command))  # any failure from here on shows as the channel's close
+        stderr: list[bytes] = []
+        drain = Thread(target=_drain, args=(channel, stderr), daemon=True)
+        try:
+            with interruptible(channel.close), watchdog(timeout, channel.close) as expired:
+                drain.start()
+                Thread(target=_feed, args=(stdin, channel), daemon=True).start()
+                while chunk := channel.recv(CHUNK_BYTES):
+                    yield chunk
+                status = channel.recv_exit_status()
+                drain.join()
+        finally:
+            channel.close()
+        if expired.is_set():
+            raise TimeoutError
+        if status == _NO_STATUS and self._was_lost():
+            raise lost_connection(self.label, name)
+        return _KILLED if status == _NO_STATUS else status, b"".join(stderr)
+
+    def _open_session(self, name: str, timeout: float | None, retry: bool = True) -> paramiko.Channel:
+        try:
+            return open_channel(self._transport, self.close, timeout)
+        except LINK_ERRORS as error:
+            # paramiko keeps one cause for all threads, so another's refusal can take ours away.
+            is_refusal = self.is_active() and "Timeout" not in str(error)
+            if is_refusal and retry:  # sshd counts a session for a moment after it has ended
+                return self._open_session(name, timeout, retry=False)
+            if is_refusal:
+                raise NoSession(
+                    f"{self.label} allows no session. See MaxSessions in its sshd_config."
+                ) from error
+            raise Unreachable(
+                f"{self.label} did not start `{name}`: {str(error) or 'the connection was lost'}."
+            ) from error
 
     def forward(self, host: str, port: int, timeout: float) -> paramiko.Channel:
         """Returns a TCP connection that the peer makes. Raises Unreachable."""
         try:
             return open_channel(self._transport, self.close, timeout, (host, port))
         except LINK_ERRORS as error:
-            why = "" if self.is_active() else ": the SSH connection was lost"
-            if getattr(error, "code", None) == OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED:
-                why = ": its sshd forbids that. See AllowTcpForwarding and PermitOpen in its sshd_config"
-            raise Unreachable(f"Cannot reach {host}:{port} from {self.label}{why}.") from error
+            forbidden = getattr(error, "code", None) == OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED
+            raise cannot_forward(
+                self.label, host, port, lost=not self.is_active(), forbidden=forbidden
+            ) from error
 
     def is_active(self) -> bool:
         return self._transport.is_active()
 
-    def was_lost(self) -> bool:
+    def _was_lost(self) -> bool:
         """Returns whether a channel closed because the connection did.
 
         It waits briefly, since a dying connection closes its channels before it reads as inactive.
@@ -161,6 +202,21 @@ class Connection:
         self._closing.set()
         self._transport.close()
         self._link.close()
+
+
+def _feed(source: BinaryIO, channel: paramiko.Channel) -> None:
+    # A command need not read all of its input, and the caller may then close the source.
+    with suppress(*LINK_ERRORS, ValueError):
+        try:
+            while chunk := source.read(CHUNK_BYTES):
+                channel.sendall(chunk)
+        finally:
+            channel.shutdown_write()
+
+
+def _drain(channel: paramiko.Channel, stderr: list[bytes]) -> None:
+    while chunk := channel.recv_stderr(CHUNK_BYTES):
+        stderr.append(chunk)
 
 
 def dial(hostname: str, port: int, label: str, timeout: float) -> socket.socket:

@@ -41,6 +41,14 @@ def openssh_text(key: PrivateKey) -> str:
     return key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption()).decode()
 
 
+def file_text(key: str) -> str:
+    """Returns a keyring's key as ssh can read it, which it can't for every key in PEM form.
+
+    Given a public key, ssh asks the agent.
+    """
+    return find_public_key(key) or openssh_text(load_private_key(key))
+
+
 def public_key(private: str) -> str:
     key = load_private_key(private).public_key()
     return key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()

@@ -5,39 +5,68 @@ import hmac
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpufleet.hosts.errors import HostError, HostKeyChanged
 from gpufleet.hosts.ssh.keys import find_public_key, fingerprint
-from gpufleet.model.access import STACK_KEY_PREFIX, Hop
+from gpufleet.hosts.ssh.read_config import Settings, config_in_use, has_ssh, look_up
+from gpufleet.model.access import Hop
+
+_STATE = "the stack's state"
 
 
 @dataclass(frozen=True)
 class Trust:
     """The keys that a host may show, where they are from, and what to tell the user if it shows another."""
 
-    keys: tuple[str, ...] = ()  # none at first contact
+    keys: tuple[str, ...] = ()
     source: str = ""
     fix: str = ""
     revoked: tuple[str, ...] = ()
+    authorities: tuple[str, ...] = ()  # the keys of those who may certify others, which only ssh can check
+    needs_voucher: bool = False  # with no `keys`, an authority or a KnownHostsCommand must know the host
+
+    @property
+    def takes_any(self) -> bool:
+        """Returns whether this is a first contact, at which nothing is known to compare the key with."""
+        return not self.keys and not self.needs_voucher
 
     def verify(self, shown: str, name: str) -> None:
-        """Raises HostKeyChanged unless the host called `name` may show this key."""
+        """Raises HostKeyChanged unless the host called `name` may show this key with nobody to vouch."""
         if shown in self.revoked:
             raise HostKeyChanged(f"{name} shows host key {fingerprint(shown)}, which known_hosts revokes.")
-        if self.keys and shown not in self.keys:
-            known = " or ".join(fingerprint(key) for key in self.keys)
+        if self.takes_any or shown in self.keys:
+            return
+        fix = self.fix.replace("SHOWN", shown)
+        if not self.keys:
             raise HostKeyChanged(
-                f"The host key of {name} has changed: it shows {fingerprint(shown)}, but {self.source} has "
-                f"{known}. Someone may be intercepting the connection. {self.fix.replace('SHOWN', shown)}"
+                f"{name} shows host key {fingerprint(shown)}, for which no @cert-authority or "
+                f"KnownHostsCommand vouches. Someone may be intercepting the connection. {fix}"
             )
+        known = " or ".join(fingerprint(key) for key in self.keys)
+        raise HostKeyChanged(
+            f"The host key of {name} has changed: it shows {fingerprint(shown)}, but {self.source} has "
+            f"{known}. Someone may be intercepting the connection. {fix}"
+        )
+
+    def as_known_hosts(self) -> str:
+        """Returns the text of a known_hosts file that is for this host alone."""
+        kinds = {"*": self.keys, "@revoked *": self.revoked, "@cert-authority *": self.authorities}
+        bare = ((start, find_public_key(key)) for start, keys in kinds.items() for key in keys)
+        return "".join(f"{start} {key}\n" for start, key in bare)
 
 
-def trust_in(hop: Hop) -> Trust:
+def settings_of(hop: Hop) -> Settings:
+    """Returns what ssh's configuration says about a hop today."""
+    return look_up(hop.name, hop.user, hop.port, config_in_use())
+
+
+def trust_in(hop: Hop, settings: Settings | None = None) -> Trust:
     """Returns the keys that a hop may show.
 
-    The configuration beats known_hosts, which beats the key pinned at first contact.
+    The configuration beats known_hosts, which beats the key pinned at first contact. With `settings`, and for
+    a hop that ssh logs in to, known_hosts is all the files that ssh would read.
     """
     fix = 'If the host was reinstalled, check the new key on it, then set its `host_key: "SHOWN"`.'
     if hop.host_key:
@@ -45,24 +74,41 @@ def trust_in(hop: Hop) -> Trust:
             raise HostError(f'The host_key of {hop.hostname} is not a "TYPE BASE64" public key.')
         return Trust((key,), "its `host_key`", fix)
     pinned = (hop.pinned_key,) if hop.pinned_key else ()
-    if (hop.key or "").startswith(STACK_KEY_PREFIX):
+    if hop.is_cloud_node:
         # Clouds reuse addresses, so known_hosts speaks of earlier machines.
         fix = "If the node's key was changed on purpose, terminate the node and run `pulumi up --refresh`."
-        return Trust(pinned, "the stack's state", fix)
-    path, name = Path.home() / ".ssh/known_hosts", known_hosts_name(hop.hostname, hop.port)
-    revoked = tuple(known_keys(path, name, "@revoked"))
-    if keys := tuple(known_keys(path, name)):
-        fix += f" Also remove the old one with `ssh-keygen -R {shlex.quote(name)}`."
-        return Trust(keys, str(path), fix, revoked)
-    return Trust(pinned, "the stack's state", fix, revoked)
+        return Trust(pinned, _STATE, fix)
+    if settings is None and hop.client != "built-in" and has_ssh():
+        settings = settings_of(hop)
+    usual = Path.home() / ".ssh/known_hosts"
+    files = settings.known_hosts_files if settings else [usual]
+    alias = ((settings and settings.get("HostKeyAlias")) or "").lower()
+    name = alias or known_hosts_name(hop.hostname, hop.port)
+
+    def listed(marker: str, *names: str) -> tuple[str, ...]:
+        found = (key for file in files for each in {*names} for key in known_keys(file, each, marker))
+        return tuple(sorted({*found}))
+
+    trust = Trust(pinned, _STATE, fix, listed("@revoked", name))
+    if settings:
+        authorities = listed("@cert-authority", name, alias or hop.hostname.lower())
+        is_strict = settings.get("StrictHostKeyChecking") in ("true", "yes", "ask")
+        has_voucher = bool(authorities or settings.get("KnownHostsCommand"))
+        trust = replace(trust, authorities=authorities, needs_voucher=has_voucher and is_strict)
+    if keys := listed("", name):
+        path = next(file for file in files if any(known_keys(file, name)))
+        which = [] if path == usual else ["-f", str(path)]
+        fix += f" Also remove the old one with `{shlex.join(['ssh-keygen', *which, '-R', name])}`."
+        return replace(trust, keys=keys, source=str(path), fix=fix)
+    return trust
 
 
 def known_hosts_name(hostname: str, port: int) -> str:
     return hostname.lower() if port == 22 else f"[{hostname.lower()}]:{port}"
 
 
-def known_keys(path: Path, name: str, marker: str = "") -> Iterator[str]:
-    """Yields the keys that a known_hosts file lists for a name. Like ssh, it skips unreadable lines."""
+def known_keys(path: Path, name: str | None, marker: str = "") -> Iterator[str]:
+    """Yields the keys that a known_hosts file lists for a name, or for any. It skips unreadable lines."""
     try:
         lines = path.read_text("utf-8-sig", errors="replace").splitlines()
     except (FileNotFoundError, NotADirectoryError):
@@ -76,7 +122,7 @@ def known_keys(path: Path, name: str, marker: str = "") -> Iterator[str]:
         line_marker = words.pop(0) if words[0].startswith("@") else ""
         if (
             line_marker == marker
-            and _matches(words[0], name)
+            and (name is None or _matches(words[0], name))
             and (key := find_public_key(" ".join(words[1:])))
         ):
             yield key

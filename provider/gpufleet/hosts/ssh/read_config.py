@@ -1,118 +1,141 @@
-"""Reads what ~/.ssh/config says about a host. OpenSSH itself parses it, so Include and Match work."""
+"""Reads what ssh's configuration says about a host. OpenSSH itself parses it, so Include and Match work."""
 
 import getpass
 import os
+import pwd
 import re
 import shutil
 import subprocess
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from gpufleet.errors import GpufleetError
-from gpufleet.hosts.ssh.known_hosts import known_hosts_name, known_keys
-from gpufleet.spec.login import Login
+from gpufleet.hosts.errors import HostError
 
-_JUMP = re.compile(r"(?:(?P<user>.+)@)?\[?(?P<hostname>(?<=\[)[^\]]+|[^:\[\]]+)\]?(?::(?P<port>\d+))?")
+# ssh hands these to a shell, as a ProxyCommand's %h and %r, so quoting is not enough.
+HOSTNAME = re.compile(r"[\w:][\w.:%+-]*")
+USER = re.compile(r"[\w.](?:[\w.@\\ +-]|\$(?![\w@-]))*")
+
+_DEFAULT_KEYS = ("id_rsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk", "id_xmss", "id_dsa")
+_LOOK_UP_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Alias:
-    """A host's settings once ~/.ssh/config has been applied."""
+class Settings:
+    """The options that ssh would use for `name`, as `ssh -G` prints them."""
 
-    hostname: str
-    user: str
-    port: int
-    identity_files: tuple[Path, ...] = ()
-    host_key: str | None = None  # from HostKeyAlias or UserKnownHostsFile
-    jump: Login | None = None
+    name: str
+    options: Mapping[str, Sequence[str]]
+
+    def get(self, option: str) -> str | None:
+        """Returns an option's value, or None if it is unset, switched off with `none`, or unknown to ssh."""
+        value = next(iter(self.options.get(option.lower(), ())), "none")
+        return None if value == "none" else value
+
+    def __getitem__(self, option: str) -> str:
+        return self.options[option.lower()][0]
+
+    @property
+    def identity_files(self) -> list[Path]:
+        """Returns the key files that the configuration names, which leaves out ssh's default ones."""
+        return [self.path(name) for name in self.options.get("identityfile", ()) if name != "none"]
+
+    @property
+    def known_hosts_files(self) -> list[Path]:
+        """Returns the user's files, and then those of the system's that the user may read."""
+        home = _account_home()
+        own = [
+            Path.home() / ".ssh" / path.name if home and path.parent == home / ".ssh" else path
+            for path in self._paths("UserKnownHostsFile")
+        ]
+        return own + [path for path in self._paths("GlobalKnownHostsFile") if os.access(path, os.R_OK)]
+
+    def _paths(self, option: str) -> list[Path]:
+        # Spaces part the paths, and may be in them too.
+        return [self.path(path) for path in re.split(r" (?=[/~%$])", self.get(option) or "") if path]
+
+    def path(self, text: str) -> Path:
+        return Path(os.path.expanduser(os.path.expandvars(self.expand(text))))
+
+    def expand(self, text: str) -> str:
+        tokens = {"%": "%", "d": str(Path.home()), "h": self["HostName"], "n": self.name, "p": self["Port"]}
+        tokens |= {"r": self["User"], "u": getpass.getuser(), "i": str(os.getuid())}
+        return re.sub(r"%(.)", lambda token: tokens.get(token[1], token[0]), text)
 
 
-def resolve_alias(login: Login) -> Alias:
-    """Returns a login's settings with ~/.ssh/config applied. What the login itself gives beats the file."""
-    config = Path.home() / ".ssh/config"
-    if not config.is_file() or not shutil.which("ssh"):
-        return Alias(login.hostname, login.user or getpass.getuser(), login.port or 22, jump=login.jump)
-    settings = _effective_settings(config, login)
-    first = {name: values[0] for name, values in settings.items() if values}
-    _refuse_unsupported(login, first)
-    hostname = login.hostname if first["hostname"] == login.hostname.lower() else first["hostname"]
-    tokens = {"%": "%", "d": str(Path.home()), "h": hostname, "n": login.hostname}
-    tokens |= {"p": first["port"], "r": first["user"], "u": getpass.getuser()}
-    files = [_expand(name, tokens) for name in settings["identityfile"] if name != "none"]
-    return Alias(
-        hostname,
-        first["user"],
-        int(first["port"]),
-        tuple(files),
-        _host_key(first, tokens),
-        login.jump or _parse_proxy_jump(login, first.get("proxyjump")),
-    )
+def has_ssh() -> bool:
+    """Returns whether ssh can run. It refuses to for a user with no account, as in some containers."""
+    return bool(shutil.which("ssh") and _account_home())
 
 
-def _effective_settings(config: Path, login: Login) -> dict[str, list[str]]:
-    """Returns the values that `ssh -G` prints for each option."""
+def user_config() -> str:
+    """Returns the path of the user's own configuration, or that of an empty one."""
+    path = Path.home() / ".ssh/config"
+    return str(path) if path.is_file() else os.devnull
+
+
+def config_in_use() -> str | None:
+    """Returns the one file that ssh must read, or None to let it find the user's and the system's itself.
+
+    ssh takes the home from the account and not from $HOME, which everything else here goes by.
+    """
+    return None if Path.home() == _account_home() else user_config()
+
+
+def default_keys() -> list[Path]:
+    return [path for name in _DEFAULT_KEYS if (path := Path.home() / ".ssh" / name).exists()]
+
+
+def look_up(name: str, user: str | None, port: int | None, config: str | None) -> Settings:
+    """Returns ssh's options for a host. `config` is as `config_in_use` returns it. Raises a HostError."""
+    for form, text in ((HOSTNAME, name), (USER, user)):
+        if text is not None and not form.fullmatch(text):
+            raise HostError(f"{text!r} has characters that are not safe to give to ssh.")
+    if config != os.devnull:
+        return Settings(name, _ask_ssh(name, user, port, config))
+    own = {"hostname": [name.lower()], "user": [user or getpass.getuser()], "port": [str(port or 22)]}
+    return Settings(name, _defaults() | own)
+
+
+@cache
+def _defaults() -> dict[str, list[str]]:
+    return _ask_ssh("any", None, None, os.devnull)
+
+
+def _ask_ssh(name: str, user: str | None, port: int | None, config: str | None) -> dict[str, list[str]]:
     # Naming an identity keeps ssh from listing its default ones, which nobody asked us to store in a stack.
-    command = ["ssh", "-G", "-T", "-F", str(config), "-o", "IdentityFile=none"]
-    command += ["-l", login.user] if login.user else []
-    command += ["-p", str(login.port)] if login.port else []
-    failed = f"{login.where}: ssh cannot look up {login.hostname} in {config}"
+    command = ["ssh", "-G", "-T", "-o", "IdentityFile=none", *(["-F", config] if config else [])]
+    command += ["-l", user] if user else []
+    command += ["-p", str(port)] if port else []
+    failed = f"ssh cannot look up {name} in {config or 'its configuration'}"
     try:
         done = subprocess.run(
-            [*command, "--", login.hostname],
+            [*command, "--", name],
             input="",
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=20,
+            timeout=_LOOK_UP_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise GpufleetError(f"{failed} within 20 s. Check its `Match exec` lines.") from None
+        raise HostError(f"{failed} within {_LOOK_UP_SECONDS} s. Check its `Match exec` lines.") from None
     if done.returncode:
-        raise GpufleetError(f"{failed}: {done.stderr.strip()}")
-    settings: dict[str, list[str]] = {"identityfile": []}
+        raise HostError(f"{failed}: {done.stderr.strip()}")
+    options: dict[str, list[str]] = {}
     for line in done.stdout.splitlines():
-        name, _, value = line.partition(" ")
-        settings.setdefault(name, []).append(value)
-    return settings
+        option, _, value = line.partition(" ")
+        options.setdefault(option.lower(), []).append(value)
+    return options
 
 
-def _refuse_unsupported(login: Login, settings: dict[str, str]) -> None:
-    fixes = {}
-    if not login.jump:
-        fixes["ProxyCommand"] = "Use ProxyJump there, or give `proxy_jump`"
-    if not login.identity_file and login.ssh_key is None:
-        for option in ("CertificateFile", "PKCS11Provider"):
-            fixes[option] = "Give `identity_file`, or load it into the agent and drop that line"
-    for option, fix in fixes.items():
-        if settings.get(option.lower(), "none") != "none":
-            raise GpufleetError(
-                f"{login.where}: ~/.ssh/config gives {login.hostname} a {option}, "
-                f"which is not supported. {fix}."
-            )
+def quote(text: object) -> str:
+    """Returns text as one value of an option in which ssh expands %-tokens."""
+    return '"' + str(text).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
 
 
-def _parse_proxy_jump(login: Login, proxy_jump: str | None) -> Login | None:
-    if proxy_jump is None:
+def _account_home() -> Path | None:
+    try:
+        return Path(pwd.getpwuid(os.getuid()).pw_dir)
+    except KeyError:
         return None
-    match = _JUMP.fullmatch(proxy_jump)
-    if "," in proxy_jump or not match:
-        raise GpufleetError(
-            f"{login.where}: ~/.ssh/config gives {login.hostname} the ProxyJump {proxy_jump}, "
-            "but only one jump host is supported."
-        )
-    port = int(match["port"]) if match["port"] else None
-    return Login(f"{login.where} (its ProxyJump in ~/.ssh/config)", match["hostname"], match["user"], port)
-
-
-def _host_key(settings: dict[str, str], tokens: dict[str, str]) -> str | None:
-    """Returns a key that ssh knows, and that the usual search of ~/.ssh/known_hosts would miss."""
-    alias = settings.get("hostkeyalias")
-    name = alias.lower() if alias else known_hosts_name(settings["hostname"], int(settings["port"]))
-    files = [_expand(file, tokens) for file in settings.get("userknownhostsfile", "").split()]
-    unusual = [file for file in files if alias or not file.match(".ssh/known_hosts")]
-    return min((key for file in unusual for key in known_keys(file, name)), default=None)
-
-
-def _expand(path: str, tokens: dict[str, str]) -> Path:
-    path = re.sub(r"%(.)", lambda token: tokens.get(token[1], token[0]), path)
-    return Path(os.path.expanduser(os.path.expandvars(path)))

@@ -37,21 +37,13 @@ def account_of(node: Node, account: Account) -> Account:
 
 def known_pins(routes: Iterable[Route | None]) -> dict[str, str]:
     """Returns the host keys that the routes have pinned, jump hosts' included, by each host's identity."""
-    pins = {}
-    for route in filter(None, routes):
-        if route.target and route.target.pinned_key:
-            pins[route.identity] = route.target.pinned_key
-        if route.jump and route.jump.pinned_key:
-            pins[Route(route.jump).identity] = route.jump.pinned_key
-    return pins
+    hops = (hop for route in routes if route for hop in route.hops)
+    return {Route(hop).identity: hop.pinned_key for hop in hops if hop.pinned_key}
 
 
 def with_pins(route: Route, pins: Mapping[str, str]) -> Route:
-    """Returns the route with the keys in `pins`, and no others, pinned for its host and its jump host."""
-    return Route(
-        route.target and replace(route.target, pinned_key=pins.get(route.identity)),
-        route.jump and replace(route.jump, pinned_key=pins.get(Route(route.jump).identity)),
-    )
+    """Returns the route with the keys in `pins`, and no others, pinned for its host and its jump hosts."""
+    return route.with_hops([replace(hop, pinned_key=pins.get(Route(hop).identity)) for hop in route.hops])
 
 
 def with_earlier_pin(route: Route | None, earlier: Route | None) -> Route | None:

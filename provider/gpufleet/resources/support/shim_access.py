@@ -33,8 +33,7 @@ from gpufleet.resources.support.session import PendingRemoval, Session
 
 def keys_for(route: Route | None, keyring: Keyring) -> Keyring:
     """Returns the private keys that the route needs, so that a resource stores no others."""
-    hops = (route.target, route.jump) if route else ()
-    return {hop.key: keyring[hop.key] for hop in hops if hop and hop.key in keyring}
+    return {hop.key: keyring[hop.key] for hop in (route.hops if route else ()) if hop.key in keyring}
 
 
 @contextmanager
