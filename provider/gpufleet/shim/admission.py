@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import active, archives
+from . import active, archives, gpu_indices
 from .errors import Refusal
 from .folder import Json, reserve_room
 from .tasks import Task
@@ -15,7 +15,8 @@ def with_devices(definition: Json, found: list[Json]) -> Json:
     wanted, gpus = definition["share"]["gpus"], {gpu["index"]: gpu for gpu in found}
     for index in wanted:
         if index not in gpus:
-            raise Refusal(f"job {definition['job']} was given GPU {index}, but the host has {len(gpus)} GPUs")
+            name = gpu_indices.label(index)
+            raise Refusal(f"job {definition['job']} was given GPU {name}, but the host has {len(gpus)} GPUs")
     vendor = found[0]["vendor"] if found else None
     return {**definition, "gpus": [gpus[index] for index in wanted], "host_vendor": vendor}
 

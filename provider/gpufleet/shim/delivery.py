@@ -7,7 +7,7 @@ import signal
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Callable, Iterator
+from typing import BinaryIO, Callable, Iterator, NamedTuple
 
 from . import (
     active,
@@ -15,7 +15,12 @@ from . import (
     archives,
     commands,
     dispatcher_service,
+    drain,
+    fitness,
+    gpu_indices,
+    home,
     inventory,
+    occupancy,
     pauses,
     processes,
     queues,
@@ -24,7 +29,7 @@ from . import (
 from .control import remove, stop
 from .errors import Refusal
 from .folder import Folder, Json, entry_name, load, locked, save
-from .shares import pick_share
+from .shares import queued_share
 from .tasks import Task
 
 START_SECONDS = 60
@@ -38,9 +43,12 @@ def deliver(folder: Folder, request: Json, files: BinaryIO, source: bytes) -> Js
     starts = [_Start(folder, {**task, "environment": environment}) for task in request["tasks"]]
     with tempfile.TemporaryDirectory(dir=folder.path, prefix=".upload-") as staging:
         uploads = _Uploads(folder, request["archives"], files, Path(staging))
+        # After the upload, which may take long, and before the lock, since the vendor's tool may too.
+        wants_gpus = any(s.definition["share"]["gpus"] and not s.task.spec_file.exists() for s in starts)
+        unusable = fitness.closed_gpus(folder, spare_ended=True) if wants_gpus else set()
         with locked(folder.path):
             uploads.store()
-            _record_all(folder, starts, uploads)
+            _record_all(folder, starts, uploads, unusable)
             _supervise_all(folder, _unrefused(starts), settings)
             refused = _replace_queue(folder, owner, queue, uploads, source) if queue else {}
             queues.delete_unused_archives(folder)
@@ -71,8 +79,10 @@ class _Uploads:
             try:
                 archives.receive(files, archive["size"], staging / str(number))
                 self._received[self._contents[archive["digest"]]] = staging / str(number)
-            except (Refusal, OSError) as error:
-                self._errors[archive["digest"]] = str(error)
+            except Refusal as refusal:
+                self._errors[archive["digest"]] = str(refusal)
+            except OSError as error:
+                self._errors[archive["digest"]] = home.explain(folder, error)
 
     def store(self) -> None:
         for digest, path in self._received.items():
@@ -114,13 +124,13 @@ def _replace_queue(folder: Folder, owner: str, queue: Json, uploads: _Uploads, s
 def _checked(array: Json, layout: Json, uploads: _Uploads) -> Json:
     """Returns an array as it is stored, or raises Refusal if it could never start."""
     job = array["entries"][0]["job"]
-    share = pick_share(layout, array["request"], [])
+    share = queued_share(layout, array["request"])
     if share is None:
         raise Refusal(f"job {job} cannot be queued: it would not fit even if the host were empty")
     return {
         **array,
         "program": admission.for_any_supervisor(array["program"]),
-        "share": {**share, "cpus": []},
+        "share": share,
         "files": uploads.require(array["files"], job),
     }
 
@@ -155,7 +165,7 @@ class _Start:
         except Refusal as refusal:
             self.error = str(refusal)
         except OSError as error:
-            self.error = f"job {self.definition['job']} cannot start: {error}"
+            self.error = f"job {self.definition['job']} cannot start: {home.explain(self.task.folder, error)}"
 
     def report(self) -> Json | None:
         report = self.task.report()
@@ -168,31 +178,36 @@ def _unrefused(starts: list[_Start]) -> list[_Start]:
     return [start for start in starts if not start.error]
 
 
-def _record_all(folder: Folder, starts: list[_Start], uploads: _Uploads) -> None:
-    """Records the tasks in order. It reads the host's other tasks and lists its GPUs once for them all."""
-    new = [start.definition for start in starts if not start.task.spec_file.exists()]
-    holders = _holders(folder) if new else []
-    if any(definition["share"]["gpus"] for definition in new):
-        gpus = inventory.take(folder).gpus
-    else:
-        gpus = (load(folder.gpus) or {}).get("gpus", [])
+class _Host(NamedTuple):
+    """What may stand in a new task's way."""
+
+    holders: list[Json]  # the definitions of the active tasks
+    gpus: list[Json]
+    unusable: set[int]
+    drained: Json | None
+
+
+def _record_all(folder: Folder, starts: list[_Start], uploads: _Uploads, unusable: set[int]) -> None:
+    """Records the tasks in order. It reads the host's other tasks once for them all."""
+    holders = _holders(folder) if any(not start.task.spec_file.exists() for start in starts) else []
+    host = _Host(holders, inventory.last_seen(folder).gpus, unusable, drain.find(folder))
     for start in starts:
         with start.noting_errors():
-            start.is_new = _record(start, holders, gpus, uploads)
+            start.is_new = _record(start, host, uploads)
             if start.is_new:
                 holders.append(start.definition)
 
 
 def _holders(folder: Folder) -> list[Json]:
-    """Returns the reports of the tasks that hold their shares. It first ends those that were lost."""
+    """Returns the definitions of the tasks that hold their shares. It first ends those that were lost."""
     found = [(task, report) for task in active.tasks(folder) if (report := task.report())]
     with suppress(Refusal):  # one that cannot be ended keeps its share, and blocks nothing else
         # Their processes may have outlived their supervisors.
         stop([task for task, report in found if report["state"] in ("lost", "stopped")])
-    return [report for task, report in found if task.is_active()]
+    return [definition for task, _ in found if task.is_active() and (definition := task.definition())]
 
 
-def _record(start: _Start, holders: list[Json], gpus: list[Json], uploads: _Uploads) -> bool:
+def _record(start: _Start, host: _Host, uploads: _Uploads) -> bool:
     """Saves a task's definition, and returns whether it is new. One that is not keeps its share and files."""
     task, earlier = start.task, start.task.definition()
     definition = {**start.definition, "program": admission.for_any_supervisor(start.definition["program"])}
@@ -200,8 +215,9 @@ def _record(start: _Start, holders: list[Json], gpus: list[Json], uploads: _Uplo
         definition.update({key: earlier[key] for key in ("share", "gpus", "host_vendor")})
         definition["files"] = earlier.get("files", "")
     else:
-        _refuse_overlap(definition, holders)
-        definition = admission.with_devices(definition, gpus)
+        _refuse_overlap(definition, host.holders)
+        definition = admission.with_devices(definition, host.gpus)
+        _refuse_what_is_closed(definition, host)
         definition["files"] = uploads.require(definition["files"], definition["job"])
         admission.prepare_folder(task, definition["files"])
     if definition != earlier:
@@ -211,14 +227,28 @@ def _record(start: _Start, holders: list[Json], gpus: list[Json], uploads: _Uplo
 
 
 def _refuse_overlap(definition: Json, holders: list[Json]) -> None:
+    ports = set(occupancy.fixed_ports(definition["program"]))
     for holder in holders:
         shared = rules.conflict(definition["share"], holder["share"])
-        if shared:
+        taken = ports.intersection(occupancy.fixed_ports(holder["program"]))
+        if shared or taken:
             stack = "" if holder["owner"] == definition["owner"] else f" of stack {holder['owner']}"
             whose = f"job {holder['job']}{stack}"
-            if definition["share"]["whole_host"]:
+            if shared and definition["share"]["whole_host"]:
                 raise Refusal(f"job {definition['job']} cannot have the whole host: {whose} is on it")
-            raise Refusal(f"job {definition['job']} cannot start: {shared} is held by {whose}")
+            held = shared or f"port {min(taken)}"
+            raise Refusal(f"job {definition['job']} cannot start: {held} is held by {whose}")
+
+
+def _refuse_what_is_closed(definition: Json, host: _Host) -> None:
+    """Raises Refusal if the host was drained, or one of the task's GPUs became unusable, since the plan."""
+    if host.drained:
+        raise Refusal(drain.refusal(host.drained, definition["job"]))
+    if unusable := host.unusable.intersection(definition["share"]["gpus"]):
+        raise Refusal(
+            f"job {definition['job']} cannot start: GPU {gpu_indices.label(min(unusable))} has failed, or an "
+            "outside process has taken it. Run `pulumi up` to place the job again"
+        )
 
 
 def _supervise_all(folder: Folder, starts: list[_Start], settings: Json) -> None:

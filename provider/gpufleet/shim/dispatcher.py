@@ -19,6 +19,7 @@ from . import (
     dispatcher_service,
     drain,
     health,
+    inventory,
     occupancy,
     pauses,
     processes,
@@ -32,6 +33,7 @@ from .backlog import Backlog, QueuedArray
 from .error_log import logging_errors
 from .errors import Refusal
 from .folder import Folder, Json, load, locked, open_lock, save
+from .gpu_check import GpuCheck
 from .queue_rule import next_starts
 from .tasks import Task
 
@@ -58,6 +60,7 @@ class Dispatcher:
         self.backlogs: dict[Path, Backlog] = {}
         self.running: list[Task] = []  # as of the last pass
         self.checked_at: float | None = None
+        self.gpu_check = GpuCheck(folder)
         commands.adopt_environment(folder.require_settings()["environment"])
 
     def run(self) -> None:
@@ -65,32 +68,30 @@ class Dispatcher:
         while self.folder.settings.exists():
             was_asked = self.folder.dispatch_request.exists()
             with logging_errors(self.folder):
-                self._check_health(was_asked)
+                if not self.gpu_check.read_if_due():
+                    self._check_health(was_asked)
             with locked(self.folder.path) as held:
                 if not held:
                     return
                 with logging_errors(self.folder):
                     self._make_pass()
-                if was_asked:
+                if was_asked and not self.gpu_check.is_awaited:
                     self.folder.dispatch_request.unlink(missing_ok=True)
                 if not queue_file.paths(self.folder):
                     # Under the lock, so that the call that brings the next queue starts another dispatcher.
                     self.folder.dispatcher.unlink(missing_ok=True)
                     return
-            self.alarm.sleep(POLL_SECONDS)
+            if not self.gpu_check.is_awaited:
+                self.alarm.sleep(POLL_SECONDS)
 
     def _check_health(self, was_asked: bool) -> None:
-        """Checks the GPUs where the daemon's last check may not do.
-
-        After a failure it does so at once, or a broken GPU would fail one task after another.
-        """
+        """Checks the GPUs where the daemon's last check may not do."""
         if startup.is_running(self.folder):
             return
         now = time.monotonic()
         if (
             was_asked
             or self.checked_at is None
-            or any(task.status()["state"] == "failed" for task in self.running)
             or (now - self.checked_at > health.CHECK_SECONDS and not service.is_running(self.folder))
         ):
             self.checked_at = now
@@ -126,13 +127,16 @@ class Dispatcher:
         backlogs = sorted(
             self.backlogs.values(), key=lambda each: turns.index(each.owner) if each.owner in turns else -1
         )
-        gpus = (load(self.folder.gpus) or {}).get("gpus", [])
+        gpus = inventory.last_seen(self.folder).gpus
         holders = [(task, definition) for task in self.running if (definition := task.definition())]
         occupants = [occupancy.of_task(*holder) for holder in holders]
         layouts, owners = [each.layout for each in backlogs], [each.owner for each in backlogs]
         occupants += occupancy.of_gpus_out_of_reach(layouts, gpus, owners, occupants)
+        occupants += occupancy.of_unusable_gpus(self.gpu_check.unusable())
         others = [definition for _, definition in holders]
         for key, share in next_starts([backlog.ready() for backlog in backlogs], occupants):
+            if not self.gpu_check.clears(share, others):
+                break
             array = cast(QueuedArray, key)
             definition = {**array.next_definition(), "share": share}
             task = Task.named(self.folder, definition["owner"], definition["id"])

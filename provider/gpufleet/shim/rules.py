@@ -5,6 +5,8 @@ from __future__ import annotations
 from itertools import count
 from typing import Any, Collection, Dict
 
+from .gpu_indices import label
+
 Json = Dict[str, Any]  # not folder.py's, whose imports the planner may not have
 
 STEADY_SECONDS = 600  # an attempt this long shows that the job works
@@ -19,7 +21,7 @@ def conflict(one: Json, other: Json) -> str | None:
     for key, word in comparable or [("blocks", "block")]:
         shared = set(one[key]).intersection(other[key])
         if shared:
-            return f"{word} {min(shared)}"
+            return f"{word} {label(min(shared)) if key == 'gpus' else min(shared)}"
     if is_unusable(one) or is_unusable(other):
         return None
     return "the whole host" if one["whole_host"] or other["whole_host"] else None
