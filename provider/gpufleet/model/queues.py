@@ -26,6 +26,7 @@ class Flexible:
     memory_mib: int
     # By NUMA node, with the threads of each core in a row. With fewer than `cpu_count`, nobody is pinned.
     cpus: tuple[Cpu, ...] = ()
+    default_memory_mib: int = 8 * 1024  # less where the kernel has less than the offer said
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def least_of(layout: Json, request: Json, key: str) -> int:
         return int(request[key])
     if request["blocks"]:
         return _least_for_gpus(layout, request["blocks"], key)
-    return _margin(layout, key) if gpus else min(DEFAULTS[key], total)
+    return _margin(layout, key) if gpus else min(_default(layout, key), total)
 
 
 def at_its_least(layout: Json, request: Json) -> Json:
@@ -116,18 +116,22 @@ def _total(layout: Json, key: str) -> int:
     return int(layout["flexible"]["cpu_count" if key == "cpus" else key])
 
 
+def _default(layout: Json, key: str) -> int:
+    return DEFAULTS[key] if key == "cpus" else int(layout["flexible"]["default_memory_mib"])
+
+
 def _gpu_count(layout: Json) -> int:
     return sum(bool(block["gpus"]) for block in layout["blocks"])
 
 
 def _margin(layout: Json, key: str) -> int:
-    return min(DEFAULTS[key], _total(layout, key) // _MARGIN)
+    return min(_default(layout, key), _total(layout, key) // _MARGIN)
 
 
 def _least_for_gpus(layout: Json, count: int, key: str) -> int:
     """Returns half of what the GPUs would get of an empty host, but no more than the default."""
     fair = (_total(layout, key) - _margin(layout, key)) * count // max(1, _gpu_count(layout))
-    return min(DEFAULTS[key], fair // 2)
+    return min(_default(layout, key), fair // 2)
 
 
 def _amount(
@@ -141,7 +145,7 @@ def _amount(
     most = available - sum(least_of(layout, other, key) for other in beside)
     if not count:
         idle = max(0, len(free.blocks) - sum(other["blocks"] for other in beside))
-        return max(least, min(DEFAULTS[key], most - idle * _least_for_gpus(layout, 1, key)))
+        return max(least, min(_default(layout, key), most - idle * _least_for_gpus(layout, 1, key)))
     written = [other for other in beside if other["blocks"] and other[key] is not None]
     sharers = max(count, len(free.blocks) - sum(other["blocks"] for other in written))
     without_gpus = sum(least_of(layout, other, key) for other in beside if not other["blocks"])

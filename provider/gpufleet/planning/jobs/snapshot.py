@@ -137,8 +137,8 @@ def _why_closed(node: Node) -> str | None:
 
 
 def _has_failed(node: Node) -> bool:
-    """Returns whether the whole host has failed, and not only some of its GPUs."""
-    return node.health == "failure" and not node.failed_gpus
+    """Returns whether the whole host has failed. A new machine has with any GPU, so that it is given back."""
+    return node.health == "failure" and (node.is_new or not node.failed_gpus)
 
 
 def mounts_of(runs: Runs, jobs: Sequence[Job], multi_attach: Collection[str]) -> Mounts:
