@@ -50,6 +50,7 @@ def test_the_gpus_are_listed_once_and_another_shims_claim_refuses_only_its_task(
     other.start(task("theirs", "sleep 60", owner="stack-b", gpus=(1,)))
     host.kill(host.daemon_pid())  # its health checks list them too
     (host.bin / "nvidia-smi").rename(host.bin / "real-smi")
+    (host.bin / "real-smi.d").symlink_to("nvidia-smi.d")  # it finds its answers by its own name
     host.add_tool("nvidia-smi", 'echo "$1" >> ~/queries; exec real-smi "$@"')
     replies = host.send(*(task(f"t{gpu}", "sleep 60", gpus=(gpu,)) for gpu in range(4)))
     assert "GPU 1 is held through another shim" in replies.pop("t1")
@@ -74,7 +75,7 @@ def test_files_that_do_not_fit_on_the_disk_refuse_only_their_task(new_host, tmp_
         (tmp_path / "huge").write_bytes(os.urandom(3 << 20))
         huge = with_files(task("huge", "true", uploads=(Upload(str(tmp_path / "huge"), "huge"),)))
         replies = host.send(huge, reader(tmp_path, "small"))
-        assert "No space left" in replies["huge"]
+        assert "that disk is full" in replies["huge"]
         assert host.log("small", follow=True) == "file of small"
         host.uninstall(HOLDER)
     finally:
