@@ -59,6 +59,14 @@ def test_json_is_the_outputs_with_the_proof(plan):
     assert result["jobs"]["y"]["status"] == "pending"
 
 
+def test_an_inventory_may_have_flexible_hosts_and_slices(plan):
+    piece = {**H100, "memory_mib": 40960, "slice_of": 0}
+    hosts = [{**host("a"), "gpus": [piece, piece, H100, H100], "blocks": "flexible"}]
+    ran = plan(hosts, "--json", jobs={"two": job(2), "one": job(1), "other": job(1), "none": job(0)})
+    placed = {name: each["placements"][0]["gpus"] for name, each in json.loads(ran.out)["jobs"].items()}
+    assert placed == {"two": [1, 2], "one": [1000], "other": [1001], "none": []}
+
+
 def test_text_draws_blocks_and_is_plain_when_piped(plan):
     ran = plan([host("[b]a")], jobs={"x": job(4), "y": job(2)})
     assert "[b]a  8xH100 96cpu 768GB  busy    6/8     [AAAABB..] A x, B y\n" in ran.out

@@ -44,6 +44,11 @@ def test_each_job_gets_a_gpu_that_suits_it_and_the_rest_wait(blocks):
 
 
 @pytest.mark.parametrize("blocks", MODES)
+def test_a_job_that_names_no_gpu_gets_the_largest(blocks):
+    assert 1 in gpus_of(node(blocks, DISPLAY, A100), "1..")[0]
+
+
+@pytest.mark.parametrize("blocks", MODES)
 def test_only_the_gpus_that_suit_count(blocks):
     (why,) = gpus_of(node(blocks, DISPLAY, A100), "A100:2")
     assert (why.status, why.reason) == ("unschedulable", "1 host: 1 has too few GPUs")

@@ -1,8 +1,10 @@
 """Reads an inventory: a list of hosts for `gpufleet plan` to treat as the stack's."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Annotated, Any, Literal
 
 from pydantic import ValidationError
@@ -12,6 +14,7 @@ from gpufleet.model.desired import DesiredState
 from gpufleet.model.hardware import Arch, Gpu, HostFacts, Shape, Vendor
 from gpufleet.model.nodes import Node
 from gpufleet.scheduler.blocks import block_count
+from gpufleet.shim import gpu_indices
 from gpufleet.spec import parsers, resources
 from gpufleet.spec.base import Section
 from gpufleet.spec.diagnostics import Diagnostic, SpecError, diagnostics_of, format_value
@@ -43,6 +46,7 @@ class _GpuEntry(_Entry):
     name: Annotated[str, form(_gpu_name)]
     memory_mib: Annotated[int, integer_form(1)]
     vendor: resources.Vendor | None = None
+    slice_of: Annotated[int, integer_form(0, gpu_indices.PER_VENDOR - 1)] | None = None
 
 
 class _HostEntry(_Entry):
@@ -151,10 +155,28 @@ def vendor_of(name: str) -> Vendor:
 
 def _shape(entry: _HostEntry) -> Shape:
     gpus = tuple(
-        Gpu(gpu.vendor or vendor_of(gpu.name), gpu.name.removeprefix("tpu-"), gpu.memory_mib, index)
-        for index, gpu in enumerate(entry.gpus)
+        Gpu(
+            gpu.vendor or vendor_of(gpu.name),
+            gpu.name.removeprefix("tpu-"),
+            gpu.memory_mib,
+            index,
+            slice_of=gpu.slice_of,
+        )
+        for index, gpu in zip(_indices(entry.gpus), entry.gpus, strict=True)
     )
     return Shape(entry.cpus, entry.memory_mib, gpus, entry.arch)
+
+
+def _indices(gpus: Sequence[_GpuEntry]) -> Iterator[int]:
+    """Yields each GPU's index. The whole ones take, in turn, those of which no entry is a slice."""
+    sliced, slices = {gpu.slice_of for gpu in gpus}, Counter[int]()
+    whole = (index for index in count() if index not in sliced)
+    for gpu in gpus:
+        if gpu.slice_of is None:
+            yield next(whole)
+        else:
+            yield gpu_indices.of_slice(gpu.slice_of, slices[gpu.slice_of])
+            slices[gpu.slice_of] += 1
 
 
 def _entry_diagnostics(

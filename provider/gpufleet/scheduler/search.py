@@ -13,7 +13,7 @@ from gpufleet.scheduler.limits import PurchaseLimits
 from gpufleet.scheduler.milp.model import MilpModel
 from gpufleet.scheduler.milp.solver import ModelTooLarge
 from gpufleet.scheduler.packing import COST, SECONDARY_GOALS, Goal, Packing, goals_of, score
-from gpufleet.scheduler.projections import relaxed, rounded_up
+from gpufleet.scheduler.projections import Projection, relaxed, rounded_up
 from gpufleet.scheduler.reduction import MICRO, ReducedProblem
 
 # Work is a model's variables times its branch-and-bound nodes. It never depends on the clock.
@@ -37,7 +37,10 @@ class SearchResult:
 def search(reduced: ReducedProblem, work: int) -> SearchResult:
     """Returns the best packing that can be found within `work`."""
     limits = PurchaseLimits(reduced)
-    found = _Search(reduced, work).run() if reduced.counts_blocks else _search_projections(reduced, work)
+    if reduced.counts_blocks:
+        found = _Search(reduced, limits, work).run()
+    else:
+        found = _search_projections(reduced, limits, work)
     packing = found.packing
     if any(job_class.job.reuse_only for job_class in reduced.job_classes):
         reduced.allow_spare_blocks()
@@ -64,47 +67,58 @@ class _Found:
         primary = (goal for goal in self.bounds if goal not in SECONDARY_GOALS)
         return all(self.score[goal] <= self.bounds[goal] for goal in primary)
 
+    def plus(self, amounts: Counter[Goal]) -> "_Found":
+        """Returns it with the amounts added to its score and its bounds."""
+        totals, bounds = self.score.copy(), Counter(self.bounds)
+        totals.update(amounts)
+        bounds.update(amounts)
+        return _Found(self.packing, totals, bounds)
 
-def _search_projections(reduced: ReducedProblem, work: int) -> _Found:
+
+def _search_projections(reduced: ReducedProblem, limits: PurchaseLimits, work: int) -> _Found:
     """Returns the best of best fit and the projections' drafts. Only the relaxed one proves anything."""
-    limits, goals = PurchaseLimits(reduced), goals_of(reduced)
     packings = [best_fit(reduced, limits, [])]
-
-    def best(loose: _Found | None = None, left_out: Counter[Goal] | None = None) -> _Found:
-        scored = ((score(packing), packing) for packing in packings)
-        totals, packing = min(scored, key=lambda pair: [pair[0][goal] for goal in goals])
-        bounds = {}
-        for goal in (goal for goal in goals if goal not in SECONDARY_GOALS):
-            bounds[goal] = quick_bound(goal, reduced, limits, packing)
-            if loose and left_out is not None:
-                bounds[goal] = max(bounds[goal], loose.bounds.get(goal, 0) + left_out[goal])
-                if totals[goal] > loose.score[goal] + left_out[goal]:
-                    loose = None  # its later bounds hold only for packings that do as well as it does
-        return _Found(packing, totals, bounds)
-
     if work <= 0:
-        return best()
-    by_gpus = relaxed(reduced)
-    loose = _Search(by_gpus.problem, work).run()
-    packings.append(follow_draft(reduced, limits, by_gpus.draft(loose.packing)))
-    if (found := best(loose, by_gpus.left_out)).is_optimal:
+        return _best_of(packings, reduced, limits)
+
+    def follow(projection: Projection) -> _Found:
+        found = _Search(projection.problem, PurchaseLimits(projection.problem), work).run()
+        packings.append(follow_draft(reduced, limits, projection.draft(found.packing)))
         return found
-    by_parts = rounded_up(reduced)
-    tight = _Search(by_parts.problem, work).run().packing
-    packings.append(follow_draft(reduced, limits, by_parts.draft(tight)))
+
+    by_gpus = relaxed(reduced)
+    loose = follow(by_gpus).plus(by_gpus.left_out)
+    if (best := _best_of(packings, reduced, limits, loose)).is_optimal:
+        return best
+    follow(rounded_up(reduced))
     if any(group.may_take_no_block for group in reduced.job_groups):
         # Such jobs may fit in what the others leave, and then need no part of their own.
-        by_parts = rounded_up(reduced, only_with_gpus=True)
-        tight = _Search(by_parts.problem, work).run().packing
-        packings.append(follow_draft(reduced, limits, by_parts.draft(tight)))
-    return best(loose, by_gpus.left_out)
+        follow(rounded_up(reduced, only_with_gpus=True))
+    return _best_of(packings, reduced, limits, loose)
+
+
+def _best_of(
+    packings: list[Packing], reduced: ReducedProblem, limits: PurchaseLimits, loose: _Found | None = None
+) -> _Found:
+    """Returns the first of the best packings, with the bounds that hold for it. `loose` is the relaxed one."""
+    goals = goals_of(reduced)
+    scored = ((score(packing), packing) for packing in packings)
+    totals, packing = min(scored, key=lambda pair: [pair[0][goal] for goal in goals])
+    bounds = {}
+    for goal in (goal for goal in goals if goal not in SECONDARY_GOALS):
+        bounds[goal] = quick_bound(goal, reduced, limits, packing)
+        if loose:
+            bounds[goal] = max(bounds[goal], loose.bounds.get(goal, 0))
+            if totals[goal] > loose.score[goal]:
+                loose = None  # its later bounds hold only for packings that do as well as it does
+    return _Found(packing, totals, bounds)
 
 
 class _Search:
-    def __init__(self, reduced: ReducedProblem, work: int) -> None:
+    def __init__(self, reduced: ReducedProblem, limits: PurchaseLimits, work: int) -> None:
         self._reduced = reduced
         self._work = work
-        self._limits = PurchaseLimits(reduced)
+        self._limits = limits
         self._goals = goals_of(reduced)
         self._packing = best_fit(reduced, self._limits, [])
         self._score = score(self._packing)

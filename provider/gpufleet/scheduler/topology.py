@@ -7,6 +7,7 @@ from dataclasses import replace
 from gpufleet.model.hardware import Cpu, Gpu, HostFacts, Shape
 from gpufleet.model.placement import Host
 from gpufleet.model.queues import Block, Flexible, Layout
+from gpufleet.scheduler.matching import nominal_memory_mib
 
 
 def host_layout(host: Host) -> Layout:
@@ -53,7 +54,10 @@ def gpus_by_block(gpus: Sequence[Gpu], count: int, flexible: bool = False) -> li
 
 
 def _block(gpus: Sequence[Gpu], cpus: tuple[int, ...], numa_node: int | None) -> Block:
-    return Block(tuple(gpu.index for gpu in gpus), cpus, numa_node, gpus[0].island if gpus else None)
+    smallest = min((nominal_memory_mib(gpu.memory_mib) for gpu in gpus), default=0)
+    return Block(
+        tuple(gpu.index for gpu in gpus), cpus, numa_node, gpus[0].island if gpus else None, smallest
+    )
 
 
 def _gpus_of(shape: Shape, facts: HostFacts | None) -> Sequence[Gpu]:

@@ -45,7 +45,8 @@ def near_name_warnings(
     ]
     hints = {near_name_hint(gpu.name, names) for names, node in used if names for gpu in gpus[node]} - {""}
     if hints:
-        yield f"The new nodes cost {dollars(cost)}, and could cost {dollars(least)}. {'; '.join(sorted(hints))}."
+        advice = "; ".join(sorted(hints))
+        yield f"The new nodes cost {dollars(cost)}, and could cost {dollars(least)}. {advice}."
 
 
 def _allowing_variants(job: Job, present: Sequence[str]) -> Job:
