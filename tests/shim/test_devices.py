@@ -7,16 +7,23 @@ import time
 
 import pytest
 
+from gpufleet.model.checks import HostCheckup
+from gpufleet.model.codec import decode
+from gpufleet.model.desired import DesiredState, Job
 from gpufleet.model.gpu_labels import format_gpus
 from gpufleet.model.gpu_use import OutsideProcess
 from gpufleet.model.hardware import Gpu, Shape
+from gpufleet.model.nodes import Node
+from gpufleet.model.requirements import Requirements, Span
 from gpufleet.planning.nodes.status import gpu_shortfall
 from gpufleet.shim import claims, devices, fitness, gpu_parsers, health, inventory, kernel, outside
 from gpufleet.shim import process_parsers as lists
+from gpufleet.shim.checkup import checkup
 from gpufleet.shim.errors import JobError, Refusal
 from gpufleet.shim.folder import Folder, load, save
 from gpufleet.shim.tasks import Task
 from gpufleet.spec.device_variables import device_warnings
+from gpufleet.views.checks.hosts import Visit, host_checks
 from tests.rigs.gpus import FakeGpus
 from tests.shim.hosts import HOLDER, array, queue, task
 
@@ -49,7 +56,7 @@ def job_on(folder, *indices, image=None, **env):
     gpus = inventory.last_seen(folder).gpus
     held = [gpu for gpu in gpus if gpu["index"] in indices]
     program = {"image": image, "privileged": False, "env": env}
-    return {"gpus": held, "host_vendor": gpus[0]["vendor"], "program": program}
+    return {"gpus": held, "program": program}
 
 
 def seen_by(folder, definition):
@@ -61,10 +68,10 @@ def outsiders(folder, spare_ended=True):
     return [(each["gpu"], each["pid"]) for each in found]
 
 
-def add_task(folder, gpu, **status):
+def add_task(folder, gpu, records=(), **status):
     made = Task(folder, f"on-{gpu}")
     made.path.mkdir(parents=True)
-    save(made.spec_file, {"share": {"gpus": [gpu]}})
+    save(made.spec_file, {"share": {"gpus": [gpu]}, "gpus": records})
     made.update(**status)
 
 
@@ -213,6 +220,17 @@ def test_a_task_gets_the_gpu_that_has_taken_its_place_in_a_new_boot(folder, monk
     others = FakeGpus(folder.path, 2, machine="another")
     monkeypatch.setattr(kernel, "boot_id", lambda: "a later boot")
     assert seen_by(folder, job)["NVIDIA_VISIBLE_DEVICES"] == others.uuids[1]
+
+
+def test_a_task_never_gets_anothers_gpu_once_a_card_is_taken_out(folder, monkeypatch):
+    gpus = FakeGpus(folder.path, 3)
+    on_first, on_second = job_on(folder, 0), job_on(folder, 1)
+    add_task(folder, 1, on_second["gpus"], state="starting")
+    gpus.lose_gpu(0)
+    monkeypatch.setattr(kernel, "boot_id", lambda: "a later boot")
+    assert seen_by(folder, on_second)["CUDA_VISIBLE_DEVICES"] == "0"
+    with pytest.raises(JobError, match="its GPU 0 is no longer visible"):
+        seen_by(folder, on_first)
 
 
 @pytest.mark.parametrize(
@@ -381,6 +399,7 @@ def test_tenstorrents_boards(board, name, gib):
         ("AMD Radeon Graphics", "0x74b5", "gfx942", 196288, "MI300X"),
         ("AMD Radeon Graphics", None, "gfx942", 196592, "MI300X"),
         ("AMD Radeon Graphics", None, None, 196592, "MI300X"),
+        ("Aldebaran/MI200 [Instinct MI210]", None, "gfx90a", 65520, "MI210"),
         ("0x75a3", "0x75a3", "gfx950", 294896, "MI355X"),
         ("AMD Instinct Mi325X VF", None, None, 261824, "MI325X"),
         ("AMD Radeon Graphics", "0x164e", "gfx1036", 512, "gfx1036"),
@@ -391,3 +410,21 @@ def test_amds_names(product, device, target, mib, name):
     asic = {"market_name": product, "device_id": device, "target_graphics_version": target}
     (gpu,) = gpu_parsers.amd(json.dumps([{"gpu": 0, "asic": asic, "vram": {"size": {"value": mib}}}]))
     assert gpu["name"] == name
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome", "words"),
+    [
+        (lambda gpus: gpus.ecc_error(1), "failed", "GPU 1 gets no job until then"),
+        (lambda gpus: gpus.fail(), "failed", "The host gets no job until then"),
+        (lambda gpus: gpus.mig(1, ["3g.40gb"] * 2), "passed", "1xH100, 2xH100 slice"),
+        (lambda gpus: [gpus.mig(index, []) for index in (0, 1)], "failed", "MIG on and no slices"),
+        (lambda gpus: gpus.start_process(1, NO_PID, 9000), "passed", "outside processes keep jobs off GPU 1"),
+    ],
+)
+def test_doctor_judges_each_gpu(folder, change, outcome, words):
+    change(FakeGpus(folder.path, 2))
+    visit = Visit(Node("lab-0", "lab"), [], decode(json.dumps(checkup(folder)), HostCheckup))
+    checks = host_checks([visit], DesiredState(jobs=(Job("train", Requirements(gpu_count=Span(1))),)))
+    (check,) = (check for check in checks if check.topic == "gpu")
+    assert check.outcome == outcome and words in f"{check.detail} {check.fix}"

@@ -221,11 +221,13 @@ def test_a_fault_between_operations_is_in_the_history(new_host):
 )
 def test_a_job_sees_its_own_devices(folder, vendor, image, expected, option):
     FakeGpus(folder.path, 4, vendor)
-    gpus = inventory.take(folder).gpus[1::2]
-    spec = {"gpus": gpus, "host_vendor": vendor, "program": {"image": image, "privileged": False, "env": {}}}
-    assert expected.items() <= devices.visibility(spec).items()
+    inventory.remember(folder, inventory.take(folder))
+    gpus = inventory.last_seen(folder).gpus[1::2]
+    spec = {"gpus": gpus, "program": {"image": image, "privileged": False, "env": {}}}
+    assert expected.items() <= devices.visibility(devices.as_of_now(folder, spec)).items()
     assert option in " ".join(devices.container_options(gpus, "podman"))
-    assert {devices.visibility({**spec, "gpus": []})[name] for name in expected} <= {"", "none"}
+    hidden = devices.visibility(devices.as_of_now(folder, {**spec, "gpus": []}))
+    assert {hidden[name] for name in expected} <= {"", "none"}
 
 
 PIECES = [

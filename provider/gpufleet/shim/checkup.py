@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import glob
 import os
-import pwd
 import shutil
 import sys
-from contextlib import suppress
 
 from . import commands, facts, health, home, inventory, kernel, outside, service
 from .folder import Folder, Json
@@ -25,7 +23,7 @@ def checkup(folder: Folder) -> Json:
     host = facts.gather(folder, found.gpus)
     outsiders = None if found.error else outside.find(folder, found.gpus, spare_ended=True)
     return {
-        "user": _user(),
+        "user": home.user_name(os.getuid()),
         "python": ".".join(map(str, sys.version_info[:3])),
         "folder": str(folder.path),
         "folder_obstacle": home.obstacle(folder),
@@ -42,12 +40,6 @@ def checkup(folder: Folder) -> Json:
         "has_nvidia_toolkit": _has_nvidia_toolkit(runtime),
         "linger": _linger(),
     }
-
-
-def _user() -> str:
-    with suppress(KeyError):
-        return pwd.getpwuid(os.getuid()).pw_name
-    return str(os.getuid())
 
 
 def _driver(found: inventory.Inventory) -> str:

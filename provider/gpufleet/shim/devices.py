@@ -8,7 +8,7 @@ import re
 from itertools import takewhile
 from typing import Iterable, Sequence
 
-from . import commands, gpu_indices, inventory, kernel
+from . import active, commands, gpu_indices, inventory, kernel
 from .errors import JobError
 from .folder import Folder, Json
 
@@ -26,10 +26,6 @@ _NOTHING_VISIBLE = {
 
 def _joined(values: Iterable[object]) -> str:
     return ",".join(map(str, values))
-
-
-def _label(gpu: Json) -> str:
-    return gpu_indices.label(gpu["index"], gpu["vendor"])
 
 
 def _nvidia_ids(gpus: list[Json]) -> list[str]:
@@ -52,7 +48,7 @@ def as_of_now(folder: Folder, definition: Json) -> Json:
     """
     held, program = definition["gpus"], definition["program"]
     found = inventory.of_this_boot(folder) if held else inventory.last_seen(folder)
-    gpus = [_present(gpu, found.gpus) for gpu in held]
+    gpus = [_present(folder, gpu, found.gpus) if found.cards else gpu for gpu in held]
     needs_order = not program["image"] and any(gpu["vendor"] == "nvidia" for gpu in gpus)
     return {
         **definition,
@@ -62,15 +58,20 @@ def as_of_now(folder: Folder, definition: Json) -> Json:
     }
 
 
-def _present(held: Json, gpus: list[Json]) -> Json:
-    """Returns a GPU's present record. A machine that was stopped may have another GPU in its place."""
+def _present(folder: Folder, held: Json, gpus: list[Json]) -> Json:
+    """Returns a GPU's present record, or that of a new one in its place, as after a cloud machine's stop."""
     alike = [gpu for gpu in gpus if gpu["vendor"] == held["vendor"]]
-    same = [gpu for gpu in alike if held["uuid"] and gpu["uuid"] == held["uuid"]]
+    same = [gpu for gpu in alike if gpu["uuid"] == held["uuid"]]
     in_place = [gpu for gpu in same or alike if gpu["index"] == held["index"]]
-    gpu = next(iter(in_place or same), held)
-    if inventory.tool_index(gpu) is None:
-        raise JobError(f"its GPU {_label(held)} is no longer visible")
+    gpu = next(iter(in_place or same), None)
+    if gpu is None or inventory.tool_index(gpu) is None or (not same and _is_given_out(folder, gpu)):
+        raise JobError(f"its GPU {gpu_indices.label(held['index'], held['vendor'])} is no longer visible")
     return gpu
+
+
+def _is_given_out(folder: Folder, gpu: Json) -> bool:
+    definitions = filter(None, (task.definition() for task in active.tasks(folder, is_locked=False)))
+    return any(each["uuid"] == gpu["uuid"] for definition in definitions for each in definition["gpus"])
 
 
 def _cuda_counts_as_we_do(cards: list[Json]) -> bool:
@@ -93,7 +94,7 @@ def visibility(definition: Json) -> dict[str, str]:
     """
     own, env = _by_vendor(definition["gpus"]), definition["program"]["env"]
     variables = {} if own else {name: env.get(name, no) for name, no in _NOTHING_VISIBLE["nvidia"].items()}
-    for vendor in set(definition.get("host_vendors") or [definition["host_vendor"]]) - {None, *own}:
+    for vendor in set(definition["host_vendors"]).difference(own):
         variables.update(_NOTHING_VISIBLE[vendor])
         for name in () if own else _NOTHING_VISIBLE[vendor]:
             _chosen(name, env, [])
@@ -118,7 +119,7 @@ def _variables(vendor: str, gpus: list[Json], definition: Json) -> dict[str, str
         ids = _nvidia_ids(gpus)
         # That is how nvidia-smi counts. CUDA's own order is fastest first.
         order = env.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-        by_uuid = program["image"] or definition.get("by_uuid") or order != "PCI_BUS_ID"
+        by_uuid = program["image"] or definition["by_uuid"] or order != "PCI_BUS_ID"
         return {
             "CUDA_DEVICE_ORDER": order,
             **variable("CUDA_VISIBLE_DEVICES", from_zero if renumbered else ids if by_uuid else on_host),

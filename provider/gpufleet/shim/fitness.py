@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from . import health, inventory, outside, startup
 from .folder import Folder
 
@@ -16,7 +18,8 @@ def closed_gpus(folder: Folder, spare_ended: bool = False) -> set[int]:
         return set()
     outsiders = outside.find(folder, inventory.last_seen(folder).gpus, spare_ended)
     if outsiders is not None:
-        health.check(folder)
+        with suppress(OSError):  # a full disk must not hold up a start
+            health.check(folder)
     if health.has_failed(folder):
         return {gpu["index"] for gpu in inventory.last_seen(folder).gpus}
     return health.failed_gpus(folder) | {each["gpu"] for each in outsiders or ()}

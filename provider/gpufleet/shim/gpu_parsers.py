@@ -159,7 +159,8 @@ def nvidia_topology(text: str) -> dict[int, Json]:
 def _amd_name(asic: Json, memory_mib: int) -> str:
     """Returns a GPU's name. A libdrm that is older than the GPU gives only "AMD Radeon Graphics" or an id."""
     product = asic["market_name"]
-    if model := re.search(r"MI[0-9]+[A-Z]?", product, re.IGNORECASE):
+    # The PCI database puts the chip's family first, as in "Aldebaran/MI200 [Instinct MI210]".
+    if model := re.search(r"MI[0-9]+[A-Z]?", product.rpartition("[")[2], re.IGNORECASE):
         return model[0].upper()
     device, target = (str(asic.get(key)).lower() for key in ("device_id", "target_graphics_version"))
     known = (name for name, ids in _AMD_DEVICES.items() if device.replace("0x", "") in ids)

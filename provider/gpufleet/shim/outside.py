@@ -8,13 +8,12 @@ only while no task of any shim holds it, and whatever is on it then is somebody 
 from __future__ import annotations
 
 import os
-import pwd
 import re
 import time
 from contextlib import suppress
 from typing import Callable, Iterable
 
-from . import active, claims, commands, inventory, kernel, process_parsers
+from . import active, claims, commands, home, inventory, kernel, process_parsers
 from .errors import Refusal
 from .folder import Folder, Json
 from .process_parsers import GpuProcess
@@ -131,8 +130,4 @@ def _name(command: str) -> str:
 def _user(pid: int) -> str:
     """Returns whose a process is, or "" if it can't be seen. Some sandboxes give 1 for every process."""
     uid = re.search(r"^Uid:\s+([0-9]+)", kernel.read(f"/proc/{pid}/status"), re.MULTILINE)
-    if not uid or pid == 1:
-        return ""
-    with suppress(KeyError):
-        return pwd.getpwuid(int(uid[1])).pw_name
-    return uid[1]
+    return home.user_name(int(uid[1])) if uid and pid != 1 else ""

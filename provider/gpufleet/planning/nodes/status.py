@@ -129,12 +129,13 @@ def _with_startup(node: Node, report: HostReport) -> Node:
     if startup and node.launched_with:  # its script may have been edited between its purchase and its shim
         settings = {**node.launched_with, "startup_script": startup.digest}
         node = replace(node, launched_with={name: value for name, value in settings.items() if value})
+    unchecked = replace(node, health=None, health_reason="", failed_gpus=())
     if not report.holders:
-        return replace(node, startup="due", reason="it has no shim yet", health=None, health_reason="")
+        return replace(unchecked, startup="due", reason="it has no shim yet")
     if startup and startup.state == "running":
-        return replace(node, startup="running", reason="it is starting up", health=None, health_reason="")
+        return replace(unchecked, startup="running", reason="it is starting up")
     if startup and startup.script_failed:  # it may have been to install the driver
-        return replace(node, startup="failed", health="failure", health_reason=report.health.reason)
+        return replace(unchecked, startup="failed", health="failure", health_reason=report.health.reason)
     return replace(node, startup=None)
 
 
