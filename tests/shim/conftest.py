@@ -6,6 +6,7 @@ import pytest
 from tests.rigs.containers import Podman
 from tests.rigs.gpus import FakeGpus
 from tests.shim.hosts import HOLDER, LocalHost, awkward_name
+from tests.shim.logins import Machine
 
 
 @pytest.fixture
@@ -77,3 +78,10 @@ def container_host(shared_container_host, podman):
     yield shared_container_host
     shared_container_host.reset()
     assert not podman.containers()
+
+
+@pytest.fixture
+def machine():
+    """A machine that several users can log in to. It needs root."""
+    with closing(Machine()) as machine:
+        yield machine

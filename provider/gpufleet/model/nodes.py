@@ -87,9 +87,12 @@ class Node:
     @property
     def shape(self) -> Shape | None:
         """Returns the shape of its offer, or else the one that its shim found."""
-        if self.offer or not self.facts:
+        if not self.facts:
             return self.offer.shape if self.offer else None
         shape, visible = self.facts.shape, len(self.facts.cpus)
+        if self.offer:
+            is_sliced = any(gpu.slice_of is not None for gpu in shape.gpus)  # as by its startup script
+            return replace(self.offer.shape, gpus=shape.gpus) if is_sliced else self.offer.shape
         # A container's quota is CPU time, which equal blocks can share whatever their number.
         if shape.cpus < visible and isinstance(self.blocks, int) and shape.cpus % self.blocks:
             return replace(shape, cpus=min(visible, shape.cpus + -shape.cpus % self.blocks))

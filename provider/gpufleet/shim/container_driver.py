@@ -80,7 +80,7 @@ class ContainerDriver(Driver):
         for source, target, read_only in binds:
             fields = ("type=bind", f"source={source}", f"target={resolve(target, user.home, working_dir)}")
             options.append("--mount=" + _csv(*fields, *(["readonly"] if read_only else [])))
-        own = {**devices.visibility(self.definition), "PYTHONUNBUFFERED": "1"}
+        own = {"PYTHONUNBUFFERED": "1"}
         self._create(image["Id"], options, self.variables(own, working_dir, user.home, HOSTFILE))
         self._copy_files(user, working_dir)
         return self._start()
@@ -134,7 +134,7 @@ class ContainerDriver(Driver):
 
     def _limits(self) -> list[str]:
         usable, cpus, mib = self._runtime.limits(), self.share["cpus"], self.share["memory_mib"]
-        options = devices.container_options(self.definition["gpus"], self._runtime.name)
+        options = devices.container_options(self.with_devices["gpus"], self._runtime.name)
         if cpus and "cpuset" in usable:
             options.append("--cpuset-cpus=" + ",".join(map(str, cpus)))
         elif cpus:

@@ -16,7 +16,7 @@ from pathlib import Path
 from .folder import Folder, Json, digest, load, locked, save, sync_folder
 from .home import user_name
 
-NOTICES = Path("/var/tmp")
+_NOTICES = Path("/var/tmp")
 
 
 def find(folder: Folder) -> Json | None:
@@ -40,9 +40,9 @@ def begin(folder: Folder, by: str) -> str:
             save(folder.drain, {"by": by, "at": time.time()})
             sync_folder(folder.path)
         try:
-            _post_notice(folder)
+            _post_notice(folder, load(folder.drain))
         except OSError as error:
-            return f"cannot write in {NOTICES}: {error.strerror}"
+            return f"cannot write in {_NOTICES}: {error.strerror}"
     return ""
 
 
@@ -57,10 +57,11 @@ def end(folder: Folder) -> None:
 
 def renew_notice(folder: Folder) -> None:
     """Keeps a drain's notice in place, since some systems empty /var/tmp at boot, or of what is old."""
-    if folder.drain.exists():
-        with locked(folder.path, wait=False) as held, suppress(OSError):
-            if held and folder.drain.exists():
-                _post_notice(folder)
+    with suppress(OSError):
+        if own := load(folder.drain):
+            notice = _post_notice(folder, own)
+            if load(folder.drain) != own:  # it takes no lock, so an undo may have come between
+                notice.unlink()
 
 
 def _prefix() -> str:
@@ -71,18 +72,18 @@ def _own_prefix(folder: Folder) -> str:
     return f"{_prefix()}{digest(str(folder.path))}-"
 
 
-def _post_notice(folder: Folder) -> None:
-    notice = NOTICES / f"{_own_prefix(folder)}{int(load(folder.drain)['at'] * 1e6)}"
-    if _owner(notice) == os.getuid():
-        os.utime(notice, follow_symlinks=False)
-    else:
+def _post_notice(folder: Folder, own: Json) -> Path:
+    notice = _NOTICES / f"{_own_prefix(folder)}{int(own['at'] * 1e6)}"
+    with suppress(FileExistsError):
         os.close(os.open(notice, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    os.utime(notice, follow_symlinks=False)
+    return notice
 
 
 def _notices() -> list[Path]:
     prefix = _prefix()
     with suppress(OSError):
-        return sorted(NOTICES / name for name in os.listdir(NOTICES) if name.startswith(prefix))
+        return sorted(_NOTICES / name for name in os.listdir(_NOTICES) if name.startswith(prefix))
     return []
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import subprocess
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Sequence
 
-from . import volumes
+from . import devices, volumes
 from .errors import JobError
 from .folder import Json
 from .tasks import Task
@@ -110,7 +111,10 @@ class Driver(ABC):
                 raise JobError(f"{source} does not exist on the host: create it, or set `optional: true`")
 
     def variables(self, own: dict[str, str], working_dir: str, home: str, hostfile: str) -> dict[str, str]:
-        """Returns the job's environment: `own`, then the paths, then its `env`, the later winning."""
+        """Returns the job's environment: `own`, then the paths, then its `env`, the later winning.
+
+        The variables that choose GPUs come last, and have its own values counted within its GPUs.
+        """
         repos = [
             resolve(upload["path"], home, working_dir) for upload in self.program["uploads"] if upload["repo"]
         ]
@@ -122,7 +126,12 @@ class Driver(ABC):
         for name, value in self.program["env"].items():
             if not name or "=" in name or "\0" in name + value:
                 raise JobError(f"env {name!r} cannot be set: it has `=` in its name, or a NUL character")
-        return {**own, **paths, **self.program["env"]}
+        return {**own, **paths, **self.program["env"], **devices.visibility(self.with_devices)}
+
+    @cached_property
+    def with_devices(self) -> Json:
+        """The definition, with its GPUs as the host has them for this try."""
+        return devices.as_of_now(self.task.folder, self.definition)
 
     def out_of_memory(self) -> str:
         return f": out of memory (its share is {self.share['memory_mib']} MiB)"

@@ -16,7 +16,17 @@ from .errors import Refusal
 from .folder import Folder, Json, digest
 
 _ARCHITECTURES = {"x86_64": "x86", "amd64": "x86", "aarch64": "arm", "arm64": "arm"}
-_GPU_FIELDS = ("vendor", "name", "memory_mib", "index", "uuid", "numa_node", "island", "compute_capability")
+_GPU_FIELDS = (
+    "vendor",
+    "name",
+    "memory_mib",
+    "index",
+    "uuid",
+    "numa_node",
+    "island",
+    "compute_capability",
+    "slice_of",
+)
 _CONTAINER_BRIDGE = re.compile(r"docker|podman|cni|veth|br-[0-9a-f]{12}")  # they come and go with jobs
 _SIOCGIFADDR = 0x8915
 
@@ -31,7 +41,7 @@ def gather(folder: Folder, gpus: list[Json]) -> Json:
         "cpus": min(len(cpus), cgroups.cpus() or len(cpus)),
         "memory_mib": min(filter(None, (kernel.memory_mib(), cgroups.memory_mib()))),
         "disk_gb": kernel.disk_gb(folder.path),
-        "gpus": [{field: gpu[field] for field in _GPU_FIELDS} for gpu in gpus],
+        "gpus": [{field: gpu.get(field) for field in _GPU_FIELDS} for gpu in gpus],
     }
     runtime = next(iter(container_runtimes()), None)
     return {

@@ -50,7 +50,6 @@ class Folder:
         self.program = self.path / "shim.py"
         self.settings = self.path / "shim.json"
         self.daemon = self.path / "daemon.json"
-        self.gpus = self.path / "gpus.json"
         self.health = self.path / "health.json"
         self.log = self.path / "shim.log"
         self.last_busy = self.path / "last-busy"
@@ -58,6 +57,7 @@ class Folder:
         self.volumes = self.path / "volumes"
         # The first release may be the one that uninstalls, and deletes a newer entry only if it is `.shim.*`.
         self.active = self.path / ".shim.active.json"
+        self.gpus = self.path / ".shim.gpus.json"
         self.pauses = self.path / ".shim.pauses.json"
         self.node_settings = self.path / ".shim.node.json"
         self.power_off = self.path / ".shim.power-off.json"

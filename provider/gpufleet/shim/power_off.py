@@ -16,6 +16,7 @@ from . import (
     logins,
     logs,
     outbox,
+    outside,
     processes,
     queues,
     rules,
@@ -63,7 +64,8 @@ def _is_due(folder: Folder) -> bool:
     reports = [report for report in map(Task.report, Task.all(folder)) if report]
     # With no task active, an entry that is blocked stays so until a deploy, as all do on a drained host.
     is_ready = any(array["entries"] and not array["blocked"] for array in queues.reports(arrays, reports))
-    if (is_ready and not drain.find(folder)) or any(report["state"] in ACTIVE for report in reports):
+    is_active = any(report["state"] in ACTIVE for report in reports)
+    if is_active or (is_ready and not drain.find(folder)) or outside.exist(folder):
         folder.last_busy.touch()
         return False
     since, permission = idle.since(folder, reports), idle.permission_of(folder)

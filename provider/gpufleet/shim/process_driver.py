@@ -9,7 +9,7 @@ import signal
 from contextlib import suppress
 from typing import TYPE_CHECKING, Iterator
 
-from . import commands, devices, kernel, logs, memory, processes
+from . import commands, kernel, logs, memory, processes
 from .driver import Bind, Driver, resolve, script, spawn
 from .enter import READY, noexec_hint
 from .errors import JobError
@@ -86,11 +86,7 @@ class ProcessDriver(Driver):
         ]
         binds += self._unpack_uploads(seen, user["home"], working_dir)
         binds = [bind for bind in binds if bind.read_only or bind.source != bind.target]
-        own = {
-            **self.definition["environment"],
-            **devices.visibility(self.definition),
-            "PYTHONUNBUFFERED": "1",
-        }
+        own = {**self.definition["environment"], "PYTHONUNBUFFERED": "1"}
         own.update(HOME=user["home"], USER=user["name"], LOGNAME=user["name"], PWD=working_dir)
         variables = self.variables(own, working_dir, user["home"], f"{seen}/hostfile")
         return {

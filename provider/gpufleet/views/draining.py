@@ -7,6 +7,7 @@ from gpufleet.model.members import base_name
 from gpufleet.model.nodes import DrainAnswer, Node
 from gpufleet.model.tasks import HostReport, TaskReport
 from gpufleet.planning.capacity.draining import other_uses
+from gpufleet.planning.jobs.others import sender_of, whose
 from gpufleet.text import count_of, dollars, format_names, format_time
 
 
@@ -79,9 +80,11 @@ def _contents(report: HostReport, owners: Collection[str]) -> Iterator[str]:
 
 def _names(tasks: Iterable[TaskReport], owners: Collection[str]) -> str:
     """Returns the tasks' jobs, with a matrix's members counted."""
-    counts = Counter((task.owner, base_name(task.job)) for task in tasks)
+    counts = Counter(
+        (base_name(task.job), "" if task.owner in owners else f" ({whose(*sender_of(task.labels))})")
+        for task in tasks
+    )
     return format_names(
-        (f"{count_of(count, 'member')} of {job}" if count > 1 else job)
-        + " (another stack's)" * (owner not in owners)
-        for (owner, job), count in counts.items()
+        (f"{count_of(count, 'member')} of {job}" if count > 1 else job) + of_whom
+        for (job, of_whom), count in counts.items()
     )

@@ -21,9 +21,8 @@ def drained_and_empty(nodes: Sequence[Node], probes: Probes) -> dict[str, str]:
 def other_uses(report: HostReport) -> list[str]:
     """Returns what keeps a drained node besides its active tasks."""
     uses = {
-        "a login": report.has_login,
+        "a login or an outside process": report.has_login or report.outside_processes,
         "another user's job": report.foreign_gpus,
-        "an outside process on a GPU": report.outside_processes,
     }
     return [use for use, is_there in uses.items() if is_there]
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpufleet.model.capacity import CapacityPlan
+from gpufleet.model.gpu_labels import format_gpus
 from gpufleet.model.nodes import Node, Probes, report_of
 from gpufleet.model.runs import Run
 from gpufleet.planning.capacity.termination import nodes_released_first
@@ -80,6 +81,9 @@ def _node_warnings(nodes: Sequence[Node]) -> Iterator[str]:
             yield f"{node.name} is {node.reason}. It gets no new jobs until it is started again."
         elif is_unreachable(node):
             yield f"{node.name} is unreachable, and gets no new jobs: {node.reason}"
+        elif node.failed_gpus:
+            gpus = format_gpus(node.failed_gpus, node.shape.gpus if node.shape else ())
+            yield f"{node.name} gives no new jobs to GPU {gpus}: {node.health_reason}"
         elif node.health == "failure":
             yield f"{node.name} is unhealthy, and gets no new jobs: {node.health_reason}"
         elif node.health == "warning":
