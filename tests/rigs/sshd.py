@@ -74,7 +74,7 @@ class Reachable:
 class SshHost(Reachable):
     """A host that `key_file` opens. Programs in `bin` come first on its PATH.
 
-    `options` are more sshd_config lines.
+    `options` are more sshd_config lines. For root, `names` is the text of its /etc/hosts.
 
     Logins are the current user's. For root there is also `unprivileged`, and `user` to name that account.
     """
@@ -90,13 +90,14 @@ class SshHost(Reachable):
         unprivileged=False,
         user=None,
         options=(),
+        names=None,
     ):
         self.folder = Path(folder).resolve()
         self.address, self.port = address, port
         self._unprivileged = unprivileged and os.geteuid() == 0
         self.user = user or (PLAIN_USER if self._unprivileged else getpass.getuser())
         self._own_account = self.user != getpass.getuser()
-        self._options, self._server = options, None
+        self._options, self._names, self._server = options, names, None
         self.folder.mkdir(parents=True, exist_ok=True)
         # Other users cannot enter pytest's folders.
         self._files = (
@@ -191,7 +192,7 @@ class SshHost(Reachable):
         return ["unshare", "--mount", "sh", "-c", " && ".join([*mounts, 'exec "$@"']), "sh"] if mounts else []
 
     def _mounts(self):
-        """Returns the commands that add an account, or keep a shim off this machine's systemd, if needed."""
+        """Returns the commands that add an account or names, or keep a shim off this machine's systemd."""
         mounts = []
         if self._own_account:
             uid = PLAIN_UID if self._unprivileged else 0
@@ -201,6 +202,9 @@ class SshHost(Reachable):
             )
             passwd.chmod(0o644)
             mounts.append(f"mount --bind {shlex.quote(str(passwd))} /etc/passwd")
+        if self._names is not None:
+            (self.folder / "hosts").write_text(self._names)
+            mounts.append(f"mount --bind {shlex.quote(str(self.folder / 'hosts'))} /etc/hosts")
         if os.geteuid() == 0 and os.path.isdir("/run/systemd/system"):
             mounts.append("mount -t tmpfs none /run/systemd")
         return mounts

@@ -165,6 +165,6 @@ def _shown_keys(asked: Route, reached: Route) -> Sequence[hosts.ShownKey]:
     for number, (before, after) in enumerate(zip(asked.hops, reached.hops, strict=True)):
         if key := after.pinned_key:
             role, trust = "jump host " if number else "", trust_in(before)
-            source = trust.source if trust.keys else ""
+            source = "" if trust.takes_any else trust.source
             shown.append(hosts.ShownKey(role + Route(before).label, key, fingerprint(key), source))
     return shown[::-1]

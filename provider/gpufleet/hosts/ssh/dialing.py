@@ -82,7 +82,9 @@ class Dialer:
             connection = Connection(stream or dial(hop.hostname, hop.port, label, self.timeout), label)
             own.callback(connection.close)
             connection.establish(hop.user, key, trust, self.timeout, self.silence)
-            return Link(connection, replace(hop, pinned_key=connection.host_key, via=jump and jump.hop), own)
+            return Link(
+                connection, replace(hop, pinned_key=connection.host_key, via=jump.hop if jump else None), own
+            )
 
         if shared:
             return self._borrow(hop, trust, log_in, held)
@@ -113,7 +115,9 @@ class Dialer:
             login = OpenSsh(hop, settings, trust, label, through)
             own.callback(login.close)
             login.establish(key, self.timeout, self.silence)
-            shown = replace(hop, pinned_key=login.host_key, client=login.client, via=jump and jump.hop)
+            shown = replace(
+                hop, pinned_key=login.host_key, client=login.client, via=jump.hop if jump else None
+            )
             return Link(login, shown, own)
 
         return self._borrow(hop, (trust, repr(settings)), log_in, held)

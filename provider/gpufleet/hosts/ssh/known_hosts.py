@@ -100,7 +100,7 @@ def trust_in(hop: Hop, settings: Settings | None = None) -> Trust:
         which = [] if path == usual else ["-f", str(path)]
         fix += f" Also remove the old one with `{shlex.join(['ssh-keygen', *which, '-R', name])}`."
         return replace(trust, keys=keys, source=str(path), fix=fix)
-    return trust
+    return trust if pinned else replace(trust, source="a certificate or a KnownHostsCommand")
 
 
 def known_hosts_name(hostname: str, port: int) -> str:

@@ -65,7 +65,7 @@ class Logins:
                     f"Check that the ProxyJump in ~/.ssh/config doesn't apply to {step.hostname} itself."
                 )
             settings = self._look_up(step, config)
-            jump = step.jump or (settings and _configured_jump(login.where, settings))
+            jump: Login | None = step.jump or (_configured_jump(login.where, settings) if settings else None)
             way.append((step, _address(step, settings, jump is not None), settings))
             step = jump
         return way
