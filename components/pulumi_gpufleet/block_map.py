@@ -12,7 +12,7 @@ from gpufleet.model.queues import Block
 from gpufleet.planning.jobs.snapshot import hosts_of
 from gpufleet.scheduler.topology import host_layout
 from gpufleet.text import format_names
-from pulumi_gpufleet.tables import Outputs, printable
+from pulumi_gpufleet.tables import Outputs, format_memory, printable
 
 MAX_WIDTH = 32
 MAX_LEGEND_ENTRIES = 8
@@ -88,7 +88,7 @@ def format_map(
     if free:
         if cpu_jobs := [holder.name for holder in holders if not holder.gpus]:
             parts.append(f"{'no GPU: ' * bool(shown)}{format_names(cpu_jobs, MAX_CPU_JOBS)}")
-        parts.append(f"free {free['cpus']}cpu {free['memory_mib'] // 1024}GB")
+        parts.append(f"free {free['cpus']}cpu {format_memory(free['memory_mib'])}")
     drawing = f"[{_drawn(groups)}] " if shown else ""
     return (drawing + "; ".join(filter(None, parts))).rstrip()
 

@@ -77,19 +77,19 @@ def _node_rows(report: PlanReport) -> list[Row]:
         name = entry["name"]
         return name not in report.node_changes, not tables.needs_attention(entry), not nodes[name].outdated
 
-    rows = []
+    rows: list[dict[str, str]] = []
     for alike in _groups(map(cells_of, sorted(entries.values(), key=order)), likeness):
         rows += [_shared_node_row(alike)] if len(alike) > MOST_LISTED else map(with_map, alike)
     return [list(row.values()) for row in rows]
 
 
 def _shared_node_row(alike: Sequence[dict[str, str]]) -> dict[str, str]:
-    busy = sorted({int(cells["BLOCKS"].partition("/")[0]) for cells in alike})
-    totals = sorted({cells["BLOCKS"].partition("/")[2] for cells in alike})
+    counts = [cells["BLOCKS"].split("/") for cells in alike if cells["BLOCKS"]]
+    busy, totals = {int(busy) for busy, _ in counts}, sorted({total for _, total in counts})
     return alike[0] | {
         "NODE": _counted([cells["NODE"] for cells in alike]),
         "WHERE": _format_some(cells["WHERE"] for cells in alike),
-        "BLOCKS": f"{format_ranges(busy)}/{','.join(totals)}",
+        "BLOCKS": f"{format_ranges(busy)}/{','.join(totals)}" if counts else "",
     }
 
 

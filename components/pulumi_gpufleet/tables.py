@@ -52,6 +52,7 @@ def node_cells(entry: Outputs, node: Node, format_price: Callable[[float], str])
     health = "" if entry["health"] == "unknown" else entry["health"]
     if entry["failed_gpus"] and entry["reachable"]:
         health = f"{count_of(len(entry['failed_gpus']), 'GPU')} failed"
+    is_undivided = entry["free"] and node.shape and not node.shape.gpus  # flexible, with no GPUs to count
     limits = [word for key, word in (("drain", "drained"), ("outside_gpus", "GPU held")) if entry[key]]
     return {
         "NODE": entry["name"],
@@ -61,7 +62,7 @@ def node_cells(entry: Outputs, node: Node, format_price: Callable[[float], str])
         "PRICE": format_price(entry["price"]) if instance_type else "",
         "STATUS": ", ".join([entry["status"], *limits]),
         "HEALTH": health,
-        "BLOCKS": f"{entry['busy_blocks']}/{entry['total_blocks'] or '?'}",
+        "BLOCKS": "" if is_undivided else f"{entry['busy_blocks']}/{entry['total_blocks'] or '?'}",
     }
 
 
@@ -189,6 +190,12 @@ def format_hardware(shape: Shape | None) -> str:
 
 def _kind_of(gpu: Gpu) -> str:
     return gpu.name if gpu.slice_of is None else f"{gpu.name}-MIG:{gpu.memory_mib / 1024:.0f}GB"
+
+
+def format_memory(mib: int, total_mib: int | None = None) -> str:
+    """Returns an amount of memory, as in `1.5GB`, or with its total, as in `71/80GB`."""
+    used, total = mib / 1024, f"/{total_mib / 1024:.0f}" if total_mib else ""
+    return f"{used:.{0 if used >= 9.95 else 1}f}{total}GB"
 
 
 def format_location(item: Outputs) -> str:

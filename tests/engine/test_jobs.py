@@ -115,9 +115,9 @@ def test_two_stacks_share_a_host_and_leave_each_other_alone(new_project, tmp_pat
     ours.destroy()
     wait_until(lambda: not alive(starts(tmp_path, "ours")[0]), "our job's end")
     assert alive(starts(tmp_path, "more")[0])
-    gpus.xid(79)
+    gpus.xid(74)
     theirs.config["jobs"]["more"]["revision"] = "2"
     assert "lab-0 is unhealthy" in theirs.up().text
-    assert theirs.nodes["lab-0"]["health"] == "failure" and "79" in theirs.nodes["lab-0"]["reason"]
+    assert theirs.nodes["lab-0"]["health"] == "failure" and "74" in theirs.nodes["lab-0"]["reason"]
     assert (theirs.jobs["job"]["status"], theirs.jobs["more"]["status"]) == ("running", "pending")
     assert alive(starts(tmp_path, "theirs")[0])

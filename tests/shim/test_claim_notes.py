@@ -2,10 +2,13 @@
 
 import getpass
 import uuid
+from dataclasses import replace
 
 import pytest
 
+from gpufleet.model.tasks import ForeignJob
 from gpufleet.shim import claim_notes, claims
+from tests.shim.hosts import task
 
 
 @pytest.fixture
@@ -37,3 +40,11 @@ def test_long_and_odd_names_are_cut_and_never_pass_for_a_claim(gpus):
     claims.release(held)
     assert [claim.gpu for claim in found] == [0]
     assert job["stack"] == "_" * 32 and job["job"].startswith("__1__gpufleet-gpu-")
+
+
+@pytest.mark.slow
+def test_a_shim_reports_the_job_that_another_shim_runs(two_shims):
+    other, host = two_shims(gpus=2)
+    other.start(replace(task("a", "sleep 60", owner="stack-b", gpus=(1,)), labels={"stack": "nlp/dev"}))
+    assert host.observe().foreign_jobs == (ForeignJob((1,), getpass.getuser(), "nlp/dev", "a"),)
+    assert other.observe().foreign_jobs == ()

@@ -200,7 +200,7 @@ def test_a_nodes_pinned_key(told, outcome):
 
 
 SOUND = HostCheckup(
-    "me", "3.8.0", "/home/me/.gpufleet", True, offer("H100").shape, "healthy", "", "570.1", False,
+    "me", "3.8.0", "/home/me/.gpufleet", "", offer("H100").shape, "healthy", "", "570.1", False,
     "docker", "", True, "on",
 )  # fmt: skip
 NO_GPU = {"shape": offer().shape}
@@ -219,7 +219,7 @@ def troubles(jobs=(), others=(), cloud_fleets=(), **changes):
     ("changes", "expected"),
     [
         ({}, {}),
-        ({"folder_is_writable": False}, {"folder": "failed"}),
+        ({"folder_obstacle": "it is read-only"}, {"folder": "failed"}),
         ({"health": "failure"}, {"gpu": "failed"}),
         ({"health": "warning"}, {}),
         ({"linger": "off"}, {"linger": "failed"}),

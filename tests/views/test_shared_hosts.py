@@ -30,6 +30,7 @@ def theirs(stack, tmp_path):
     return other
 
 
+@pytest.mark.slow
 @only_a_deployment
 def test_another_stacks_running_and_queued_jobs_are_shown_with_its_name_and_user(stack, theirs):
     (host,) = on_own_hosts(theirs, {"sweep": job(2, matrix={"N": "1..5"})}, blocks="auto")
@@ -71,6 +72,7 @@ def test_jobs_of_other_users_shims_are_named_where_they_tell(stack):
     assert "tune (carol's stack nlp/dev)" in stack.jobs["a"]["reason"]
 
 
+@pytest.mark.slow
 @only_a_deployment
 def test_other_peoples_text_stays_text(stack, theirs):
     theirs.env["GITHUB_ACTOR"] = ESCAPES
@@ -138,6 +140,15 @@ def test_a_flexible_map_has_the_gpus_the_jobs_with_none_and_what_is_left(stack):
     stack.config["fleets"]["lab"]["blocks"] = "auto"
     assert "MAP" not in stack.up().text and stack.nodes["lab-0"]["free"] is None
     assert re.search(r"\[(AA|BB)[AB.#]{2}\] .*[AB] train", status(stack))
+
+
+@only_a_deployment
+def test_flexible_hosts_with_no_gpus_have_no_blocks_to_count(stack):
+    hosts = [stack.hosts.add_host(f"192.0.2.{n}", Shape(16, 65536)) for n in range(1, 7)]
+    on_own_hosts(stack, {"etl": job(0, instances=["lab-0"])}, hosts=hosts, blocks="flexible")
+    assert " busy healthy etl; free 14cpu 56GB\n" in status(stack)
+    text = single_spaced(stack.preview())
+    assert " busy etl; free 14cpu 56GB\n" in text and re.search(r"\nlab-\[1-5\] \(5\) .* idle\n", text)
 
 
 @only_a_deployment

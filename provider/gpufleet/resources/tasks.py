@@ -13,7 +13,7 @@ from gpufleet.model.queues import Queue
 from gpufleet.model.tasks import Delivery, Task, TaskReport
 from gpufleet.planning.jobs.others import sender_labels
 from gpufleet.planning.jobs.progress import Removals
-from gpufleet.planning.jobs.queues import changed_entries, started_as_they_are
+from gpufleet.planning.jobs.queues import changed_entries, entries_with_new_programs, started_as_they_are
 from gpufleet.resources.support.base import Props, Provider, Resource, log, noting, result_or_faults
 from gpufleet.resources.support.node_handle import NodeHandle
 from gpufleet.resources.support.shim_access import archive_and_remove, connect_shim, remove_tasks
@@ -70,7 +70,7 @@ class TasksProvider(Provider[TasksArgs]):
                             packers = _packers(args, tasks, queue)
                             signed = _signed(tasks, queue if entries else None, args.stack)
                             answer = shim.deliver(args.owner, *signed, packers)
-                            unsent = _left_unchanged(old, entries, answer)
+                            unsent = _left_unchanged(old, new, answer)
                         if removed := _to_remove(args, answer):
                             archive_and_remove(self.session, args.address, shim, args.owner, removed)
             except Unreachable as error:
@@ -122,11 +122,9 @@ def _unqueued(old: Props[TasksArgs] | None, new: Props[TasksArgs]) -> dict[str, 
     return {e.id: e.job for array in queue.arrays for e in array.entries if e.id not in same}
 
 
-def _left_unchanged(
-    old: Props[TasksArgs] | None, entries: dict[str, str], answer: Delivery
-) -> dict[str, str]:
+def _left_unchanged(old: Props[TasksArgs] | None, new: Props[TasksArgs], answer: Delivery) -> dict[str, str]:
     """Returns the tasks that were refused, and the entries that may have started before their edit came."""
-    edited = entries.keys() & _delivered(old)
+    edited = entries_with_new_programs(_queue(old), _queue(new)) & _delivered(old)
     return {task.id: task.job for task in answer.reports if task.id in edited} | answer.refused
 
 

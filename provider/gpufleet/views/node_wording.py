@@ -23,10 +23,16 @@ def gpus_held(held: Iterable[UsedShare], kind: str) -> list[int]:
     return sorted({gpu for used in held if used.kind == kind for gpu in used.share.gpus})
 
 
-def own_restrictions(node: Node) -> Iterator[str]:
-    """Yields who has drained the node, and which of its GPUs have failed."""
+def drain_restrictions(node: Node) -> Iterator[str]:
+    """Yields who has drained the node, and when."""
     if node.drain:
         yield f"drained by {node.drain.by or 'somebody'} since {format_time(node.drain.at)}"
+
+
+def restrictions_of(node: Node, held: Iterable[UsedShare]) -> Iterator[str]:
+    """Yields all that keeps new jobs off the node or its GPUs. Failed ones come last, before their cause."""
+    yield from drain_restrictions(node)
+    yield from outside_restrictions(node, held)
     if failed := node.failed_gpus:
         yield f"no job gets {name_gpus(failed, node)}, which failed"
 

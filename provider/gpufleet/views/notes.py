@@ -18,7 +18,7 @@ from gpufleet.text import (
     natural_key,
 )
 from gpufleet.views.job_wording import restart_cause
-from gpufleet.views.node_wording import outside_restrictions, own_restrictions
+from gpufleet.views.node_wording import drain_restrictions, outside_restrictions
 
 MAX_NODE_NOTES = 8
 # The key of a job behind each kind of mismatch.
@@ -183,9 +183,9 @@ def _key_against(job: Job, node: Node) -> str | None:
     return _FILTER_KEYS[mismatch.kind] if mismatch else None
 
 
-def restriction_notes(nodes: Sequence[Node]) -> Iterator[str]:
-    """Yields which nodes are drained, and which of their GPUs have failed."""
-    return _of_nodes({node.name: "; ".join(own_restrictions(node)) for node in nodes if node.reachable})
+def drain_notes(nodes: Sequence[Node]) -> Iterator[str]:
+    """Yields which nodes are drained, and by whom."""
+    return _of_nodes({node.name: "; ".join(drain_restrictions(node)) for node in nodes if node.reachable})
 
 
 def outside_notes(plan: JobPlan) -> Iterator[str]:

@@ -18,7 +18,7 @@ from gpufleet.shim import flexible
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.text import format_ranges, natural_key
 from gpufleet.views.job_wording import queued_reason, run_reason, run_status, waiting_reason
-from gpufleet.views.node_wording import format_gpus, gpus_held, outside_restrictions, own_restrictions
+from gpufleet.views.node_wording import format_gpus, gpus_held, restrictions_of
 
 Outputs = dict[str, Any]
 
@@ -75,7 +75,7 @@ def _node_output(
         status = "busy"
     if node.is_starting_up and status == "idle":
         status, reason = "provisioning", node.reason
-    restrictions = [*own_restrictions(node), *outside_restrictions(node, others)] if node.reachable else []
+    restrictions = list(restrictions_of(node, others)) if node.reachable else []
     if node.reachable and node.health in ("warning", "failure"):
         reason = "; ".join([*restrictions, node.health_reason])
     elif restrictions and status in ("idle", "busy"):

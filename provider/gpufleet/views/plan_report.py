@@ -63,7 +63,7 @@ def report_on_nodes(
         ),
         change_notes=capacity.notes,
         notes=(
-            *notes.restriction_notes(nodes),
+            *notes.drain_notes(nodes),
             *notes.idle_cost_notes([node for node in nodes if node.offer and node.name in idle]),
             *empty_slot_notes(capacity.reservations),
         ),

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pulumi_gpufleet.tables import Row
 
 _STYLE = re.compile(r"\x1b\[[0-9;]*m")
+_WORD = re.compile(f"(?:(?:{_STYLE.pattern})*[^ ] )?[^ ]+")  # a mark of a legend stays with its meaning
 _GAP, _INDENT = "  ", "    "
 _LEAST_ROOM = 30  # in less than this, the last column is not wrapped in its place
 
@@ -57,9 +58,9 @@ def fitted(header: Row, rows: Sequence[Row], width: int | None, spare: Collectio
 
 def _wrapped(text: str, width: int | None) -> list[str]:
     """Returns the text in lines that break at spaces. A word that is too long stays whole."""
-    if width is None or len(text) <= width:
+    if width is None or len(text) <= width or text.isspace():
         return [text]
-    first, *words = text.split(" ")
+    first, *words = _WORD.findall(text)
     lines = [first]
     for word in words:
         if _length(lines[-1]) + 1 + _length(word) <= width:

@@ -11,8 +11,8 @@ from gpufleet.views.outputs import all_nodes
 from pulumi_gpufleet import tables
 from pulumi_gpufleet.cli.support import terminal
 from pulumi_gpufleet.cli.support.usage_cells import HEADER as USAGE
-from pulumi_gpufleet.cli.support.usage_cells import UNKNOWN, format_memory, trend_marks, usage_cells
-from pulumi_gpufleet.tables import Outputs, Row, format_run_time
+from pulumi_gpufleet.cli.support.usage_cells import UNKNOWN, trend_marks, usage_cells
+from pulumi_gpufleet.tables import Outputs, Row, format_memory, format_run_time
 
 LISTED_MEMBERS = 5  # of each matrix
 _JOB_HEADER = ("JOB", "STATUS", "NODE", "BLOCKS", "GPUS", *USAGE, "EXIT", "PORTS")

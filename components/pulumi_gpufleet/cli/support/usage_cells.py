@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
-from pulumi_gpufleet.tables import Outputs, Row
+from pulumi_gpufleet.tables import Outputs, Row, format_memory
 
 HEADER = ("UTIL", "MEMORY", "TREND")
 UNKNOWN = "?"
@@ -42,12 +42,6 @@ def _memory(gpus: Sequence[Outputs]) -> str:
         return UNKNOWN
     used, sizes = sum(gpu["memory_mib"] for gpu in known), [gpu["total_memory_mib"] for gpu in known]
     return format_memory(used, sum(sizes) if all(sizes) else None) + UNKNOWN * (len(known) < len(gpus))
-
-
-def format_memory(used_mib: int, total_mib: int | None = None) -> str:
-    """Returns memory in use, as in `1.5GB` or `71/80GB`."""
-    used, total = used_mib / 1024, f"/{total_mib / 1024:.0f}" if total_mib else ""
-    return f"{used:.{0 if used >= 9.95 else 1}f}{total}GB"
 
 
 def _trend(gpus: Sequence[Outputs], marks: str) -> str:
