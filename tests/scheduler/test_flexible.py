@@ -144,3 +144,10 @@ def test_shares_stay_within_the_kernels_memory_and_jobs_fit_what_was_bought_for_
     node = replace(host("h", hardware=sold, facts=facts), flexible=is_flexible)
     placed = shares(plan([written(f"j{n}", gpu=1, memory="48GB..") for n in range(4)], [node])).values()
     assert [share.memory_mib for share in placed] == [186 * GB // 4] * 4
+
+
+def test_jobs_with_the_default_memory_fit_what_was_bought_for_them():
+    sold, jobs = shape(0, cpus=8, memory_gb=32, disk_gb=100), [written(f"j{n}") for n in range(4)]
+    assert len(plan(jobs, pools=[pool(offer(1, hardware=sold))]).purchases) == 1
+    node = flexible("h", sold, facts=HostFacts(replace(sold, memory_mib=31 * GB)))
+    assert [share.memory_mib for share in shares(plan(jobs, [node])).values()] == [31 * GB // 4] * 4

@@ -105,12 +105,8 @@ class ExpandedPacking:
     def _shares(self, node: NamedNode) -> Iterator[tuple[PlacedRank, Share]]:
         """Yields each of the node's ranks with its share, largest first."""
         host, hardware, node_class = node.candidate.host, node.candidate.hardware, node.node_group.node_class
-        key = (
-            host.shape if host else hardware.shape,
-            host and host.facts,
-            hardware.blocks,
-            hardware.flexible,
-        )
+        shape, facts = (host.shape, host.facts) if host else (hardware.shape, None)
+        key = (shape, facts, hardware.blocks, hardware.flexible)
         if (cache := self._share_caches.get(key)) is None:
             cache = self._share_caches[key] = _ShareCache(lay_out(*key).as_json())
         ranks = sorted(node.placed_ranks, key=lambda p: (-p.fit.blocks, natural_key(p.job.name)))

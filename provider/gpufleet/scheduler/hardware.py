@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpufleet.model.hardware import Gpu, Shape
+from gpufleet.model.hardware import Gpu, HostFacts, Shape
 from gpufleet.model.placement import Host
 from gpufleet.model.requirements import Blocks
 from gpufleet.scheduler.blocks import block_count
@@ -35,8 +35,8 @@ class Hardware:
     @cached_property
     def layout(self) -> Json:
         """Returns a layout with the right amounts, and none of a certain host's topology."""
-        shape = replace(self.shape, memory_mib=self.usable_memory_mib)
-        return lay_out(shape, None, self.blocks, self.flexible).as_json()
+        facts = HostFacts(replace(self.shape, memory_mib=self.usable_memory_mib))
+        return lay_out(self.shape, facts, self.blocks, self.flexible).as_json()
 
 
 def host_hardware(host: Host) -> Hardware:

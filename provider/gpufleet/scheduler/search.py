@@ -100,7 +100,7 @@ def _search_projections(reduced: ReducedProblem, limits: PurchaseLimits, work: i
 def _best_of(
     packings: list[Packing], reduced: ReducedProblem, limits: PurchaseLimits, loose: _Found | None = None
 ) -> _Found:
-    """Returns the first of the best packings, with the bounds that hold for it. `loose` is the relaxed one."""
+    """Returns the first of the best packings, with its bounds. `loose` is the relaxed problem's result."""
     goals = goals_of(reduced)
     scored = ((score(packing), packing) for packing in packings)
     totals, packing = min(scored, key=lambda pair: [pair[0][goal] for goal in goals])

@@ -8,6 +8,7 @@ from gpufleet.model.hardware import Cpu, Gpu, HostFacts, Shape
 from gpufleet.model.placement import Host
 from gpufleet.model.queues import Block, Flexible, Layout
 from gpufleet.scheduler.matching import nominal_memory_mib
+from gpufleet.shim.flexible import DEFAULTS
 
 
 def host_layout(host: Host) -> Layout:
@@ -21,7 +22,8 @@ def lay_out(shape: Shape, facts: HostFacts | None, count: int, flexible: bool = 
     cpus = _sort_cpus(_cpus_of(shape, facts))
     if flexible:
         gpu_blocks = tuple(_block(group, (), group[0].numa_node if group else None) for group in groups)
-        return Layout(gpu_blocks, 0, Flexible(shape.cpus, memory_mib, tuple(cpus)))
+        default_mib = DEFAULTS["memory_mib"] * memory_mib // max(1, shape.memory_mib)
+        return Layout(gpu_blocks, 0, Flexible(shape.cpus, memory_mib, tuple(cpus), default_mib))
     size = shape.cpus // count
     if size * count > len(cpus):
         size = 0  # the host has fewer than its offer said, so nobody is pinned

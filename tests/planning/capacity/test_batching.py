@@ -21,6 +21,7 @@ from tests.planning.capacity.memory_stack import (
     [
         (fleet(0, 20, blocks="auto"), jobs(3), 1),
         (fleet(0, 20, blocks="auto"), jobs(9), 2),
+        (fleet(0, 20, blocks="flexible"), jobs(9), 2),
         (fleet(2, 20, blocks="auto"), jobs(5), 2),
         (fleet(0, 20), jobs(3), 3),
         (fleet(0, 20, blocks="auto"), jobs(3, host_ports=(80,)), 3),
