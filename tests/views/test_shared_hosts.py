@@ -40,6 +40,7 @@ def test_another_stacks_running_and_queued_jobs_are_shown_with_its_name_and_user
     assert "[####] # held by others\n" in text
     assert re.search(r"\nsweep \(2\) running lab-0 alice mine/dev 0-3 0%\? .* unused for 15m00s\n", text)
     assert "\nsweep (3) queued lab-0 alice mine/dev\n" in text
+    assert "; it takes turns with sweep (alice's stack mine/dev)\n" in text
     assert "sweep/N=1 (alice's stack mine/dev)" in stack.jobs["mine"]["reason"]
 
     for task in host.active_tasks():  # as the first release sends them

@@ -15,6 +15,7 @@ from gpufleet.model.placement import Unplaced
 from gpufleet.model.runs import Run, RunRecord
 from gpufleet.model.tasks import HostReport, TaskReport
 from gpufleet.planning.jobs.archived import record_archived
+from gpufleet.planning.jobs.others import ready_jobs_of_others
 from gpufleet.planning.jobs.reconcile import Hosts, reconcile
 from gpufleet.planning.jobs.record import record_reports, tasks_of
 from gpufleet.planning.jobs.snapshot import foreign_shares
@@ -22,7 +23,7 @@ from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.power import may_switch_off
 from gpufleet.planning.nodes.routes import with_earlier_pin
 from gpufleet.planning.nodes.status import is_leaving, is_unreachable, update_status, with_detail
-from gpufleet.text import natural_key
+from gpufleet.text import format_names, natural_key
 from gpufleet.views.gpu_use import Readings, others_on
 from gpufleet.views.job_progress import (
     jobs_needing_a_deploy,
@@ -272,6 +273,11 @@ def _job_outputs(job_plan: JobPlan, component: DeployedJobs, probes: Probes) -> 
     for name, job in jobs.items():
         job |= {"queue_place": places.get(name), "run_seconds": None}
         job |= {"needs_deploy": name in stuck, "room_elsewhere": name in movable}
+    rivals = {uid: ready_jobs_of_others(report, [inputs.owner]) for uid, report in reports.items()}
+    for name, run in job_plan.queued.items():
+        why = job_plan.unplaced.get(name)
+        if name not in stuck and not (why and why.blocked) and (others := rivals.get(run.ranks[0].place)):
+            jobs[name]["reason"] += f"; it takes turns with {format_names(others, 3)}"
     labels = {node.uid: node.name for node in job_plan.nodes}
     readings = {uid: Readings(report) for uid, report in reports.items()}
     for name, run in job_plan.runs.items():

@@ -1,7 +1,8 @@
 """Says whose the jobs are that share a host with ours."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from gpufleet.model.members import base_name
 from gpufleet.model.tasks import ForeignJob, HostReport, TaskReport
 
 MAX_NAME_LENGTH = 64
@@ -33,6 +34,13 @@ def whose(stack: str, user: str) -> str:
 def name_of_task(task: TaskReport) -> str:
     """Returns what to call another stack's task, as in `train (alice's stack vision/dev)`."""
     return f"{task.job} ({whose(*sender_of(task.labels))})"
+
+
+def ready_jobs_of_others(report: HostReport, owners: Collection[str]) -> tuple[str, ...]:
+    """Returns the names of other stacks' queued jobs that are ready to start. A matrix is named once."""
+    ready = (t for t in report.tasks if t.state == "queued" and not t.blocked and t.owner not in owners)
+    senders = dict.fromkeys((base_name(task.job), sender_of(task.labels)) for task in ready)
+    return tuple(f"{job} ({whose(*sender)})" for job, sender in senders)
 
 
 def name_of_foreign_job(job: ForeignJob) -> str:
