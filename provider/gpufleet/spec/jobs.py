@@ -8,6 +8,7 @@ from gpufleet.model.members import base_name, is_member
 from gpufleet.model.requirements import OWN_BACKENDS
 from gpufleet.spec import parsers
 from gpufleet.spec.base import key
+from gpufleet.spec.device_variables import device_warnings
 from gpufleet.spec.diagnostics import Diagnostic, format_value, warning
 from gpufleet.spec.job_outputs import OutputPath, output_diagnostics
 from gpufleet.spec.job_parts import (
@@ -215,6 +216,8 @@ class JobSpec(ProvisioningSpec):
             yield from self._restart_diagnostics(written)
         if self.utilization_policy:
             yield from self.utilization_policy.futility_warnings(self.resources)
+        if "image" not in written or self.privileged:
+            yield from device_warnings(self.commands)
         yield from self._command_diagnostics()
         yield from self._target_diagnostics(all_known=not holds_unknown(written.get("instances")))
         for index, mount in enumerate(self.volumes):
