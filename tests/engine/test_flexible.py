@@ -110,6 +110,7 @@ def test_a_failed_gpu_takes_out_only_itself(stack, blocks, gpus):
     assert sorted(task.share.gpus for task in host.active_tasks()) == gpus
     run_dry(host)
     assert len(stack.hosts.history) == 4 and not any(1 in task.share.gpus for task in stack.hosts.history)
+    assert {task.variable("DSTACK_GPUS_NUM") for task in stack.hosts.history} == {str(len(gpus[0]))}
 
 
 @only_a_deployment

@@ -390,13 +390,14 @@ class Shim:
             labels = array.labels | (
                 {"master_port": str(port)} if port != rules.usual_master_port(share) else {}
             )
-            program = replace(array.program, env={"MASTER_PORT": str(port)} | array.program.env | entry.env)
+            gpus = len(share["gpus"])
+            chosen = {**rules.gpu_count_variables(gpus, gpus), "MASTER_PORT": str(port)}
+            program = replace(array.program, env=chosen | array.program.env | entry.env)
+            hostfile = rules.with_slots(array.hostfile, gpus)
             self._dequeue(owner, {entry.id})
             self.queues[owner] = self.queues.pop(owner)
             self._start(
-                Task(
-                    entry.id, owner, entry.job, Share(**share), program, labels, array.hostfile, array.files
-                ),
+                Task(entry.id, owner, entry.job, Share(**share), program, labels, hostfile, array.files),
                 was_queued=True,
             )
 

@@ -1,7 +1,10 @@
 """A task starts only on GPUs that a fresh reading shows to be usable, from a queue or directly."""
 
+from dataclasses import replace
+
 import pytest
 
+from gpufleet.model.queues import Block, Layout, Queue
 from gpufleet.model.tasks import Port
 from tests.rigs.gpus import FakeGpus
 from tests.shim.hosts import HOLD, HOLDER, NOTE, array, queue, task
@@ -32,11 +35,13 @@ def test_a_queue_passes_over_gpus_that_became_unusable_while_it_waited(with_gpus
     gpus.end_processes()
     host.await_states(b="done")
 
-    host.send(queue=queue(array("d", HOLD, blocks=2), array("ef", NOTE), blocks=2, gpus=True))
+    show = replace(array("ef", 'echo $DSTACK_GPUS_NUM; cat "$DSTACK_MPI_HOSTFILE"'), hostfile="10.0.0.1\n")
+    host.send(queue=Queue(Layout((Block((0, 1), ()),)), (array("d", HOLD), show)))
     gpus.ecc_error(0)
     host.release("d")
     host.await_states(e="done", f="done")
     assert host.report("e").share.gpus == host.report("f").share.gpus == (1,)
+    assert host.log("f") == "1\n10.0.0.1 slots=1\n"
 
 
 def test_a_direct_task_is_refused_a_gpu_or_a_port_that_was_taken_since_the_plan(with_gpus):

@@ -71,11 +71,11 @@ class QueueEntry:
 class TaskArray:
     """Queued tasks that differ only in their entries. Each becomes a `Task` when the shim picks its share."""
 
-    program: Program  # unless `env` has MASTER_PORT, the shim adds that by `rules.free_master_port`
+    program: Program  # the shim adds MASTER_PORT and the counts of GPUs to `env`, unless it has them
     request: ShareRequest
     entries: tuple[QueueEntry, ...]
     labels: dict[str, str] = field(default_factory=dict)
-    hostfile: str = ""
+    hostfile: str = ""  # the shim adds the slots
     files: str = ""
     priority: int = 0
     after: tuple[

@@ -138,7 +138,7 @@ class Dispatcher:
             if not self.gpu_check.clears(share, others):
                 break
             array = cast(QueuedArray, key)
-            definition = {**array.next_definition(), "share": share}
+            definition = occupancy.with_share(array.next_definition(), share)
             task = Task.named(self.folder, definition["owner"], definition["id"])
             if task.spec_file.exists():
                 array.mark_started()

@@ -39,6 +39,17 @@ def of_gpus_out_of_reach(
     return [Occupant({**unusable_share(taken), "unusable": False}, endless=True)] if taken else []
 
 
+def with_share(definition: Json, share: Json) -> Json:
+    """Returns a queued task's definition with its share, and with what tells it how many GPUs that has."""
+    program, gpus = definition["program"], len(share["gpus"])
+    return {
+        **definition,
+        "share": share,
+        "program": {**program, "env": {**rules.gpu_count_variables(gpus, gpus), **program["env"]}},
+        "hostfile": rules.with_slots(definition["hostfile"], gpus),
+    }
+
+
 def with_master_port(definition: Json, others: Iterable[Json]) -> Json:
     """Returns the definition with a MASTER_PORT that none of the others uses, unless it has one."""
     program, share, labels = definition["program"], definition["share"], definition["labels"]

@@ -58,6 +58,16 @@ def should_start_again(program: Json, state: str, opened: float, now: float) -> 
     return should_retry(program["retry"], state, opened, now)
 
 
+def gpu_count_variables(own: int, total: int) -> dict[str, str]:
+    """Returns the variables that tell a task how many GPUs it has, and how many all of its job's ranks do."""
+    return {"DSTACK_GPUS_PER_NODE": str(own), "DSTACK_GPUS_NUM": str(total)}
+
+
+def with_slots(line: str, gpus: int) -> str:
+    """Returns the line of an MPI hostfile that has only an address, with a slot for each GPU."""
+    return f"{line.rstrip()} slots={gpus}\n" if line and gpus else line
+
+
 def usual_master_port(share: Json) -> int:
     return FIRST_MASTER_PORT + int(min(share["blocks"], default=0))
 

@@ -19,6 +19,7 @@ from gpufleet.planning.jobs.snapshot import hosts_of
 from gpufleet.planning.jobs.tasks import own_variables, task_of
 from gpufleet.scheduler.requests import share_request
 from gpufleet.scheduler.topology import host_layout
+from gpufleet.shim.rules import gpu_count_variables
 
 
 def queues_of(
@@ -119,7 +120,8 @@ def started_as_they_are(queue: Queue, tasks: Iterable[Task]) -> set[str]:
 
     def is_same(task: Task) -> bool:
         entry, program = entries[task.id]
-        chosen = {"MASTER_PORT": task.program.env["MASTER_PORT"]}
+        gpus = len(task.share.gpus)
+        chosen = {**gpu_count_variables(gpus, gpus), "MASTER_PORT": task.program.env["MASTER_PORT"]}
         return task.program == replace(program, env=chosen | program.env | entry.env)
 
     return {task.id for task in tasks if task.id in entries and is_same(task)}

@@ -9,7 +9,7 @@ from gpufleet.model.desired import Job
 from gpufleet.model.members import base_name, is_member
 from gpufleet.model.runs import Run
 from gpufleet.model.tasks import Bind, Program, Task, TaskReport
-from gpufleet.shim.rules import free_master_port, usual_master_port
+from gpufleet.shim.rules import free_master_port, gpu_count_variables, usual_master_port, with_slots
 
 
 def task_of(
@@ -111,14 +111,14 @@ def _rank_variables(run: Run, rank: int, owner: str) -> dict[str, str]:
         "DSTACK_NODES_NUM": len(run.ranks),
         "DSTACK_MASTER_NODE_IP": master.address or "",
         "DSTACK_NODES_IPS": "\n".join(allocation.address or "" for allocation in run.ranks),
-        "DSTACK_GPUS_PER_NODE": len(run.ranks[rank].share.gpus),
-        "DSTACK_GPUS_NUM": sum(len(allocation.share.gpus) for allocation in run.ranks),
         "DSTACK_REPO_ID": owner,
         # A lone container on a bridge network can't listen on its host's address.
         "MASTER_ADDR": (master.address or "") if len(run.ranks) > 1 else "127.0.0.1",
         "NODE_RANK": rank,
-        **({} if run.queued else {"MASTER_PORT": master_port(run)}),  # it follows from the share
     }
+    if not run.queued:  # these follow from the share, so a shim sets them as it picks one
+        gpus = [len(allocation.share.gpus) for allocation in run.ranks]
+        values |= {**gpu_count_variables(gpus[rank], sum(gpus)), "MASTER_PORT": master_port(run)}
     return {name: str(value) for name, value in values.items()}
 
 
@@ -126,9 +126,4 @@ def _hostfile(run: Run) -> str:
     """Returns the text of an MPI hostfile, which is empty unless every rank has an address."""
     if not all(allocation.address for allocation in run.ranks):
         return ""
-    return "".join(
-        f"{allocation.address} slots={len(allocation.share.gpus)}\n"
-        if allocation.share.gpus
-        else f"{allocation.address}\n"
-        for allocation in run.ranks
-    )
+    return "".join(with_slots(f"{a.address}\n", 0 if run.queued else len(a.share.gpus)) for a in run.ranks)
