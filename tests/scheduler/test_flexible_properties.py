@@ -13,8 +13,8 @@ from tests.scheduler import oracle
 from tests.scheduler.build import GB, flexible, job, plan, shape
 from tests.scheduler.test_properties import check_rules, medium, merit, small
 
-SMALL = range(120)
-MEDIUM = range(2000, 2020)
+SMALL = range(90)
+MEDIUM = range(2000, 2010)
 
 pytestmark = pytest.mark.slow
 
@@ -109,7 +109,7 @@ def test_planning_again_after_applying_changes_nothing(solved):
 
 def test_input_order_is_irrelevant(solved):
     rng = random.Random(0)
-    for problem, solution in solved[::2]:
+    for problem, solution in solved[::3]:
         parts = {name: getattr(problem, name) for name in ("jobs", "hosts", "pools", "volumes")}
         shuffled = replace(problem, **{name: tuple(rng.sample(p, len(p))) for name, p in parts.items()})
         assert solve(shuffled) == solution

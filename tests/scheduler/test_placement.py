@@ -159,3 +159,9 @@ def test_jobs_that_differ_only_in_names_and_digests_are_solved_as_one_class():
     )
     problem = Problem(jobs=jobs, hosts=(host("h"),))
     assert len(JobClassifier(problem, node_classes_of(problem)).job_classes()) == 1
+
+
+def test_a_host_that_is_kept_for_another_stacks_job_names_it():
+    hosts = [host("a", kept_for=5, kept_by=("theirs",)), host("b", kept_for=5)]
+    reason = plan([job("j")], hosts).unplaced["j"].reason
+    assert reason == "2 hosts: 1 is kept for `theirs`, which goes first, 1 is kept for a job that goes first"

@@ -44,6 +44,7 @@ class Host:
     offer: Offer | None = None
     kept_for: int = 0  # its free blocks are kept from jobs of a lower priority than this
     flexible: bool = False  # it has `blocks: flexible`
+    kept_by: tuple[str, ...] = ()  # other stacks' queued jobs that it is kept for
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """Packs one job at a time: on the node that it fills best, else on the cheapest new one that holds it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 
 from gpufleet.scheduler.job_classes import JobClass, room_to_leave
 from gpufleet.scheduler.limits import PurchaseCounts, PurchaseLimits, price_of
 from gpufleet.scheduler.node_classes import NodeClass
 from gpufleet.scheduler.packing import Assignment, Draft, PackedNode, Packing, jobs_placed
+from gpufleet.scheduler.preferences import flexible_amounts, placement_order, tightness, urgency
 from gpufleet.scheduler.reduction import JobGroup, NodeGroup, RankGroup, ReducedProblem
 from gpufleet.scheduler.room import Fit, Room, held_shares, start_together
 from gpufleet.scheduler.volumes import VolumeUsage
@@ -18,7 +19,7 @@ _Move = list[tuple[PackedNode, Assignment]]  # one job's ranks
 def best_fit(reduced: ReducedProblem, limits: PurchaseLimits, start: Packing) -> Packing:
     """Returns `start` with every further job that can be added to it."""
     packer = _Packer(reduced, limits, start)
-    for job_group in _placement_order(reduced.job_groups):
+    for job_group in placement_order(reduced.job_groups):
         packer.fill(job_group)
     return packer.finish()
 
@@ -32,52 +33,17 @@ def follow_draft(reduced: ReducedProblem, limits: PurchaseLimits, draft: Draft) 
     for node in dict.fromkeys(node for slots in draft.values() for node, _ in slots):
         if not node.node_group.pool:
             packer.open(node)  # or it would count as unused, and come twice
-    ordered = sorted(reduced.job_groups, key=_urgency)
+    ordered = sorted(reduced.job_groups, key=urgency)
     for (_, has_gpus), equals in groupby(ordered, lambda group: (group.priority, group.gpus > 0)):
         job_groups = list(equals)
         for job_group in job_groups:
             packer.follow(job_group, draft)
         # In what is left of the hosts, small jobs with no GPUs make the most jobs.
-        for job_group in job_groups if has_gpus or reduced.can_buy else sorted(job_groups, key=_amounts):
+        for job_group in (
+            job_groups if has_gpus or reduced.can_buy else sorted(job_groups, key=flexible_amounts)
+        ):
             packer.fill(job_group)
     return packer.finish()
-
-
-def _placement_order(job_groups: list[JobGroup]) -> list[JobGroup]:
-    """Returns the job groups with the most urgent first.
-
-    Each is followed by those that must share its host, before others take the room.
-    """
-    together: dict[Hashable, list[JobGroup]] = defaultdict(list)
-    for job_group in sorted(job_groups, key=_urgency):
-        together[job_group.priority, job_group.job_class.anchor or job_group].append(job_group)
-    return [group for members in together.values() for group in members]
-
-
-def _urgency(job_group: JobGroup) -> tuple[float, ...]:
-    """Returns a key that sorts first the jobs of high priority, then the large, then the hard to fit."""
-    fits = job_group.rank_groups[0].fits
-    fraction = min(fit.blocks / group.node_class.hardware.blocks for group, fit in fits.items())
-    larger = (-amount for amount in _amounts(job_group))
-    hardest = (len(fits), *larger) if fraction else (*larger, len(fits))
-    return -job_group.priority, -job_group.gpus, -job_group.nodes, -fraction, *hardest
-
-
-def _amounts(job_group: JobGroup) -> tuple[int, int]:
-    """Returns the CPUs and memory that one of the jobs takes of a flexible node."""
-    return max((fit.cpus, fit.memory_mib) for fit in job_group.rank_groups[0].fits.values())
-
-
-def _tightness(node_group: NodeGroup, room: Room, fit: Fit) -> tuple[int, ...]:
-    """Returns a key that sorts hosts before purchases, rented hosts last, and then by added fragmentation.
-
-    A job with no GPUs goes where it can keep the fewest from their CPUs and memory.
-    """
-    gpus, cpus = node_group.block
-    shrink = room.blocks**2 - (room.blocks - fit.blocks) ** 2
-    gpus_beside = gpus * (room.blocks + 1) * (not fit.blocks)
-    cost = node_group.pool is not None, node_group.is_rented
-    return *cost, gpus**2 * shrink, gpus_beside, cpus**2 * shrink, room.cpus, room.memory_mib
 
 
 class _Packer:
@@ -99,7 +65,7 @@ class _Packer:
         self._held_back: dict[JobGroup, None] = {}  # those that have had to leave room for others
         self._anchored: dict[str | None, list[JobGroup]] = defaultdict(list)
         for job_group in sorted(
-            (group for group in reduced.job_groups if group.job_class.anchor), key=_urgency
+            (group for group in reduced.job_groups if group.job_class.anchor), key=urgency
         ):
             self._anchored[job_group.job_class.anchor].append(job_group)
         for old in start:
@@ -194,7 +160,7 @@ class _Packer:
             rooms = {room for room in self._by_room.get(node_group, ()) if room.holds(fit)}
             if self._unused_hosts(node_group) > 0:
                 rooms.add(node_group.room)
-            options += [(_tightness(node_group, room, fit), node_group, room) for room in sorted(rooms)]
+            options += [(tightness(node_group, room, fit), node_group, room) for room in sorted(rooms)]
         for _, node_group, room in sorted(options, key=lambda option: option[0]):
             yield from list(self._by_room[node_group].get(room, ()))
             while room == node_group.room and self._unused_hosts(node_group) > 0:

@@ -37,11 +37,12 @@ def quick_bound(goal: Goal, reduced: ReducedProblem, limits: PurchaseLimits, pac
 
 def _most_jobs(job_group: JobGroup) -> int:
     """Returns how many of the group's jobs could be placed if there were no others."""
-    fits = job_group.rank_groups[0].fits
-    if any(group.pool for group in fits):
-        return len(job_group.jobs)
-    ranks = sum(len(group.candidates) * group.room.times(fit) for group, fit in fits.items())
-    return min(len(job_group.jobs), ranks // job_group.rank_groups[0].width)
+    first, ranks = job_group.rank_groups[0], 0
+    for group, fit in first.fits.items():
+        ranks += len(group.candidates) * group.room.times(fit)
+        if group.pool or ranks >= len(job_group.jobs) * first.width:
+            return len(job_group.jobs)
+    return ranks // first.width
 
 
 def _capacity_left(goal: Goal, reduced: ReducedProblem, packing: Packing) -> int:

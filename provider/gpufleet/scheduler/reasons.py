@@ -82,6 +82,7 @@ class _Explainer:
             lambda: defaultdict(_HostBucket)
         )
         self._existing: Counter[str] = Counter()
+        self._kept_by: dict[str, tuple[str, ...]] = {}
         self._placed_ranks = {node.name: node.placed_ranks for node in expanded.nodes}
         self._waiting = [
             job_class
@@ -111,6 +112,7 @@ class _Explainer:
             bucket.hosts.append(name)
             names = {*bucket.jobs, *(job for job, _ in jobs)}
             bucket.jobs = sorted(names, key=natural_key)[: _NAMES_SHOWN + 1]
+            self._kept_by[name] = candidate.host.kept_by if candidate.host else ()
             self._ports[name] = {port: job for job, ports in jobs for port in ports}
 
     def explain(self, job_class: JobClass) -> Unplaced:
@@ -201,6 +203,9 @@ class _Explainer:
     def _why_room_is_unused(self, job_class: JobClass, node_class: NodeClass, name: str) -> Mismatch:
         """Returns why the job is not on a host that has enough blocks free."""
         if node_class.sample.host and job_class.job.priority < node_class.sample.host.kept_for:
+            if jobs := self._kept_by[name]:
+                verb = "go" if len(set(jobs)) > 1 else "goes"
+                return Mismatch("kept", f"are kept for {_format_list(jobs)}, which {verb} first")
             return Mismatch("kept", "are kept for a job that goes first")
         for port in job_class.job.host_ports:
             if port in self._ports[name]:
