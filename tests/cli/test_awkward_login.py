@@ -62,8 +62,7 @@ def test_a_default_key_two_jumps_and_a_proxy_command(tmp_path, hosts, gpufleet, 
         wait_until(lambda: not left_running(), "the ProxyCommand to end", 10)
         state = project.pulumi("stack", "export", "--show-secrets")
         assert key.read_text().splitlines()[2] not in state and str(tunnel) not in state
-        project.refresh()
-        assert project.preview("--expect-no-changes").steps == {}
+        assert "unreachable" not in project.preview("--refresh", "--expect-no-changes").text
         assert project.cli("run", "once").stdout.endswith("counted\n")
         cache_exports(project)
 

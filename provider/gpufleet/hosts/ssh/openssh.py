@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from pathlib import Path
@@ -25,7 +26,7 @@ from gpufleet.hosts.transport import CHUNK_BYTES, Execution, Interruptible, feed
 from gpufleet.model.access import Client, Hop
 
 _FAILED = 255  # ssh's status for a failure of its own, and for a command that a signal ended
-_POLL_SECONDS = 0.005
+_POLL_SECONDS = 0.01
 # A ProxyCommand may well log in to a gateway, whose sshd drops connections once ten are logging in.
 _MOST_AT_ONCE = 8
 _TURNS: dict[str, BoundedSemaphore] = {}
@@ -76,11 +77,7 @@ class OpenSsh:
         )
         with errors.open("wb") as file:
             self._master = master = self._start([argv[0], "-N", *argv[1:]], stderr=file)
-        deadline = time.monotonic() + self._timeout
-        # ssh makes its socket once it has logged in.
-        while not (made := self._socket.exists()) and master.poll() is None and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-        if not made:
+        if not self._wait_for(master, self._socket.exists):  # ssh makes its socket once it has logged in
             late = master.poll() is None
             self._end_master()
             log = SshLog.read(self._log)
@@ -140,29 +137,34 @@ class OpenSsh:
 
     def _shown_key(self, log: SshLog) -> str:
         """Returns the key whose fingerprint is in the log. Raises Unreachable if that can't be learnt."""
-        for key in known_keys(self._known_hosts, None):
-            if keys.fingerprint(key) == log.shown_fingerprint:
-                return key
-        # ssh tells a key only by writing it to an empty known_hosts. This call offers no login.
-        file = self._folder / f"shown-{next(self._numbers)}"
-        options = [
-            "ControlPath=none",
-            "PreferredAuthentications=none",
-            f"HostKeyAlgorithms={log.key_algorithm}",
-        ]
-        options += [
-            f"{name}=none" for name in ("KnownHostsCommand", "RevokedHostKeys") if self._settings.get(name)
-        ]
-        process = self._start(self._argv(file.with_suffix(".log"), file, *options, strict="accept-new"))
-        deadline = time.monotonic() + self._timeout
-        while process.poll() is None and not any(known_keys(file, None)) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-        leash.end(process)
-        for key in known_keys(file, None):
-            if keys.fingerprint(key) == log.shown_fingerprint:
-                return key
+        if key := _find_key(self._known_hosts, log) or self._ask_for_key(log):
+            return key
         kind = HostKeyChanged if log.distrusted else Unreachable
         raise kind(f"{self.label} showed the host key {log.shown_fingerprint} once, and then not again.")
+
+    def _ask_for_key(self, log: SshLog) -> str | None:
+        """Connects again, and offers no login. ssh tells a key only by writing it to an empty known_hosts."""
+        file = self._folder / f"shown-{next(self._numbers)}"
+        unset = [
+            f"{name}=none" for name in ("KnownHostsCommand", "RevokedHostKeys") if self._settings.get(name)
+        ]
+        options = ["ControlPath=none", "PreferredAuthentications=none", *unset]
+        options.append(f"HostKeyAlgorithms={log.key_algorithm}")
+        process = self._start(self._argv(file.with_suffix(".log"), file, *options, strict="accept-new"))
+        try:
+            self._wait_for(process, lambda: _find_key(file, log))
+        finally:
+            leash.end(process)
+        return _find_key(file, log)
+
+    def _wait_for(self, process: subprocess.Popen[bytes], is_done: Callable[[], object]) -> bool:
+        """Returns whether it was done before the process ended or a login's time was up."""
+        deadline = time.monotonic() + self._timeout
+        while not is_done():
+            if process.poll() is not None or time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
 
     def execute(
         self, command: str, name: str, stdin: BinaryIO, timeout: float | None, interruptible: Interruptible
@@ -231,6 +233,12 @@ class OpenSsh:
     def close(self) -> None:
         self._end_master()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _find_key(known_hosts: Path, log: SshLog) -> str | None:
+    return next(
+        (k for k in known_keys(known_hosts, None) if keys.fingerprint(k) == log.shown_fingerprint), None
+    )
 
 
 def _private_folder() -> Path:
