@@ -31,7 +31,7 @@ def breaks(released, current):
                 found.append(f"{path} changed its {fact} from {json.dumps(was)} to {json.dumps(now)}")
     for path, entry in current.items():
         known = path in released
-        if entry.get("required") and (known or _parent(path) in released):
+        if entry.get("required") and (known or _was_usable(_parent(path), released)):
             if not known:
                 found.append(f"{path} is new and has no default")
             elif not released[path].get("required"):
@@ -64,6 +64,12 @@ def add(version, snapshots, folder=RELEASED):
 
 def _numbers(version):
     return [int(part) for part in version.split(".")]
+
+
+def _was_usable(path, released):
+    """Returns whether a release offered this. A config key with no facts or keys is one that it refused."""
+    was_refused = path.startswith("config.") and not released.get(path) and not _under(released, path)
+    return path in released and not was_refused
 
 
 def _parent(path):

@@ -109,16 +109,16 @@ def readable_fields(released):
     return dropped | stored_fields(MIGRATED) | stored_fields()
 
 
-def _entries(path, kind, default):
+def _entries(path, kind, default, outer=()):
     allows, records = [], []
     entry = {"type": _type_text(kind, allows, records), **default}
     yield path, ({**entry, "allows": allows} if allows else entry)
     assert len(records) <= 1, f"{path} holds several kinds of record, which one path cannot tell apart"
-    for record in records:
+    for record in set(records) - set(outer):  # one that holds its own kind is listed once
         for field in dataclasses.fields(record):
             default = _default(field)
             facts = {"required": True} if default is dataclasses.MISSING else {"default": _plain(default)}
-            yield from _entries(f"{path}.{field.name}", _hints(record)[field.name], facts)
+            yield from _entries(f"{path}.{field.name}", _hints(record)[field.name], facts, (*outer, record))
 
 
 def _type_text(kind, allows, records):

@@ -35,6 +35,13 @@ def test_an_argument_may_only_be_added_with_a_default(function, messages):
     assert snapshots.breaks(released, dict(arguments("f", function))) == messages
 
 
+def test_only_a_key_that_was_refused_may_gain_required_keys():
+    new = {"config.policy.window": {"required": True}}
+    refused, offered = {"config.policy": {}}, {"config.policy": {"allows": ["<object>"]}}
+    assert snapshots.breaks(refused, refused | new) == []
+    assert snapshots.breaks(offered, offered | new) == ["config.policy.window is new and has no default"]
+
+
 def command(*spellings, default=10):
     app = typer.Typer(add_completion=False)
 
