@@ -93,7 +93,7 @@ class _Pass:
 
     def starts(self) -> Iterator[_Start]:
         kept, has_started = _Kind.NONE, False
-        while self._turns and kept != _Kind.ANY:
+        while self._turns:
             queue = self._turns.pop(0)
             start, keeps = self._first_that_fits(queue, kept)
             if start:

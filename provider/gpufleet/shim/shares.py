@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Iterable, Sequence
 
 from . import flexible
-from .nearness import choose_blocks as choose_blocks
+from .nearness import choose_blocks
 from .rules import Json, conflict, is_unusable
 
 

@@ -20,6 +20,7 @@ from gpufleet.model.placement import Host, Placement, UsedShare
 from gpufleet.planning.jobs.host_loads import HostLoads, lasting_room
 from gpufleet.planning.jobs.predecessors import members_in_order, not_done
 from gpufleet.planning.jobs.reconcile import Reconciliation
+from gpufleet.planning.jobs.snapshot import ForeignLoad
 from gpufleet.scheduler.blocks import busy_blocks
 
 Placements = dict[str, tuple[Placement, ...]]  # by job, in rank order
@@ -34,7 +35,7 @@ class Dealer:
         jobs: Sequence[Job],
         state: Reconciliation,
         hosts: Sequence[Host],
-        foreign_loads: Mapping[str, float],
+        foreign_loads: Mapping[str, ForeignLoad],
         mounts: Iterable[Mount],
     ) -> None:
         """`foreign_loads` has what other stacks have ready in each host's queue, by its name.
@@ -42,7 +43,9 @@ class Dealer:
         `mounts` are those of the standing runs and of the queued ones.
         """
         self._jobs, self._state, self._hosts = {job.name: job for job in jobs}, state, hosts
-        self._foreign_loads, self._mounts = foreign_loads, list(mounts)
+        self._foreign_loads = {host: load.size for host, load in foreign_loads.items()}
+        self._foreign_jobs = {host: load.jobs for host, load in foreign_loads.items()}
+        self._mounts = list(mounts)
 
     def hosts(self, priorities: Mapping[str, int] | None = None) -> tuple[Host, ...]:
         """Returns the hosts, with their free blocks kept for what is in their queues and for `priorities`."""
@@ -52,7 +55,10 @@ class Dealer:
             if (host := queued_on[job]) in room:
                 kept[host] = max(kept[host], self._jobs[job].priority)
         kept.update(dict.fromkeys(self._foreign_loads, ABOVE_ANY_PRIORITY))
-        return tuple(replace(host, kept_for=kept[host.name]) for host in self._hosts)
+        return tuple(
+            replace(host, kept_for=kept[host.name], kept_by=self._foreign_jobs.get(host.name, ()))
+            for host in self._hosts
+        )
 
     def hosts_to_keep(self, placements: Placements) -> dict[str, int]:
         """Returns the priorities for which to keep hosts, if a placement would overtake a waiting job."""

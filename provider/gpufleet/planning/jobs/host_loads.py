@@ -137,7 +137,7 @@ class HostLoads:
     def queued_share(self, job: str, host: str) -> Share | None:
         """Returns the share that the job has while it waits on the host, or None if it has no room there."""
         request = self._request(job, host)
-        return request and self._splits[host].queued_share(request)
+        return self._splits[host].queued_share(request) if request else None
 
     def may_stay(self, job: Job, host: str) -> bool:
         fits = self._request(job.name, host) is not None and self.volumes(job, host) is not None

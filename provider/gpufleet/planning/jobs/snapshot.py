@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Disk
@@ -12,7 +13,12 @@ from gpufleet.model.nodes import Node, Probes, report_of
 from gpufleet.model.placement import Host, Unplaced, UsedShare, VolumeState
 from gpufleet.model.queues import Layout
 from gpufleet.model.tasks import Share
-from gpufleet.planning.jobs.others import foreign_jobs, name_of_foreign_job, name_of_task
+from gpufleet.planning.jobs.others import (
+    foreign_jobs,
+    name_of_foreign_job,
+    name_of_task,
+    ready_jobs_of_others,
+)
 from gpufleet.planning.jobs.runs import Runs, active_allocations
 from gpufleet.planning.jobs.tasks import reported_master_port
 from gpufleet.planning.nodes.status import is_unreachable
@@ -113,15 +119,23 @@ def _foreign_shares(node: Node, probes: Probes, owners: Collection[str]) -> Iter
         yield UsedShare(name, Share(**unusable_share(gpus)), kind="outside")
 
 
-def foreign_loads(nodes: Iterable[Node], probes: Probes, owner: str) -> dict[str, float]:
-    """Returns the load of other stacks' ready jobs in each node's queue, by name. A full host counts as 1."""
+class ForeignLoad(NamedTuple):
+    """Other stacks' ready jobs in a node's queue."""
+
+    size: float  # a full host counts as 1
+    jobs: tuple[str, ...]
+
+
+def foreign_loads(nodes: Iterable[Node], probes: Probes, owner: str) -> dict[str, ForeignLoad]:
+    """Returns the load of other stacks' ready jobs on each node that has any, by name."""
     loads = {}
     for node in nodes:
-        tasks = report.tasks if (report := report_of(node, probes)) else ()
-        if ready := [t for t in tasks if t.state == "queued" and not t.blocked and t.owner != owner]:
+        if (report := report_of(node, probes)) and (jobs := ready_jobs_of_others(report, [owner])):
             assert node.shape
+            ready = (t for t in report.tasks if t.state == "queued" and not t.blocked and t.owner != owner)
             # Their blocks may be of another size than ours.
-            loads[node.name] = sum(task.share.memory_mib for task in ready) / node.shape.memory_mib
+            size = sum(task.share.memory_mib for task in ready) / node.shape.memory_mib
+            loads[node.name] = ForeignLoad(size, jobs)
     return loads
 
 
