@@ -2,6 +2,7 @@
 
 from gpufleet.model.tasks import Drain
 from tests.rigs.paper_fixtures import only_a_deployment
+from tests.rigs.paper_reservations import reserve
 from tests.rigs.paper_stack import HOUR, cloud_fleet, job, ssh_fleet
 from tests.watch.paper_watch import PaperWatch
 
@@ -62,7 +63,8 @@ def test_a_cloud_node_is_archived_and_replaced_once_empty_though_jobs_are_queued
     watch.run(60, tick=20)
     (new,) = stack.machines("pool")
     assert len(watch.ups) == 1 and new is not old and running.id in stack.archived()
-    assert list(stack.statuses.values()) == ["done", "running", "pending"] and len(list(new.queued())) == 1
+    assert [stack.statuses[f"s/N={n}"] for n in "123"] == ["done", "running", "pending"]
+    assert len(list(new.queued())) == 1
 
 
 @only_a_deployment
@@ -132,3 +134,16 @@ def test_with_nobody_there_it_switches_off_and_its_queued_job_runs_after_the_nex
     assert not old.powered
     stack.up()
     assert stack.statuses == {"a": "done", "b": "running"} and old not in stack.machines("pool")
+
+
+@only_a_deployment
+def test_its_replacement_gets_its_slot_in_a_full_reservation(stack):
+    reserve(stack.cloud, "cr-1", 1)
+    deploy(stack, {"block": cloud_fleet(1, reservation="cr-1")}, {"a": job(priority=1), "b": job()})
+    (old,) = stack.machines("block")
+    old.set_drain("ada")
+    stack.finish("a")
+    (done,) = stack.hosts.history
+    stack.up()
+    assert [vm.reservation for vm in stack.cloud.live()] == ["cr-1"] and old not in stack.machines("block")
+    assert stack.statuses == {"a": "done", "b": "running"} and done.id in stack.archived()
