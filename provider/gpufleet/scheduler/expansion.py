@@ -15,8 +15,9 @@ from gpufleet.scheduler.purchases import purchases_for
 from gpufleet.scheduler.reduction import JobGroup, NodeGroup, RankGroup, ReducedProblem
 from gpufleet.scheduler.room import held_shares, start_together
 from gpufleet.scheduler.topology import lay_out
+from gpufleet.shim.nearness import choose_blocks
 from gpufleet.shim.rules import Json
-from gpufleet.shim.shares import busy_blocks, choose_blocks, share_of
+from gpufleet.shim.shares import busy_blocks, share_of
 from gpufleet.text import natural_key
 
 
