@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from gpufleet.hosts.ssh import dialing
+from gpufleet.hosts.ssh.pool import LoginPool
 from tests.cli.test_deployed import fetch, job, running
 from tests.rigs.engine import Project
 from tests.rigs.processes import families, wait_until
@@ -40,7 +42,9 @@ def hosts(tmp_path):
         yield {"host": host, "inner": inner, "outer": outer}
 
 
-def test_a_default_key_two_jumps_and_a_proxy_command(tmp_path, hosts, gpufleet, cache_exports):
+def test_a_default_key_two_jumps_and_a_proxy_command(tmp_path, hosts, gpufleet, cache_exports, monkeypatch):
+    # Some commands run in this process, whose logins would otherwise serve the next command too.
+    monkeypatch.setattr(dialing, "_POOL", LoginPool(linger=0))
     host, port, tunnel = hosts["host"], free_port(), write_tunnel(tmp_path / "tunnel")
     serve = f"exec python3 -m http.server {port} --bind 127.0.0.1 >/dev/null 2>&1"
     jobs = {
@@ -59,7 +63,6 @@ def test_a_default_key_two_jumps_and_a_proxy_command(tmp_path, hosts, gpufleet, 
             return families(lambda process: str(tunnel) in process.words("cmdline"))
 
         project.up()
-        wait_until(lambda: not left_running(), "the ProxyCommand to end", 10)
         state = project.pulumi("stack", "export", "--show-secrets")
         assert key.read_text().splitlines()[2] not in state and str(tunnel) not in state
         assert "unreachable" not in project.preview("--refresh", "--expect-no-changes").text
@@ -90,3 +93,4 @@ def test_a_default_key_two_jumps_and_a_proxy_command(tmp_path, hosts, gpufleet, 
 
         project.destroy()
         assert not (host.home / ".gpufleet").exists()
+        wait_until(lambda: not left_running(), "every command's ProxyCommand to end", 10)

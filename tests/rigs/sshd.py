@@ -202,6 +202,8 @@ class SshHost(Reachable):
             )
             passwd.chmod(0o644)
             mounts.append(f"mount --bind {shlex.quote(str(passwd))} /etc/passwd")
+        if self._unprivileged:
+            mounts.append("mount -t tmpfs none /var/tmp")  # or it would heed other users' drains
         if self._names is not None:
             (self.folder / "hosts").write_text(self._names)
             mounts.append(f"mount --bind {shlex.quote(str(self.folder / 'hosts'))} /etc/hosts")

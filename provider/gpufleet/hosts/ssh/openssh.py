@@ -79,7 +79,7 @@ class OpenSsh:
             self._master = master = self._start([argv[0], "-N", *argv[1:]], stderr=file)
         if not self._wait_for(master, self._socket.exists):  # ssh makes its socket once it has logged in
             late = master.poll() is None
-            self._end_master()
+            leash.interrupt(master)  # and no more, so that its leash still deletes the folder if we die
             log = SshLog.read(self._log)
             if not (log.verified and self._borrow_users_login()):
                 if late and log.verified:
@@ -222,16 +222,15 @@ class OpenSsh:
 
     def is_active(self) -> bool:
         master = self._master
-        return master.poll() is None if master else control_socket.is_live(self._socket)
+        if self.client == "control-master":
+            return control_socket.is_live(self._socket)
+        return master is not None and master.poll() is None
 
-    def _end_master(self) -> None:
+    def close(self) -> None:
         with self._lock:
             master, self._master = self._master, None
         if master:
             leash.end(master)
-
-    def close(self) -> None:
-        self._end_master()
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
