@@ -19,7 +19,7 @@ from gpufleet.model.runs import Allocation, Run
 from gpufleet.model.tasks import Share, Upload
 from gpufleet.planning.capacity.failover import Attempt, LaunchCandidate
 from gpufleet.planning.jobs.tasks import task_labels
-from gpufleet.shim import claims, service
+from gpufleet.shim import claims, drain, service
 from gpufleet.shim import tasks as shim_tasks
 from gpufleet.shim.folder import Folder
 from pulumi_gpufleet.wiring.secret_env import with_env_secrets_named
@@ -109,6 +109,13 @@ def test_the_shims_unit_folder_and_container_names():
     assert service.unit_name(folder) == "gpufleet-shim-fd25c2a295cf2c5e.service"
     assert str(task.path) == "/home/me/.gpufleet/tasks/tune-7-1.f5b062073f059374"
     assert task.unique_name == "gpufleet-4a3104afdd2c87d7"
+
+
+def test_the_name_of_a_drains_notice(monkeypatch):
+    """The first release has none, but shims of any two later ones read each other's."""
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "lab-1", "", "", "")))
+    notice = drain.notice_of(Folder("/home/me/.gpufleet"), {"by": "ada", "at": 1800000000.25})
+    assert str(notice) == "/var/tmp/gpufleet-drain-c49e095aa76e329f-fd25c2a295cf2c5e-1800000000250000"
 
 
 def test_the_name_of_a_claim_on_a_gpu():

@@ -1,5 +1,7 @@
 """A drained host starts nothing new, for any stack or user, and leaves alone what runs."""
 
+import os
+import time
 from itertools import islice
 
 import pytest
@@ -80,3 +82,21 @@ def test_the_daemon_puts_a_lost_notice_back_and_one_that_cannot_be_written_is_to
     host.power_off()
     host.install(HOLDER)
     wait_until(lambda: list(machine.var_tmp.iterdir()), "the notice")
+
+
+def test_a_notice_lapses_unless_its_shim_renews_it_and_goes_with_its_drain(machine):
+    host, other = machine.login(), machine.login(uid=NOBODY)
+    host.install(HOLDER)
+    host.drain("ada")
+    (notice,) = machine.var_tmp.iterdir()
+    host.power_off()
+    for days, is_drained in ((6, True), (8, False)):
+        os.utime(notice, (time.time() - days * 86400,) * 2)
+        assert bool(other.observe().drain) == is_drained
+    host.install(HOLDER)
+    wait_until(lambda: other.observe().drain, "the notice's renewal")
+
+    host.power_off()
+    (host.state / ".shim.drain.json").unlink()
+    host.install(HOLDER)
+    wait_until(lambda: not notice.exists(), "the notice to go")

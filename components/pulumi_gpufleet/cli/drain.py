@@ -8,7 +8,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.hosts.deployer import deployer_name
 from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.hosts.shim_client import ShimClient
-from gpufleet.views.draining import after_drain, after_undo, why_not_drainable
+from gpufleet.views.draining import after_drain, after_undo, why_not_drainable, why_still_drained
 from pulumi_gpufleet.cli.support import destinations
 from pulumi_gpufleet.cli.support.options import ProjectFolder, StackName
 from pulumi_gpufleet.tables import printable
@@ -43,9 +43,4 @@ def command(
     lines = after_undo(node, answer, owners) if undo else after_drain(node, destination.node, answer, owners)
     print("\n".join(map(printable, lines)))
     if undo and (other := answer.report.drain):
-        raise GpufleetError(
-            printable(
-                f"{node} is still drained by {other.by}, another user of its machine. They can undo that. "
-                f"If their shim is gone, root can delete {other.notice}."
-            )
-        )
+        raise GpufleetError(printable(why_still_drained(node, other)))

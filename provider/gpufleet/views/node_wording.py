@@ -25,8 +25,9 @@ def gpus_held(held: Iterable[UsedShare], kind: str) -> list[int]:
 
 def drain_restrictions(node: Node) -> Iterator[str]:
     """Yields who has drained the node, and when."""
-    if node.drain:
-        yield f"drained by {node.drain.by or 'somebody'} since {format_time(node.drain.at)}"
+    if drain := node.drain:
+        hint = ", as another user of its machine (`gpufleet drain NODE --undo` says how that ends)"
+        yield f"drained by {drain.by or 'somebody'} since {format_time(drain.at)}{hint * bool(drain.notice)}"
 
 
 def restrictions_of(node: Node, held: Iterable[UsedShare]) -> Iterator[str]:
