@@ -13,7 +13,7 @@ from gpufleet.scheduler.matching import (
     shared_disk_mismatch,
     size_mismatch,
 )
-from gpufleet.scheduler.topology import first_vendors_gpus, host_layout
+from gpufleet.scheduler.topology import first_vendors_gpus, has_slices, host_layout
 from gpufleet.shim import shares
 
 
@@ -25,7 +25,10 @@ def divisible(shape: Shape, blocks: Blocks) -> bool:
     """Returns whether the shape can be split into that many equal blocks."""
     if isinstance(blocks, str) or is_tpu(shape):
         return True
-    return shape.cpus % blocks == len(first_vendors_gpus(shape.gpus)) % blocks == 0
+    gpus = first_vendors_gpus(shape.gpus)
+    # Somebody else may cut a GPU at any time, which must not stop the stack.
+    gpus_divide = len(gpus) >= blocks if has_slices(gpus) else len(gpus) % blocks == 0
+    return gpus_divide and shape.cpus % blocks == 0
 
 
 def block_count(shape: Shape, blocks: Blocks) -> int:

@@ -24,7 +24,9 @@ def lay_out(shape: Shape, facts: HostFacts | None, count: int, flexible: bool = 
         gpu_blocks = tuple(_block(group, (), group[0].numa_node if group else None) for group in groups)
         default_mib = DEFAULTS["memory_mib"] * memory_mib // max(1, shape.memory_mib)
         return Layout(gpu_blocks, 0, Flexible(shape.cpus, memory_mib, tuple(cpus), default_mib))
-    size = shape.cpus // count
+    # A quota is of time and not of certain CPUs, so the blocks divide all that can be seen.
+    has_quota = facts is not None and facts.shape.cpus < len(facts.cpus)
+    size = (len(cpus) if has_quota else shape.cpus) // count
     if size * count > len(cpus):
         size = 0  # the host has fewer than its offer said, so nobody is pinned
     numa_nodes = [group[0].numa_node if group else cpus[i * size].numa_node for i, group in enumerate(groups)]
@@ -48,11 +50,17 @@ def first_vendors_gpus(gpus: Sequence[Gpu]) -> list[Gpu]:
     return [gpu for gpu in gpus if gpu.vendor == gpus[0].vendor]
 
 
+def has_slices(gpus: Sequence[Gpu]) -> bool:
+    return any(gpu.slice_of is not None for gpu in gpus)
+
+
 def gpus_by_block(gpus: Sequence[Gpu], count: int, flexible: bool = False) -> list[list[Gpu]]:
     """Returns the GPUs of each block, given in order. The extras are dealt to the blocks in turn."""
     divided = list(gpus) if flexible else first_vendors_gpus(gpus)
-    size, extras = len(divided) // count, gpus[len(divided) :]
-    return [[*divided[n * size : (n + 1) * size], *extras[n::count]] for n in range(count)]
+    # With MIG slices, later blocks may have one more, so that none is left over.
+    dealt = len(divided) if has_slices(divided) else len(divided) // count * count
+    bounds, extras = [n * dealt // count for n in range(count + 1)], gpus[len(divided) :]
+    return [[*divided[bounds[n] : bounds[n + 1]], *extras[n::count]] for n in range(count)]
 
 
 def _block(gpus: Sequence[Gpu], cpus: tuple[int, ...], numa_node: int | None) -> Block:
