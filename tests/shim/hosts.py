@@ -23,8 +23,8 @@ OWNER = "stack-a"
 HOLDER = f"{OWNER}/node"
 NOTE = "echo $NAME >> ~/starts"
 HOLD = "until [ -e ~/go-$NAME ]; do sleep 0.02; done"
-# A host's own Python, which starts sooner than most that are built from source.
-PYTHON = shutil.which("python3", path=SYSTEM_PATH) or sys.executable
+# A host's own Python, which starts sooner than most that are built from source. SHIM_PYTHON names another.
+PYTHON = os.environ.get("SHIM_PYTHON") or shutil.which("python3", path=SYSTEM_PATH) or sys.executable
 
 
 def task(

@@ -59,6 +59,17 @@ class FailedNode:
 
 
 @dataclass(frozen=True)
+class VainPurchase:
+    """A node that could not take the job for which it was bought."""
+
+    uid: str
+    backend: str
+    reason: str
+    resources: str  # a digest of the job's
+    settings: str  # as of a FailedNode
+
+
+@dataclass(frozen=True)
 class ReservationUse:
     """An active reservation. Its free slots are those that stay empty once the plan is carried out."""
 
@@ -82,6 +93,7 @@ class CapacityPlan:
     waiting: dict[str, Offer] = field(default_factory=dict)  # by fleet, in a reservation that starts later
     reservations: tuple[ReservationUse, ...] = ()
     failures: tuple[FailedNode, ...] = ()
+    vain_purchases: dict[str, VainPurchase] = field(default_factory=dict)  # by fleet
     failed_backends: tuple[str, ...] = ()  # the clouds that could not be asked
     record: RunRecord = RunRecord()  # with what the hosts have just reported, for the program to save
     placements: dict[str, tuple[Placement, ...]] = field(default_factory=dict)  # of the waiting jobs

@@ -95,7 +95,7 @@ def failures_after(
 
     def digest(fleet: str, backend: str) -> str:
         if (fleet, backend) not in digests:
-            digests[fleet, backend] = _settings_digest(desired, fleet, backend)
+            digests[fleet, backend] = settings_digest(desired, fleet, backend)
         return digests[fleet, backend]
 
     failures = {each.uid: each for each in known if each.settings == digest(each.fleet, each.backend)}
@@ -108,7 +108,7 @@ def failures_after(
     return tuple(failures.values())
 
 
-def _settings_digest(desired: DesiredState, name: str, backend: str) -> str:
+def settings_digest(desired: DesiredState, name: str, backend: str) -> str:
     """Returns a digest of the fleet under any name and of its launch settings, or "" if either is gone."""
     fleet = next((each for each in desired.cloud_fleets if each.name == name), None)
     account = next((each for each in desired.accounts if each.backend == backend), None)

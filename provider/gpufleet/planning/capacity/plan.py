@@ -10,14 +10,15 @@
 
 A fleet that can't buy what it must is an error if the user has just asked for that (edits.py). Otherwise it
 is a fault, and steps 3 to 5 are taken again with that fleet blocked. It is neither where the fleet only
-has to wait for a reservation to start (waiting.py). No fleet buys what has failed it before (failures.py).
+has to wait for a reservation to start (waiting.py). No fleet buys what has failed it before (failures.py),
+or goes on buying nodes that its jobs can't use (vain_purchases.py).
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpufleet.errors import GpufleetError
-from gpufleet.model.capacity import CapacityPlan, FleetProgress
+from gpufleet.model.capacity import CapacityPlan, FleetProgress, VainPurchase
 from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
@@ -41,6 +42,7 @@ from gpufleet.planning.capacity.repricing import repricing_notes, reservation_ru
 from gpufleet.planning.capacity.solving import solve_with_offers, solve_without_buying
 from gpufleet.planning.capacity.spot_caps import cap_notes, with_budget_caps
 from gpufleet.planning.capacity.termination import awaiting_successors, freed_machines, uids_to_release_first
+from gpufleet.planning.capacity.vain_purchases import vain_purchases, with_vain_purchases_explained
 from gpufleet.planning.capacity.warnings import warnings_and_notes
 from gpufleet.planning.jobs.dealing import Dealer
 from gpufleet.planning.jobs.reconcile import Reconciliation, unreadable_files
@@ -75,6 +77,7 @@ class _Draft:
     warnings: list[str]
     unfit: dict[str, Unplaced]  # the jobs that are held back, and would fit nothing if they were not
     awaited: dict[str, Offer]  # by fleet, in the reservation that must start before it can have more nodes
+    in_vain: dict[str, VainPurchase]  # by fleet
 
 
 def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
@@ -110,7 +113,7 @@ def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
     )
     plan = replace(plan, orders=provisioning.with_moves_marked(plan.orders, previous.orders))
     plan = waiting.with_wait_warnings(waiting.with_nodes_held(plan, desired, held, marked), desired)
-    plan = with_failures_explained(plan, desired.jobs)
+    plan = with_vain_purchases_explained(with_failures_explained(plan, desired.jobs), desired.jobs)
     warnings, notes = warnings_and_notes(plan, runs)
     lost_faults = (missing_disk_error(name, disk) for name, disk in lost.items())
     return replace(
@@ -183,6 +186,7 @@ def _place_jobs(
     desired, observation = inputs.desired, inputs.observation
     kept = [node for node in nodes if not is_leaving(node)]
     reconciliation = inputs.reconcile_jobs(kept)
+    in_vain = vain_purchases(inputs, kept, reconciliation.waiting)
     demands = [
         FleetDemand(
             fleet,
@@ -190,6 +194,7 @@ def _place_jobs(
             floor=fleet.min if progress[fleet.name].target == fleet.target else fleet.target,
             blocked=fleet.name in blocked,
             off=tuple(node for node in kept if node.fleet == fleet.name and node.is_off),
+            grows=fleet.name not in in_vain,
         )
         for fleet in desired.cloud_fleets
     ]
@@ -237,7 +242,7 @@ def _place_jobs(
     if {*blocked} - no_offer:  # what those fleets could hold is not known
         unplaced, unfit = {job: replace(why, status="pending") for job, why in unplaced.items()}, {}
     solution = replace(solution, unplaced=unplaced | diskless)
-    return _Draft(reconciliation, demands, solution, warnings, unfit, awaited)
+    return _Draft(reconciliation, demands, solution, warnings, unfit, awaited, in_vain)
 
 
 def _build_plan(
@@ -270,6 +275,7 @@ def _build_plan(
         ),
         waiting=draft.awaited,
         failures=previous.failures,
+        vain_purchases=draft.in_vain,
         failed_backends=tuple(inputs.observation.failed_backends),
         record=without_unstarted(inputs.record, tasks_of(nodes, inputs.observation.probes)),
         placements=solution.placements,

@@ -34,6 +34,7 @@ class FleetDemand:
     floor: int  # `nodes.min`, or a `nodes.target` that has not been carried out yet
     blocked: bool = False  # a fault keeps it from buying
     off: tuple[Node, ...] = ()  # they keep their names, and count for nothing else
+    grows: bool = True  # it may buy for jobs, and not only to reach its floor
 
     @property
     def missing(self) -> int:
@@ -43,8 +44,8 @@ class FleetDemand:
     @property
     def room(self) -> int | None:
         """Returns how many nodes the fleet may buy, or None if it has no limit. Stopped ones take no room."""
-        if self.blocked:
-            return 0
+        if self.blocked or not self.grows:
+            return self.missing
         running = sum(not node.stopped for node in self.kept)
         return None if self.fleet.max is None else max(0, self.fleet.max - running)
 

@@ -90,6 +90,7 @@ def renamed_plan(previous: CapacityPlan, desired: DesiredState, names: NewNames)
         unseen=tuple(map(renamed, previous.unseen)),
         orders={name: replace(order, fleet=name) for name, order in by_new_name(previous.orders).items()},
         fleets=by_new_name(previous.fleets),
+        vain_purchases=by_new_name(previous.vain_purchases),
         ordered_with=by_new_name(previous.ordered_with),
         former_names=former_names,
         failures=tuple(replace(each, fleet=names.get(each.fleet, each.fleet)) for each in previous.failures),
