@@ -121,6 +121,26 @@ def test_a_machine_that_no_later_deploy_saw_still_counts(stack, costs):
     assert rows.keys() == {"idle"} and "pool-0" in warnings[0]
 
 
+@only_a_deployment
+@pytest.mark.parametrize("keeps_a_host", [True, False])
+def test_runs_are_archived_and_count_when_all_jobs_go_with_the_last_cloud_fleet(stack, costs, keeps_a_host):
+    two_jobs_for_three_hours(stack)
+    fleets = {"lab": ssh_fleet(stack.add_own_host())} if keeps_a_host else {}
+    stack.config |= {"fleets": fleets, "jobs": {}, "backends": {}}
+    stack.up()
+    assert not stack.cloud.live()
+    assert costs() == ({"big": (6, 6), "small": (1, 1), "idle": about(5, 5)}, [])
+
+
+@pytest.mark.parametrize("mode", ["Scheduler"])
+def test_the_runs_on_a_removed_fleet_component_count_as_gpu_hours(stack, costs):
+    two_jobs_for_three_hours(stack)
+    stack.config |= {"fleets": {"lab": ssh_fleet(stack.add_own_host())}, "jobs": {}}
+    stack.up()
+    rows, (warning,) = costs()
+    assert rows == {"big": (0, 6), "small": (0, 1), "idle": (0, 0)} and "price of pool-0" in warning
+
+
 def test_every_run_and_attempt_counts_and_an_own_host_costs_only_gpu_hours(stack, costs):
     sweep = job(2, matrix={"N": "1..2"}, retry=True)
     stack.config |= {"fleets": {"lab": ssh_fleet(stack.add_own_host(), blocks=4)}, "jobs": {"sweep": sweep}}

@@ -9,7 +9,6 @@ from gpufleet.model.billing import EarlierPrice, MachineRecord, Period
 from gpufleet.model.members import base_name
 from gpufleet.model.tasks import Share
 from gpufleet.planning.nodes.billing import with_power_off
-from gpufleet.spec.backends import CLOUDS
 
 GroupBy = Literal["job", "fleet", "tag"]
 _HOUR = 3600
@@ -79,7 +78,7 @@ def spending(
             for seconds, price in _seconds_by_price(machine, start, end):
                 row = result.rows[_row_name(by, use.job, machine.fleet, machine.tags)]
                 row.add(seconds, price * _part_of(machine, use.share), gpus, use.mean_utilization)
-        if end > start and use.uid.partition(":")[0] not in CLOUDS:  # one of the user's own hosts
+        if end > start and not by_uid[use.uid.lower()]:  # a user's own host, or a machine with no record
             fleet = use.node.rpartition("-")[0]
             result.rows[_row_name(by, use.job, fleet, {})].add(end - start, 0.0, gpus, use.mean_utilization)
             result.total.add(end - start, 0.0, gpus)

@@ -9,12 +9,14 @@ from gpufleet.archive.store import Archive
 from gpufleet.errors import GpufleetError
 from gpufleet.model.billing import MachineRecord
 from gpufleet.model.capacity import Observation
+from gpufleet.model.job_plan import JobInputs, JobPlan
 from gpufleet.model.nodes import Node, Probes, report_of
 from gpufleet.model.tasks import TaskReport
 from gpufleet.planning.capacity.regions import accounts_in_use
 from gpufleet.planning.nodes.billing import machine_record, with_billing
 from gpufleet.planning.nodes.discovery import UNLISTED
 from gpufleet.resources.support.session import Session
+from gpufleet.spec.backends import CLOUDS
 from gpufleet.text import format_all_names
 from gpufleet.views.spending import Use, as_vanished
 from gpufleet.views.status import Deployed, DeployedFleets, DeployedJobs
@@ -33,7 +35,7 @@ def gather_usage(deployed: Deployed, probes: Probes, session: Session, since: fl
     usage, archives = Usage(), Archives()
     if not all(fleets.desired.archive for fleets in deployed.fleet_components):
         usage.warnings.append("With gpufleet:archive off, nodes and runs that are gone are left out.")
-    for jobs in deployed.job_components:
+    for jobs in (*deployed.job_components, *_with_no_schedule(deployed)):
         usage.uses += _uses(deployed, jobs, probes, archives.all(deployed), since, usage.warnings)
     for fleets in deployed.fleet_components:
         nodes = [node for own, node in deployed.nodes.values() if own is fleets and node.machine]
@@ -51,8 +53,23 @@ def gather_usage(deployed: Deployed, probes: Probes, session: Session, since: fl
             f"The cloud does not say when it stopped billing for {format_all_names(doubtful)}, so that is an "
             "estimate. For a node that is off, the next `pulumi up` finds out."
         )
+    priced = {machine.uid.lower() for machine in usage.machines}
+    in_clouds = (use for use in usage.uses if use.end > since and use.uid.partition(":")[0] in CLOUDS)
+    if unpriced := {use.node for use in in_clouds if use.uid.lower() not in priced}:
+        usage.warnings.append(
+            f"The stack has no record of the price of {format_all_names(sorted(unpriced))}, so the runs "
+            "there count only as GPU-hours."
+        )
     usage.warnings = list(dict.fromkeys(usage.warnings))
     return usage
+
+
+def _with_no_schedule(deployed: Deployed) -> Iterator[DeployedJobs]:
+    """Yields an empty job plan for each Deployment that has none left, since its runs may be archived."""
+    scheduled = {jobs.inputs.owner for jobs in deployed.job_components}
+    for fleets in deployed.fleet_components:
+        if fleets.owner not in scheduled and not fleets.desired.jobs_elsewhere:
+            yield DeployedJobs(fleets.name, JobInputs(fleets.owner), JobPlan())
 
 
 def _record_now(
