@@ -1,5 +1,6 @@
 """Runs, and the one record that a stack keeps of them."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -10,6 +11,7 @@ AllocationState = Literal[
     "queued", "assigned", "running", "retrying", "done", "failed", "stopped", "lost", "ended"
 ]
 Outcome = Literal["done", "failed"]
+_CLOCK_SLACK_SECONDS = 60  # by which two hosts' clocks may differ
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Allocation:
     started_at: float | None = None  # of the latest attempt, by the host's clock
     ended_at: float | None = None
     mean_utilization: float | None = None  # only once it has ended, so that no sample changes the record
+    found_underused_at: float | None = None  # when its `utilization_policy` began to stop it
 
     @property
     def active(self) -> bool:
@@ -61,6 +64,18 @@ class Run:
     @property
     def queued(self) -> bool:
         return self.ranks[0].state == "queued"
+
+    @property
+    def culprit(self) -> Allocation | None:
+        """Returns the rank whose failure explains the others', or None if none has failed.
+
+        Ranks crash when a peer is lost or stopped. But a crash also leaves its peers' GPUs unused.
+        """
+        failed = [rank for rank in self.ranks if rank.failed]
+        crashes = (rank.ended_at for rank in failed if rank.state == "failed" and rank.ended_at)
+        after_crash = min(crashes, default=math.inf) + _CLOCK_SLACK_SECONDS
+        causes = (rank for rank in failed if (rank.found_underused_at or 0.0) < after_crash)
+        return min(causes, key=lambda rank: (rank.state != "lost", rank.state != "stopped"), default=None)
 
     def ended_on(self, uids: Collection[str]) -> "Run":
         """Returns the run as it is once these nodes have switched off. The record never has it so."""

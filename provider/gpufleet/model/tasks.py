@@ -79,6 +79,7 @@ class Share:
     whole_host: bool = False
     unpinned_cpus: int = 0  # how many it counts for on a flexible host, where it has no `cpus`
     unusable: bool = False  # it is no task's, and only takes out GPUs: failed, or held by outside processes
+    flexible: bool = False  # it is not made of equal blocks, so its memory need not go with its CPUs
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ class TaskReport:
     retrying: bool = False  # it is `starting` after an attempt that failed or was lost
     blocked: bool = False  # it is `queued`, and one of its predecessors is not done
     mean_utilization: float | None = None  # in percent, over all known samples of its GPUs
+    found_underused_at: float | None = None  # when its `utilization_policy` began to stop it
 
     @property
     def active(self) -> bool:

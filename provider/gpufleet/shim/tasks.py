@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from pathlib import Path
 
 from . import kernel, processes, rules, usage, usage_history
@@ -32,7 +33,7 @@ class Task:
         self.status_file = self.path / "status.json"
         self.archive = self.path / "files.tar"
         self.launch_file = self.path / "launch.json"
-        self.stop_request = self.path / "stop"  # empty, or with the reason of its utilization_policy
+        self.stop_request = self.path / "stop"  # empty, or with why and when its utilization_policy asked
         self.stopped_by_user = self.path / "stop-by-user"  # empty, since a full disk has no room for content
         self.reserve = self.path / "reserve"
         self.log = self.path / "output.log"
@@ -73,7 +74,7 @@ class Task:
 
     def request_stop_for_policy(self, reason: str) -> None:
         """Leaves the request and its reason in one step, or the stop could pass for a deploy's."""
-        save(self.stop_request, reason)
+        save(self.stop_request, {"reason": reason, "found_underused_at": time.time()})
 
     def report(self) -> Json | None:
         """Returns the task's report, or None if it is gone. It allows for a supervisor that has died."""
@@ -101,6 +102,7 @@ class Task:
             "stopped_by": _stopped_by(status) if status["state"] == "stopped" else None,
             "retrying": status["state"] == "starting" and _follows_an_attempt(status),
             "mean_utilization": usage_history.mean(history),
+            "found_underused_at": status.get("found_underused_at"),
         }
 
     def _with_requester(self, status: Json) -> Json:
@@ -112,8 +114,8 @@ class Task:
             return status
         if self.stopped_by_user.exists():
             return {**status, "state": "stopped", "reason": "stopped on request", "stopped_by": "user"}
-        if reason := kernel.read(self.stop_request) and load(self.stop_request):
-            return {**status, "state": "stopped", "reason": reason, "stopped_by": "utilization_policy"}
+        if request := kernel.read(self.stop_request) and load(self.stop_request):
+            return {**status, **request, "state": "stopped", "stopped_by": "utilization_policy"}
         return status
 
     def volumes(self, owner: str) -> list[Json]:

@@ -31,7 +31,7 @@ def run_reason(run: Run, restart: Restart | None, nodes: Mapping[str, Node]) -> 
         return ""
     if run_status(run) == "stopped":
         return "by `gpufleet stop`"
-    if failed := next((allocation for allocation in run.ranks if allocation.failed), None):
+    if failed := run.culprit:
         return f"on {failed.node}: " * (len(run.ranks) > 1) + (failed.reason or failed.state)
     if run_status(run) == "ended":
         off = format_names(allocation.node for allocation in run.ranks if allocation.state == "ended")

@@ -192,7 +192,5 @@ def _is_retried(job: Job, run: Run, now: float) -> bool:
     """Returns whether cause 6 applies. Ranks on several nodes must start together, which takes an `up`."""
     if run.outcome != "failed" or len(run.ranks) == 1 or job.retry is None:
         return False
-    states = {allocation.state for allocation in run.ranks if allocation.failed}
-    # The others fail because one was lost, or was stopped by the user or by one of its limits.
-    state = next(state for state in ("lost", "stopped", "failed") if state in states or state == "failed")
+    state = run.culprit.state if run.culprit else "failed"
     return should_retry(vars(job.retry), state, run.first_failed_at or now, now)

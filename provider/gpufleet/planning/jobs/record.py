@@ -236,4 +236,5 @@ def _allocation_of(old: Allocation, node: Reporter, task: TaskReport) -> Allocat
         started_at=task.started_at,
         ended_at=task.ended_at,
         mean_utilization=None if task.active else task.mean_utilization,
+        found_underused_at=task.found_underused_at,
     )
