@@ -59,7 +59,7 @@ def test_a_policy_that_is_added_later_ends_a_job_gracefully_under_any_supervisor
     assert (report.state, report.stopped_by, report.starts) == ("stopped", "utilization_policy", 1)
     assert report.reason == "GPU 1 stayed below the 10% of its utilization_policy for 1 s"
     assert (report.mean_utilization, host.log("a")) == (49.5, "up\nsaved\n")
-    assert report.ended_at - report.started_at >= 1
+    assert report.started_at + 1 <= report.found_underused_at <= report.ended_at
 
 
 def test_a_policy_spares_what_is_busy_or_unknown_and_a_queue_goes_on_after_it(new_host):
@@ -156,6 +156,22 @@ def test_a_tool_that_has_lost_a_gpu_or_hangs_gives_no_reading(new_host, monkeypa
         assert sample_with("exec sleep 60") is None
     assert sample_with(metrics(70, 0)) is None  # it is not asked again so soon
     assert host.report("a").mean_utilization == 70
+
+
+def test_a_gpu_with_no_uuid_never_gets_the_reading_of_one_that_took_its_index(new_host, monkeypatch):
+    host = new_host()
+    host.add_tool("nvidia-smi", "for n in 0 1; do echo NVIDIA L4, 23034, N/A, 550.54, $n; done")
+    host.install(HOLDER)
+    host.kill(host.daemon_pid())
+    host.start(task("a", *SAVES, gpus=(0,)))
+    monkeypatch.setenv("PATH", f"{host.bin}:/bin")
+    for answer in ("0, N/A, 90, 1\n1, N/A, 0, 1", "0, N/A, 0, 1"):
+        host.add_tool("nvidia-smi", f"echo '{answer}'")
+        sampler.Sampler(Folder(host.state)).sample()
+    assert [sample[1] for sample in usage.read(host.task_folder("a"))["gpus"]["0"]["recent"]][-2:] == [
+        90,
+        None,
+    ]
 
 
 @pytest.mark.root

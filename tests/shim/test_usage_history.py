@@ -123,6 +123,18 @@ Unable to determine the device handle for GPU1: 0000:3B:00.0: Unknown Error
     assert [readings.get(index) for index in range(3)] == [(97, 70000), None, (None, 87)]
 
 
+def test_a_uuid_that_two_gpus_give_has_no_reading():
+    readings = usage_parsers.table("0, GPU-a, 97, 70000\n1, GPU-a, 0, 1\n2, GPU-c, 5, 1")
+    assert (readings["GPU-a"], readings["GPU-c"]) == ((None, None), (5, 1))
+
+
+@pytest.mark.parametrize(("second", "percent"), [({"value": 0, "unit": "%"}, None), ("N/A", 8)])
+def test_a_partition_of_an_amd_card_does_not_get_the_whole_cards_activity(second, percent):
+    engines = {"xcp_0": [{"value": 16, "unit": "%"}, "N/A"], "xcp_1": [second, "N/A"]}
+    entry = {"gpu": 0, "usage": {"gfx_activity": {"value": 8, "unit": "%"}, "gfx_busy_inst": engines}}
+    assert usage_parsers.amd(json.dumps([entry]))[0].percent == percent
+
+
 @pytest.mark.parametrize("document", [AMD, {"gpu_data": AMD}], ids=["ROCm 6", "ROCm 7"])
 def test_amds_readings(document):
     readings = usage_parsers.amd("WARNING: User is missing the following groups\n" + json.dumps(document))

@@ -81,8 +81,9 @@ class Sampler:
             self._hung_until[vendor] = usage.clock() + _HUNG_SECONDS
         readings = tool.parse(answer.text)  # a tool that fails for one GPU may still list the others
         # Once a GPU has dropped out, an index may be another's. A UUID never is.
-        count = sum(gpu["vendor"] == vendor for gpu in inventory.last_seen(self._folder).gpus)
-        return readings if tool.has_uuids or len(readings) >= count else {}
+        by_uuid: Readings = {key: reading for key, reading in readings.items() if isinstance(key, str)}
+        count = sum(card["vendor"] == vendor for card in inventory.last_seen(self._folder).cards)
+        return readings if len(readings) - len(by_uuid) >= count else by_uuid
 
     def _add(self, task: Task, attempt: str, readings: dict[str, Readings], now: float) -> None:
         # Read again, since the attempt may have ended or its policy changed while the tool ran.

@@ -26,7 +26,9 @@ def table(text: str) -> Readings:
         index = number_in(row["index"])
         if index is not None:
             reading = Reading(_percent(row["utilization.gpu"]), number_in(row["memory.used"]))
-            readings[index] = readings[row["uuid"]] = reading
+            readings[index] = reading
+            # Virtual GPUs may all give the same one.
+            readings[row["uuid"]] = Reading() if row["uuid"] in readings else reading
     return readings
 
 
@@ -40,11 +42,11 @@ def amd(text: str) -> Readings:
     for entry in entries_of(json_in(text), "gpu_data"):
         index = number_in(value_at(entry, "gpu"))
         if index is not None:
-            activity, memory = (
-                value_at(entry, "usage", "gfx_activity"),
-                value_at(entry, "mem_usage", "used_vram"),
-            )
-            readings[index] = Reading(_percent(bare(activity)), number_in(bare(memory)))
+            # A card's first partition gets the activity of the whole card, which its idle ones pull down.
+            second = entries_of(value_at(entry, "usage", "gfx_busy_inst"), "xcp_1")
+            is_partition = any(_percent(bare(engine)) is not None for engine in second)
+            percent = None if is_partition else _percent(bare(value_at(entry, "usage", "gfx_activity")))
+            readings[index] = Reading(percent, number_in(bare(value_at(entry, "mem_usage", "used_vram"))))
     return readings
 
 
