@@ -230,7 +230,10 @@ class JobSpec(ProvisioningSpec):
 
     def _restart_diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         """Yields the diagnostics of the keys that `restart: always` contradicts."""
-        text = "would end a job that has restart: always. Remove one of the two."
+        text = (
+            "would end a job that has restart: always. Remove one of the two. "
+            "To start it again only after a failure, write retry: true in place of restart."
+        )
         if self.max_duration is not None:
             yield Diagnostic("max_duration", f"{format_value(written['max_duration'])} {text}")
         if self.utilization_policy:
