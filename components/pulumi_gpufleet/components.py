@@ -17,7 +17,13 @@ from gpufleet.planning.jobs.progress import without_removed_jobs
 from gpufleet.resources.support.base import PARTLY_TARGETED
 from gpufleet.spec.unknown import holds_unknown
 from gpufleet.views import outputs
-from gpufleet.views.plan_report import PlanReport, report_on_nodes, with_cut_jobs, with_jobs
+from gpufleet.views.plan_report import (
+    PlanReport,
+    report_on_nodes,
+    report_on_scheduler,
+    with_cut_jobs,
+    with_jobs,
+)
 from pulumi_gpufleet.summary import format_plan, format_unchanged
 from pulumi_gpufleet.wiring.context import Context, build_context
 from pulumi_gpufleet.wiring.faults import Faults
@@ -334,7 +340,7 @@ class Scheduler(_Component):
         await jobs.register()
         plan = _final_plan(jobs)
         result = {"jobs": outputs.job_outputs(plan)}
-        _print(jobs.context, _with_jobs(PlanReport(result), jobs, plan))
+        _print(jobs.context, _with_jobs(report_on_scheduler(result, plan), jobs, plan))
         return result
 
     async def _close(self, fleets: Sequence[_OneFleet], scheduled: pulumi.Output[dict[str, Any]]) -> None:

@@ -28,6 +28,7 @@ def format_plan(report: PlanReport) -> str:
     if "fleets" in outputs:
         sections.append([*_short_table(_NODE_HEADER, _node_rows(report)), _format_total(report)])
     sections += [
+        _short_table(("NODE", "MAP"), _map_rows(report)),
         _short_table(_JOB_HEADER, _job_rows(report)),
         _short_table(tables.VOLUME_HEADER, tables.volume_rows(outputs.get("volumes", {}))),
         _printable([*report.notes, *report.outlook, *report.reminders]),
@@ -54,9 +55,9 @@ def _node_rows(report: PlanReport) -> list[Row]:
     holders = block_map.holders_by_node(report.outputs.get("jobs", {}))
 
     def with_map(cells: dict[str, str]) -> dict[str, str]:
-        """Adds a map where the count of blocks would not tell enough, and the jobs are known."""
+        """Adds any map. A Fleet does not know the jobs, so it leaves that to their Scheduler."""
         name = cells["NODE"]
-        if "jobs" in report.outputs and (entries[name]["free"] or block_map.has_marks(entries[name])):
+        if "jobs" in report.outputs and _needs_map(entries[name]):
             return cells | {"MAP": block_map.format_map(entries[name], nodes[name], holders.get(name, ()))}
         return cells
 
@@ -81,6 +82,21 @@ def _node_rows(report: PlanReport) -> list[Row]:
     for alike in _groups(map(cells_of, sorted(entries.values(), key=order)), likeness):
         rows += [_shared_node_row(alike)] if len(alike) > MOST_LISTED else map(with_map, alike)
     return [list(row.values()) for row in rows]
+
+
+def _needs_map(entry: Outputs) -> bool:
+    """Returns whether a node's count of blocks would not tell enough."""
+    return bool(entry["free"]) or block_map.has_marks(entry)
+
+
+def _map_rows(report: PlanReport) -> list[Row]:
+    """Returns the maps of a Scheduler's nodes, but for those of which nothing is held."""
+    holders = block_map.holders_by_node(report.outputs["jobs"]) if report.fleet_nodes else {}
+    return [
+        (node.name, block_map.format_map(entry, node, holders.get(node.name, ())))
+        for node, entry in report.fleet_nodes
+        if _needs_map(entry) and (node.name in holders or entry["busy_blocks"])
+    ]
 
 
 def _shared_node_row(alike: Sequence[dict[str, str]]) -> dict[str, str]:

@@ -143,6 +143,17 @@ def test_a_flexible_map_has_the_gpus_the_jobs_with_none_and_what_is_left(stack):
     assert re.search(r"\[(AA|BB)[AB.#]{2}\] .*[AB] train", status(stack))
 
 
+@pytest.mark.parametrize("mode", ["Scheduler"])
+def test_a_scheduler_draws_the_maps_that_its_fleets_cannot(stack):
+    hosts = [stack.add_own_host() for _ in range(3)]
+    hosts[1].outside_processes = (OutsideProcess(1, 4242, 20480),)
+    on_own_hosts(stack, {}, hosts=hosts, blocks="flexible")
+    stack.config["jobs"] = {"a": job(2, instances=["lab-0"])}
+    maps = r"\nNODE MAP\nlab-0 \[AA\.\.\] A a; free .*\nlab-1 \[\.!\.\.\] ! outside processes; .*\n\n"
+    for outcome in stack.preview(), stack.up():
+        assert re.search(maps, single_spaced(outcome)), outcome.text
+
+
 @only_a_deployment
 def test_flexible_hosts_with_no_gpus_have_no_blocks_to_count(stack):
     hosts = [stack.hosts.add_host(f"192.0.2.{n}", Shape(16, 65536)) for n in range(1, 7)]

@@ -12,7 +12,7 @@ from gpufleet.planning.capacity.company_rules import open_ssh_notes
 from gpufleet.views import notes
 from gpufleet.views.costs import nodes_before
 from gpufleet.views.idle_costs import MissingActions, costs_with_no_deploy
-from gpufleet.views.outputs import Outputs, all_nodes
+from gpufleet.views.outputs import Outputs, all_nodes, fleet_outputs
 from gpufleet.views.reservation_notes import cut_job_notes, empty_slot_notes
 
 
@@ -30,6 +30,7 @@ class PlanReport:
     notes: tuple[str, ...] = ()  # what a person may want to act on, even if nothing changes
     outlook: tuple[str, ...] = ()  # open SSH, and what idle nodes will cost; every preview says it
     reminders: tuple[str, ...] = ()  # how gpufleet works, which is not worth repeating when nothing changes
+    fleet_nodes: Sequence[tuple[Node, Outputs]] = ()  # a Scheduler's fleets' nodes, each with its entry
 
     @property
     def has_changes(self) -> bool:
@@ -69,6 +70,12 @@ def report_on_nodes(
         ),
         outlook=(*open_ssh_notes(desired, nodes), *costs_with_no_deploy(desired, nodes, plan, missing)),
     )
+
+
+def report_on_scheduler(outputs: Outputs, plan: JobPlan) -> PlanReport:
+    """Returns the start of the report of a component that has jobs, and no nodes of its own."""
+    entries = {entry["name"]: entry for entry in all_nodes({"fleets": fleet_outputs((), plan.nodes, plan)})}
+    return PlanReport(outputs, fleet_nodes=[(node, entries[node.name]) for node in plan.nodes])
 
 
 def with_jobs(
