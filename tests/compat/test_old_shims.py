@@ -1,16 +1,20 @@
 """A host that today's code shares with a release's, which puts its own shim back whenever it deploys."""
 
+import getpass
 import os
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
 from gpufleet.hosts import bundle
+from gpufleet.model.tasks import ForeignJob
 from gpufleet.shim.version import REVISION, is_outdated, revision_of, version_of
 from tests.compat.releases import RELEASES, MissingRelease, Release
+from tests.rigs.gpus import FakeGpus
 from tests.rigs.processes import wait_until
-from tests.shim.hosts import HOLD, HOLDER, NOTE, LocalHost, array, queue
+from tests.shim.hosts import HOLD, HOLDER, NOTE, LocalHost, array, queue, task
 
 # What a release's resources do on a host, with that release's client.
 _CLIENT = """
@@ -23,8 +27,8 @@ from gpufleet.planning.model.tasks import Task
 shim = ShimClient(LocalTransport({env!r}))
 
 
-def start(name, block, *commands, **program):
-    share = dict(blocks=[block], gpus=[], cpus=[], memory_mib=0)
+def start(name, block, *commands, gpus=(), **program):
+    share = dict(blocks=[block], gpus=gpus, cpus=[], memory_mib=0)
     program = dict(commands=commands, env=dict(NAME=name), **program)
     shim.start(decode(json.dumps(dict(id=name, owner="old", job=name, share=share, program=program)), Task))
 """
@@ -93,3 +97,30 @@ def test_an_old_stack_deploys_beside_a_queue_which_keeps_moving(release, host):
     host.power_off()
     assert host.install(HOLDER).shim_version == bundle.shim_version()
     wait_until(lambda: host.starts() == ["a", "b", "c"], "the last start")
+
+
+@pytest.mark.slow
+def test_an_old_shim_of_another_user_and_ours_keep_off_each_others_gpus(release, host, tmp_path):
+    with closing(LocalHost(tmp_path / "old")) as old:
+        for each in (host, old):
+            FakeGpus(each.bin, 3, machine=tmp_path)
+        host.install(HOLDER)
+        host.start(task("ours", "sleep 60", gpus=(0,)))
+        script = f"""
+shim.install('old/node')
+start('theirs', 1, {HOLD!r}, gpus=[1])
+try:
+    start('rival', 0, 'true', gpus=[0])
+except Exception as error:
+    print(error)
+print(shim.observe().foreign_gpus)
+"""
+        refusal, foreign = deploy(release, old, script).splitlines()
+        assert "GPU 0 is held through another shim" in refusal and foreign == "(0,)"
+        report = host.observe()
+        assert (report.foreign_gpus, report.foreign_jobs) == ((1,), ())
+        assert "GPU 1 is held through another shim" in host.send(task("rival", "true", gpus=(1,)))["rival"]
+
+        old.install(HOLDER)  # the old supervisor keeps its claim, and our note can now be read there
+        assert old.observe().foreign_jobs == (ForeignJob((0,), getpass.getuser(), "", "ours"),)
+        assert host.observe().foreign_gpus == (1,)
