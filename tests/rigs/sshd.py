@@ -202,13 +202,13 @@ class SshHost(Reachable):
             )
             passwd.chmod(0o644)
             mounts.append(f"mount --bind {shlex.quote(str(passwd))} /etc/passwd")
-        if self._unprivileged:
-            mounts.append("mount -t tmpfs none /var/tmp")  # or it would heed other users' drains
         if self._names is not None:
             (self.folder / "hosts").write_text(self._names)
             mounts.append(f"mount --bind {shlex.quote(str(self.folder / 'hosts'))} /etc/hosts")
         if os.geteuid() == 0 and os.path.isdir("/run/systemd/system"):
             mounts.append("mount -t tmpfs none /run/systemd")
+        if mounts:  # then it may be another user's, or be drained, and shims tell of drains there
+            mounts.append("mount -t tmpfs none /var/tmp")
         return mounts
 
     def stop(self):
