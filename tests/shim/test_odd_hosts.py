@@ -11,7 +11,7 @@ import pytest
 
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.probe import probe_host
-from gpufleet.model.hardware import Cpu, HostFacts, Shape
+from gpufleet.model.hardware import Cpu, Gpu, HostFacts, Shape
 from gpufleet.model.nodes import Node, ProbeOk
 from gpufleet.model.tasks import Port
 from gpufleet.planning.jobs.snapshot import foreign_shares
@@ -20,6 +20,7 @@ from tests.shim.hosts import HOLDER, task
 from tests.shim.logins import NOBODY
 
 NO_DOCKER = "mount -t tmpfs none /run"
+GPUS = tuple(Gpu("nvidia", "H100", 81559, index=index) for index in range(8))
 
 
 @contextmanager
@@ -116,10 +117,13 @@ def test_each_users_store_is_found_from_the_runtimes_settings(machine):
 
 @pytest.mark.slow
 @pytest.mark.root
-def test_a_host_has_only_the_memory_of_its_cgroup(machine):
+def test_a_host_has_only_the_memory_of_its_cgroup_unless_that_is_a_slice_of_systemds(machine):
     group = memory.make_cgroup(f"gpufleet-test-{os.getpid()}", 700)
     try:
-        assert machine.login(f"echo $$ > {group}/cgroup.procs").observe().facts.shape.memory_mib == 700
+        join = f"echo $$ > {group}/cgroup.procs"
+        assert machine.login(join).observe().facts.shape.memory_mib == 700
+        with_systemd = machine.login(join, NO_DOCKER, "mkdir -p /run/systemd/system")
+        assert with_systemd.observe().facts.shape.memory_mib > 700
     finally:
         os.rmdir(group)
 
@@ -142,10 +146,11 @@ def test_a_containers_limits_are_read_at_the_top_of_its_cgroups(tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    ("cpus", "blocks", "counted"), [(27, 4, 28), (27, "auto", 27), (2, 8, 8), (24, 4, 24), (64, 5, 64)]
+    ("cpus", "blocks", "counted"),
+    [(27, 4, 28), (27, "auto", 27), (6, "auto", 8), (6, "flexible", 6), (2, 8, 8), (24, 4, 24), (64, 5, 64)],
 )
 def test_a_cpu_quota_keeps_no_number_of_blocks_from_dividing_a_host(cpus, blocks, counted):
-    facts = HostFacts(Shape(cpus, 1024), tuple(map(Cpu, range(64))))
+    facts = HostFacts(Shape(cpus, 1024, GPUS), tuple(map(Cpu, range(64))))
     assert Node("lab-0", "lab", blocks=blocks, facts=facts).shape.cpus == counted
 
 

@@ -94,9 +94,11 @@ class Node:
             is_sliced = any(gpu.slice_of is not None for gpu in shape.gpus)  # as by its startup script
             return replace(self.offer.shape, gpus=shape.gpus) if is_sliced else self.offer.shape
         # A container's quota is CPU time, which equal blocks can share whatever their number.
-        if shape.cpus < visible and isinstance(self.blocks, int) and shape.cpus % self.blocks:
-            return replace(shape, cpus=min(visible, shape.cpus + -shape.cpus % self.blocks))
-        return shape
+        if isinstance(self.blocks, int):
+            cpus = shape.cpus + -shape.cpus % self.blocks
+        else:
+            cpus = len(shape.gpus) if self.blocks == "auto" else 0
+        return replace(shape, cpus=min(visible, cpus)) if shape.cpus < min(visible, cpus) else shape
 
     @property
     def price(self) -> float:
