@@ -103,6 +103,7 @@ def pick(
         "memory_mib": memory,
         "whole_host": request["whole"],
         "unpinned_cpus": 0 if pinned else cpus,
+        "flexible": True,
     }
 
 

@@ -114,10 +114,21 @@ def busy_blocks(layout: Json, held: Sequence[Json]) -> set[int]:
     unusable = {gpu for share in held if is_unusable(share) for gpu in share["gpus"]}
     held = [share for share in held if not is_unusable(share)]
     blocks = [share_of(layout, [number]) for number in numbers]
-    busy = {n for n in numbers if any(conflict(blocks[n], share) for share in held)}
+    overlapped = [{n for n in numbers if conflict(blocks[n], share)} for share in held]
+    busy = {n for each in overlapped for n in each}
     busy |= {n for n in numbers if blocks[n]["gpus"] and unusable.issuperset(blocks[n]["gpus"])}
-    memory = sum(share["memory_mib"] for share in held)
+    memory = sum(_memory_of(s, len(each) * layout["block_memory_mib"]) for s, each in zip(held, overlapped))
     # Each block's memory was rounded down, by less than 1 MiB. Any task at all rules out the whole host.
     needed = max(bool(held), -(-memory // (layout["block_memory_mib"] + 1)))
     spare = [number for number in numbers if number not in busy]
     return busy | set(spare[: max(0, needed - len(busy))])
+
+
+def _memory_of(share: Json, of_its_blocks: int) -> int:
+    """Returns the memory that a share counts for, given that of the blocks that it overlaps.
+
+    The CPUs of equal blocks tell their part of the host. The first release gave them that part of more memory
+    than there is: the catalog's, or the machine's in a container.
+    """
+    memory: int = share["memory_mib"]
+    return min(memory, of_its_blocks) if share["cpus"] and not share.get("flexible") else memory
