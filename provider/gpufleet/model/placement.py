@@ -20,6 +20,20 @@ class UsedShare:
     master_port: int | None = None
     endless: bool = False  # it has `restart: always`, or is another user's
     kind: Literal["job", "failed", "outside"] = "job"  # or a GPU that has failed, or outside processes hold
+    needs_gpus: bool = True  # false where its job is known to ask for none
+    has_peers: bool = False  # it is a rank of one of this stack's jobs on several nodes
+
+    @classmethod
+    def of(cls, job: Job, share: Share) -> "UsedShare":
+        """Returns the share as one of this stack's jobs has it."""
+        return cls(
+            job.name,
+            share,
+            job.host_ports,
+            endless=job.restart_always,
+            needs_gpus=job.requirements.needs_gpus,
+            has_peers=job.nodes > 1,
+        )
 
 
 @dataclass(frozen=True)

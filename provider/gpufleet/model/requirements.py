@@ -40,6 +40,10 @@ class Requirements:
     # The keys left out. A mismatch with one says so, and a defaulted disk only sizes new machines.
     defaulted: tuple[Literal["cpu", "memory", "disk"], ...] = ()
 
+    @property
+    def needs_gpus(self) -> bool:
+        return bool(self.gpu_count.min or self.gpu_total_memory_mib.min)
+
 
 @dataclass(frozen=True)
 class Filters:

@@ -124,11 +124,8 @@ class Dealer:
         """Returns the hosts with the placements on them, and kept for the jobs on several nodes that wait."""
         placed = defaultdict(list)
         for name, ranks in placements.items():
-            job = self._jobs[name]
             for rank in ranks:
-                placed[rank.node].append(
-                    UsedShare(name, rank.share, job.host_ports, endless=job.restart_always)
-                )
+                placed[rank.node].append(UsedShare.of(self._jobs[name], rank.share))
         hosts = {host.name: replace(host, held=(*host.held, *placed[host.name])) for host in self._hosts}
         wide = [
             job

@@ -122,7 +122,7 @@ class _Packing:
         self.placements[job.name] = placements
         for placement in placements:
             host = self.hosts[placement.node]
-            used = UsedShare(job.name, placement.share, job.host_ports)
+            used = UsedShare.of(job, placement.share)
             self.hosts[host.name] = replace(host, held=(*host.held, used))
             for name in placement.volumes:
                 self._volumes[name] = replace(self._volumes[name], zone=self._volumes[name].zone or host.zone)
