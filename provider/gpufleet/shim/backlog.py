@@ -20,7 +20,7 @@ class QueuedArray:
         self.entries = array.entries[::-1]  # the next one is the last
         self.after: list[str] = settings["after"]  # those not yet seen to be done
         self.volumes = [bind["volume"] for bind in program["binds"] if bind["volume"]]
-        self._request, self._priority = settings["request"], settings["priority"]
+        self._request, self._priority = _request_of(settings), settings["priority"]
         self._ports, self._endless = occupancy.fixed_ports(program), rules.restarts_always(program)
 
     def as_waiting(self) -> Waiting:
@@ -50,7 +50,7 @@ class Backlog:
     def __init__(self, folder: Folder, queue: queue_file.QueueFile) -> None:
         self.folder, self.path, self.stamp = folder, queue.path, queue.stamp
         self.owner: str = queue.header["owner"]
-        self.layout: Json = queue.header["layout"]
+        self.layout: Json = _layout_of(queue.header)
         self.arrays = [QueuedArray(self, array) for array in queue.arrays()]
 
     def is_empty(self) -> bool:
@@ -70,3 +70,15 @@ class Backlog:
 
         arrays = [array for array in self.arrays if array.entries and array.is_ready(is_done, is_mounted)]
         return StackQueue(self.layout, [array.as_waiting() for array in arrays])
+
+
+def _layout_of(header: Json) -> Json:
+    """Returns a queue's layout, with the keys that earlier queues lack."""
+    blocks = [{"gpu_memory_mib": 0, **block} for block in header["layout"]["blocks"]]
+    return {"flexible": None, **header["layout"], "blocks": blocks}
+
+
+def _request_of(settings: Json) -> Json:
+    """Returns an array's request. An earlier one has only `blocks`, and counts on all of their GPUs."""
+    gpus = {"suitable": None, "least_gpus": len(settings["share"]["gpus"]), "most_gpus": None}
+    return {**gpus, **settings["request"]}

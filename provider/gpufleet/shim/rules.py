@@ -64,8 +64,8 @@ def gpu_count_variables(own: int, total: int) -> dict[str, str]:
 
 
 def with_slots(line: str, gpus: int) -> str:
-    """Returns the line of an MPI hostfile that has only an address, with a slot for each GPU."""
-    return f"{line.rstrip()} slots={gpus}\n" if line and gpus else line
+    """Returns an address's line of an MPI hostfile with a slot for each GPU, in place of any that it has."""
+    return f"{line.split()[0]} slots={gpus}\n" if line and gpus else line
 
 
 def usual_master_port(share: Json) -> int:

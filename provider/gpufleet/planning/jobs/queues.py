@@ -97,11 +97,17 @@ def _likeness(job: str, run: Run) -> object:
 
 def changed_entries(old: Queue, new: Queue) -> list[str]:
     """Returns the ids that `new` adds, or defines otherwise. That a queue has got further is no change."""
-    before, after = (
-        {entry.id: (entry, _terms(array), queue.layout) for array in queue.arrays for entry in array.entries}
-        for queue in (old, new)
-    )
+    if not any(block.gpu_memory_mib for block in old.layout.blocks):
+        old, new = _in_blocks_only(old), _in_blocks_only(new)
+    before, after = _terms_by_id(old), _terms_by_id(new)
     return [task_id for task_id, definition in after.items() if before.get(task_id) != definition]
+
+
+def _in_blocks_only(queue: Queue) -> Queue:
+    """Returns the queue without the GPUs' sizes and counts, which earlier queues lack and run without."""
+    blocks = tuple(replace(block, gpu_memory_mib=0) for block in queue.layout.blocks)
+    arrays = tuple(replace(array, request=replace(array.request, least_gpus=0)) for array in queue.arrays)
+    return Queue(replace(queue.layout, blocks=blocks), arrays)
 
 
 def entries_with_new_programs(old: Queue, new: Queue) -> set[str]:
@@ -111,7 +117,14 @@ def entries_with_new_programs(old: Queue, new: Queue) -> set[str]:
 
 
 def _programs_by_id(queue: Queue) -> dict[str, tuple[QueueEntry, Program]]:
-    return {entry.id: (entry, array.program) for array in queue.arrays for entry in array.entries}
+    programs = ((array, _without_gpu_counts(array.program)) for array in queue.arrays)
+    return {entry.id: (entry, program) for array, program in programs for entry in array.entries}
+
+
+def _without_gpu_counts(program: Program) -> Program:
+    """Returns the program without the variables that a shim sets from its share. Earlier queues have them."""
+    counts = gpu_count_variables(0, 0)
+    return replace(program, env={name: value for name, value in program.env.items() if name not in counts})
 
 
 def started_as_they_are(queue: Queue, tasks: Iterable[Task]) -> set[str]:
@@ -120,12 +133,16 @@ def started_as_they_are(queue: Queue, tasks: Iterable[Task]) -> set[str]:
 
     def is_same(task: Task) -> bool:
         entry, program = entries[task.id]
-        gpus = len(task.share.gpus)
-        chosen = {**gpu_count_variables(gpus, gpus), "MASTER_PORT": task.program.env["MASTER_PORT"]}
-        return task.program == replace(program, env=chosen | program.env | entry.env)
+        chosen = {"MASTER_PORT": task.program.env["MASTER_PORT"]}
+        return _without_gpu_counts(task.program) == replace(program, env=chosen | program.env | entry.env)
 
     return {task.id for task in tasks if task.id in entries and is_same(task)}
 
 
-def _terms(array: TaskArray) -> object:
-    return array.program, array.request, array.priority, array.after_digest
+def _terms_by_id(queue: Queue) -> dict[str, object]:
+    programs = _programs_by_id(queue)
+    return {
+        entry.id: (programs[entry.id], array.request, array.priority, array.after_digest, queue.layout)
+        for array in queue.arrays
+        for entry in array.entries
+    }
