@@ -25,6 +25,7 @@ class Hop:
     proxied: bool = False  # ssh's configuration has a ProxyCommand for it. The command is never stored.
     via: "Hop | None" = None  # a jump host's own jump host
     known_as: str | None = None  # its identity, where the system's ssh_config leads to another address
+    former_user: str | None = field(default=None, compare=False)  # its user, but for the system's ssh_config
 
     @property
     def name(self) -> str:

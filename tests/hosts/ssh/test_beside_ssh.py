@@ -25,6 +25,9 @@ from gpufleet.hosts.ssh.transport import SshTransport
 from gpufleet.hosts.ssh.write_config import write_ssh_config
 from gpufleet.model.access import Hop, Route, stack_key
 from gpufleet.model.codec import decode, encode
+from gpufleet.model.desired import HostFleet, OwnHost
+from gpufleet.planning.nodes.discovery import own_nodes
+from gpufleet.planning.nodes.routes import with_earlier_users
 from gpufleet.spec.login import Login
 from tests.rigs.latency import Relay
 from tests.rigs.processes import families, wait_until
@@ -52,6 +55,7 @@ def servers(tmp_path_factory):
         "modern": {"options": ["Ciphers chacha20-poly1305@openssh.com"]},
         "certified": {"options": [f"HostCertificate {folder}/certified/host_key-cert.pub"]},
         "two_keys": {"options": ["AuthenticationMethods publickey,publickey"]},
+        "sealed": {"options": ["DisableForwarding yes"]},
         "single": {"options": ["MaxSessions 1"]},
     }
     hosts = {name: SshHost(folder / name, **keys) for name, keys in kinds.items()}
@@ -417,27 +421,44 @@ def test_options_for_a_person_at_a_terminal_do_no_harm(laptop):
     assert (done.stdout, done.stderr, touched.exists()) == (b"a\n~.\n\x04", b"", False)
 
 
-def test_the_users_open_login_gets_us_past_what_only_a_person_can_answer(laptop, servers, tmp_path):
-    host = servers.host
+@contextmanager
+def open_login(laptop, sockets, name):
+    """Leaves a ControlMaster open. The key `code` stands for one typed once: no later login has it."""
+    code = laptop.key("code", laptop.hops[-1])
+    with subprocess.Popen(["ssh", "-N", name], stderr=subprocess.DEVNULL) as master:
+        try:
+            wait_until(lambda: os.listdir(sockets), "the control socket")
+            code.unlink()
+            yield
+            assert master.poll() is None
+        finally:
+            master.terminate()
+
+
+@pytest.mark.parametrize(
+    ("way", "opened"), [(["host"], 0), (["sealed", "inner"], 0), (["host", "outer", "inner"], 1)]
+)
+def test_the_users_open_login_gets_us_past_a_code_on_the_first_hop(laptop, servers, tmp_path, way, opened):
+    laptop.hops = hops = [servers.hosts[name] for name in way]
+    names = ["gpu", *way[1:]]
     with TemporaryDirectory(dir="/tmp") as sockets:
-        laptop.configure("ControlMaster auto", f"ControlPath {sockets}/%C", key=False)
+        lines = [[f"ProxyJump {name}"] for name in names[1:]] + [["IdentityFile ~/.ssh/code"]]
+        lines[opened] += ["ControlMaster auto", f"ControlPath {sockets}/%C"]
+        blocks = zip(names, hops, lines, strict=True)
+        laptop.write("".join(block(name, hop, *own, key=hop is not hops[-1]) for name, hop, own in blocks))
         route, keyring = laptop.resolve()
         with pytest.raises(KeyRefused):
             visit(route, keyring)
-        # The key stands for a code that was typed once: no later login has it.
-        with subprocess.Popen(["ssh", "-N", "-i", host.key_file, "gpu"], stderr=subprocess.DEVNULL) as master:
-            try:
-                wait_until(lambda: os.listdir(sockets), "the control socket")
-                logins = host.logins()
-                assert laptop.ssh().returncode == 0
-                seen, _ = visit(route, keyring)
-                (tmp_path / "printed").write_text(write_ssh_config(tmp_path / "keys", {"gpu": seen}, keyring))
-                assert laptop.ssh("-F", tmp_path / "printed").returncode == 0
-                with another_host_key(host), pytest.raises(HostKeyChanged):
-                    visit(seen, keyring)
-                assert host.logins() == logins and master.poll() is None
-            finally:
-                master.terminate()
+        with open_login(laptop, sockets, names[opened]):
+            logins = hops[opened].logins()
+            assert laptop.ssh().returncode == 0
+            seen, home = visit(route, keyring)
+            assert home == str(hops[0].home) and seen.hops[opened].pinned_key == hops[opened].host_key
+            (tmp_path / "printed").write_text(write_ssh_config(tmp_path / "keys", {"gpu": seen}, keyring))
+            assert laptop.ssh("-F", tmp_path / "printed").returncode == 0
+            with another_host_key(hops[opened]), pytest.raises(HostKeyChanged):
+                visit(seen, keyring)
+            assert hops[opened].logins() == logins
 
 
 @pytest.mark.parametrize("client", ["built-in", "openssh"])
@@ -489,6 +510,33 @@ def test_the_systems_file_changes_no_hosts_identity(laptop):
     laptop.system.write_text(f"ProxyCommand {laptop.tunnel} {laptop.hops[0].port}\n")
     route, _ = laptop.resolve()
     assert route.target.proxied and route.identity == "gpu:22"
+
+
+def test_the_systems_file_changes_no_deployed_hosts_user(laptop, servers):
+    host, jump = servers.host, servers.inner
+    laptop.declared = {"identity_file": host.key_file, "port": host.port}
+    laptop.write("Host gpu\n HostName 127.0.0.1\n ProxyJump gate\n" + block("gate", jump))
+
+    def deploy(previous):
+        route, keyring = laptop.resolve()
+        return own_nodes(HostFleet("lab", (OwnHost(route, 1),), False), previous), keyring
+
+    deployed, _ = deploy([])
+    laptop.system.write_text("User someone\n")
+    assert deploy(deployed)[0] == deployed
+    (new,), keyring = deploy([])
+    with pytest.raises(KeyRefused, match="someone"):
+        visit(new.route, keyring)
+
+
+def test_a_cloud_nodes_jump_host_that_refuses_the_systems_user_gets_the_former_one(laptop, servers):
+    host, logins = servers.host, Logins()
+    laptop.system.write_text("User someone\n")
+    gate = logins.route(Login("proxy_jump", "127.0.0.1", port=host.port, identity_file=host.key_file))
+    route = Route(servers.inner.hop(key=stack_key("ours")), gate.as_jump)
+    seen, _ = visit(route, logins.keyring | {stack_key("ours"): servers.inner.key_file.read_text()})
+    assert (route.jump.user, seen.jump.user) == ("someone", host.user)
+    assert with_earlier_users(route, seen).jump.user == host.user
 
 
 def test_a_host_behind_a_proxy_command_is_never_dialled_without_it(laptop):

@@ -167,4 +167,6 @@ def _shown_keys(asked: Route, reached: Route) -> Sequence[hosts.ShownKey]:
             role, trust = "jump host " if number else "", trust_in(before)
             source = "" if trust.takes_any else trust.source
             shown.append(hosts.ShownKey(role + Route(before).label, key, fingerprint(key), source))
+        if after.client == "control-master":  # the user's login may have spared us those before it
+            break
     return shown[::-1]

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from gpufleet.hosts.errors import HostError, KeyRefused, NoCommonAlgorithm, Unreachable
+from gpufleet.hosts.errors import HostError, HostKeyChanged, KeyRefused, NoCommonAlgorithm, Unreachable
 from gpufleet.hosts.ssh.known_hosts import Trust, settings_of, trust_in
 from gpufleet.hosts.ssh.pool import LoginPool
 from gpufleet.hosts.ssh.read_config import Settings, has_ssh
@@ -49,28 +49,31 @@ class Dialer:
     timeout: float
     silence: float
 
-    def reach(self, hop: Hop, label: str, held: ExitStack, *, shared: bool = False) -> Link:
-        """Returns a login that stays open as long as `held`. Others may use a `shared` one too."""
+    def reach(self, hop: Hop, label: str, held: ExitStack, *, is_jump: bool = False) -> Link:
+        """Returns a login that stays open as long as `held`. Others may use a jump host's too."""
+        return _as_either_user(hop, lambda each: self._by_either_client(each, label, held, is_jump))
+
+    def _by_either_client(self, hop: Hop, label: str, held: ExitStack, is_jump: bool) -> Link:
         if hop.is_cloud_node or not has_ssh():
-            return self._built_in(hop, label, held, trust_in(hop), shared)
+            return self._built_in(hop, label, held, trust_in(hop), is_jump)
         if hop.client == "built-in":
             try:
-                return self._built_in(hop, label, held, trust_in(hop), shared)
+                return self._built_in(hop, label, held, trust_in(hop), is_jump)
             except NoCommonAlgorithm:
-                return self._by_ssh(hop, label, held, settings_of(hop))
+                return self._by_ssh(hop, label, held, settings_of(hop), is_jump)
             except KeyRefused as refusal:
-                return _second_try(lambda: self._by_ssh(hop, label, held, settings_of(hop)), refusal)
+                return _second_try(lambda: self._by_ssh(hop, label, held, settings_of(hop), is_jump), refusal)
         settings = settings_of(hop)
         try:
-            return self._by_ssh(hop, label, held, settings)
+            return self._by_ssh(hop, label, held, settings, is_jump)
         except KeyRefused as refusal:
             trust = trust_in(hop, settings)
             has_key = hop.key or os.environ.get("SSH_AUTH_SOCK")
             if hop.proxied or not has_key or not (trust.keys or trust.takes_any):
                 raise
-            return _second_try(lambda: self._built_in(hop, label, held, trust, shared), refusal)
+            return _second_try(lambda: self._built_in(hop, label, held, trust, is_jump), refusal)
 
-    def _built_in(self, hop: Hop, label: str, held: ExitStack, trust: Trust, shared: bool) -> Link:
+    def _built_in(self, hop: Hop, label: str, held: ExitStack, trust: Trust, is_jump: bool) -> Link:
         from gpufleet.hosts.ssh.connection import Connection, dial
 
         if hop.proxied:
@@ -86,7 +89,7 @@ class Dialer:
                 connection, replace(hop, pinned_key=connection.host_key, via=jump.hop if jump else None), own
             )
 
-        if shared:
+        if is_jump:
             return self._borrow(hop, trust, log_in, held)
         link = self._open(log_in)
         held.callback(link.close)
@@ -102,13 +105,28 @@ class Dialer:
                 return self._pass_through(hop, held, retry=False)
             raise
 
-    def _by_ssh(self, hop: Hop, label: str, held: ExitStack, settings: Settings) -> Link:
+    def _by_ssh(self, hop: Hop, label: str, held: ExitStack, settings: Settings, is_jump: bool) -> Link:
         """Returns a login that is always shared, since it may take seconds, or a touch of a security key."""
-        from gpufleet.hosts.ssh.openssh import OpenSsh
+        from gpufleet.hosts.ssh.openssh import OpenSsh, users_socket
 
         trust, key = trust_in(hop, settings), self._key_of(hop, label)
 
         def log_in(own: ExitStack) -> Link:
+            try:
+                return by_the_route(own)
+            except (KeyRefused, Unreachable) as failure:
+                if not users_socket(settings):
+                    raise
+                own.close()
+                return _second_try(lambda: by_users_login(own), failure)
+
+        def by_users_login(own: ExitStack) -> Link:
+            login = OpenSsh(hop, settings, trust, label, None)
+            own.callback(login.close)
+            login.join_users_login(is_jump, self.timeout, self.silence)
+            return Link(login, replace(hop, pinned_key=login.host_key, client=login.client), own)
+
+        def by_the_route(own: ExitStack) -> Link:
             jump = self._jump(hop, own, by_ssh=True) if hop.via else None
             through = jump.client if jump else None
             assert through is None or isinstance(through, OpenSsh)
@@ -129,8 +147,10 @@ class Dialer:
         label = f"jump host {Route(jump).label}"
         try:
             if by_ssh:
-                return self._by_ssh(jump, label, held, settings_of(jump))
-            return self.reach(jump, label, held, shared=True)
+                return _as_either_user(
+                    jump, lambda each: self._by_ssh(each, label, held, settings_of(each), is_jump=True)
+                )
+            return self.reach(jump, label, held, is_jump=True)
         except HostError as error:
             raise type(error)(f"On the way to {Route(replace(hop, via=None)).label}: {error}") from error
 
@@ -152,9 +172,21 @@ class Dialer:
         return hop.key and self.keyring[hop.key]
 
 
-def _second_try(log_in: Callable[[], Link], refusal: KeyRefused) -> Link:
-    """Returns the login that the other client makes. If it makes none either, the first refusal stands."""
+def _as_either_user(hop: Hop, log_in: Callable[[Hop], Link]) -> Link:
+    """Returns a hop's login, as its former user if it refuses the one that the system's ssh_config gives."""
+    try:
+        return log_in(hop)
+    except KeyRefused as refusal:
+        if not (user := hop.former_user):
+            raise
+        return _second_try(lambda: log_in(replace(hop, user=user, former_user=None)), refusal)
+
+
+def _second_try(log_in: Callable[[], Link], failure: HostError) -> Link:
+    """Returns the login that another way makes. If that only fails too, the first failure stands."""
     try:
         return log_in()
+    except HostKeyChanged:
+        raise
     except HostError:
-        raise refusal from None
+        raise failure from None

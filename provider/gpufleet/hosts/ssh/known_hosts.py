@@ -2,6 +2,7 @@
 
 import base64
 import hmac
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -80,7 +81,7 @@ def trust_in(hop: Hop, settings: Settings | None = None) -> Trust:
         return Trust(pinned, _STATE, fix)
     if settings is None and hop.client != "built-in" and has_ssh():
         settings = settings_of(hop)
-    usual = Path.home() / ".ssh/known_hosts"
+    usual = _usual_file()
     files = settings.known_hosts_files if settings else [usual]
     alias = ((settings and settings.get("HostKeyAlias")) or "").lower()
     name = alias or known_hosts_name(hop.hostname, hop.port)
@@ -103,19 +104,27 @@ def trust_in(hop: Hop, settings: Settings | None = None) -> Trust:
     return trust if pinned else replace(trust, source="a certificate or a KnownHostsCommand")
 
 
+def ssh_trusts_otherwise(hop: Hop, settings: Settings) -> bool:
+    """Returns whether ssh knows other keys for a hop than the plain lines of ~/.ssh/known_hosts give."""
+    files = [file for file in settings.known_hosts_files if os.path.exists(file)]
+    usual = [file for file in [_usual_file()] if os.path.exists(file)]
+    is_plain = files == usual and not any("@cert-authority" in _read(file) for file in files)
+    if is_plain and not settings.get("HostKeyAlias"):
+        return False  # which spares a large fleet a search of the file for each host
+    return trust_in(hop, settings) != trust_in(hop)
+
+
+def _usual_file() -> Path:
+    return Path.home() / ".ssh/known_hosts"
+
+
 def known_hosts_name(hostname: str, port: int) -> str:
     return hostname.lower() if port == 22 else f"[{hostname.lower()}]:{port}"
 
 
 def known_keys(path: Path, name: str | None, marker: str = "") -> Iterator[str]:
     """Yields the keys that a known_hosts file lists for a name, or for any. It skips unreadable lines."""
-    try:
-        lines = path.read_text("utf-8-sig", errors="replace").splitlines()
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    except OSError as error:
-        raise HostError(f"Cannot read {path}: {error.strerror}.") from error
-    for line in lines:
+    for line in _read(path).splitlines():
         words = line.split()
         if len(words) < 3 or words[0].startswith("#"):
             continue
@@ -128,6 +137,15 @@ def known_keys(path: Path, name: str | None, marker: str = "") -> Iterator[str]:
             yield key
 
 
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig", errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    except OSError as error:
+        raise HostError(f"Cannot read {path}: {error.strerror}.") from error
+
+
 def _matches(hosts: str, name: str) -> bool:
     if hosts.startswith("|1|"):
         try:
@@ -135,11 +153,12 @@ def _matches(hosts: str, name: str) -> bool:
         except ValueError:
             return False
         return hmac.digest(salt, name.encode(), "sha1") == hashed
-    hits = [pattern for pattern in hosts.lower().split(",") if _glob(pattern.removeprefix("!"), name)]
+    hits = [pattern for pattern in hosts.lower().split(",") if fits(pattern.removeprefix("!"), name)]
     return bool(hits) and not any(pattern.startswith("!") for pattern in hits)
 
 
-def _glob(pattern: str, name: str) -> bool:
+def fits(pattern: str, name: str) -> bool:
+    """Returns whether a name fits one of ssh's patterns, in which only `*` and `?` are special."""
     if "*" not in pattern and "?" not in pattern:
         return pattern == name
     return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), name))

@@ -11,8 +11,9 @@ from pathlib import Path
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.errors import HostError
 from gpufleet.hosts.ssh import keys
-from gpufleet.hosts.ssh.known_hosts import trust_in
-from gpufleet.hosts.ssh.read_config import HOSTNAME, Settings, config_in_use, has_ssh, look_up, user_config
+from gpufleet.hosts.ssh.known_hosts import ssh_trusts_otherwise
+from gpufleet.hosts.ssh.lookups import Lookups
+from gpufleet.hosts.ssh.read_config import HOSTNAME, Settings, config_in_use, has_ssh, user_config
 from gpufleet.model.access import Hop, Keyring, Route
 from gpufleet.spec import UNKNOWN, is_unknown
 from gpufleet.spec.login import Login
@@ -40,19 +41,15 @@ class Logins:
 
     def __init__(self) -> None:
         self.keyring: Keyring = {}
-        self._settings: dict[tuple[str, str | None, int | None, str | None], Settings] = {}
+        self._lookups = Lookups()
 
     def route(self, login: Login) -> Route:
         """Returns the route for a login. Raises a GpufleetError that names the host and the field."""
         config = config_in_use()
         hops = [self._with_keys(*step) for step in self._way(login, config)]
-        route = _route_of(hops)
-        if config is None and (len(hops) > 1 or hops[0].alias or hops[0].proxied or hops[0].port != 22):
-            # The first release did not read the system's file, and a host must stay the one that it was.
-            own = _route_of([hop for _, hop, _ in self._way(login, user_config())]).identity
-            if own != route.identity:
-                return _route_of([replace(hops[0], known_as=own), *hops[1:]])
-        return route
+        if config is None:
+            hops = _with_former(hops, [hop for _, hop, _ in self._way(login, user_config())])
+        return _route_of(hops)
 
     def _way(self, login: Login, config: str | None) -> list[tuple[Login, Hop, Settings | None]]:
         """Returns the host and then its jump hosts, each with its address and ssh's settings for it."""
@@ -80,13 +77,10 @@ class Logins:
             )
         if not has_ssh():
             return None
-        question = login.hostname, login.user, login.port, config
-        if question not in self._settings:
-            try:
-                self._settings[question] = look_up(*question)
-            except HostError as error:
-                raise GpufleetError(f"{login.where}: {error}") from None
-        return self._settings[question]
+        try:
+            return self._lookups.settings(login.hostname, login.user, login.port, config)
+        except HostError as error:
+            raise GpufleetError(f"{login.where}: {error}") from None
 
     def _with_keys(self, login: Login, hop: Hop, settings: Settings | None) -> Hop:
         """Returns the hop with its keys, and with the client that is to log in."""
@@ -170,6 +164,17 @@ def _route_of(hops: list[Hop]) -> Route:
     return Route(*hops[:2]).with_hops(hops)
 
 
+def _with_former(hops: list[Hop], former: list[Hop]) -> list[Hop]:
+    """Returns the hops with a note of what they are without the system's file, as for the first release."""
+    users = {hop.name: hop.user for hop in former}
+    hops = [
+        hop if users.get(hop.name, hop.user) == hop.user else replace(hop, former_user=users[hop.name])
+        for hop in hops
+    ]
+    identity = _route_of(former).identity
+    return hops if identity == _route_of(hops).identity else [replace(hops[0], known_as=identity), *hops[1:]]
+
+
 def _address(login: Login, settings: Settings | None, has_jump: bool) -> Hop:
     """Returns where a login goes, and as whom. What the login itself gives beats ssh's configuration."""
     if settings is None:
@@ -206,7 +211,7 @@ def _needs_ssh(hop: Hop, settings: Settings) -> bool:
     """Returns whether ssh knows more about a hop than the built-in client would."""
     if hop.proxied or hop.key_file or any(map(settings.get, _ONLY_SSH)):
         return True
-    return not hop.host_key and trust_in(hop, settings) != trust_in(hop)
+    return not hop.host_key and ssh_trusts_otherwise(hop, settings)
 
 
 def _ssh_can_sign(failure: BaseException | None, settings: Settings) -> bool:

@@ -6,8 +6,8 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from threading import BoundedSemaphore, Lock, Thread
@@ -19,7 +19,7 @@ from gpufleet.hosts.ssh.control_socket import Forwarded
 from gpufleet.hosts.ssh.known_hosts import Trust, known_keys
 from gpufleet.hosts.ssh.read_config import Settings, quote
 from gpufleet.hosts.ssh.ssh_log import SshLog
-from gpufleet.hosts.ssh.ssh_options import as_flags, key_files, login_flags
+from gpufleet.hosts.ssh.ssh_options import as_flags, forward_command, key_files, login_flags, sshd_command
 from gpufleet.hosts.ssh.watchdog import watchdog
 from gpufleet.hosts.ssh.wording import cannot_forward, lost_connection
 from gpufleet.hosts.transport import CHUNK_BYTES, Execution, Interruptible, feed
@@ -50,14 +50,33 @@ class OpenSsh:
 
     def establish(self, key: str | None, timeout: float, silence: float) -> None:
         """Verifies the host, then logs in. Closes if either fails."""
-        self._timeout = timeout
-        try:
+        with self._starting(timeout):
             files = key_files(self._hop, self._settings, key, self._folder)
-            jump_socket = self._jump._socket if self._jump else None
-            self._flags = login_flags(self._hop, self._settings, files, jump_socket, silence)
-            self._known_hosts.write_text(self._trust.as_known_hosts())
+            hop, jump = self._hop, self._jump
+            relay = forward_command(jump._socket, hop.hostname, hop.port) if jump else None
+            self._flags = login_flags(hop, self._settings, files, relay, silence)
             with self._turn():
                 self._log_in()
+
+    def join_users_login(self, is_jump: bool, timeout: float, silence: float) -> None:
+        """Goes by the user's ControlMaster alone, where only a person can pass what lies before the host.
+
+        The host is verified by a connection through that login to its own sshd. A jump host may run no
+        command, and any other may forward nothing.
+        """
+        with self._starting(timeout):
+            socket = self._settings.path(self._settings["ControlPath"])
+            relay = forward_command(socket, "127.0.0.1", self._hop.port) if is_jump else sshd_command(socket)
+            flags = login_flags(self._hop, self._settings, [], relay, silence)
+            self._flags = [*as_flags("PreferredAuthentications=none"), *flags]
+            self._log_in()
+
+    @contextmanager
+    def _starting(self, timeout: float) -> Iterator[None]:
+        self._timeout = timeout
+        try:
+            self._known_hosts.write_text(self._trust.as_known_hosts())
+            yield
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -95,8 +114,7 @@ class OpenSsh:
 
         It comes second since its name may stand for another host, as private addresses repeat behind jumps.
         """
-        path = self._settings.get("ControlPath")
-        if not path or not control_socket.is_live(socket := self._settings.path(path)):
+        if not (socket := users_socket(self._settings)):
             return False
         self._socket, self.client = socket, "control-master"
         return True
@@ -232,6 +250,12 @@ class OpenSsh:
         if master:
             leash.end(master)
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def users_socket(settings: Settings) -> Path | None:
+    """Returns the socket of the user's ControlMaster for a hop, if one is open."""
+    path = settings.get("ControlPath")
+    return socket if path and control_socket.is_live(socket := settings.path(path)) else None
 
 
 def _find_key(known_hosts: Path, log: SshLog) -> str | None:

@@ -103,11 +103,24 @@ def _defaults() -> dict[str, list[str]]:
     return _ask_ssh("any", None, None, os.devnull)
 
 
+def files_read(name: str, config: str | None) -> list[Path]:
+    """Returns the files that ssh reads to look up a name, the included ones too. Raises a HostError."""
+    log = _run_ssh(name, config, ["-v"]).stderr
+    return [Path(path) for path in re.findall(r"^debug1: Reading configuration data (.+)", log, re.MULTILINE)]
+
+
 def _ask_ssh(name: str, user: str | None, port: int | None, config: str | None) -> dict[str, list[str]]:
+    flags = [*(["-l", user] if user else []), *(["-p", str(port)] if port else [])]
+    options: dict[str, list[str]] = {}
+    for line in _run_ssh(name, config, flags).stdout.splitlines():
+        option, _, value = line.partition(" ")
+        options.setdefault(option.lower(), []).append(value)
+    return options
+
+
+def _run_ssh(name: str, config: str | None, flags: list[str]) -> subprocess.CompletedProcess[str]:
     # Naming an identity keeps ssh from listing its default ones, which nobody asked us to store in a stack.
-    command = ["ssh", "-G", "-T", "-o", "IdentityFile=none", *(["-F", config] if config else [])]
-    command += ["-l", user] if user else []
-    command += ["-p", str(port)] if port else []
+    command = ["ssh", "-G", "-T", "-o", "IdentityFile=none", *(["-F", config] if config else []), *flags]
     failed = f"ssh cannot look up {name} in {config or 'its configuration'}"
     try:
         done = subprocess.run(
@@ -122,11 +135,7 @@ def _ask_ssh(name: str, user: str | None, port: int | None, config: str | None) 
         raise HostError(f"{failed} within {_LOOK_UP_SECONDS} s. Check its `Match exec` lines.") from None
     if done.returncode:
         raise HostError(f"{failed}: {done.stderr.strip()}")
-    options: dict[str, list[str]] = {}
-    for line in done.stdout.splitlines():
-        option, _, value = line.partition(" ")
-        options.setdefault(option.lower(), []).append(value)
-    return options
+    return done
 
 
 def quote(text: object) -> str:

@@ -40,6 +40,14 @@ _IF_LISTED = {
     "SessionType": "default",
     "StdinNull": "no",
 }
+# It runs on the host, and is one line since an option can hold no more.
+_TO_OWN_SSHD = (
+    "import os, socket, threading; "
+    's = socket.create_connection(tuple(os.environ["SSH_CONNECTION"].split()[2:])); '
+    "copy = lambda read, write: ([write(data) for data in iter(read, bytes())], os._exit(0)); "
+    "threading.Thread(target=copy, args=(lambda: os.read(0, 4096), s.sendall)).start(); "
+    "copy(lambda: s.recv(4096), lambda data: os.write(1, data))"
+)
 
 
 def as_flags(*options: str) -> list[str]:
@@ -47,13 +55,16 @@ def as_flags(*options: str) -> list[str]:
 
 
 def login_flags(
-    hop: Hop, settings: Settings, key_files: list[Path], jump_socket: Path | None, silence: float
+    hop: Hop, settings: Settings, key_files: list[Path], relay: str | None, silence: float
 ) -> list[str]:
-    """Returns the end of ssh's command line, up to the host's name. Options before it beat these."""
+    """Returns the end of ssh's command line, up to the host's name. Options before it beat these.
+
+    `relay` is a command that connects to the hop's sshd, for a hop that is reached through another login.
+    """
     options = [*_ALWAYS, f"ServerAliveInterval={max(1, round(silence / 4))}", "ServerAliveCountMax=3"]
     options += [f"{name}={value}" for name, value in _IF_LISTED.items() if name.lower() in settings.options]
     options += [f"IdentityFile={quote(path)}" for path in key_files]
-    options += _way(hop, settings, jump_socket)
+    options += _way(hop, settings, relay)
     if hop.host_key and settings.get("KnownHostsCommand"):
         options.append("KnownHostsCommand=none")
     config = config_in_use()
@@ -61,24 +72,32 @@ def login_flags(
     return [*(["-F", config] if config else []), *as_flags(*options), *login]
 
 
-def _way(hop: Hop, settings: Settings, jump_socket: Path | None) -> Iterator[str]:
+def _way(hop: Hop, settings: Settings, relay: str | None) -> Iterator[str]:
     """Yields the options that make ssh go by the stored route, whatever its configuration says today."""
     if not HOSTNAME.fullmatch(hop.hostname):
         raise HostError(f"{hop.hostname!r} has characters that are not safe to give to ssh.")
     if settings["HostName"].lower() != hop.hostname.lower():
         yield f"HostName={quote(hop.hostname)}"
-    if jump_socket:
-        # Its own ProxyCommand keeps it from dialling anything if the socket has gone.
-        relay = [
-            "ssh",
-            "-F",
-            os.devnull,
-            *as_flags(f"ControlPath={quote(jump_socket)}", "ProxyCommand=false"),
-        ]
-        relay += ["-W", f"[{hop.hostname}]:{hop.port}", "jump"]
-        yield from ("ProxyCommand=" + shlex.join(relay).replace("%", "%%"), "ProxyUseFdpass=no")
+    if relay:
+        yield from ("ProxyCommand=" + relay.replace("%", "%%"), "ProxyUseFdpass=no")
     else:
         yield f"ProxyCommand={proxy_command(hop, settings) if hop.proxied else 'none'}"
+
+
+def forward_command(socket: Path, host: str, port: int) -> str:
+    """Returns a command that connects to a port, from the far end of the login at `socket`."""
+    return _through(socket, "-W", f"[{host}]:{port}", "jump")
+
+
+def sshd_command(socket: Path) -> str:
+    """Returns a command that connects to the very sshd that took the login at `socket`."""
+    return _through(socket, "-T", "host", shlex.join(["exec", "python3", "-c", _TO_OWN_SSHD]))
+
+
+def _through(socket: Path, *words: str) -> str:
+    # Its own ProxyCommand keeps it from dialling anything if the socket has gone.
+    flags = as_flags(f"ControlPath={quote(socket)}", "ProxyCommand=false")
+    return shlex.join(["ssh", "-F", os.devnull, *flags, *words])
 
 
 def proxy_command(hop: Hop, settings: Settings) -> str:

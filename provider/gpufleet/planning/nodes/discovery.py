@@ -11,7 +11,7 @@ from gpufleet.model.desired import CloudFleet, DesiredState, HostFleet
 from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
 from gpufleet.planning.nodes.launch_settings import launch_settings, outdated_settings
-from gpufleet.planning.nodes.routes import account_of, cloud_route, known_pins, with_pins
+from gpufleet.planning.nodes.routes import account_of, cloud_route, known_pins, with_earlier_users, with_pins
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.text import natural_key
 
@@ -37,7 +37,7 @@ def own_nodes(fleet: HostFleet, previous: Sequence[Node]) -> list[Node]:
         known = not is_unknown(host.route.identity)
         old = before.get(host.route.identity) if known else next(unmatched, None)
         node = old or Node(next(names), fleet.name)
-        route = with_pins(host.route, pins) if known or not old else old.route
+        route = with_earlier_users(with_pins(host.route, pins), node.route) if known or not old else old.route
         node = replace(node, route=route, blocks=host.blocks, cluster=fleet.cluster)
         nodes.append(node if known else replace(node, reachable=None, reason="its address is not known yet"))
     return nodes
@@ -93,6 +93,7 @@ def cloud_nodes(
             # The key is the machine's, not its address's: addresses change, and are handed on.
             pin = old.route.target.pinned_key if old and old.route and old.route.target else None
             route = replace(with_pins(route, jump_pins), target=replace(route.target, pinned_key=pin))
+            route = with_earlier_users(route, old.route if old else None)
         if old and not was_kept:
             # The `up` that was to terminate it failed first, so it is considered afresh, as if it held a job.
             node = replace(node, status="busy")

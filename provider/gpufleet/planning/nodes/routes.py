@@ -46,6 +46,22 @@ def with_pins(route: Route, pins: Mapping[str, str]) -> Route:
     return route.with_hops([replace(hop, pinned_key=pins.get(Route(hop).identity)) for hop in route.hops])
 
 
+def with_earlier_users(route: Route, earlier: Route | None) -> Route:
+    """Returns the route with no user changed by the system's ssh_config since `earlier` was deployed.
+
+    The first release did not read that file. The target is left no second user to try, since its jobs are in
+    one user's home.
+    """
+    users = {Route(hop).identity: hop.user for hop in earlier.hops} if earlier else {}
+    hops = [
+        replace(hop, user=hop.former_user, former_user=None)
+        if hop.former_user and users.get(Route(hop).identity) == hop.former_user
+        else hop
+        for hop in route.hops
+    ]
+    return route.with_hops([replace(hop, former_user=None) for hop in hops[:1]] + hops[1:])
+
+
 def with_earlier_pin(route: Route | None, earlier: Route | None) -> Route | None:
     """Returns the route to a cloud node, with the host key that an earlier route to the same machine saw."""
     if route and route.target and earlier and earlier.target and earlier.target.pinned_key:
