@@ -136,3 +136,19 @@ def test_equal_blocks_stay_usable_when_a_gpu_is_cut(stack):
     stack.config["jobs"]["b"] = job("10GB:1")
     stack.up()
     assert stack.statuses == {"a": "running", "b": "running"} and len(stack.hosts.history) == 2
+
+
+@pytest.mark.parametrize("blocks", [2, "flexible"])
+def test_a_job_that_holds_a_cut_gpu_whole_keeps_its_slices(stack, blocks):
+    """The first release knew no slices, so its jobs are like that after an upgrade."""
+    host = stack.add_own_host(1)
+    small = {"commands": ["train"], "resources": {"gpu": 1, "cpu": "1..", "memory": "1GB.."}}
+    stack.config |= {"fleets": {"lab": ssh_fleet(host, blocks="flexible")}, "jobs": {"old": small}}
+    stack.up()
+    cut(host)
+    stack.config["fleets"]["lab"]["blocks"] = blocks
+    stack.config["jobs"]["new"] = small
+    assert "1 is held by `old`" in stack.preview().text
+    stack.finish("old")
+    stack.up()
+    assert stack.statuses == {"old": "done", "new": "running"} and len(stack.hosts.history) == 2

@@ -46,12 +46,16 @@ def claimed(gpus: list[Json], owners: Iterable[str]) -> set[Claim]:
     table = kernel.read("/proc/net/unix") if gpus else ""
     claims = re.findall(r" ([0-9]+) @(gpufleet-gpu-\w+)-?(\w*)", table)
     digests = set(map(digest, owners))
-    names = [(_name(gpu), gpu["index"]) for gpu in (*gpus, *_whole_gpus(gpus))] if claims else []
+    if not claims:
+        return set()
+    # A stack's own shares tell what its jobs hold, but not that a whole GPU has these slices.
+    names = [(_name(gpu), gpu["index"], digests) for gpu in gpus]
+    names += [(_name(gpu), gpu["index"], set()) for gpu in _whole_gpus(gpus)]
     return {
         Claim(index, f"socket:[{inode}]")
         for inode, name, owner in claims
-        for gpu_name, index in names
-        if name == gpu_name and digests != {owner}
+        for gpu_name, index, spared in names
+        if name == gpu_name and spared != {owner}
     }
 
 

@@ -48,7 +48,8 @@ def as_of_now(folder: Folder, definition: Json) -> Json:
     """
     held, program = definition["gpus"], definition["program"]
     found = inventory.of_this_boot(folder) if held else inventory.last_seen(folder)
-    gpus = [_present(folder, gpu, found.gpus) if found.cards else gpu for gpu in held]
+    # The cards too, since a task of the first release holds a cut one whole.
+    gpus = [_present(folder, gpu, [*found.gpus, *found.cards]) if found.cards else gpu for gpu in held]
     needs_order = not program["image"] and any(gpu["vendor"] == "nvidia" for gpu in gpus)
     return {
         **definition,

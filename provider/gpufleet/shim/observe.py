@@ -47,6 +47,7 @@ def observe(folder: Folder, found: inventory.Inventory | None = None) -> Json:
     reports = [report for report in map(Task.report, Task.all(folder)) if report]
     claimed &= claims.claimed(found.gpus, owners)
     own = {gpu for report in reports if report["state"] in ACTIVE for gpu in report["share"]["gpus"]}
+    own |= {gpu["index"] for gpu in found.gpus if gpu.get("slice_of") in own}
     foreign = {claim for claim in claimed if claim.socket not in starting and claim.gpu not in own}
     power_off, idle_since = load(folder.power_off) or {}, idle.since(folder, reports)
     is_busy = any(report["state"] in ACTIVE for report in reports)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Disk
 from gpufleet.model.desired import Job, Volume
+from gpufleet.model.hardware import Shape
 from gpufleet.model.job_plan import Mount
 from gpufleet.model.nodes import Node, Probes, report_of
 from gpufleet.model.placement import Host, Unplaced, UsedShare, VolumeState
@@ -24,7 +25,7 @@ from gpufleet.planning.jobs.tasks import reported_master_port
 from gpufleet.planning.nodes.status import is_unreachable
 from gpufleet.planning.volumes.attachments import Mounts
 from gpufleet.scheduler.blocks import block_count
-from gpufleet.scheduler.topology import lay_out
+from gpufleet.scheduler.topology import has_slices, lay_out
 from gpufleet.shim.gpu_indices import label
 from gpufleet.shim.shares import unusable_share
 from gpufleet.text import format_names
@@ -56,13 +57,13 @@ def hosts_of(
 
     The owner's tasks outside `runs` hold nothing, since they are stopped before anything starts.
     """
-    ports = {job.name: job.host_ports for job in jobs}
-    endless = {job.name for job in jobs if job.restart_always}
+    declared = {job.name: job for job in jobs}
     used = defaultdict(list)
     for job, allocation in active_allocations(runs):
         if allocation.state != "queued":
+            share = allocation.share
             used[allocation.place].append(
-                UsedShare(job, allocation.share, ports.get(job, ()), endless=job in endless)
+                UsedShare.of(declared[job], share) if job in declared else UsedShare(job, share)
             )
     hosts = []
     for node in nodes:
@@ -75,7 +76,7 @@ def hosts_of(
             shape=node.shape,
             blocks=blocks,
             facts=node.facts,
-            held=(*used[node.uid], *foreign.get(node.uid, ())),
+            held=_with_slices((*used[node.uid], *foreign.get(node.uid, ())), node.shape),
             closed=_why_closed(node),
             cluster=node.cluster,
             backend=node.backend,
@@ -87,6 +88,18 @@ def hosts_of(
         )
         hosts.append(host)
     return tuple(hosts)
+
+
+def _with_slices(held: Iterable[UsedShare], shape: Shape) -> tuple[UsedShare, ...]:
+    """Returns the shares with the MIG slices of each GPU that one holds whole, as the first release's do."""
+    if not has_slices(shape.gpus):
+        return tuple(held)
+
+    def widened(share: Share) -> Share:
+        slices = (gpu.index for gpu in shape.gpus if gpu.slice_of in share.gpus)
+        return replace(share, gpus=(*share.gpus, *slices))
+
+    return tuple(replace(used, share=widened(used.share)) for used in held)
 
 
 def foreign_shares(
