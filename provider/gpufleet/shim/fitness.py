@@ -16,10 +16,16 @@ def closed_gpus(folder: Folder, spare_ended: bool = False) -> set[int]:
     """
     if startup.is_running(folder):  # a vendor tool would keep a script from replacing the driver
         return set()
-    outsiders = outside.find(folder, inventory.last_seen(folder).gpus, spare_ended)
-    if outsiders is not None:
+    taken = taken_gpus(folder, spare_ended)
+    if taken is not None:
         with suppress(OSError):  # a full disk must not hold up a start
             health.check(folder)
     if health.has_failed(folder):
         return {gpu["index"] for gpu in inventory.last_seen(folder).gpus}
-    return health.failed_gpus(folder) | {each["gpu"] for each in outsiders or ()}
+    return health.failed_gpus(folder) | (taken or set())
+
+
+def taken_gpus(folder: Folder, spare_ended: bool = False) -> set[int] | None:
+    """Returns the GPUs that outside processes hold, or None if the vendor's tool doesn't answer."""
+    found = outside.find(folder, inventory.last_seen(folder).gpus, spare_ended)
+    return None if found is None else {each["gpu"] for each in found}

@@ -29,17 +29,18 @@ class GpuCheck:
         self._due_at = 0.0
 
     def read_if_due(self) -> bool:
-        """Takes a reading for the pass that follows, if one is needed. Returns whether it did."""
+        """Takes a reading for the pass that follows, if one is needed. Returns whether it checked health."""
         was_awaited, self.is_awaited, self._is_fresh = self.is_awaited, False, False
         if not (was_awaited or (self._outside and time.monotonic() >= self._due_at)):
             return False
         # Set first, so that a reading which can't be saved holds up no start: unknown blocks nothing.
         before, self._outside, self._is_fresh = self._outside, set(), was_awaited
-        closed = fitness.closed_gpus(self._folder)
+        # A start gets a full check of its own, so waiting for outside processes takes only one call.
+        closed = (fitness.closed_gpus if was_awaited else fitness.taken_gpus)(self._folder) or set()
         if not health.has_failed(self._folder):  # failures are read from the last check, whoever made that
             self._outside = closed - health.failed_gpus(self._folder)
         self._due_at = time.monotonic() + (PAUSE_SECONDS if self._outside <= before else FIRST_PAUSE_SECONDS)
-        return True
+        return was_awaited
 
     def unusable(self) -> set[int]:
         """Returns the GPUs that have failed, or that outside processes held at the last reading."""

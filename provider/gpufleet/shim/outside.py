@@ -1,8 +1,9 @@
 """Finds the compute processes that no shim started, on the GPUs that they keep from jobs.
 
 Process ids can't tell ours from others': a container's processes are no descendants of ours, and a host that
-is itself a container is shown ids of another namespace. But no process outlives its task. So a GPU is judged
-only while no task of any shim holds it, and whatever is on it then is somebody else's.
+is itself a container is shown ids of another namespace. But a task holds its GPUs until all of its processes
+are gone. So a GPU is judged only while no task of any shim holds it, and whatever is on it then counts. That
+includes what a job had another service start, such as a container by `docker run -d`.
 """
 
 from __future__ import annotations
