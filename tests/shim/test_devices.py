@@ -3,6 +3,7 @@
 import getpass
 import json
 import os
+import subprocess
 import time
 
 import pytest
@@ -115,11 +116,19 @@ def test_slices_take_their_gpus_place_and_keep_their_indices(folder):
     assert [entry["level"] for entry in load(folder.health)] == ["healthy"]
 
 
-def test_mig_with_no_slices_offers_nothing_and_says_so(folder):
+def test_mig_with_no_slices_takes_no_job_and_keeps_its_block(folder):
     FakeGpus(folder.path, 2).mig(0, [])
-    assert listed(folder, "index") == [(1,)]
-    state = checked(folder)
-    assert state["level"] == "warning" and "GPU 0 takes no job, since it has MIG on and no" in state["reason"]
+    assert listed(folder, "index") == [(0,), (1,)]
+    assert fitness.closed_gpus(folder) == {0}
+    assert "GPU 0 has MIG on and no slices" in checked(folder)["reason"]
+
+
+def test_a_first_releases_task_starts_again_on_the_cut_gpu_that_it_holds_whole(folder):
+    gpus = FakeGpus(folder.path, 2)
+    job = job_on(folder, 0)
+    gpus.mig(0, ["3g.40gb"] * 2)
+    health.check(folder)
+    assert seen_by(folder, job)["CUDA_VISIBLE_DEVICES"] == gpus.uuids[0]
 
 
 def test_a_job_gets_its_slice_by_uuid(folder):
@@ -139,7 +148,7 @@ def test_a_claim_on_a_whole_gpu_keeps_its_slices(folder, monkeypatch, is_on_bus)
     found = inventory.take(folder)
     held = claims.take(found.gpus[:1], "one") + claims.take(found.gpus[1:], "other")
     claims.release(held)
-    held = claims.take(found.cards, "first-release")
+    held = claims.take(found.cards, "one")  # as the same stack's job from before an upgrade
     assert {claim.gpu for claim in claims.claimed(found.gpus, ["one"])} == {1000, 1001}
     with pytest.raises(Refusal, match=r"GPU 0\.1 is held"):
         claims.take(found.gpus[1:], "one")
@@ -186,6 +195,38 @@ def test_a_fault_takes_out_its_own_gpu_or_else_the_host(folder, fault, failed):
     assert [(gpu["index"], gpu["uuid"]) for gpu in inventory.take(folder).gpus] == before
     gpus.heal()
     assert fitness.closed_gpus(folder) == set()
+
+
+def test_dcgms_incident_that_is_of_no_gpus_own_system_fails_the_host(folder):
+    FakeGpus(folder.path, 2)
+    text = """\
+| Overall Health            | Failure                        |
+| GPU                       |                                |
+| -> 0                      | Failure                        |
+|    -> Errors              |                                |
+|       -> Memory system    | Failure                        |
+|       -> Driver           | Failure                        |
+| GPU_I                     |                                |
+| -> 1                      | Failure                        |
+|    -> Errors              |                                |
+|       -> SM system        | Failure                        |
+"""
+    assert [each.card for each in health.parse_dcgm(text, inventory.take(folder).cards)] == [0, None, None]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("status", "failed"), [(0, [1]), (999, None)])
+def test_a_lost_gpu_fails_the_host_where_it_keeps_cuda_from_starting(tmp_path, monkeypatch, status, failed):
+    source = f"int cuInit(unsigned flags) {{ return {status}; }}"
+    build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(build, input=source, text=True, check=True)
+    for name in ("PATH", "LD_LIBRARY_PATH"):
+        monkeypatch.setenv(name, str(tmp_path))
+    folder, gpus = Folder(tmp_path), FakeGpus(tmp_path, 3)
+    save(folder.settings, {"format": 1, "service": "detached"})
+    assert checked(folder)["level"] == "healthy"
+    gpus.fall_off(1)
+    assert checked(folder).get("failed_gpus") == failed and health.has_failed(folder) == (failed is None)
 
 
 def test_a_gpu_that_was_dead_before_the_shim_came_is_a_warning(folder):

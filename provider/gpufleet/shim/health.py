@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
+import sys
 import time
 from typing import Iterator, NamedTuple
 
@@ -27,6 +29,8 @@ _XIDS = {
     120: ("failure", "GSP error"),
 }
 _NVLINK_XID = 74  # a link has two ends, and may take the fabric with it
+_START_CUDA = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+_CUDA_TELLS_NO_FAULT = ("", "0", "34")  # no answer, success, and the toolkit's stub of the library
 
 
 class Finding(NamedTuple):
@@ -50,7 +54,7 @@ def history_with_check(folder: Folder, inventory: Inventory, may_sudo: bool) -> 
     failed = {finding.card for finding in findings if finding.level == "failure"}
     if failed and None not in failed:
         cards = [card for card in inventory.cards if card["index"] in failed]
-        state["failed_gpus"] = sorted(gpu["index"] for card in cards for gpu in gpus_of(card) or [card])
+        state["failed_gpus"] = sorted(gpu["index"] for card in cards for gpu in gpus_of(card))
     history: list[Json] = load(folder.health) or []
     if not history or history[-1] != {**state, "at": history[-1]["at"]}:
         history.append({**state, "at": time.time()})
@@ -111,17 +115,29 @@ def _findings(inventory: Inventory, may_sudo: bool) -> Iterator[Finding]:
     yield from parse_xids(kernel_log.text, cards)
     if inventory.error:
         return  # the other tools would hang on the same driver
+    if inventory.warning or any(tool_index(card) is None for card in cards):
+        yield from _cuda_failures(cards)
     for card in cards:
         if card.get("ecc_errors"):
             yield _of_card("failure", card, "has uncorrected ECC errors")
         if card.get("slices") == []:
             advice = "make some with `nvidia-smi mig -cgi PROFILE -C`, or turn MIG off"
-            yield _of_card("warning", card, f"takes no job, since it has MIG on and no slices: {advice}")
+            yield _of_card("failure", card, f"has MIG on and no slices: {advice}")
     if any(card.get("ecc_errors") is not None for card in cards):
         query = "--query-remapped-rows=gpu_uuid,remapped_rows.pending,remapped_rows.failure"
         yield from parse_remaps(commands.run(["nvidia-smi", query, CSV], TOOL_SECONDS).text, cards)
     if shutil.which("dcgmi"):
         yield from parse_dcgm(commands.run(["dcgmi", "health", "-g", "0", "-c"], TOOL_SECONDS).text, cards)
+
+
+def _cuda_failures(cards: list[Json]) -> Iterator[Finding]:
+    """Yields a failure of the host if CUDA no longer starts. One lost GPU often stops it for all."""
+    sound = [card for card in cards if card["uuid"] and not card.get("fault") and card.get("slices") != []]
+    for card in sound[:1]:
+        env = {**os.environ, "CUDA_VISIBLE_DEVICES": gpus_of(card)[0]["uuid"]}
+        status = commands.run([sys.executable, "-ISc", _START_CUDA], TOOL_SECONDS, env=env).text.strip()
+        if status not in _CUDA_TELLS_NO_FAULT:
+            yield Finding("failure", f"CUDA starts on no GPU since one was lost (error {status}): reboot")
 
 
 def parse_xids(kernel_log: str, cards: list[Json]) -> Iterator[Finding]:
@@ -162,13 +178,13 @@ def parse_dcgm(text: str, cards: list[Json]) -> Iterator[Finding]:
     by_id = {card["index"]: card for card in cards if is_in_order}
     findings, section, card = [], "", None
     for line in text.splitlines():
-        if heading := re.match(r"\| ([A-Za-z]+)", line):
+        if heading := re.match(r"\| ([A-Za-z_]+)", line):
             section, card = heading[1], None
         if entity := re.match(r"\| (?:->|GPU ID:) ([0-9]{1,3}) ", line):
             card = by_id.get(int(entity[1])) if section == "GPU" else None
-        if incident := re.search(r"([A-Za-z]+) system\W+(Warning|Failure)", line):
+        if incident := re.search(r"([A-Za-z]+(?= system)|Driver)(?: system)?\W+(Warning|Failure)", line):
             system, level = incident[1], incident[2].lower()
-            if card and not system.upper().startswith(("NVLINK", "NVSWITCH")):
+            if card and not system.upper().startswith(("NVLINK", "NVSWITCH", "DRIVER")):
                 findings.append(_of_card(level, card, f"has a DCGM {level} in: {system}"))
             else:
                 findings.append(Finding(level, f"DCGM reports a {level} in: {system}"))

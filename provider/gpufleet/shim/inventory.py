@@ -64,12 +64,13 @@ class Inventory(NamedTuple):
 
     @property
     def gpus(self) -> list[Json]:
-        """Returns what jobs can be given: the cards, with their slices in place of those that have MIG on."""
+        """Returns what jobs can be given: the cards, with their slices in place of those that are cut."""
         return [gpu for card in self.cards for gpu in gpus_of(card)]
 
 
 def gpus_of(card: Json) -> list[Json]:
-    if card.get("slices") is None:
+    """Returns a card's slices, or else itself. One with MIG on and no slices fails its health check."""
+    if not card.get("slices"):
         return [card]
     shared = {**card, "slices": None, "slice_of": card["index"], "card_uuid": card["uuid"]}
     return [

@@ -173,7 +173,7 @@ def _gpu_check(found: HostCheckup, jobs: Sequence[Job], may_have_gpus: set[str])
             taken and f"outside processes keep jobs off GPU {taken}",
         )
         return Check("gpu", "", "passed", ", ".join(filter(None, parts)))
-    if found.health == "warning" and jobs:  # as when all have MIG on, and no slices
+    if found.health == "warning" and jobs:  # its vendor's tool fails, and has never listed a GPU
         return Check("gpu", "", "failed", found.health_reason, f"Mend that, since {_names(jobs)} need GPUs.")
     if found.lacks_driver and jobs:
         detail = f"it has an NVIDIA card that no nvidia-smi lists, and GPUs are asked for in {_names(jobs)}"
