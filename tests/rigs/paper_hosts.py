@@ -31,7 +31,7 @@ from gpufleet.model.tasks import (
     Task,
     TaskReport,
 )
-from gpufleet.shim import archive_format, drain, frames, occupancy, queue_rule, rules, shares
+from gpufleet.shim import archive_format, drain, frames, occupancy, queue_rule, rules, shares, vacancy
 from gpufleet.shim.calls import REPLY
 
 _SCRIPT_FAILED = "its startup script exited with status 1"
@@ -460,7 +460,7 @@ class Shim:
     def missing_uploads(self, digests, **_):
         return [digest for digest in digests if digest not in self.uploads]
 
-    def deliver(self, owner, tasks, queue, archives, **_):
+    def deliver(self, owner, tasks, queue, archives, layout, **_):
         self._require_shim()
         self.uploads |= {archive["digest"] for archive in archives}
         self.hosts.uploaded += [(self, archive["size"]) for archive in archives]
@@ -470,7 +470,7 @@ class Shim:
                 known.definition = replace(definition, share=known.share, files=known.definition.files)
             elif self.drain:
                 refused[definition.id] = drain.refusal(vars(self.drain), definition.job)
-            elif obstacle := self._obstacle_to(definition):
+            elif obstacle := self._obstacle_to(definition, layout):
                 refused[definition.id] = f"job {definition.job} cannot start: {obstacle}"
             else:
                 self._start(definition)
@@ -584,7 +584,7 @@ class Shim:
                         entry.id, owner, entry.job, share, "queued", array.labels, blocked=blocked
                     )
 
-    def _obstacle_to(self, definition):
+    def _obstacle_to(self, definition, layout):
         if definition.files and definition.files not in self.uploads:
             return "its files were not sent"
         if unusable := self.unusable_gpus().intersection(definition.share.gpus):
@@ -592,6 +592,9 @@ class Shim:
         for other in self.active_tasks():
             if shared := rules.conflict(asdict(definition.share), asdict(other.share)):
                 return f"{shared} is held by job {other.job}"
+        held = [vars(other.share) for other in self.active_tasks()]
+        if layout and not vacancy.is_enough(layout, vars(definition.share), held):
+            return "other jobs have taken its room"
         unmounted = self.unmounted(definition.owner, definition)
         return unmounted and f"volume {unmounted[0]} is not mounted"
 

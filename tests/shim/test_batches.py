@@ -2,10 +2,12 @@
 
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 
-from gpufleet.model.tasks import Upload
+from gpufleet.model.queues import Block, Flexible, Layout
+from gpufleet.model.tasks import Share, Upload
 from tests.rigs.gpus import FakeGpus
 from tests.shim.hosts import HOLDER, OWNER, task, with_files
 
@@ -16,6 +18,24 @@ def reader(folder, name, **options):
     """Returns a task that prints its own uploaded file."""
     (folder / name).write_text(f"file of {name}")
     return with_files(task(name, "cat note", uploads=(Upload(str(folder / name), "note"),), **options))
+
+
+def unpinned(name, cpus, memory_mib, blocks=(), owner=OWNER):
+    return replace(task(name, "sleep 60", owner=owner), share=Share(blocks, (), (), memory_mib, False, cpus))
+
+
+def test_two_stacks_that_planned_at_once_get_no_more_than_the_host_has(host):
+    host.start(unpinned("first", 3, 600))
+    late = [unpinned(*each, owner="b") for each in [("large", 1, 401), ("wide", 2, 1), ("rest", 1, 400)]]
+    flexible = host.deliver("b", late, layout=Layout((Block((), ()),), flexible=Flexible(4, 1000)))
+    host.remove("b", ["rest"])
+    assert flexible.refused.keys() == {"large", "wide"}
+    assert "other jobs have taken the CPUs or memory" in flexible.refused["large"]
+
+    late = [unpinned(f"block-{number}", 0, 250, (number,), "b") for number in range(2)]
+    equal = host.deliver("b", late, layout=Layout((Block((), ()),) * 4, 250))
+    host.remove("b", ["block-0"])
+    assert equal.refused.keys() == {"block-1"}
 
 
 def test_each_task_gets_its_own_files_and_a_refusal_stops_no_other(host, tmp_path):

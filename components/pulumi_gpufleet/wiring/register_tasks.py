@@ -13,6 +13,7 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.runs import Run
 from gpufleet.planning.jobs import progress
 from gpufleet.planning.jobs.queues import queues_of
+from gpufleet.planning.jobs.snapshot import layout_of
 from gpufleet.planning.jobs.tasks import nodes_to_start_first, task_of
 from gpufleet.resources.support.base import pack
 from gpufleet.resources.support.shim_access import keys_for
@@ -73,6 +74,7 @@ async def register_tasks(
             removals=progress.removals(made, now, node.uid),
             paused=node.uid in plan.paused,
             stack=f"{pulumi.get_project()}/{pulumi.get_stack()}",
+            layout=layout_of(node) if any(job in starting for job, _, _ in here) else None,
         )
         mounts = [attachment for (_, uid), attachment in attachments.items() if uid == node.uid]
         mounts += _deleted_first(attachments)

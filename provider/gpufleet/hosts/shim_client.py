@@ -21,7 +21,7 @@ from gpufleet.model.checks import HostCheckup
 from gpufleet.model.codec import decode, encode
 from gpufleet.model.node_settings import NodeSettings, Startup
 from gpufleet.model.nodes import DrainAnswer
-from gpufleet.model.queues import Queue
+from gpufleet.model.queues import Layout, Queue
 from gpufleet.model.tasks import Delivery, HostReport, Task, TaskReport, VolumeMount
 from gpufleet.shim.calls import REPLY
 from gpufleet.shim.commands import one_line
@@ -77,11 +77,13 @@ class ShimClient:
         tasks: Sequence[Task] = (),
         queue: Queue | None = None,
         packers: Mapping[str, Callable[[], BinaryIO]] | None = None,
+        layout: Layout | None = None,
     ) -> Delivery:
         """Starts the tasks, replaces the owner's queue if one is given, and ends the owner's pause.
 
         A known id never starts again: its program is kept for a retry, and its limits apply now. `packers`
-        make the archives of the uploads, by digest, and are called only for those that the host lacks.
+        make the archives of the uploads, by digest, and are called only for those that the host lacks. A
+        task is refused if too little is free of `layout`, from which its share was picked.
         """
         packers = packers or {}
         missing = self._call("missing_uploads", _OBSERVE_SECONDS, digests=list(packers)) if packers else []
@@ -92,6 +94,7 @@ class ShimClient:
                 owner=owner,
                 tasks=[_as_json(task) for task in tasks],
                 queue=queue and _as_json(queue),
+                layout=layout and layout.as_json(),
                 archives=[_describe_archive(digest, archive) for digest, archive in archives.items()],
             )
             return decode(json.dumps(self._upload(request, list(archives.values()))), Delivery)

@@ -9,7 +9,7 @@ from gpufleet.hosts import uploads
 from gpufleet.hosts.deployer import deployer_name
 from gpufleet.hosts.errors import Unreachable
 from gpufleet.model.members import base_name
-from gpufleet.model.queues import Queue
+from gpufleet.model.queues import Layout, Queue
 from gpufleet.model.tasks import Delivery, Task, TaskReport
 from gpufleet.planning.jobs.others import sender_labels
 from gpufleet.planning.jobs.progress import Removals
@@ -32,6 +32,7 @@ class TasksArgs:
     removals: Removals = Removals()
     paused: bool = False  # Schedule has paused the host's queues
     stack: str = ""  # PROJECT/STACK, which other stacks on the host show beside its tasks
+    layout: Layout | None = None  # the node's, if a run starts there
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class TasksProvider(Provider[TasksArgs]):
                         if unsent or args.paused:
                             packers = _packers(args, tasks, queue)
                             signed = _signed(tasks, queue if entries else None, args.stack)
-                            answer = shim.deliver(args.owner, *signed, packers)
+                            answer = shim.deliver(args.owner, *signed, packers, args.layout)
                             unsent = _left_unchanged(old, new, answer)
                         if removed := _to_remove(args, answer):
                             archive_and_remove(self.session, args.address, shim, args.owner, removed)

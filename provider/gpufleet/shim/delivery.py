@@ -25,6 +25,7 @@ from . import (
     processes,
     queues,
     rules,
+    vacancy,
 )
 from .control import remove, stop
 from .errors import Refusal
@@ -48,7 +49,7 @@ def deliver(folder: Folder, request: Json, files: BinaryIO, source: bytes) -> Js
         unusable = fitness.closed_gpus(folder, spare_ended=True) if wants_gpus else set()
         with locked(folder.path):
             uploads.store()
-            _record_all(folder, starts, uploads, unusable)
+            _record_all(folder, starts, uploads, unusable, request.get("layout"))
             _supervise_all(folder, _unrefused(starts), settings)
             refused = _replace_queue(folder, owner, queue, uploads, source) if queue else {}
             queues.delete_unused_archives(folder)
@@ -185,12 +186,15 @@ class _Host(NamedTuple):
     gpus: list[Json]
     unusable: set[int]
     drained: Json | None
+    layout: Json | None  # the one that the new tasks' shares were picked from
 
 
-def _record_all(folder: Folder, starts: list[_Start], uploads: _Uploads, unusable: set[int]) -> None:
+def _record_all(
+    folder: Folder, starts: list[_Start], uploads: _Uploads, unusable: set[int], layout: Json | None
+) -> None:
     """Records the tasks in order. It reads the host's other tasks once for them all."""
     holders = _holders(folder) if any(not start.task.spec_file.exists() for start in starts) else []
-    host = _Host(holders, inventory.last_seen(folder).gpus, unusable, drain.find(folder))
+    host = _Host(holders, inventory.last_seen(folder).gpus, unusable, drain.find(folder), layout)
     for start in starts:
         with start.noting_errors():
             start.is_new = _record(start, host, uploads)
@@ -216,6 +220,7 @@ def _record(start: _Start, host: _Host, uploads: _Uploads) -> bool:
         definition["files"] = earlier.get("files", "")
     else:
         _refuse_overlap(definition, host.holders)
+        _refuse_excess(definition, host)
         definition = admission.with_devices(definition, host.gpus)
         _refuse_what_is_closed(definition, host)
         definition["files"] = uploads.require(definition["files"], definition["job"])
@@ -238,6 +243,16 @@ def _refuse_overlap(definition: Json, holders: list[Json]) -> None:
                 raise Refusal(f"job {definition['job']} cannot have the whole host: {whose} is on it")
             held = shared or f"port {min(taken)}"
             raise Refusal(f"job {definition['job']} cannot start: {held} is held by {whose}")
+
+
+def _refuse_excess(definition: Json, host: _Host) -> None:
+    """Raises Refusal if others have taken the task's memory or CPUs since the plan, with no overlap."""
+    held = [holder["share"] for holder in host.holders]
+    if host.layout and not vacancy.is_enough(host.layout, definition["share"], held):
+        raise Refusal(
+            f"job {definition['job']} cannot start: other jobs have taken the CPUs or memory that it was to "
+            "have. Run `pulumi up` to place the job again"
+        )
 
 
 def _refuse_what_is_closed(definition: Json, host: _Host) -> None:

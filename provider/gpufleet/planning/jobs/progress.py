@@ -14,7 +14,7 @@ from gpufleet.model.runs import Run
 from gpufleet.model.tasks import HostTasks
 from gpufleet.planning.jobs.record import record_reports
 from gpufleet.planning.jobs.snapshot import layout_of
-from gpufleet.shim import flexible
+from gpufleet.shim import vacancy
 from gpufleet.shim.rules import Json, conflict
 
 _ONCE_STARTED: dict[JobChange, JobChange] = {"queue": "start", "move": "start", "stop and wait": "restart"}
@@ -113,12 +113,8 @@ def _without_overtaken(plan: JobPlan, tasks: HostTasks) -> JobPlan:
 
 
 def _has_room(node: Node, share: Json, held: Sequence[Json]) -> bool:
-    """Returns whether a share fits beside those that are held. Flexible ones may not, with no overlap."""
-    if node.blocks == "flexible":
-        free = flexible.room(layout_of(node).as_json(), held)
-        if any(flexible.amount_of(share, key) > getattr(free, key) for key in flexible.DEFAULTS):
-            return False
-    return not any(conflict(share, other) for other in held)
+    overlaps = any(conflict(share, other) for other in held)
+    return not overlaps and vacancy.is_enough(layout_of(node).as_json(), share, held)
 
 
 def with_reports(plan: JobPlan, jobs: Sequence[Job], tasks: HostTasks, owner: str) -> JobPlan:
