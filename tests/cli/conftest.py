@@ -1,5 +1,7 @@
 import os
+import pwd
 import shutil
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -23,8 +25,10 @@ class Result(NamedTuple):
 
 
 @pytest.fixture
-def gpufleet(capfd):
+def gpufleet(capfd, monkeypatch, tmp_path_factory):
     """Runs a command in this process, which saves its imports. `on` is a Project to run it against."""
+    if Path.home() == Path(pwd.getpwuid(os.getuid()).pw_dir):  # or this machine's ssh_config would count
+        monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
 
     def run(*args, on=None, **env):
         where = ["--cwd", on.root] if on else []

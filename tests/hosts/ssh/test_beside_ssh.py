@@ -81,8 +81,7 @@ class Laptop:
         self.write("")
 
     def write(self, text):
-        # ssh's first choice of key exchange takes longer than all the rest.
-        (self.dot / "config").write_text(f"{text}\nHost *\n KexAlgorithms curve25519-sha256@libssh.org\n")
+        (self.dot / "config").write_text(f"{text}\nHost *\n UpdateHostKeys no\n")
 
     def configure(self, *lines, more="", key=True):
         self.write(block("gpu", self.hops[0], *lines, key=key) + more)
@@ -124,15 +123,16 @@ def laptop(home, servers, agent, monkeypatch):
     (home / "passwd").write_text(f"root:x:0:0::{home}:/bin/sh\n")
     mounts = f"mount --bind {home}/passwd /etc/passwd && mount --bind {laptop.system} /etc/ssh/ssh_config"
     (home / "bin").mkdir()
-    (home / "bin/ssh").write_text(
-        f'#!/bin/sh\nexec unshare --mount sh -c \'{mounts} && exec {SSH} "$@"\' ssh "$@"\n'
-    )
-    (home / "bin/ssh").chmod(0o755)
     monkeypatch.setenv("PATH", f"{home}/bin:{os.environ['PATH']}")
     account = pwd.struct_passwd(("root", "x", 0, 0, "", str(home), "/bin/sh"))
     monkeypatch.setattr(pwd, "getpwuid", lambda uid: account)
     monkeypatch.setattr(dialing, "_POOL", LoginPool(linger=0))
-    return laptop
+    holding = ["unshare", "--mount", "sh", "-c", f"{mounts} && echo && read _"]
+    with subprocess.Popen(holding, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        (home / "bin/ssh").write_text(f'#!/bin/sh\nexec nsenter -t {holder.pid} --mount --wd=. {SSH} "$@"\n')
+        (home / "bin/ssh").chmod(0o755)
+        yield laptop
 
 
 def visit(route, keyring, timeout=30):
@@ -300,20 +300,20 @@ def algorithms_that_only_openssh_has(on):
 def test_we_log_in_as_ssh_does_and_no_hop_may_change_its_key(laptop, case, tmp_path):
     LOGINS[case](laptop)
     home = str(laptop.hops[0].home)
-    plain = laptop.ssh()
-    assert plain.stdout.strip() == home, plain.stderr
     files = {path: path.read_bytes() for path in laptop.dot.iterdir()}
 
-    route, keyring = laptop.resolve()
-    seen, reached = visit(route, keyring)
+    with ThreadPoolExecutor() as beside:  # a login is mostly waiting
+        plain = beside.submit(laptop.ssh)
+        route, keyring = laptop.resolve()
+        seen, reached = visit(route, keyring)
+        (tmp_path / "printed").write_text(write_ssh_config(tmp_path / "keys", {"lab-0": seen}, keyring))
+        printed = subprocess.run(
+            ["ssh", "-F", tmp_path / "printed", "lab-0", "pwd"], input="", capture_output=True, text=True
+        )
+    for done in (plain.result(), printed):
+        assert done.stdout.strip() == home, done.stderr
     assert reached == home
     assert [hop.pinned_key for hop in seen.hops] == [host.host_key for host in laptop.hops]
-
-    (tmp_path / "printed").write_text(write_ssh_config(tmp_path / "keys", {"lab-0": seen}, keyring))
-    printed = subprocess.run(
-        ["ssh", "-F", tmp_path / "printed", "lab-0", "pwd"], input=b"", capture_output=True
-    )
-    assert printed.stdout.decode().strip() == home, printed.stderr
 
     # With no pin, only what ssh knows can tell.
     for host, hop in zip(laptop.hops, route.hops, strict=True):
