@@ -70,6 +70,7 @@ def test_it_says_what_runs_and_waits_and_what_to_do_next(drain, deployed):
 
         refused = drain("lab-0", "--undo", through=other)
         assert refused.status == 1 and "lab-0 is still drained by root, another user" in refused.err
+        assert f"root can delete /var/tmp/{next(machine.var_tmp.iterdir()).name}, and" in refused.err
         assert drain("lab-0", "--undo", through=host).out.startswith(
             "lab-0 takes jobs again.\nRunning: api\n"
         )

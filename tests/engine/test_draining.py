@@ -79,7 +79,7 @@ def test_a_cloud_node_stays_while_it_is_used_or_cannot_be_seen_or_another_user_d
     shim.has_login, shim.silent = False, True
     stack.up()
     shim.silent, shim.drain = False, Drain("bob", 0.0, "/var/tmp/notice")
-    stack.up()
+    assert "as another user of its machine (`gpufleet drain NODE --undo`" in stack.up().text
     assert shim in stack.machines("pool") and stack.purchases == 2
 
     shim.set_drain("ada")
