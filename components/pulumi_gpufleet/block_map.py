@@ -76,6 +76,8 @@ def format_map(
         gpus |= dict.fromkeys(holder.gpus, cell)
         cpu_blocks |= dict.fromkeys(() if free else holder.cpu_blocks, cell)
         legend.append(paint(f"{letter} {holder.name}", holder.name, False))
+    # A job of the first release holds a cut GPU whole.
+    gpus |= {gpu.index: gpus[gpu.slice_of] for gpu in node.shape.gpus if gpu.slice_of in gpus}
     if len(legend) > MAX_LEGEND_ENTRIES:
         legend[MAX_LEGEND_ENTRIES:] = [f"{len(legend) - MAX_LEGEND_ENTRIES} more"]
     if free:
