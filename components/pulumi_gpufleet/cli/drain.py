@@ -8,6 +8,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.hosts.deployer import deployer_name
 from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.hosts.shim_client import ShimClient
+from gpufleet.shim.drain import NOTICE_DAYS
 from gpufleet.views.draining import after_drain, after_undo, why_not_drainable, why_still_drained
 from pulumi_gpufleet.cli.support import destinations
 from pulumi_gpufleet.cli.support.options import ProjectFolder, StackName
@@ -43,4 +44,4 @@ def command(
     lines = after_undo(node, answer, owners) if undo else after_drain(node, destination.node, answer, owners)
     print("\n".join(map(printable, lines)))
     if undo and (other := answer.report.drain):
-        raise GpufleetError(printable(why_still_drained(node, other)))
+        raise GpufleetError(printable(why_still_drained(node, other, NOTICE_DAYS)))

@@ -8,7 +8,6 @@ from gpufleet.model.nodes import DrainAnswer, Node
 from gpufleet.model.tasks import Drain, HostReport, TaskReport
 from gpufleet.planning.capacity.draining import other_uses
 from gpufleet.planning.jobs.others import sender_of, whose
-from gpufleet.shim.drain import NOTICE_DAYS
 from gpufleet.text import count_of, dollars, format_names, format_time
 
 
@@ -70,12 +69,12 @@ def after_undo(label: str, answer: DrainAnswer, owners: Collection[str]) -> Iter
         yield "The next `pulumi up`, or the watcher, gives it jobs that wait elsewhere."
 
 
-def why_still_drained(label: str, drain: Drain) -> str:
+def why_still_drained(label: str, drain: Drain, notice_days: int) -> str:
     """Returns the ways in which another user's drain can end."""
     return (
         f"{label} is still drained by {drain.by}, another user of its machine, who can undo that. If they "
         f"have left, root can delete {drain.notice}, and .shim.drain.json in their shim's folder "
-        f"(~/.gpufleet). It also lapses once their shim has been down for {NOTICE_DAYS} days."
+        f"(~/.gpufleet). It also lapses once their shim has been down for {notice_days} days."
     )
 
 
