@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,10 +32,19 @@ def run() -> Iterator[Row]:
     if data is None:
         yield Row("Scheduling", "not run: set GPUFLEET_DATA")
         return
+    counts = []
     for hosts in (200, ALL_HOSTS):
         for job_list in trace.JOB_LISTS:
             for demand in (0.8, 1.1):
-                yield from _placement(data, job_list, hosts, demand)
+                counts.append((yield from _placement(data, job_list, hosts, demand)))
+    auto_jobs, flexible_jobs = map(sum, zip(*counts, strict=True))
+    yield Row(
+        f"Jobs placed in all {len(counts)} cases, `flexible`",
+        f"{flexible_jobs:,} jobs",
+        f"`auto`: {auto_jobs:,} jobs (`flexible` {flexible_jobs / auto_jobs - 1:+.1%})",
+        "more jobs",
+        flexible_jobs > auto_jobs,
+    )
     for backend in ("aws", "gcp", "azure"):
         offers = [offer for offer in load_catalog([backend], data / "catalog").offers if not offer.spot]
         for count in (25, 100, 400):
@@ -86,7 +95,8 @@ def _timed_solve(problem: Problem) -> tuple[Solution, int, str]:
     return solution, gpus, f"{'optimal' if solution.optimal else 'not proved'}, {seconds:.1f} s of CPU"
 
 
-def _placement(data: Path, job_list: str, hosts: int, demand: float) -> Iterator[Row]:
+def _placement(data: Path, job_list: str, hosts: int, demand: float) -> Generator[Row, None, tuple[int, int]]:
+    """Yields a row for `auto` and one for `flexible`, and returns how many jobs each placed."""
     case = trace.cluster(data, job_list, hosts, demand)
     solution, gpus, how = _timed_solve(Problem(case.jobs, case.hosts))
     theirs, _ = one_at_a_time(case.jobs, [host.shape for host in case.hosts], [])
@@ -108,6 +118,7 @@ def _placement(data: Path, job_list: str, hosts: int, demand: float) -> Iterator
         "at least as many GPUs, and " + ("more jobs" if solution.unplaced else "every job, as `auto` does"),
         more_gpus >= gpus and (more_jobs > jobs if solution.unplaced else not flexible.unplaced),
     )
+    return jobs, more_jobs
 
 
 def _buying(backend: str, offers: Sequence[Offer], jobs: tuple[Job, ...]) -> Iterator[Row]:
