@@ -11,8 +11,8 @@ from gpufleet.scheduler.best_fit import best_fit, follow_draft
 from gpufleet.scheduler.bounds import quick_bound
 from gpufleet.scheduler.limits import PurchaseLimits
 from gpufleet.scheduler.milp.model import MilpModel
-from gpufleet.scheduler.milp.solver import ModelTooLarge
-from gpufleet.scheduler.packing import COST, SECONDARY_GOALS, Goal, Packing, goals_of, score
+from gpufleet.scheduler.milp.solver import MAX_VARIABLES, ModelTooLarge
+from gpufleet.scheduler.packing import COST, FRAGMENTATION, SECONDARY_GOALS, Goal, Packing, goals_of, score
 from gpufleet.scheduler.projections import Projection, relaxed, rounded_up
 from gpufleet.scheduler.reduction import MICRO, ReducedProblem
 
@@ -21,7 +21,9 @@ WORK = 8_000_000
 _ROOT_NODES = 50  # what a solve is charged before it branches
 _MAX_NODES = 500  # for one goal
 _SECONDARY_MAX_NODES = 20
-_CPU_GOAL_MAX_VARIABLES = 2_000  # hosts with hundreds of CPU blocks make the least goal the slowest
+# The largest models for the goals that are the slowest and gain the least.
+_MINOR_GOAL_MAX_VARIABLES = 2_000  # for CPU fragmentation, and a draft's secondary goals
+_DRAFT_MAX_VARIABLES = 8_000  # for the other goals of a draft that proves nothing
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def search(reduced: ReducedProblem, work: int) -> SearchResult:
     """Returns the best packing that can be found within `work`."""
     limits = PurchaseLimits(reduced)
     if reduced.counts_blocks:
-        found = _Search(reduced, limits, work).run()
+        found = _Search(reduced, limits, work, {FRAGMENTATION[1]: _MINOR_GOAL_MAX_VARIABLES}).run()
     else:
         found = _search_projections(reduced, limits, work)
     packing = found.packing
@@ -81,13 +83,16 @@ def _search_projections(reduced: ReducedProblem, limits: PurchaseLimits, work: i
     if work <= 0:
         return _best_of(packings, reduced, limits)
 
-    def follow(projection: Projection) -> _Found:
-        found = _Search(projection.problem, PurchaseLimits(projection.problem), work).run()
+    def follow(projection: Projection, max_variables: int = _DRAFT_MAX_VARIABLES) -> _Found:
+        problem = projection.problem
+        sizes = dict.fromkeys(goals_of(problem), max_variables)
+        sizes |= dict.fromkeys(SECONDARY_GOALS, _MINOR_GOAL_MAX_VARIABLES)
+        found = _Search(problem, PurchaseLimits(problem), work, sizes).run()
         packings.append(follow_draft(reduced, limits, projection.draft(found.packing)))
         return found
 
     by_gpus = relaxed(reduced)
-    loose = follow(by_gpus).plus(by_gpus.left_out)
+    loose = follow(by_gpus, MAX_VARIABLES).plus(by_gpus.left_out)
     if (best := _best_of(packings, reduced, limits, loose)).is_optimal:
         return best
     follow(rounded_up(reduced))
@@ -115,7 +120,12 @@ def _best_of(
 
 
 class _Search:
-    def __init__(self, reduced: ReducedProblem, limits: PurchaseLimits, work: int) -> None:
+    """Improves each goal in turn, but for those whose `max_variables` the model passes."""
+
+    def __init__(
+        self, reduced: ReducedProblem, limits: PurchaseLimits, work: int, max_variables: dict[Goal, int]
+    ) -> None:
+        self._max_variables = max_variables
         self._reduced = reduced
         self._work = work
         self._limits = limits
@@ -144,7 +154,7 @@ class _Search:
         if not model or self._work <= model.size * _ROOT_NODES:
             self._work = 0
             return None
-        if goal.kind == "cpu-fragmentation" and model.size > _CPU_GOAL_MAX_VARIABLES:
+        if model.size > self._max_variables.get(goal, MAX_VARIABLES):
             return None
         secondary = goal in SECONDARY_GOALS
         max_nodes = min(
