@@ -116,7 +116,7 @@ class PaperCloud(MemoryCloud):
     def _launch(self, request):
         known = set(self.vms)
         repeated = any(vm.token == request.token for vm in self.vms.values())
-        if request.offer.shape.gpus[0].name in self.sold_out and not repeated:
+        if any(gpu.name in self.sold_out for gpu in request.offer.shape.gpus) and not repeated:
             raise NoCapacity("sold out")
         machines = super()._launch(request)
         machines = [replace(machine, owner=request.owner, fleet=request.fleet) for machine in machines]
