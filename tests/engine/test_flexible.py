@@ -141,3 +141,25 @@ def test_a_job_with_no_gpu_runs_beside_a_queue_for_the_only_one(project, tmp_pat
     assert starts(tmp_path, "train", 3) == [0, 0, 0]
     assert project.up().steps == {}
     assert (project.jobs["idle"]["status"], project.jobs["idle"]["placements"][0]["gpus"]) == ("running", [])
+
+
+def test_a_job_on_several_nodes_with_no_gpus_leaves_them_to_the_queue(stack):
+    hosts = [stack.add_own_host(1) for _ in range(2)]
+    wide = {**PLAIN, "nodes": 2, "startup_order": "master-first", "priority": 1}
+    fleets = {"lab": ssh_fleet(*hosts, blocks="flexible", placement="cluster")}
+    stack.config |= {"fleets": fleets, "jobs": {"wide": wide, "next": wide | {"priority": 0}, "s": sweep(4)}}
+    stack.up()
+    for _ in range(2):
+        assert [sorted(len(task.share.gpus) for task in host.active_tasks()) for host in hosts] == [
+            [0, 1]
+        ] * 2
+        assert not stack.up().steps
+        for task in [task for host in hosts for task in host.active_tasks() if task.share.gpus]:
+            task.exit()
+    assert stack.statuses["next"] == "pending"
+
+
+def test_a_job_that_waits_for_one_with_no_gpu_is_told_of_flexible_blocks(stack):
+    deploy(stack, {"idle": {**PLAIN, "priority": 1}, "train": job(1)}, (1, 16, 128), blocks="auto")
+    assert "`blocks: flexible`" in stack.jobs["train"]["reason"]
+    assert not stack.up().steps

@@ -72,6 +72,10 @@ def gpus_needed(job, host):
     return min(suitable, count.max or suitable) if job.nodes > 1 and count.min else count.min
 
 
+def takes_whole_host(job, host):
+    return job.nodes > 1 and bool(job.requirements.gpu_count.min or not host.shape.gpus)
+
+
 def has_room(node, jobs):
     host, held = node.host, [used.share for used in node.host.held]
     free = {gpu.index for gpu in host.shape.gpus}.difference(*(share.gpus for share in held))
@@ -81,8 +85,10 @@ def has_room(node, jobs):
         return sum(blocks_taken(job, node) for job in jobs) <= node.free
     if any(share.whole_host for share in held):
         return False
-    if any(job.nodes > 1 for job in jobs):
+    if any(takes_whole_host(job, host) for job in jobs):
         return len(jobs) == 1 and all(share.unusable for share in held)
+    if sum(job.nodes > 1 for job in jobs) + sum(used.has_peers for used in host.held) > 1:
+        return False
     cpus = sum(job.requirements.cpus.min for job in jobs) + sum(len(share.cpus) for share in held)
     memory = sum(job.requirements.memory_mib.min for job in jobs) + sum(share.memory_mib for share in held)
     return cpus <= host.shape.cpus and memory <= host.shape.memory_mib
@@ -204,9 +210,7 @@ def apply(problem, solution):
     for name, ranks in solution.placements.items():
         for rank in ranks:
             host = hosts[rank.node]
-            hosts[rank.node] = replace(
-                host, held=(*host.held, UsedShare(name, rank.share, jobs[name].host_ports))
-            )
+            hosts[rank.node] = replace(host, held=(*host.held, UsedShare.of(jobs[name], rank.share)))
             for use, chosen in zip(jobs[name].volumes, rank.volumes, strict=True):
                 user = (
                     {"readers": (*volumes[chosen].readers, host.name)}

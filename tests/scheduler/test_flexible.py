@@ -16,7 +16,8 @@ def shares(solution):
 
 
 def running(node, *jobs):
-    held = (UsedShare(name, share) for name, share in shares(plan(jobs, [node])).items())
+    placed = shares(plan(jobs, [node]))
+    held = (UsedShare.of(job, placed[job.name]) for job in jobs)
     return replace(node, held=(*node.held, *held))
 
 
@@ -107,6 +108,27 @@ def test_the_ranks_of_a_job_on_several_nodes_have_whole_hosts():
     ]
 
 
+def test_ranks_with_no_gpus_leave_them_to_others_and_never_share_a_host_with_other_ranks():
+    hosts = [flexible(name, H200, cluster=True) for name in "ab"]
+    hosts[0] = running(hosts[0], written("first", gpu=1, cpu=4))
+    wide = [replace(written(name, cpu=4), nodes=2) for name in ("mpi", "next")]
+    solution = plan([*wide, written("train", gpu=1, cpu=8)], hosts)
+    assert nodes_of(solution) == {"mpi": "a b", "train": "b"}
+    assert {(r.share.gpus, len(r.share.cpus)) for r in solution.placements["mpi"]} == {((), 4)}
+    assert "2 are held by `first`, `mpi` and `train`" in solution.unplaced["next"].reason
+
+
+def test_a_job_that_waits_for_a_gpu_that_was_not_asked_for_is_told_of_flexible_blocks():
+    node, sleep, train = host("h", hardware=H200), written("sleep"), written("train", gpu=1)
+    reason = plan([train], [running(node, sleep)]).unplaced["train"].reason
+    assert "held by `sleep`" in reason and "`blocks: flexible`" in reason
+    assert plan([replace(sleep, priority=1), train], [node]).unplaced["train"].reason == reason
+    assert "flexible" not in plan([train], [running(node, written("other", gpu=1))]).unplaced["train"].reason
+    # It would wait for the other job anyway.
+    both = running(host("h", 2), sleep, train)
+    assert "flexible" not in plan([written("pair", gpu=2)], [both]).unplaced["pair"].reason
+
+
 def test_a_tpu_is_never_split():
     node = replace(flexible("h", shape(4, "v5litepod-4", vendor="google")), blocks=1)
     solution = plan([written("a", gpu="1.."), written("b", gpu="1.."), written("prep")], [node])
@@ -144,6 +166,14 @@ def test_shares_stay_within_the_kernels_memory_and_jobs_fit_what_was_bought_for_
     node = replace(host("h", hardware=sold, facts=facts), flexible=is_flexible)
     placed = shares(plan([written(f"j{n}", gpu=1, memory="48GB..") for n in range(4)], [node])).values()
     assert [share.memory_mib for share in placed] == [186 * GB // 4] * 4
+
+
+@pytest.mark.parametrize("gpus", [1, 3])
+def test_a_share_that_was_cut_from_the_offers_memory_holds_only_its_own_blocks(gpus):
+    sold = shape(4, memory_gb=192)
+    node = running(host("h", hardware=sold), written("old", gpu=gpus))
+    node = replace(node, facts=HostFacts(replace(sold, memory_mib=186 * GB)))
+    assert not plan([written("new", gpu=4 - gpus)], [node]).unplaced
 
 
 def test_jobs_with_the_default_memory_fit_what_was_bought_for_them():

@@ -41,7 +41,7 @@ def check_shares(problem, solution):
             assert share.memory_mib > 0
             if not wanted.defaulted:
                 assert len(share.cpus) in wanted.cpus and share.memory_mib in wanted.memory_mib
-                if host.flexible and placed.nodes == 1:
+                if host.flexible and not oracle.takes_whole_host(placed, host):
                     asked = wanted.gpu_count.min, wanted.cpus.min, wanted.memory_mib.min
                     assert (len(share.gpus), len(share.cpus), share.memory_mib) == asked
 

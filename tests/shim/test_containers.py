@@ -3,6 +3,7 @@ import json
 import os
 import socket
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -69,6 +70,12 @@ def test_a_container_that_shares_the_host_publishes_ports_and_stops_gracefully(c
     assert host.transport.run(host.exec_argv(OWNER, "a", ["cat", "/tmp/index.html"])).stdout == b"hi\n"
     host.stop(OWNER, ["a"])
     assert host.log("a") == "up\nsaved\n"
+
+
+def test_a_rank_that_shares_its_host_has_the_hosts_network(container_host):
+    rank = replace(task("a", "readlink /proc/self/ns/net", image=IMAGE), labels={"ranks": "2"})
+    container_host.start(rank)
+    container_host.await_log("a", os.readlink("/proc/self/ns/net"))
 
 
 def test_an_entrypoint_takes_the_commands_and_is_forced_to_stop(container_host):

@@ -67,7 +67,8 @@ def _host_port(destination: destinations.Destination, report: HostReport, port: 
             f"Job {destination.job.name} is not running: it is {task.state if task else 'gone'}."
         )
     published = {each.container: each.host for each in task.ports}.get(port)
-    if not published and destination.job.container and not task.share.whole_host:
+    has_hosts_network = not destination.job.container or task.share.whole_host or destination.job.nodes > 1
+    if not (published or has_hosts_network):
         raise GpufleetError(
             f"Job {destination.job.name} shares its host, so only the ports that it lists can be reached. "
             f"Add {port} to jobs.{base_name(destination.job.name)}.ports, and run `pulumi up`."

@@ -115,7 +115,7 @@ class _Packer:
         }
         for start in range(0, len(by_fleet[first]), first.width):
             ranks = [(g, *slot) for g, slots in by_fleet.items() for slot in slots[start : start + g.width]]
-            if not any(node.assignments for _, node, _ in ranks):
+            if not any(node.has_rank for _, node, _ in ranks):
                 self._try([(node, self._assign(g, node, self._usage, volumes)) for g, node, volumes in ranks])
 
     def _waits(self, job_group: JobGroup) -> bool:
@@ -193,11 +193,11 @@ class _Packer:
         )
         for fleet in dict.fromkeys(group.fleet for group in fits):
             node_groups = [group for group in fits if group.fleet == fleet]
-            empty = [node for group in node_groups for node in self._empty_nodes(group, job_group.nodes)]
+            known = [node for group in node_groups for node in self._nodes_for_ranks(group, job_group.nodes)]
             offers = [group for group in node_groups if group.pool and not job_group.job_class.job.reuse_only]
             for offer in (None, *offers):
                 new = [PackedNode(offer) for _ in range(job_group.nodes)] if offer else []
-                move = self._assign_ranks(job_group, [*empty, *new])
+                move = self._assign_ranks(job_group, [*known, *new])
                 if move and self._expense(move) is not None:
                     yield move
                     break
@@ -206,10 +206,12 @@ class _Packer:
         """Returns how many of the group's hosts are not in the packing yet."""
         return 0 if node_group.pool else len(node_group.candidates) - self._opened[node_group]
 
-    def _empty_nodes(self, node_group: NodeGroup, most: int) -> list[PackedNode]:
-        """Returns the group's empty nodes in the packing, and up to `most` hosts that are not in it yet."""
+    def _nodes_for_ranks(self, node_group: NodeGroup, most: int) -> list[PackedNode]:
+        """Returns the group's nodes in the packing that a rank could join, and up to `most` other hosts."""
+        by_room = self._by_room[node_group]
+        rooms = sorted(by_room) if node_group.node_class.hardware.flexible else [node_group.room]
         return [
-            *(node for node in self._by_room[node_group].get(node_group.room, ()) if not node.assignments),
+            *(node for room in rooms for node in by_room.get(room, ()) if not node.has_rank),
             *(PackedNode(node_group) for _ in range(min(most, self._unused_hosts(node_group)))),
         ]
 
@@ -248,7 +250,7 @@ class _Packer:
         room, node_class = self._room(node), node.node_group.node_class
         if not room.holds(fit):
             return False
-        if not fit.blocks and job_group.nodes == 1:
+        if not fit.blocks:
             if node_class not in self._to_leave:
                 self._to_leave[node_class] = room_to_leave(self._waiting(), node_class, job_group.priority)
             if not room.less(fit).outlasts(self._to_leave[node_class]):

@@ -12,7 +12,7 @@ from gpufleet.scheduler import volumes
 from gpufleet.scheduler.matching import Mismatch
 from gpufleet.scheduler.node_classes import NodeClass, candidate_mismatch
 from gpufleet.scheduler.requests import request_of
-from gpufleet.scheduler.room import Fit, fit_of, has_tasks, held_shares
+from gpufleet.scheduler.room import Fit, fit_of, has_rank, has_tasks, held_shares
 from gpufleet.shim.shares import pick_share
 from gpufleet.text import natural_key
 
@@ -30,9 +30,7 @@ class JobClass:
         self._requests: dict[int, ShareRequest | Mismatch] = {}  # by `NodeClass.kind`
         self._sizes: dict[int, Fit | Mismatch] = {}
         self._filtered = self.job.filters != Filters()
-        self.ports = classifier.contested_ports.intersection(
-            self.job.host_ports if self.job.nodes == 1 else ()
-        )
+        self.ports = classifier.contested_ports.intersection(classifier.shared_ports(self.job))
         self.tied = bool(self.ports) or classifier.tied_by_volumes(self.job)
         self.anchor = volumes.anchor(self.job, classifier.volumes) if self.tied else None
         self.node_classes = classifier.node_classes_for(self.job)
@@ -78,9 +76,12 @@ class JobClass:
     def is_shut_out(self, node_class: NodeClass) -> bool:
         """Returns whether what is held of a host leaves no share for a rank, whatever the amounts say."""
         host = node_class.sample.host
+        is_rank = self.job.nodes > 1 and node_class.hardware.flexible
+        if is_rank and (has_tasks(host) if self.request(node_class).whole else has_rank(host)):
+            return True
         if node_class.is_uneven:
             return pick_share(node_class.layout, vars(self.request(node_class)), held_shares(host)) is None
-        return self.job.nodes > 1 and node_class.hardware.flexible and has_tasks(host)
+        return False
 
     def _fits(self, rank: int) -> dict[NodeClass, Fit]:
         fits = {}
@@ -124,7 +125,8 @@ class JobClassifier:
         self._node_classes = node_classes
         self.volumes = {volume.name: volume for volume in problem.volumes}
         self._contested = volumes.contested_volumes(problem.jobs, self.volumes)
-        ports = Counter(port for job in problem.jobs if job.nodes == 1 for port in set(job.host_ports))
+        self._has_flexible_nodes = any(node_class.hardware.flexible for node_class in node_classes)
+        ports = Counter(port for job in problem.jobs for port in set(self.shared_ports(job)))
         self.contested_ports = frozenset(port for port, jobs in ports.items() if jobs > 1)
         self._named: dict[str | None, list[int]] = defaultdict(list)
         for number, node_class in enumerate(node_classes):
@@ -137,6 +139,11 @@ class JobClassifier:
         for job in sorted(self._jobs, key=lambda job: natural_key(job.name)):
             alike[job.needs, job.priority, job.host_ports].append(job)
         return [JobClass(jobs, self) for jobs in alike.values()]
+
+    def shared_ports(self, job: Job) -> tuple[int, ...]:
+        """Returns the job's ports, unless it has each of its hosts to itself."""
+        may_share = job.nodes == 1 or (self._has_flexible_nodes and not job.requirements.needs_gpus)
+        return job.host_ports if may_share else ()
 
     def node_classes_for(self, job: Job) -> list[NodeClass]:
         """Returns the node classes that the job's `instances` allows."""

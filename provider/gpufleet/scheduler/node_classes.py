@@ -13,7 +13,7 @@ from gpufleet.model.requirements import Filters
 from gpufleet.scheduler.blocks import divisible, is_tpu
 from gpufleet.scheduler.hardware import Hardware, host_hardware, offer_hardware
 from gpufleet.scheduler.matching import Mismatch, filters_mismatch
-from gpufleet.scheduler.room import Room, empty_room, has_tasks, host_room, is_uneven
+from gpufleet.scheduler.room import Room, empty_room, has_rank, has_tasks, host_room, is_uneven
 from gpufleet.scheduler.topology import host_layout
 from gpufleet.shim.rules import Json
 from gpufleet.spec.unknown import is_unknown
@@ -145,7 +145,7 @@ class _NodeClassifier:
             host.kept_for,
             host.facts is not None and host.facts.container_runtime is None,
             host.name if uneven or self._names & {host.name, host.hostname} else None,
-            (room, has_tasks(host)) if host.flexible else None,
+            (room, has_tasks(host), has_rank(host)) if host.flexible else None,
             frozenset(self._ports.intersection(port for held in host.held for port in held.host_ports)),
         )
         self._classify(candidate, kind, host.cluster, None, state, uneven)

@@ -36,6 +36,11 @@ class PackedNode:
         return self.node_group.free - sum(a.rank_group.fits[self.node_group].blocks for a in self.assignments)
 
     @property
+    def has_rank(self) -> bool:
+        """Returns whether a job on several nodes is on it. Two never are, as their start orders may clash."""
+        return any(assignment.job_group.nodes > 1 for assignment in self.assignments)
+
+    @property
     def fits(self) -> list[Fit]:
         return [assignment.rank_group.fits[self.node_group] for assignment in self.assignments]
 

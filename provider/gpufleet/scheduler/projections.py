@@ -30,7 +30,9 @@ def rounded_up(reduced: ReducedProblem, only_with_gpus: bool = False) -> "Projec
 
 
 def _needs_no_block(job_group: JobGroup) -> bool:
-    return job_group.nodes == 1 and job_group.may_take_no_block
+    """Returns whether its jobs can run beside others on some node, and take none of the blocks there."""
+    fits = (pair for rank_group in job_group.rank_groups for pair in rank_group.fits.items())
+    return any(not fit.blocks and (job_group.nodes == 1 or group.block[0]) for group, fit in fits)
 
 
 def _parts_needed(fit: Fit, room: Room, parts: int) -> int:

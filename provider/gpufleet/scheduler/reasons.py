@@ -19,6 +19,7 @@ from gpufleet.text import dollars, format_time, natural_key
 
 _NAMES_SHOWN = 3
 _HELD = Mismatch("held", "are held")
+_UNASKED_GPUS = "a job that asked for no GPU holds one: with `blocks: flexible`, such jobs start with none"
 _LEFT_FOR_GPUS = Mismatch("kept", "are kept for a waiting job with GPUs, which needs the CPUs or memory")
 _SIZES = ("gpu", "gpu-count", "gpu-memory", "compute-capability", "mig", "cpu", "memory")
 _UNAVAILABLE = {
@@ -61,6 +62,7 @@ class _HostBucket:
 
     hosts: list[str] = field(default_factory=list)
     jobs: list[str] = field(default_factory=list)  # only the first few by name
+    unasked_blocks: int = 0  # the most that jobs which ask for no GPU hold on one host, with GPUs in them
 
 
 class _Explainer:
@@ -108,8 +110,11 @@ class _Explainer:
         for node_class, candidate, name in members:
             new, held = self._placed_ranks.get(name, []), candidate.host.held if candidate.host else ()
             jobs = [*((p.job.name, p.job.host_ports) for p in new), *((h.job, h.host_ports) for h in held)]
+            unasked = sum(p.fit.blocks for p in new if not p.job.requirements.needs_gpus)
+            unasked += sum(len(h.share.blocks) for h in held if not h.needs_gpus)
             bucket = self._buckets[node_class][reduce(Room.less, (p.fit for p in new), candidate.room)]
             bucket.hosts.append(name)
+            bucket.unasked_blocks = max(bucket.unasked_blocks, unasked)
             names = {*bucket.jobs, *(job for job, _ in jobs)}
             bucket.jobs = sorted(names, key=natural_key)[: _NAMES_SHOWN + 1]
             self._kept_by[name] = candidate.host.kept_by if candidate.host else ()
@@ -129,7 +134,9 @@ class _Explainer:
         )
         if job.nodes > 1:
             room = f", and none can have more than {largest} that fit" if 0 < largest < job.nodes else ""
-            reason = f"it needs {job.nodes} whole hosts of one cluster fleet{room}; {reason}"
+            with_gpus = (size for node_class, size in sizes.items() if node_class.hardware.shape.gpus)
+            whole = "" if any(isinstance(size, Fit) and not size.blocks for size in with_gpus) else " whole"
+            reason = f"it needs {job.nodes}{whole} hosts of one cluster fleet{room}; {reason}"
         return Unplaced("pending" if largest >= job.nodes else "unschedulable", reason, holders)
 
     def _size(self, job_class: JobClass, node_class: NodeClass) -> Fit | Mismatch:
@@ -165,7 +172,7 @@ class _Explainer:
         """Returns the count of hosts under what ruled each out, and the jobs that it names."""
         counts: Counter[Mismatch] = Counter()
         holders: list[str] = []
-        priority = job_class.job.priority
+        priority, needs_gpus, hint = job_class.job.priority, job_class.job.requirements.needs_gpus, ""
         for node_class, size in sizes.items():
             if isinstance(size, Mismatch) and size.kind in _SIZES and node_class in self._buckets:
                 size = with_flexible_hint(size, job_class.job, node_class.hardware)
@@ -175,9 +182,11 @@ class _Explainer:
                     counts[size] += len(bucket.hosts)
                 elif host and host.closed:
                     counts[Mismatch("closed", f"are {host.closed}")] += len(bucket.hosts)
-                elif not room.holds(size) or self._has_no_share(job_class, node_class):
+                elif not room.holds(size) or self._has_no_share(job_class, node_class, bucket):
                     counts[_HELD] += len(bucket.hosts)
                     holders += bucket.jobs
+                    if needs_gpus and room.blocks < size.blocks <= room.blocks + bucket.unasked_blocks:
+                        hint = _UNASKED_GPUS
                 elif not (size.blocks or room.less(size).outlasts(self._to_leave(node_class, priority))):
                     counts[_LEFT_FOR_GPUS] += len(bucket.hosts)
                 else:
@@ -185,17 +194,20 @@ class _Explainer:
                         self._why_room_is_unused(job_class, node_class, name) for name in bucket.hosts
                     )
         if holders:
-            counts[Mismatch("held", f"are held by {_format_list(holders)}")] = counts.pop(_HELD)
+            counts[Mismatch("held", f"are held by {_format_list(holders)}", hint)] = counts.pop(_HELD)
         total = self._existing.total() + self._bought.total()
         counts[Mismatch("instances", "are not in `instances`")] = total - counts.total()
         named = tuple(sorted(set(holders), key=natural_key)[:_NAMES_SHOWN])
         return describe_tally(total, "host", counts) if total else "", named
 
-    def _has_no_share(self, job_class: JobClass, node_class: NodeClass) -> bool:
-        """Returns whether a host that has the amounts free lacks the very GPUs that the job could use."""
+    def _has_no_share(self, job_class: JobClass, node_class: NodeClass, bucket: _HostBucket) -> bool:
+        """Returns whether hosts that have the amounts free have another job's rank, or lack the very GPUs."""
         host = node_class.sample.host
+        ranks = (any(p.job.nodes > 1 for p in self._placed_ranks.get(name, ())) for name in bucket.hosts)
+        if job_class.is_shut_out(node_class) or (job_class.job.nodes > 1 and all(ranks)):
+            return True
         if host is None or not node_class.is_uneven:
-            return job_class.is_shut_out(node_class)
+            return False
         job_classes = (*(placed.job_class for placed in self._placed_ranks.get(host.name, ())), job_class)
         requests = [each.request(node_class) for each in job_classes]
         return not all(start_together(node_class.layout, requests, held_shares(host)))

@@ -105,7 +105,7 @@ class JobGroup:
     @property
     def may_take_no_block(self) -> bool:
         """Returns whether its jobs have no GPUs, and fit a flexible node."""
-        return any(not fit.blocks for fit in self.rank_groups[0].fits.values())
+        return any(not fit.blocks for group in self.rank_groups for fit in group.fits.values())
 
 
 @dataclass(eq=False)

@@ -21,7 +21,7 @@ from gpufleet.scheduler.matching import (
     shared_disk_mismatch,
     size_mismatch,
 )
-from gpufleet.scheduler.topology import gpus_by_block
+from gpufleet.scheduler.topology import gpus_by_block, has_slices
 from gpufleet.shim.flexible import DEFAULTS
 
 _Gpus = tuple[Gpu, ...]
@@ -38,7 +38,10 @@ def request_of(job: Job, hardware: Hardware) -> ShareRequest | Mismatch:
     """Returns what one of the job's ranks asks of the hardware, or why that will never do."""
     wanted, whole = job.requirements, job.nodes > 1
     if hardware.flexible:
-        request = _flexible_request(wanted, hardware, whole)
+        # A rank that had the whole host would hold GPUs that it did not ask for.
+        request = _flexible_request(
+            wanted, hardware, whole and (wanted.needs_gpus or not hardware.shape.gpus)
+        )
     elif hardware.is_mixed or hardware.has_slices:
         request = _unlike_blocks_request(wanted, hardware, whole)
     else:
@@ -75,7 +78,7 @@ def _unlike_blocks_request(wanted: Requirements, hardware: Hardware, whole: bool
         return choices
     if len(hardware.shape.gpus) > hardware.blocks:
         # A block of several GPUs should give a job all of its whole ones.
-        choices.sort(key=lambda gpus: (gpus[0].vendor != hardware.shape.gpus[0].vendor, _has_slices(gpus)))
+        choices.sort(key=lambda gpus: (gpus[0].vendor != hardware.shape.gpus[0].vendor, has_slices(gpus)))
     results = [_fewest_blocks(wanted, hardware, suitable, whole) for suitable in choices]
     return next((each for each in results if isinstance(each, ShareRequest)), results[0])
 
@@ -88,17 +91,17 @@ def _fewest_blocks(
     allowed = set(suitable)
     in_block = [[gpu for gpu in gpus if gpu in allowed] for gpus in gpus_by_block(shape.gpus, blocks)]
     in_block.sort(key=lambda gpus: (-len(gpus), -_total_mib(tuple(gpus))))
-    has_slices = _has_slices(suitable)
+    only_one = has_slices(suitable)
     mismatches = []
     for count in range(blocks if whole else 1, blocks + 1):
-        seen = tuple(gpu for gpus in in_block[:count] for gpu in gpus)[: 1 if has_slices else None]
+        seen = tuple(gpu for gpus in in_block[:count] for gpu in gpus)[: 1 if only_one else None]
         cpus, memory = shape.cpus // blocks * count, shape.memory_mib // blocks * count
         if mismatch := size_mismatch(wanted, cpus, memory, seen, in_blocks(count, blocks)):
             mismatches.append((len(seen) <= (wanted.gpu_count.max or len(seen)), count, mismatch))
             continue
         if wanted.gpu_total_memory_mib != Span() and len({gpu.memory_mib for gpu in suitable}) > 1:
             suitable = seen  # others in their place might not add up to the same
-        least, most = _least_gpus(wanted, seen, whole), 1 if has_slices else wanted.gpu_count.max
+        least, most = _least_gpus(wanted, seen, whole), 1 if only_one else wanted.gpu_count.max
         return ShareRequest(count, _indices(suitable, shape), least, most)
     # It is short of something even in the most blocks that its count of GPUs allows.
     return max(mismatches)[-1]
@@ -107,7 +110,7 @@ def _fewest_blocks(
 def _flexible_request(wanted: Requirements, hardware: Hardware, whole: bool) -> ShareRequest | Mismatch:
     shape = hardware.shape
     request = ShareRequest(0)
-    if wanted.gpu_count.min or wanted.gpu_total_memory_mib.min:
+    if wanted.needs_gpus:
         choices = _gpu_choices(wanted, shape, whole)
         if isinstance(choices, Mismatch):
             return choices
@@ -149,7 +152,7 @@ def _fewest_gpus(
     only_gpus = Requirements(gpu_count=wanted.gpu_count, gpu_total_memory_mib=wanted.gpu_total_memory_mib)
     step = len(hardware.shape.gpus) // hardware.blocks
     by_size = tuple(sorted(suitable, key=lambda gpu: gpu.memory_mib))
-    most = 1 if _has_slices(suitable) else len(suitable)
+    most = 1 if has_slices(suitable) else len(suitable)
     counts = range(step, most + 1, step)
     for count in reversed(counts) if whole else counts:
         # Each row of neighbours in size that is within the range. Any GPUs out of those rows then are too.
@@ -182,10 +185,6 @@ def _gpu_choices(wanted: Requirements, shape: Shape, whole: bool) -> list[_Gpus]
         gpus = tuple(gpu for gpu in suitable if gpu.vendor == vendor)
         choices += [gpus if takes_one else (), tuple(gpu for gpu in gpus if gpu.slice_of is None)]
     return [gpus for gpus in dict.fromkeys(choices) if gpus] or _SLICES
-
-
-def _has_slices(gpus: _Gpus) -> bool:
-    return any(gpu.slice_of is not None for gpu in gpus)
 
 
 def _least_gpus(wanted: Requirements, gpus: _Gpus, whole: bool) -> int:

@@ -98,6 +98,11 @@ def has_tasks(host: Host | None) -> bool:
     return any(not used.share.unusable for used in host.held) if host else False
 
 
+def has_rank(host: Host | None) -> bool:
+    """Returns whether the host runs a rank of one of the stack's jobs on several nodes."""
+    return any(used.has_peers for used in host.held) if host else False
+
+
 def is_uneven(host: Host, hardware: Hardware) -> bool:
     """Returns whether counting the host's free blocks does not tell what fits, since their GPUs differ."""
     has_unusable = any(used.share.unusable for used in host.held)

@@ -148,7 +148,8 @@ class ContainerDriver(Driver):
         return options
 
     def _network(self) -> list[str]:
-        if self.share["whole_host"]:
+        has_peers = self.definition["labels"].get("ranks", "1") != "1"
+        if self.share["whole_host"] or has_peers:
             return ["--network=host"]
         self.ports = [{**port, "host": port["host"] or _free_port()} for port in self.program["ports"]]
         return [f"--publish={port['host']}:{port['container']}" for port in self.ports]

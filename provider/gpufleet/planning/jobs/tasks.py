@@ -60,10 +60,11 @@ def own_variables(job: Job, run: Run, rank: int, owner: str, overridden: Collect
 def nodes_to_start_first(starting: Mapping[str, Run], jobs: Mapping[str, Job]) -> dict[str, list[str]]:
     """Returns, for each uid on which a run starts, the uids that `startup_order` puts before it.
 
-    A job on several nodes takes them whole, so no two orders can meet on one.
+    No node has two jobs on several nodes, so no two orders can meet on one.
     """
     before: dict[str, list[str]] = {}
-    for name, run in starting.items():
+    # Those come last, so that a job beside one of their ranks does not undo their order.
+    for name, run in sorted(starting.items(), key=lambda item: len(item[1].ranks)):
         master, *workers = (allocation.place for allocation in run.ranks)
         order = jobs[name].startup_order
         before[master] = workers if order == "workers-first" else []
