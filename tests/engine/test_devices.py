@@ -68,21 +68,36 @@ def test_a_cloud_node_that_its_script_has_cut_runs_jobs_on_its_slices(stack):
     assert stack.preview().steps == {}
 
 
-def hold(shim):
-    shim.outside_processes = (OutsideProcess(0, 99, 20000, "root"),)
+@ONLY_DEPLOYMENT
+def test_a_fleet_buys_one_node_if_its_script_leaves_a_process_on_the_gpu(stack):
+    def hold(machine):
+        shim = stack.cloud.shims[machine.ref.id]
+        shim.outside_processes = (OutsideProcess(0, 99, 20000, "root"),)
+
+    stack.cloud.on_purchase = hold
+    stack.config |= {"fleets": {"pool": cloud_fleet("0..5")}, "jobs": {"train": job(1)}}
+    stack.up()
+    for _ in range(2):
+        assert "came up with outside processes" in stack.up().text
+    assert stack.purchases == 1 and stack.statuses == {"train": "pending"}
+
+    stack.machines("pool")[0].outside_processes = ()
+    stack.cloud.on_purchase = lambda machine: None
+    stack.config["jobs"]["next"] = job(1)
+    stack.up()
+    assert stack.purchases == 2 and set(stack.statuses.values()) == {"running"}
 
 
 @ONLY_DEPLOYMENT
-@pytest.mark.parametrize(("spoil", "words"), [(cut, "MIG slices"), (hold, "outside processes")])
-def test_a_fleet_stops_buying_for_a_job_that_its_new_nodes_cannot_take(stack, spoil, words):
-    stack.cloud.on_purchase = lambda machine: spoil(stack.cloud.shims[machine.ref.id])
+def test_a_fleet_whose_script_cuts_its_gpus_stops_buying_for_a_job_that_needs_a_whole_one(stack):
+    stack.cloud.on_purchase = lambda machine: cut(stack.cloud.shims[machine.ref.id])
     stack.config |= {"fleets": {"pool": cloud_fleet("0..5")}, "jobs": {"train": job("20GB..:1")}}
     stack.up()
     assert "Fleet pool buys no node for jobs" in stack.up().text
     assert stack.preview().steps == {}
     stack.pass_time(2 * HOUR)
     for _ in range(2):  # it remembers once the idle node has gone
-        assert words in stack.up(fails=True).text.partition("error: jobs.train")[2]
+        assert "MIG slices" in stack.up(fails=True).text.partition("error: jobs.train")[2]
     assert stack.purchases == 1 and stack.machines("pool") == []
 
     stack.cloud.on_purchase = lambda machine: None

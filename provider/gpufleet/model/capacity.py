@@ -67,6 +67,7 @@ class VainPurchase:
     reason: str
     resources: str  # a digest of the job's
     settings: str  # as of a FailedNode
+    is_cut: bool  # into MIG slices, as the fleet's next node would be
 
 
 @dataclass(frozen=True)

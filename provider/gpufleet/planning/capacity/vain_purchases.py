@@ -3,7 +3,8 @@
 Nodes are bought by the catalog's GPUs, which an image or a startup script may cut into MIG slices or give to
 a process of its own. Once a node has come up like that and taken no job, its fleet buys only what `nodes`
 asks for. That lasts while a job with the same `resources` waits, until the fleet or its launch settings are
-edited, or the node turns out to be of use.
+edited, or the node turns out to be of use. A cut node is remembered once it has gone for being idle. One
+with outside processes is never idle, and those may be chance, so it counts only while it stays.
 """
 
 import hashlib
@@ -27,12 +28,17 @@ def vain_purchases(
     if not known:
         return {}
     wanted = set(map(_resources_digest, {job.requirements: job for job in waiting}.values()))
-    of_use = {node.uid for node in kept if node.reachable and not _obstacle(node, inputs)}
+    nodes = {node.uid: node for node in kept}
+
+    def is_of_no_use(each: VainPurchase) -> bool:
+        node = nodes.get(each.uid)
+        return bool(_obstacle(node, inputs)) if node and node.reachable else each.is_cut
+
     return {
         fleet: each
         for fleet, each in known.items()
         if each.resources in wanted
-        and each.uid not in of_use
+        and is_of_no_use(each)
         and each.settings == settings_digest(inputs.desired, fleet, each.backend)
     }
 
@@ -48,7 +54,8 @@ def _newly_found(
         if (job := meant_for.get(node.name)) and (obstacle := _obstacle(node, inputs)):
             reason = f"{node.name} was bought for job {job.name}, and came up with {obstacle}"
             settings = settings_digest(inputs.desired, node.fleet, node.backend)
-            yield node.fleet, VainPurchase(node.uid, node.backend, reason, _resources_digest(job), settings)
+            resources, is_cut = _resources_digest(job), bool(node.shape and has_slices(node.shape.gpus))
+            yield node.fleet, VainPurchase(node.uid, node.backend, reason, resources, settings, is_cut)
 
 
 def _obstacle(node: Node, inputs: CapacityInputs) -> str | None:
