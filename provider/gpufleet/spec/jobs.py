@@ -166,7 +166,7 @@ class JobSpec(ProvisioningSpec):
     )
     restart: _Restart = key("`always` starts it again however it ends, until it is stopped.", "no")
     nodes: Annotated[int, integer_form(1, parsers.MAX_NODES)] = key(
-        "Above 1, takes whole hosts of a cluster.", 1
+        "Above 1, takes hosts of a cluster, as a rule whole ones.", 1
     )
     priority: Annotated[int, integer_form(0, 100)] = key("0 to 100. Higher is placed first.", 0)
     fleets: Annotated[tuple[FleetRef, ...], OR_ONE, MANY] | None = key("Allowed fleets.", written="any")
