@@ -127,8 +127,13 @@ def test_runs_are_archived_and_count_when_all_jobs_go_with_the_last_cloud_fleet(
     two_jobs_for_three_hours(stack)
     fleets = {"lab": ssh_fleet(stack.add_own_host())} if keeps_a_host else {}
     stack.config |= {"fleets": fleets, "jobs": {}, "backends": {}}
+    (stack.root / "blocked").touch()
+    stack.config["archive"] = str(stack.root / "blocked/archive")
+    for _ in range(2):
+        assert "could not be archived" in stack.up(fails=True).text and stack.cloud.live()
+    del stack.config["archive"]
     stack.up()
-    assert not stack.cloud.live()
+    assert not stack.cloud.live() and not stack.preview().steps
     assert costs() == ({"big": (6, 6), "small": (1, 1), "idle": about(5, 5)}, [])
 
 

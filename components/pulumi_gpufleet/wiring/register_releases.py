@@ -6,7 +6,7 @@ from typing import Protocol
 
 from gpufleet.model.nodes import Node
 from gpufleet.planning.capacity.regions import regions_of
-from gpufleet.planning.capacity.termination import spared_nodes, to_terminate
+from gpufleet.planning.capacity.termination import spared_nodes, terminated_by_offers, to_terminate
 from gpufleet.planning.nodes.power import as_stopped_unarchived
 from gpufleet.resources.release import Release, ReleaseArgs, ReleaseResult
 from gpufleet.text import dollars, format_names
@@ -35,10 +35,10 @@ async def register_releases(fleets: RegisteredFleets, owners: Sequence[JobOwner]
     context, plan = fleets.context, fleets.plan
     apart = fleets.fleets_that_may_wait if len(fleets.ready) > 1 else []
     pending = {name for name in apart if fleets.is_waiting(name)}
+    unarchived = [n for n in terminated_by_offers(plan, context.desired) if n.uid in fleets.unarchived]
     # Without its job's owner nobody saves a task's end, so such a node is left to its Instance's delete.
-    leaving = [node for node in to_terminate(plan) if owners or not node.has_tasks]
+    leaving = [n for n in to_terminate(plan) if (owners or not n.has_tasks) and n not in unarchived]
     busy: set[str] = set()
-    unarchived: list[Node] = []
     not_ended: list[Node] = []
 
     def left() -> list[Node]:

@@ -13,6 +13,7 @@ from gpufleet.model.access import Route
 from gpufleet.model.capacity import AccountRegions, CapacityPlan
 from gpufleet.model.cloud import RETAIN_TAG, Account, Disk
 from gpufleet.model.desired import DesiredState, Timeouts
+from gpufleet.model.nodes import Node
 from gpufleet.model.runs import RunRecord
 from gpufleet.model.tasks import HostTasks
 from gpufleet.model.waking import WakeReport
@@ -76,6 +77,7 @@ class OffersResult:
     unswept: tuple[AccountRegions, ...] = ()  # abandoned regions whose sweep has yet to succeed
     untagged: tuple[AccountRegions, ...] = ()  # the accounts as they were, until an edit has been applied
     unarchived: tuple[str, ...] = ()  # the uids of the vacated nodes that no launch may terminate
+    kept: tuple[Node, ...] = ()  # those of them that are in `unswept` regions, where no later plan looks
 
 
 class OffersProvider(Provider[OffersArgs]):
@@ -181,28 +183,36 @@ class OffersProvider(Provider[OffersArgs]):
 
     def apply(self, old: Props[OffersArgs] | None, new: Props[OffersArgs]) -> str:
         session, args, plan = self.session, new.args, new.need("decision", CapacityPlan)
-        accounts = {entry.account.backend: entry.account for entry in (*plan.territories, *plan.abandoned)}
+        last = _last_result(old)
+        tracked = (*last.unswept, *plan.territories, *plan.abandoned)
+        accounts = {entry.account.backend: entry.account for entry in tracked}
         timeouts, faults = args.wants.timeouts, list[str]()
         # First of all, or a `destroy` after a failed launch would sweep a volume that is to be retained.
         for disk in _disks_to_tag(plan):
             with noting(faults):
                 session.cloud(accounts[disk.ref.backend]).retag_disk(disk.ref, {RETAIN_TAG: "true"}, [])
         deallocate(session, to_deallocate(plan.nodes, plan.failed_backends), accounts)
-        now, leaving = session.clock.now(), (node for node in plan.leaving if node.machine)
+        listed = {node.uid for node in (*plan.nodes, *plan.leaving)}
+        unlisted = [node for node in last.kept if node.uid not in listed]
+        now, leaving = session.clock.now(), (node for node in (*plan.leaving, *unlisted) if node.machine)
         record_machines(session, args.wants.archive, args.owner, [machine_record(n, now) for n in leaving])
-        first, nodes = nodes_released_first(plan), terminated_by_offers(plan, args.wants)
+        first, nodes = nodes_released_first(plan), [*terminated_by_offers(plan, args.wants), *unlisted]
+        to_read = [*first, *(node for node in nodes if node.has_tasks and node not in first)]
         vacated = vacate_nodes(
-            session, first, args.owner, accounts, keys_of(old, new), timeouts, args.wants.archive
+            session, to_read, args.owner, accounts, keys_of(old, new), timeouts, args.wants.archive
         )
         faults += vacated.faults()
         # The last ones stay, in case the update that they were for ended before it had saved them.
-        reports = vacated.reports or _last_result(old).last_reports
+        reports = vacated.reports or last.last_reports
+        kept = tuple(node for node in nodes if node.uid in vacated.unarchived)
+        nodes = [node for node in nodes if node not in kept]
         wait = not all(node.bare for node in nodes)
         ended = terminate_nodes(session, nodes, args.owner, accounts, timeouts, faults, wait)
-        unswept = abandoned = (*plan.abandoned, *without_regions(_last_result(old).unswept, plan.territories))
+        unswept = abandoned = (*plan.abandoned, *without_regions(last.unswept, plan.territories))
         with noting(faults):
-            self._in_each_region(sweep, abandoned, args)
-            unswept = ()
+            if not kept:  # a sweep would terminate them
+                self._in_each_region(sweep, abandoned, args)
+                unswept = ()
         untagged = _earlier_settings(session, old, plan, args.owner)
         with noting(faults):
             apply_backend_edits(session.cloud, args.owner, untagged, plan.territories)
@@ -214,7 +224,7 @@ class OffersProvider(Provider[OffersArgs]):
                 _delete_unowned_groups(session, previous, plan, args)
             # Before the launches, which may need the quota that a preempted node's address holds.
             self._in_each_region(release_unused_addresses, reachable, args)
-        result = OffersResult(tuple(ended), reports, unswept, untagged, tuple(vacated.unarchived))
+        result = OffersResult(tuple(ended), reports, unswept, untagged, tuple(vacated.unarchived), kept)
         return result_or_faults(result, faults)
 
     def remove(self, old: Props[OffersArgs]) -> None:

@@ -45,7 +45,7 @@ def with_regions(plan: CapacityPlan, desired: DesiredState, previous: CapacityPl
     """Returns the plan with the regions to track, to sweep now, and to sweep once their nodes are released.
 
     A region is added before anything is bought in it, and stays until nothing can be left there. A node
-    that reports a task can't go before the record of runs is saved and its runs are archived.
+    that reports a task can't go before the record of runs is saved.
     """
     accounts = accounts_in_use(desired, previous)
     tracked = regions_of(previous.territories) | {(o.backend, o.region) for o in ordered_offers(plan)}
@@ -59,11 +59,12 @@ def with_regions(plan: CapacityPlan, desired: DesiredState, previous: CapacityPl
         if not (desired.cloud_fleets and is_configured(desired, *region))
         and region[0] not in plan.failed_backends
     }
+    has_jobs = bool(desired.jobs or desired.jobs_elsewhere)
     still_needed = {
         (node.ref.backend, node.ref.region)
         for node in plan.leaving
         if node.ref and node.status == "terminating"
-        if node.fleet in plan.orders or node.fleet in plan.blocked_fleets or node.has_tasks
+        if node.fleet in plan.orders or node.fleet in plan.blocked_fleets or (node.has_tasks and has_jobs)
     }
 
     def by_account(regions: set[Region]) -> tuple[AccountRegions, ...]:

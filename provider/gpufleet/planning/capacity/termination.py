@@ -3,7 +3,8 @@
 No machine that reports a task is terminated before its last report has been saved in the record of runs.
 
 1. Offers terminates what has nothing to report and can't wait: the machines of a region that is about to be
-   swept, and those of rule 3 whose fleet was removed, since they have no Launch.
+   swept, and those of rule 3 whose fleet was removed, since they have no Launch. In a stack with no
+   job left they may still have tasks, which it archives first.
 2. Launches first terminate the machines whose reservation slots they need, which Offers has vacated.
 3. The fleet's Launch terminates a node that shows no shim of ours (it is not `registered`). Such a machine
    has no shim, or does not answer, and must be dead before its jobs and volumes go elsewhere. One that awaits
