@@ -3,6 +3,7 @@ from contextlib import closing
 
 import pytest
 
+from gpufleet.shim.folder import Folder, save
 from tests.rigs.containers import Podman
 from tests.rigs.gpus import FakeGpus
 from tests.shim.hosts import HOLDER, LocalHost, awkward_name
@@ -85,3 +86,12 @@ def machine():
     """A machine that several users can log in to. It needs root."""
     with closing(Machine()) as machine:
         yield machine
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """A shim's folder, which is also all of PATH."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+    folder = Folder(tmp_path)
+    save(folder.settings, {"format": 1, "service": "detached"})
+    return folder

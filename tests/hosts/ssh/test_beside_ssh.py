@@ -1,299 +1,34 @@
 """Logins that plain ssh makes or refuses, each made by ssh itself and then by us, on the same real sshd."""
 
 import os
-import pwd
-import shutil
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 
 import pytest
 
 from gpufleet.hosts.connect import open_transport
 from gpufleet.hosts.errors import HostError, HostKeyChanged, KeyRefused, Unreachable
-from gpufleet.hosts.ssh import dialing
 from gpufleet.hosts.ssh.keys import fingerprint
 from gpufleet.hosts.ssh.logins import Logins
-from gpufleet.hosts.ssh.pool import LoginPool
 from gpufleet.hosts.ssh.transport import SshTransport
 from gpufleet.hosts.ssh.write_config import write_ssh_config
 from gpufleet.model.access import Hop, Route, stack_key
-from gpufleet.model.codec import decode, encode
 from gpufleet.model.desired import HostFleet, OwnHost
 from gpufleet.planning.nodes.discovery import own_nodes
 from gpufleet.planning.nodes.routes import with_earlier_users
 from gpufleet.spec.login import Login
+from tests.hosts.ssh.laptop import another_host_key, block, sign, visit
+from tests.hosts.ssh.logins import LOGINS
 from tests.rigs.latency import Relay
 from tests.rigs.processes import families, wait_until
-from tests.rigs.sshd import SshHost, free_port, new_key, write_tunnel
+from tests.rigs.sshd import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.root]
-
-SSH = shutil.which("ssh")
-
-
-def sign(authority, key, *flags):
-    subprocess.run(["ssh-keygen", "-q", "-s", authority, "-I", "test", *flags, f"{key}.pub"], check=True)
-
-
-@pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("servers")
-    authority = new_key(folder / "ca")
-    (folder / "banner").write_text("Permission denied (to the unauthorised). Host key verification failed.\n")
-    usual = [f"TrustedUserCAKeys {folder}/ca.pub", f"Banner {folder}/banner"]
-    kinds = {
-        "host": {"options": usual},
-        "outer": {"user": "outer", "options": ["MaxSessions 0", "MaxStartups 3"]},
-        "inner": {"user": "inner"},
-        "modern": {"options": ["Ciphers chacha20-poly1305@openssh.com"]},
-        "certified": {"options": [f"HostCertificate {folder}/certified/host_key-cert.pub"]},
-        "two_keys": {"options": ["AuthenticationMethods publickey,publickey"]},
-        "sealed": {"options": ["DisableForwarding yes"]},
-        "single": {"options": ["MaxSessions 1"]},
-    }
-    hosts = {name: SshHost(folder / name, **keys) for name, keys in kinds.items()}
-    sign(folder / "ca", folder / "certified/host_key", "-h", "-n", "127.0.0.1")
-    with ExitStack() as held:
-        for host in hosts.values():
-            held.enter_context(host)
-        yield SimpleNamespace(**hosts, hosts=hosts, ca=folder / "ca", authority=authority)
-
-
-class Laptop:
-    """A user's machine, on which ssh finds this home and this system's configuration by itself."""
-
-    def __init__(self, home, servers, agent):
-        self.home, self.servers, self.agent = home, servers, agent
-        self.dot = home / ".ssh"
-        self.system = home / "ssh_config"
-        self.system.touch()
-        self.tunnel = write_tunnel(home / "tunnel")
-        self.known_hosts = self.dot / "known_hosts"
-        self.known_hosts.write_text("".join(map(line_of, servers.hosts.values())))
-        self.hops, self.declared, self.flags = [servers.host], {}, []
-        self.write("")
-
-    def write(self, text):
-        (self.dot / "config").write_text(f"{text}\nHost *\n UpdateHostKeys no\n")
-
-    def configure(self, *lines, more="", key=True):
-        self.write(block("gpu", self.hops[0], *lines, key=key) + more)
-
-    def declare(self, key_file):
-        self.declared, self.flags = {"identity_file": key_file}, ["-i", key_file]
-
-    def key(self, name, authorized_on=None):
-        public = new_key(self.dot / name)
-        if authorized_on:
-            authorized_on.authorize(public)
-        return self.dot / name
-
-    def certified_key(self, name):
-        sign(self.servers.ca, key := self.key(name), "-n", self.hops[0].user)
-        return key
-
-    def ssh(self, *flags):
-        command = ["ssh", "-o", "BatchMode=yes", *self.flags, *flags, "gpu", "pwd"]
-        return subprocess.run(command, input="", capture_output=True, text=True, timeout=60)
-
-    def resolve(self):
-        logins = Logins()
-        return logins.route(Login("hosts[0]", "gpu", **self.declared)), logins.keyring
-
-
-def line_of(host, name=None):
-    return f"{name or f'[127.0.0.1]:{host.port}'} {host.host_key}\n"
-
-
-def block(name, host, *lines, key=True):
-    own = [f"HostName {host.address}", f"Port {host.port}", f"User {host.user}"]
-    return "\n ".join([f"Host {name}", *lines, *own, *[f"IdentityFile {host.key_file}"] * key]) + "\n"
-
-
-@pytest.fixture
-def laptop(home, servers, agent, monkeypatch):
-    laptop = Laptop(home, servers, agent)
-    (home / "passwd").write_text(f"root:x:0:0::{home}:/bin/sh\n")
-    mounts = f"mount --bind {home}/passwd /etc/passwd && mount --bind {laptop.system} /etc/ssh/ssh_config"
-    (home / "bin").mkdir()
-    monkeypatch.setenv("PATH", f"{home}/bin:{os.environ['PATH']}")
-    account = pwd.struct_passwd(("root", "x", 0, 0, "", str(home), "/bin/sh"))
-    monkeypatch.setattr(pwd, "getpwuid", lambda uid: account)
-    monkeypatch.setattr(dialing, "_POOL", LoginPool(linger=0))
-    holding = ["unshare", "--mount", "sh", "-c", f"{mounts} && echo && read _"]
-    with subprocess.Popen(holding, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        assert holder.stdout.readline()
-        (home / "bin/ssh").write_text(f'#!/bin/sh\nexec nsenter -t {holder.pid} --mount --wd=. {SSH} "$@"\n')
-        (home / "bin/ssh").chmod(0o755)
-        yield laptop
-
-
-def visit(route, keyring, timeout=30):
-    """Logs in anew as a later command would, from what the state holds. Returns the route and the home."""
-    dialing._POOL = LoginPool(linger=0)
-    with open_transport(decode(encode(route), Route), keyring, timeout) as transport:
-        done = transport.run(["pwd"])
-        assert (done.status, done.stderr) == (0, b"")
-        return transport.route, done.stdout.decode().strip()
-
-
-@contextmanager
-def another_host_key(host):
-    """Yields the key that the host shows for now. sshd reads it again for each connection."""
-    files = {path: path.read_bytes() for path in host.folder.glob("host_key*")}
-    try:
-        yield new_key(host.folder / "host_key")
-    finally:
-        for path, content in files.items():
-            path.write_bytes(content)
-
-
-LOGINS = {}
-
-
-def login(arrange):
-    LOGINS[arrange.__name__] = arrange
-
-
-@login
-def agent_beside_an_unrelated_identity_file(on):
-    on.agent(on.hops[0].key_file)
-    on.configure(more=f"Host *\n IdentityFile {on.key('github')}\n", key=False)
-
-
-@login
-def third_identity_file(on):
-    on.configure("IdentityFile ~/.ssh/absent", f"IdentityFile {on.key('a')}", f"IdentityFile {on.key('b')}")
-
-
-@login
-def key_at_a_default_path(on):
-    on.key("id_ed25519", on.hops[0])
-    on.configure(key=False)
-
-
-@login
-def identities_only_with_a_full_agent(on):
-    on.agent(*(on.key(f"other{number}") for number in range(7)))
-    on.configure("IdentitiesOnly yes", f"IdentityFile {on.key('wrong')}")
-
-
-@login
-def identity_agent(on):
-    on.agent(on.hops[0].key_file)
-    on.configure(f"IdentityAgent {os.environ.pop('SSH_AUTH_SOCK')}", key=False)
-
-
-@login
-def certificate_file(on):
-    key = on.certified_key("key")
-    Path(f"{key}-cert.pub").rename(on.dot / "day pass")
-    on.configure(f"IdentityFile {key}", 'CertificateFile "~/.ssh/day pass"', key=False)
-
-
-@login
-def certificate_beside_a_declared_key(on):
-    on.declare(on.certified_key("my key"))
-    on.configure(key=False)
-
-
-@login
-def certificate_in_the_agent(on):
-    on.agent(on.certified_key("key"))
-    on.configure(key=False)
-
-
-@login
-def two_keys_in_turn(on):
-    on.hops = [on.servers.two_keys]
-    on.declare(on.key("first", on.hops[0]))
-    on.configure()
-
-
-@login
-def host_certificate(on):
-    on.hops = [on.servers.certified]
-    on.known_hosts.write_text(f"@cert-authority 127.0.0.* {on.servers.authority}\n")
-    on.declare(on.hops[0].key_file)
-    on.configure(key=False)
-
-
-@login
-def user_known_hosts_file(on):
-    on.known_hosts.rename(on.dot / "lab hosts")
-    on.configure('UserKnownHostsFile ~/.ssh/absent "~/.ssh/lab hosts"')
-
-
-@login
-def global_known_hosts_file(on):
-    on.declare(on.hops[0].key_file)
-    on.configure(f"GlobalKnownHostsFile {on.known_hosts.rename(on.home / 'global')}", key=False)
-
-
-@login
-def known_hosts_command(on):
-    on.configure(f"KnownHostsCommand /bin/cat {on.known_hosts.rename(on.home / 'directory')}")
-
-
-@login
-def host_key_alias(on):
-    on.known_hosts.write_text(line_of(on.hops[0], "box"))
-    on.configure("HostKeyAlias box")
-
-
-@login
-def proxy_command(on):
-    on.known_hosts.write_text(line_of(on.hops[0], "i-0abc"))
-    command = f"sh -c 'test %n/%h = gpu/i-0abc && {on.tunnel} {on.hops[0].port}'"
-    on.configure("HostName i-0abc", "Port 22", f"ProxyCommand {command}")
-
-
-@login
-def proxy_command_that_is_a_jump(on):
-    on.hops.append(on.servers.outer)
-    on.configure("ProxyCommand ssh -q -W %h:%p outer", more=block("outer", on.servers.outer))
-
-
-@login
-def two_jumps_and_the_first_behind_a_proxy_command(on):
-    inner, outer = on.servers.inner, on.servers.outer
-    on.hops += [inner, outer]
-    gates = block("outer", outer, f"ProxyCommand {on.tunnel} %p")
-    gates += f"Host inner\n HostName 127.0.0.1\n IdentityFile {inner.key_file}\n"
-    on.configure(f"ProxyJump outer,inner@inner:{inner.port}", more=gates)
-
-
-@login
-def declared_key_behind_a_jump_with_a_default_key(on):
-    on.hops.append(on.servers.inner)
-    on.key("id_ed25519", on.servers.inner)
-    on.declare(on.hops[0].key_file)
-    on.configure("ProxyJump inner", more=block("inner", on.servers.inner, key=False), key=False)
-
-
-@login
-def match_and_include(on):
-    (on.dot / "lab").write_text(f"Match host 127.0.0.1 exec true\n IdentityFile {on.hops[0].key_file}\n")
-    on.configure(more="Match all\nInclude lab\n", key=False)
-
-
-@login
-def alias_in_the_systems_file(on):
-    on.system.write_text(block("gpu", on.hops[0]))
-
-
-@login
-def algorithms_that_only_openssh_has(on):
-    on.hops = [on.servers.modern]
-    on.declare(on.hops[0].key_file)
-    on.configure(key=False)
 
 
 @pytest.mark.parametrize("case", LOGINS)
