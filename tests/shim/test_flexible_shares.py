@@ -91,6 +91,12 @@ def test_flexible_and_equal_shares_keep_off_each_other():
     assert pick_share(layout, asks(4, whole=True), [plain]) is None
 
 
+def test_an_unusable_gpu_keeps_its_fair_part_for_when_it_is_back():
+    layout = host(2, 18, 72)
+    first = pick_share(layout, asks(1), [unusable_share([1])])
+    assert sizes([first, pick_share(layout, asks(1), [first])]) == [(1, 8, 32)] * 2
+
+
 def test_an_unusable_gpu_takes_out_only_itself():
     failed = [unusable_share([1])]
     whole = pick_share(host(4, 16, 64, blocks=1), asks(1, least_gpus=3), failed)

@@ -144,11 +144,13 @@ def _amount(
         return least
     available: int = getattr(free, key)
     most = available - sum(least_of(layout, other, key) for other in beside)
+    # An unusable GPU keeps its part, or no task could start on it once it is back.
+    unheld = len(room(layout, [share for share in held if not is_unusable(share)]).blocks)
     if not count:
-        idle = max(0, len(free.blocks) - sum(other["blocks"] for other in beside))
+        idle = max(0, unheld - sum(other["blocks"] for other in beside))
         return max(least, min(_default(layout, key), most - idle * _least_for_gpus(layout, 1, key)))
     written = [other for other in beside if other["blocks"] and other[key] is not None]
-    sharers = max(count, len(free.blocks) - sum(other["blocks"] for other in written))
+    sharers = max(count, unheld - sum(other["blocks"] for other in written))
     without_gpus = sum(least_of(layout, other, key) for other in beside if not other["blocks"])
     margin = _margin(layout, key) - sum(amount_of(share, key) for share in held if not share["gpus"])
     pool = available - sum(other[key] for other in written) - max(margin, without_gpus)
