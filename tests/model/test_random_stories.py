@@ -7,6 +7,7 @@ import os
 
 import pytest
 
+from tests.model.declared import Declared, Job
 from tests.model.search import first_failure, play, shortest
 from tests.model.stories import stories
 from tests.rigs.in_process_project import LEFT_BY_FAILED_PROGRAMS
@@ -25,3 +26,10 @@ def test_no_job_reruns_without_cause_and_every_stack_converges(mode):
     if story := first_failure(stories(mode), EXAMPLES):
         story = shortest(story)
         pytest.fail(f"{play(story)}\nTo see it again: play({story!r})", pytrace=False)
+
+
+def test_a_node_that_is_off_is_woken_though_its_replacement_has_its_name():
+    jobs = {"b": Job(version=1, gpus=4)}
+    stack = Declared(mode="Deployment", jobs=jobs, size=(1, 2), gpu="L4", waits=True)
+    events = ["sell_out_starts", "switch_gpu", "up", "revert", "break_or_mend_the_archive", "up", "up"]
+    assert not play((stack, [(event,) for event in events], 8))

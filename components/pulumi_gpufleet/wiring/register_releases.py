@@ -78,7 +78,8 @@ async def register_releases(fleets: RegisteredFleets, owners: Sequence[JobOwner]
         names, cost = format_names(node.name for node in spared), dollars(sum(node.price for node in spared))
         context.faults.add(context.root, f"Not released for now, at {cost}: {names}.")
     kept = [*spared, *unarchived]
-    of_removed_fleets = [node for node in plan.nodes if node.fleet not in fleets.nodes_by_fleet]
-    nodes = [*fleets.nodes, *not_ended, *kept, *of_removed_fleets]
+    # The fleets lack a node whose fleet was removed, and one that is off while another has its name.
+    placeless = [node for node in plan.nodes if node.is_off or node.fleet not in fleets.nodes_by_fleet]
+    nodes = [*fleets.nodes, *not_ended, *kept, *placeless]
     remember_nodes(context, nodes, fleets.accounts, plan.failed_backends)
     return kept
