@@ -106,6 +106,8 @@ def test_a_sound_stack_has_none(stack, gpufleet):
 @slow
 def test_status_shows_what_the_last_up_bought(stack, gpufleet):
     status = json.loads(gpufleet("status", "--json", on=stack.project).out)
+    for node in (node for fleet in status["fleets"].values() for node in fleet["nodes"]):
+        assert (node.pop("others"), node.pop("outside_processes")) == ([], [])  # only a probe tells these
     assert {key: status[key] for key in stack.project.outputs} == stack.project.outputs
 
 

@@ -181,7 +181,8 @@ def test_mounts_and_ports():
     )
     assert program(**keys).binds == (Bind("/c", "/host", read_only=True), Bind("/d", "/opt", optional=True))
     assert program(**keys).ports == (Port(1), Port(3, 2), Port(4), Port(6, 5))
-    assert job(**keys).host_ports == (2, 5)
+    assert job(**keys, image="ubuntu").host_ports == (2, 5)
+    assert job(**keys).host_ports == (1, 3, 4, 6)  # a process listens on the host itself
 
 
 def test_fleets_and_instances():
