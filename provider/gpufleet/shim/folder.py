@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import fcntl
-import hashlib
 import json
 import os
 import re
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Dict, Iterator
 
 from . import commands, kernel
+from .digests import short_digest
 from .errors import Refusal
 from .version import version_of
 
@@ -30,7 +30,7 @@ _SHARED_FILESYSTEMS = (
 
 
 def digest(*parts: str) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+    return short_digest(json.dumps(parts).encode())
 
 
 def entry_name(owner: str, name: str) -> str:

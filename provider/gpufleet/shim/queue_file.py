@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import json
 import os
-from array import array as packed_list
 from pathlib import Path
-from typing import BinaryIO, Iterable, Iterator, MutableSequence, NamedTuple
+from typing import BinaryIO, Iterable, Iterator, NamedTuple
 
 from .errors import Refusal
 from .folder import Folder, Json, entry_name, replace
@@ -22,7 +21,7 @@ _ARRAY, _QUEUED, _LEFT = b"#", b"+", b"-"
 class Array(NamedTuple):
     offset: int
     settings: Json  # all of a TaskArray but its entries
-    entries: MutableSequence[int]  # the offsets of those that are queued, in a fifth of a list's memory
+    entries: list[int]  # the offsets of those that are queued
 
 
 def path_of(folder: Folder, owner: str) -> Path:
@@ -81,7 +80,7 @@ class QueueFile:
         found, offset = [], self._file.seek(self._start)
         for line in self._file:
             if line.startswith(_ARRAY):
-                found.append(Array(offset, self._parse(line[1:]), packed_list("q")))
+                found.append(Array(offset, self._parse(line[1:]), []))
             elif line.startswith(_QUEUED):
                 found[-1].entries.append(offset)
             offset += len(line)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes  # noqa: F401 - each supervisor needs this and the driver, so they are loaded once
 import os
 import signal
 import socket
 from contextlib import suppress
 from typing import BinaryIO, Callable, Collection
 
-from . import dispatcher_service, process_driver, service  # noqa: F401 - the driver is loaded once, for all
+from . import dispatcher_service, process_driver, service  # noqa: F401
 from .error_log import logging_errors
 from .supervisor import Supervisor, supervise
 from .tasks import Task

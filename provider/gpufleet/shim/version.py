@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
+
+from .digests import short_digest
 
 # Raised for each release that changes the shim. The first release had none, which counts as 0.
 REVISION = 1
@@ -11,7 +12,7 @@ REVISION = 1
 
 def version_of(source: bytes) -> str:
     revisions = re.findall(rb"\\nREVISION = ([0-9]+)", source)  # the bundle holds each module on one line
-    return f"{int(revisions[-1]) if revisions else 0}-{hashlib.sha256(source).hexdigest()[:16]}"
+    return f"{int(revisions[-1]) if revisions else 0}-{short_digest(source)}"
 
 
 def revision_of(version: str | None) -> int:
