@@ -5,21 +5,15 @@ A cloud's own tests narrow `backend` to that cloud in their conftest.
 
 import contextlib
 import importlib
-from pathlib import Path
 
 import pytest
 
 from gpufleet.clouds.registry import connect
+from gpufleet.model.backends import CLOUDS
 from tests.rigs.cloud_user import CloudUser
 from tests.rigs.reuse import reused, reusing_aws_clients
 
-_TESTS = Path(__file__).parents[1]
-BACKENDS = sorted(
-    folder.name
-    for folder in (_TESTS / "rigs").iterdir()
-    if (folder / "__init__.py").exists()
-    and (_TESTS.parent / "provider/gpufleet/clouds" / folder.name).is_dir()
-)
+BACKENDS = sorted(CLOUDS)
 
 
 @pytest.fixture(params=BACKENDS)
@@ -35,7 +29,7 @@ def started_rig():
 
         def start(backend):
             if backend not in rigs:
-                module = importlib.import_module(f"tests.rigs.{backend}")
+                module = importlib.import_module(f"tests.rigs.{CLOUDS[backend].rpartition('.')[2]}")
                 rigs[backend] = stack.enter_context(getattr(module, f"{backend.title()}Rig")())
             return rigs[backend]
 

@@ -25,7 +25,7 @@ def spent(stack, monkeypatch):
     def gather(by="job", since=None):
         deployed, now = stack.deployed, stack.clock.now()
         probes = probe_hosts([node for _, node in deployed.nodes.values()], {}, 1, stack.hosts.connect)
-        session, start = Session(stack.clock, lambda _: stack.cloud), now - since if since else 0
+        session, start = Session(stack.clock, lambda *_: stack.cloud), now - since if since else 0
         usage = gather_usage(deployed, probes, session, start)
         return spending(usage.machines, usage.uses, by, start, now), usage.warnings
 

@@ -169,7 +169,7 @@ def test_nodes_that_wait_for_a_thread_are_signalled_before_any_is_vacated(new_st
     (inputs,) = [record.inputs for record in stack.records if record.type.endswith(":Offers")]
     plan = unpack(inputs[HIDDEN["decision"]], CapacityPlan)
     accounts = {each.account.backend: each.account for each in plan.territories}
-    session = Session(stack.clock, lambda account: stack.cloud, stack.hosts.connect)
+    session = Session(stack.clock, lambda *_: stack.cloud, stack.hosts.connect)
     monkeypatch.setattr("gpufleet.parallel.ThreadPoolExecutor", lambda _: ThreadPoolExecutor(1))
     assert (
         graces(stack, lambda: cleanup.vacate_nodes(session, plan.nodes, "", accounts, {}, Timeouts(), None))

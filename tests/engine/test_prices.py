@@ -25,7 +25,7 @@ def set_prices(stack, *rules):
 def spent(stack):
     deployed = stack.deployed
     probes = probe_hosts([node for _, node in deployed.nodes.values()], {}, 1, stack.hosts.connect)
-    usage = gather_usage(deployed, probes, Session(stack.clock, lambda _: stack.cloud), 0)
+    usage = gather_usage(deployed, probes, Session(stack.clock, lambda *_: stack.cloud), 0)
     return spending(usage.machines, usage.uses, "job", 0, stack.clock.now()).rows["train"].dollars
 
 

@@ -25,6 +25,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import parse_qsl
 
+from gpufleet.clock import SYSTEM_CLOCK
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Account
 from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.offers import Offer
@@ -184,6 +186,7 @@ class CloudRig(CloudState):
         self.clear_faults()
         super().reset()
         self.calls = []
+        self.clock = SYSTEM_CLOCK  # for rate limits; a test that skips time gives the adapter's clock here
         self.metadata_requests = []  # (machine id, Request)
 
     @contextlib.contextmanager
@@ -357,7 +360,7 @@ def write_catalog(folder, *rigs):
     folder.mkdir(parents=True, exist_ok=True)
     for rig in rigs:
         rows = rig.catalog_rows()
-        with (folder / f"{rig.backend}.csv").open("w", newline="") as file:
+        with (folder / f"{capabilities(rig.backend).catalog}.csv").open("w", newline="") as file:
             writer = csv.DictWriter(file, rows[0])
             writer.writeheader()
             writer.writerows(rows)

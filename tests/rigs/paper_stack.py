@@ -61,7 +61,7 @@ class PaperStack(InProcessProject):
             folder,
             program=PROGRAMS[mode],
             clock=self.hosts.clock,
-            connect=lambda account: self.clouds[account.backend],
+            connect=lambda account, _: self.clouds[account.backend],
             open_transport=self.hosts.connect,
             random=random,
         )

@@ -162,4 +162,4 @@ class PaperWatch:
         return PaperUp(UpResult(status, mismatch, tuple(outcome.text.splitlines())))
 
     def _session(self):
-        return Session(self.stack.clock, lambda account: self.stack.clouds[account.backend])
+        return Session(self.stack.clock, lambda account, _: self.stack.clouds[account.backend])

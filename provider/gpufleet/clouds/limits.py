@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from gpufleet.clouds.errors import CloudError
-from gpufleet.clouds.protocol import Market
+from gpufleet.clouds.protocol import Cloud
 from gpufleet.model.cloud import Limit
 from gpufleet.model.nodes import Node
 from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.limits import Place, place_of
 
 
-def read_limits(planned: Sequence[Node], clouds: Mapping[str, Market]) -> dict[Place, list[Limit]]:
+def read_limits(planned: Sequence[Node], clouds: Mapping[str, Cloud]) -> dict[Place, list[Limit]]:
     """Returns the limits of each place where a launch is tried first. A cloud that won't tell has none."""
 
     def ask(place: Place) -> list[Limit]:

@@ -1,8 +1,8 @@
-"""The calls that a cloud adapter provides.
+"""The calls that a cloud's adapter provides: the six of `Adapter`, and any of the optional protocols.
 
 Adapters are thread-safe, and raise only the errors of `errors`. They don't retry: `retry` wraps them, and
-every call is safe to repeat. Each waits for the cloud's own long-running operation, within a bound past which
-it raises OutcomeUnknown.
+every call but a launch with no token is safe to repeat. Each waits for the cloud's own long-running
+operation, within a bound past which it raises OutcomeUnknown.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,27 +23,47 @@ from gpufleet.model.cloud import (
 from gpufleet.model.offers import Offer, Reservation
 
 
-class Market(Protocol):
-    """What an account can buy, and where."""
-
-    def identity(self) -> str:
-        """Returns the id of the account, project or subscription in use, or "" if it can't be learnt."""
+class Adapter(Protocol):
+    """The core, which every cloud has."""
 
     def regions(self) -> list[str]:
         """Returns the regions that the account can use."""
 
     def availability(self, region: str, offers: Sequence[Offer]) -> list[Offer]:
-        """Returns the same offers, with `zones`, `unavailable`, `clusterable` and `disk_types` filled in.
+        """Returns the same offers, with `zones`, `unavailable`, `in_stock` and the like filled in.
 
         It takes a few calls however many offers there are. `zones` is empty where no zone sells the type,
         or has a subnet of ours. A quota that can't be read is unknown, not zero.
         """
 
-    def reservations(self, ids: Sequence[str], regions: Sequence[str]) -> list[Reservation]:
-        """Returns those that exist, in any state. Unknown ids and other clouds' ids give nothing."""
+    def launch(self, request: LaunchRequest) -> list[Machine]:
+        """Buys machines in as few calls as the cloud allows, without waiting for them to boot.
 
-    def spot_prices(self, region: str, instance_types: Sequence[str]) -> dict[str, dict[str, float]]:
-        """Returns today's spot prices by type and then by zone, leaving out what the cloud won't tell."""
+        Returns at least one, and all for a cluster. On NoCapacity nothing of the request is left that costs
+        money. With `Capabilities.tokens`, the same token again returns the same machines. Without, the
+        request has one slot, and the adapter sends one create that carries its `marks`. It raises
+        OutcomeUnknown only if that create may have reached the cloud.
+        """
+
+    def machines(self, region: str, owner: str | None) -> list[Machine]:
+        """Returns that owner's machines, or anyone's. New ones can be missing, and ended ones linger."""
+
+    def terminate(self, refs: Sequence[Ref]) -> None:
+        """Starts terminating the machines that are not gone. Root disks go with them; volumes never do."""
+
+    def check_login(self) -> Check:
+        """Returns whether the credentials work, and whose they are. It changes nothing, and never raises."""
+
+
+class Identity(Protocol):
+    """For a cloud that tells whose the credentials are."""
+
+    def identity(self) -> str:
+        """Returns the id of the account, project or subscription in use, or "" if it can't be learnt."""
+
+
+class Quotas(Protocol):
+    """For a cloud that tells how much more an account may launch."""
 
     def limits(self, offer: Offer, zone: str, cluster: bool) -> list[Limit]:
         """Returns the quotas and subnets that a launch would draw on, leaving out what the cloud won't tell.
@@ -52,18 +72,44 @@ class Market(Protocol):
         """
 
 
-class Compute(Protocol):
-    """Machines, their placement groups and their auxiliary resources."""
+class SpotPrices(Protocol):
+    """For a cloud whose spot prices move faster than the catalog."""
 
-    def launch(self, request: LaunchRequest) -> list[Machine]:
-        """Buys machines in as few calls as the cloud allows, without waiting for them to boot.
+    def spot_prices(self, region: str, instance_types: Sequence[str]) -> dict[str, dict[str, float]]:
+        """Returns today's spot prices by type and then by zone, leaving out what the cloud won't tell."""
 
-        Returns at least one, and all for a cluster. On NoCapacity nothing of the request is left. The same
-        token again returns the same machines.
-        """
 
-    def machines(self, region: str, owner: str | None) -> list[Machine]:
-        """Returns that owner's machines, or anyone's. New ones can be missing, and ended ones linger."""
+class Reservations(Protocol):
+    """For a cloud that reserves capacity."""
+
+    def reservations(self, ids: Sequence[str], regions: Sequence[str]) -> list[Reservation]:
+        """Returns those that exist, in any state. Unknown ids and other clouds' ids give nothing."""
+
+
+class PlacementGroups(Protocol):
+    """For a cloud that has clusters."""
+
+    def create_group(self, owner: str, fleet: str, offer: Offer, zone: str) -> Group:
+        """Makes the placement group for these arguments, or returns the one that exists."""
+
+    def groups(self, region: str, owner: str | None) -> list[Group]: ...
+
+    def delete_group(self, ref: Ref) -> None:
+        """Deletes the group unless it is gone. Raises InUse while it has members."""
+
+
+class AuxResources(Protocol):
+    """For a cloud on which a launch makes more than machines, such as keys or addresses."""
+
+    def aux_resources(self, region: str, owner: str | None) -> list[AuxResource]:
+        """Returns the auxiliary resources, in an order in which they can be deleted."""
+
+    def delete_aux_resource(self, aux_resource: AuxResource) -> None:
+        """Deletes the resource unless it is gone. Raises InUse while a machine has it."""
+
+
+class Boots(Protocol):
+    """For a cloud that has a part in a machine's boot, or watches its health."""
 
     def finish_boot(self, machines: Sequence[Machine]) -> list[Machine]:
         """Gives running machines what a launch could not, such as an address. Mostly it makes no call."""
@@ -77,11 +123,19 @@ class Compute(Protocol):
     def impaired(self, refs: Sequence[Ref]) -> list[Ref]:
         """Returns those that the cloud's own checks call broken."""
 
+
+class Retagging(Protocol):
+    """For a cloud whose tags can change after a launch."""
+
     def retag(self, refs: Sequence[Ref], tags: Mapping[str, str], remove: Sequence[str]) -> None:
         """Changes the tags of machines, and of the parts that got those at launch, leaving others alone."""
 
     def retag_shared(self, region: str, owner: str, tags: Mapping[str, str], remove: Sequence[str]) -> None:
         """Does the same for what gets only the backend's tags: groups and most auxiliary resources."""
+
+
+class Firewalls(Protocol):
+    """For a cloud on which a launch makes a firewall."""
 
     def apply_ssh_cidrs(self, region: str, owner: str) -> None:
         """Makes the firewalls that the owner's launches made admit SSH from the account's `ssh_cidrs` alone.
@@ -89,8 +143,9 @@ class Compute(Protocol):
         With no `ssh_cidrs`, they are again as a launch would make them.
         """
 
-    def terminate(self, refs: Sequence[Ref]) -> None:
-        """Starts terminating the machines that are not gone. Root disks go with them; volumes never do."""
+
+class Power(Protocol):
+    """For a cloud that can stop a machine, and start it again."""
 
     def stop(self, refs: Sequence[Ref]) -> None:
         """Starts stopping the machines that are billed, so that only their disks are.
@@ -108,23 +163,9 @@ class Compute(Protocol):
     def missing_to_start(self, ref: Ref) -> list[str]:
         """Returns the actions that the credentials need for `start` and are not known to have."""
 
-    def create_group(self, owner: str, fleet: str, offer: Offer, zone: str) -> Group:
-        """Makes the placement group for these arguments, or returns the one that exists."""
-
-    def groups(self, region: str, owner: str | None) -> list[Group]: ...
-
-    def delete_group(self, ref: Ref) -> None:
-        """Deletes the group unless it is gone. Raises InUse while it has members."""
-
-    def aux_resources(self, region: str, owner: str | None) -> list[AuxResource]:
-        """Returns the auxiliary resources, in an order in which they can be deleted."""
-
-    def delete_aux_resource(self, aux_resource: AuxResource) -> None:
-        """Deletes the resource unless it is gone. Raises InUse while a machine has it."""
-
 
 class Storage(Protocol):
-    """Disks and their attachments."""
+    """For a cloud that has volumes."""
 
     def create_disk(self, request: DiskRequest) -> Disk:
         """Makes a disk and waits until it can be attached, or returns the owner's disk of that name."""
@@ -143,6 +184,10 @@ class Storage(Protocol):
     def delete_disk(self, ref: Ref) -> None:
         """Deletes the disk unless it is gone. Raises InUse while it is attached."""
 
+
+class Attaching(Protocol):
+    """For a cloud that attaches volumes to running machines. Any other takes them in a launch."""
+
     def attach(self, disk: Ref, machine: Ref, read_only: bool) -> Attachment:
         """Starts attaching under a free device name, or returns the attachment that exists.
 
@@ -154,20 +199,21 @@ class Storage(Protocol):
         """Starts detaching; succeeds where either is gone or they are apart. Callers poll `find_disk`."""
 
 
-class Checks(Protocol):
-    """What `gpufleet doctor` asks. These calls change nothing, and return what goes wrong as a Check."""
-
-    def check_login(self) -> Check:
-        """Returns whether the credentials work, and whose they are."""
+class RegionChecks(Protocol):
+    """For a cloud on which `gpufleet doctor` has more to ask than the login."""
 
     def check_region(
         self, region: str, launches: Sequence[LaunchRequest], disks: Sequence[DiskRequest]
     ) -> list[Check]:
         """Checks all that it takes to make, keep and remove these, but for quotas.
 
-        That is each permission, the images, the network and its route, the identities and the key.
+        That is each permission, the images, the network and its route, the identities and the key. It changes
+        nothing, and returns what goes wrong as a Check.
         """
 
 
-class Cloud(Market, Compute, Storage, Checks, Protocol):
-    """A whole adapter. The package `gpufleet.clouds.NAME` has a `connect(account)` that returns one."""
+class Cloud(
+    Adapter, Identity, Quotas, SpotPrices, Reservations, PlacementGroups, AuxResources, Boots, Retagging,
+    Firewalls, Power, Storage, Attaching, RegionChecks, Protocol,
+):  # fmt: skip
+    """An adapter as its callers see it. `defaults` answers for the optional protocols that it lacks."""

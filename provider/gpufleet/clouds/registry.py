@@ -2,19 +2,21 @@
 
 import importlib
 
+from gpufleet.clock import SYSTEM_CLOCK, Clock
+from gpufleet.clouds.defaults import with_defaults
 from gpufleet.clouds.protocol import Cloud
 from gpufleet.errors import GpufleetError
+from gpufleet.model.backends import CLOUDS
 from gpufleet.model.cloud import Account
 
 
-def connect(account: Account) -> Cloud:
-    """Returns the account's adapter, which doesn't retry. It makes no call."""
+def connect(account: Account, clock: Clock = SYSTEM_CLOCK) -> Cloud:
+    """Returns the account's cloud, which doesn't retry. It makes no call."""
     try:
-        adapter = importlib.import_module(f"gpufleet.clouds.{account.backend}")
+        module = importlib.import_module(f"{CLOUDS[account.backend]}.adapter")
     except ImportError as error:
         raise GpufleetError(
             f"backends.{account.backend} needs its SDK ({error}). "
             f"Install it with: pip install 'pulumi-gpufleet[{account.backend}]'"
         ) from error
-    cloud: Cloud = adapter.connect(account)
-    return cloud
+    return with_defaults(module.connect(account, clock), account.backend)

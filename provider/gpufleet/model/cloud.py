@@ -83,6 +83,16 @@ class Ref:
 
 
 @dataclass(frozen=True)
+class Container:
+    """The container that a cloud is to run as a machine."""
+
+    image: str
+    username: str = ""  # with `password`, the login to its registry
+    password: str = field(default="", repr=False)
+    ports: tuple[int, ...] = ()  # those to open to the outside, besides SSH's
+
+
+@dataclass(frozen=True)
 class LaunchRequest:
     """A request for machines of one offer in one zone."""
 
@@ -101,6 +111,9 @@ class LaunchRequest:
     image: str = ""  # likewise; "" is the default one for the offer
     max_price: float | None = None  # the most that the cloud may charge for one spot machine, before `prices`
     startup_script: str = ""  # for the cloud to run as root at boot, on machines that get no shim
+    container: Container | None = None  # on a cloud whose machines are containers
+    disks: tuple[Ref, ...] = ()  # on a cloud that takes volumes only in a launch
+    workload: str = ""  # up to 16 hexadecimal digits that stand for `container` and `disks`
 
 
 @dataclass(frozen=True)
@@ -144,6 +157,10 @@ class Machine:
     stopped_at: float | None = None  # when it last stopped or ended, if it is not running and the cloud tells
     still_billed: bool = False  # it is stopped, and billed in full until `stop` is called on it
     misconfigured: bool = False  # a setting ended it that would end any machine here, and `reason` says which
+    ssh_port: int = 22  # at `public_ip`, with which it comes
+    # Where the cloud maps a container's ports: the one at `public_ip`, by the container's own as text.
+    ports: dict[str, int] = field(default_factory=dict, hash=False)
+    workload: str = ""  # as in its request
 
     @property
     def is_billed(self) -> bool:
@@ -167,7 +184,7 @@ class Group:
 
 @dataclass(frozen=True)
 class AuxResource:
-    """An address, interface or security group that a launch makes beside its machines."""
+    """What a launch makes beside its machines, such as an address, a security group or an SSH key."""
 
     ref: Ref
     owner: str
@@ -200,6 +217,7 @@ class Device:
 
     serial: str | None = None
     links: tuple[str, ...] = ()  # under /dev/disk/
+    folder: str | None = None  # where the cloud has mounted it, in a container that sees no device
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,9 @@ class Offer:
     on_demand_price: float | None = None  # the list price of a spot offer's type on demand, if that is known
     cap: float | None = None  # the list price above which the cloud takes a spot machine back
     earlier_prices: tuple[EarlierPrice, ...] = ()  # of a node's offer, oldest first
+    in_stock: bool | None = None  # None where the cloud doesn't tell, or was not asked
+    flags: tuple[str, ...] = ()  # of its row in the catalog
+    provider_data: str = ""  # likewise: the JSON text of what only its cloud's adapter reads
 
     def changed(self, **fields: object) -> "Offer":
         """Returns what `dataclasses.replace` does, which on a whole catalog takes longer than all else."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpufleet.clouds.aws import connect
+from gpufleet.clouds.aws.adapter import connect
 from gpufleet.clouds.aws.tags import MACHINE_TAG
 from gpufleet.clouds.errors import CloudError, NoCapacity, NoQuota, OutcomeUnknown, Throttled
 from tests.rigs.cloud_state import MachineType

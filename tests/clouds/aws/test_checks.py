@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpufleet.clouds.aws import AwsCloud
+from gpufleet.clouds.aws.adapter import AwsCloud
 from gpufleet.clouds.aws.api import Api
 from gpufleet.clouds.aws.checks.key import check_key
 from gpufleet.clouds.aws.checks.launches import check_launch

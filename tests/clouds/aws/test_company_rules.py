@@ -8,7 +8,7 @@ import subprocess
 import pytest
 import yaml
 
-from gpufleet.clouds.aws import AwsCloud, connect
+from gpufleet.clouds.aws.adapter import AwsCloud, connect
 from gpufleet.clouds.aws.api import Api
 from gpufleet.clouds.catalog.search import find_reservations
 from gpufleet.clouds.errors import AccessDenied, CloudError

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpufleet.clouds.aws import AwsCloud
+from gpufleet.clouds.aws.adapter import AwsCloud
 from gpufleet.clouds.aws.api import Api
 from gpufleet.clouds.errors import CloudError
 from tests.rigs.memory_cloud import FakeClock

@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufleet.clouds.aws import AwsCloud, connect
+from gpufleet.clouds.aws.adapter import AwsCloud, connect
 from gpufleet.clouds.aws.api import Api
 from gpufleet.clouds.aws.tags import slot_at, slot_tags
 from gpufleet.clouds.errors import AccessDenied, CloudError, NoCapacity, NoQuota, OutcomeUnknown, TokenSpent

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpufleet.clouds.aws import AwsCloud, connect
+from gpufleet.clouds.aws.adapter import AwsCloud, connect
 from gpufleet.clouds.aws.api import FRESH_SECONDS, Api
 from gpufleet.clouds.errors import NoCapacity
 from gpufleet.model.cloud import Network

@@ -3,7 +3,7 @@
 import boto3
 import pytest
 
-from gpufleet.clouds.aws import connect
+from gpufleet.clouds.aws.adapter import connect
 from gpufleet.clouds.errors import CloudError
 from tests.rigs.cloud_user import OWNER
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpufleet.clouds.aws import AwsCloud
+from gpufleet.clouds.aws.adapter import AwsCloud
 from gpufleet.clouds.aws.api import WAIT_SECONDS, Api
 from gpufleet.clouds.errors import OutcomeUnknown
 

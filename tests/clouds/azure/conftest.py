@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from gpufleet.clouds.azure import connect
+from gpufleet.clouds.azure.adapter import connect
 from gpufleet.model.cloud import DiskRequest, LaunchRequest
 
 OWNER = "0123456789ab"

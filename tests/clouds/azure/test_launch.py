@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpufleet.clouds.azure import AzureCloud
+from gpufleet.clouds.azure.adapter import AzureCloud
 from gpufleet.clouds.azure.api import Api
 from gpufleet.clouds.errors import (
     CloudError,

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpufleet.clouds.azure import connect
+from gpufleet.clouds.azure.adapter import connect
 from gpufleet.clouds.errors import CloudError, InUse
 from gpufleet.clouds.retry import with_retries
 from gpufleet.clouds.teardown import sweep

@@ -10,7 +10,7 @@ import yaml
 
 from gpufleet.clouds import teardown
 from gpufleet.clouds.errors import CloudError, InUse, NoCapacity, OutcomeUnknown, Throttled, TokenSpent
-from gpufleet.clouds.gcp import GcpCloud
+from gpufleet.clouds.gcp.adapter import GcpCloud
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.errors import check_operation
 from gpufleet.clouds.gcp.metadata import launch_metadata

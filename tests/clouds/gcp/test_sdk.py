@@ -21,7 +21,8 @@ def test_we_import_only_what_we_call_and_a_user_then_gets_the_whole_package(rig,
     run(f"""
 import pickle, sys
 from concurrent.futures import ThreadPoolExecutor
-from gpufleet.clouds.gcp import connect, sdk
+from gpufleet.clouds.gcp import sdk
+from gpufleet.clouds.gcp.adapter import connect
 from gpufleet.model.cloud import Account
 
 cloud = connect(Account("gcp"))  # with only the environment to go by
@@ -52,7 +53,8 @@ import sys
 from google.cloud import compute_v1
 before = dict(vars(compute_v1))
 
-from gpufleet.clouds.gcp import connect, sdk
+from gpufleet.clouds.gcp import sdk
+from gpufleet.clouds.gcp.adapter import connect
 from gpufleet.model.cloud import Account
 
 assert connect(Account("gcp")).regions() == {sorted(rig.regions)!r}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpufleet.clouds.catalog.fetch import Catalog
 from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown
-from gpufleet.clouds.protocol import Market
+from gpufleet.clouds.protocol import Cloud
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.offers import Offer, Reservation
@@ -33,7 +33,7 @@ def find_offers(
     fleet: CloudFleet,
     accounts: Accounts,
     catalog: Catalog,
-    clouds: Mapping[str, Market] | None,
+    clouds: Mapping[str, Cloud] | None,
     now: float,
     *,
     freed: Sequence[Machine] = (),
@@ -77,7 +77,7 @@ def find_offers(
 
 
 def find_reservations(
-    fleet: CloudFleet, accounts: Accounts, clouds: Mapping[str, Market]
+    fleet: CloudFleet, accounts: Accounts, clouds: Mapping[str, Cloud]
 ) -> list[Reservation]:
     """Returns those of the fleet's reservations that exist, with no need for the catalog."""
     return _CloudQueries(fleet, _by_backend(accounts), clouds).reservations()
@@ -116,7 +116,7 @@ class _CloudQueries:
     """One fleet's questions to the clouds."""
 
     def __init__(
-        self, fleet: CloudFleet, accounts: Mapping[str, Account], clouds: Mapping[str, Market]
+        self, fleet: CloudFleet, accounts: Mapping[str, Account], clouds: Mapping[str, Cloud]
     ) -> None:
         self._fleet = fleet
         self._clouds = clouds

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpufleet.clock import Clock
 from gpufleet.clouds.catalog.fetch import Catalog, load_catalog
 from gpufleet.clouds.catalog.search import find_offers
-from gpufleet.clouds.protocol import Market
+from gpufleet.clouds.protocol import Cloud
 from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import CloudFleet
@@ -25,7 +25,7 @@ class OfferSource:
         self,
         accounts: Sequence[Account],
         folder: Path | None,
-        clouds: Mapping[str, Market] | None,
+        clouds: Mapping[str, Cloud] | None,
         clock: Clock,
     ) -> None:
         self._accounts, self._folder, self._clouds, self._clock = accounts, folder, clouds, clock

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from gpufleet.clouds.catalog.search import find_reservations
 from gpufleet.clouds.errors import CloudError
-from gpufleet.clouds.protocol import Market
+from gpufleet.clouds.protocol import Cloud
 from gpufleet.errors import GpufleetError
 from gpufleet.model.capacity import CapacityPlan, ReservationUse
 from gpufleet.model.desired import DesiredState
@@ -18,7 +18,7 @@ def read_reservations(
     desired: DesiredState,
     plan: CapacityPlan,
     known: Iterable[ReservationUse],
-    clouds: Mapping[str, Market],
+    clouds: Mapping[str, Cloud],
     search: SearchOffers,
     now: float,
 ) -> tuple[tuple[ReservationUse, ...], list[str]]:

@@ -89,7 +89,7 @@ class Session:
     def __init__(
         self,
         clock: Clock = SYSTEM_CLOCK,
-        connect: Callable[[Account], Cloud] = registry.connect,
+        connect: Callable[[Account, Clock], Cloud] = registry.connect,
         open_transport: OpenTransport = open_transport,
         operation: str = "",
     ) -> None:
@@ -131,7 +131,7 @@ class Session:
         key = encode(replace(account, identity=""))
         with self._lock:
             if key not in self._clouds:
-                self._clouds[key] = with_retries(self._connect(account), self.clock)
+                self._clouds[key] = with_retries(self._connect(account, self.clock), self.clock)
             cloud = self._clouds[key]
         # In another account everything looks gone, so a delete would succeed and an `up` would buy anew.
         if account.identity and (identity := cloud.identity()) and identity != account.identity:

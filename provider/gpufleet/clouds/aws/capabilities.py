@@ -1,0 +1,15 @@
+"""What Amazon Web Services can do."""
+
+from gpufleet.model.capabilities import Capabilities
+
+CAPABILITIES = Capabilities(
+    catalog="aws",
+    zones=True,
+    spot=True,
+    tokens=True,
+    volumes="attached",
+    clusters=True,
+    reservations=True,
+    networks=True,
+    switches_off=True,
+)

@@ -1,0 +1,21 @@
+"""Registers the clouds, and finds what each can do."""
+
+from functools import cache
+from importlib import import_module
+
+from gpufleet.model.capabilities import Capabilities
+
+# Each cloud's package, by the name that users write. Its module `capabilities` is only data, so any layer
+# may read it. Its module `adapter` makes the calls.
+CLOUDS = {
+    "aws": "gpufleet.clouds.aws",
+    "gcp": "gpufleet.clouds.gcp",
+    "azure": "gpufleet.clouds.azure",
+}
+
+
+@cache
+def capabilities(backend: str) -> Capabilities:
+    """Returns what the cloud of this name can do."""
+    found: Capabilities = import_module(f"{CLOUDS[backend]}.capabilities").CAPABILITIES
+    return found
