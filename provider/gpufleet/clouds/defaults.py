@@ -11,19 +11,8 @@ _ANSWERS: dict[str, Callable[..., object]] = {
     "identity": lambda: "",
     "spot_prices": lambda *_: {},
     "finish_boot": list,
-    **dict.fromkeys(
-        (
-            "limits",
-            "reservations",
-            "groups",
-            "aux_resources",
-            "host_keys",
-            "impaired",
-            "disks",
-            "check_region",
-        ),
-        lambda *_: [],
-    ),
+    **dict.fromkeys(("reservations", "groups", "aux_resources", "disks"), lambda *_: []),
+    **dict.fromkeys(("limits", "host_keys", "impaired", "check_region"), lambda *_: []),
     **dict.fromkeys(("retag", "retag_shared", "apply_ssh_cidrs", "find_disk"), lambda *_: None),
 }
 

@@ -29,7 +29,7 @@ def marks_of(request: LaunchRequest, user: str, now: float) -> dict[str, str]:
 
 
 def marked_machine(ref: Ref, marks: Mapping[str, str], **reported: Any) -> Machine | None:
-    """Returns the machine with these marks and the fields that its cloud reports, or None if it isn't ours."""
+    """Returns the machine with these marks and with what its cloud reports, or None if it isn't ours."""
     if not (marks.get(OWNER_TAG) and (launch := _LAUNCH.fullmatch(marks.get(LAUNCH_TAG, "")))):
         return None
     slot, token, offer_key, launched_at, disk_gb, workload, user = launch.groups()

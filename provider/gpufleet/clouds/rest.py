@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import requests
 
@@ -44,8 +44,8 @@ class RestClient:
         OutcomeUnknown and any other a plain CloudError. Status 429 is always Throttled.
         """
         self._backend, self._url, self._headers, self._error_of = backend, url.rstrip("/"), headers, error_of
-        self._limit = _rate_limit(self._url, interval, clock)
-        self._session = requests.Session()
+        self._limit = _LIMITS.setdefault(clock, {}).setdefault(self._url, _RateLimit(interval))
+        self._clock, self._session = clock, requests.Session()
 
     def call(
         self,
@@ -57,11 +57,12 @@ class RestClient:
     ) -> Reply:
         """Sends the request, and raises for a status of 300 or more that is not in `allow`."""
         request, headers = f"{method} {path}", {"User-Agent": "gpufleet", **self._headers()}
-        self._limit.wait()
+        self._limit.wait(self._clock)
         try:
             response = self._session.request(
-                method, self._url + path, params=query, json=body, headers=headers, auth=lambda sent: sent,
+                method, self._url + path, params=query, json=body, headers=headers,
                 timeout=(CONNECT_SECONDS, READ_SECONDS), allow_redirects=False,
+                auth=lambda sent: sent,  # or an entry in ~/.netrc would replace the login
             )  # fmt: skip
         except requests.RequestException as error:
             # Only the error's kind is told, since its text can quote the login's header.
@@ -77,7 +78,8 @@ class RestClient:
         said = f"{self._backend} answered {request} with {reply.status}: {response.text[:300]!r}"
         if reply.status == 429:
             after = response.headers.get("Retry-After", "")
-            self._limit.pause(min(int(after), READ_SECONDS) if after.isdecimal() else 0)
+            if after.isdecimal():
+                self._limit.pause_until(self._clock.now() + min(int(after), READ_SECONDS))
             raise Throttled(said)
         raise self._error_of(request, reply) or (OutcomeUnknown if reply.status >= 500 else CloudError)(said)
 
@@ -94,21 +96,18 @@ class RestClient:
 class _RateLimit:
     """Spaces out the requests of all threads."""
 
-    def __init__(self, interval: float, clock: Clock) -> None:
-        self._interval, self._clock, self._next = interval, clock, 0.0
-        self._lock = threading.Lock()
+    def __init__(self, interval: float) -> None:
+        self._interval, self._next, self._lock = interval, 0.0, threading.Lock()
 
-    def wait(self) -> None:
+    def wait(self, clock: Clock) -> None:
         with self._lock:
-            if (seconds := self._next - self._clock.now()) > 0:
-                self._clock.sleep(seconds)
-            self._next = max(self._next, self._clock.now() + self._interval)
+            if (seconds := self._next - clock.now()) > 0:
+                clock.sleep(seconds)
+            self.pause_until(clock.now() + self._interval)
 
-    def pause(self, seconds: float) -> None:
-        self._next = max(self._next, self._clock.now() + seconds)
+    def pause_until(self, time: float) -> None:
+        self._next = max(self._next, time)
 
 
-@cache
-def _rate_limit(url: str, interval: float, clock: Clock) -> _RateLimit:
-    """Returns the API's one limit in this process, which may have several clients for it."""
-    return _RateLimit(interval, clock)
+# By URL, since a process may have several clients for one API.
+_LIMITS: WeakKeyDictionary[Clock, dict[str, _RateLimit]] = WeakKeyDictionary()
