@@ -19,11 +19,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+CLOUD_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "LAMBDA_", "RUNPOD_", "VERDA_", "DATACRUNCH_")
 for name in list(os.environ):
-    if (
-        name.startswith(("AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "PULUMI_", "DOCKER_"))
-        or name == "SSH_AUTH_SOCK"
-    ):
+    if name.startswith((*CLOUD_VARIABLES, "PULUMI_", "DOCKER_")) or name == "SSH_AUTH_SOCK":
         del os.environ[name]
 os.environ.update(
     NO_DOCKER_DAEMON,

@@ -8,9 +8,9 @@ import importlib
 
 import pytest
 
-from gpufleet.clouds.registry import connect
 from gpufleet.model.backends import CLOUDS
 from tests.rigs.cloud_user import CloudUser
+from tests.rigs.in_process_project import SkippingClock
 from tests.rigs.reuse import reused, reusing_aws_clients
 
 BACKENDS = sorted(CLOUDS)
@@ -40,6 +40,8 @@ def started_rig():
 def rig(backend, started_rig, monkeypatch):
     rig = started_rig(backend)
     rig.reset()
+    if rig.limits_rate:
+        rig.clock = SkippingClock()
     for name, value in rig.env().items():
         monkeypatch.setenv(name, value)
     with reusing_aws_clients():
@@ -65,7 +67,7 @@ def shared_login(rig, monkeypatch):
 
 @pytest.fixture
 def cloud(rig, shared_login):
-    return connect(rig.account())
+    return rig.connect()
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ class World:
         rig.reset()
         rig.hidden_polls, rig.boot_polls, rig.terminate_polls = (random.choice([0, 0, 2]) for _ in range(3))
         self.rig, self.clock = rig, SkippingClock(self._count_as_listing)
+        rig.clock = self.clock
         self.hosts = PaperHosts(rig, self.clock)
         config = {
             "backends": {rig.backend: {**rig.backend_config(), "regions": [rig.region]}},

@@ -4,7 +4,7 @@
         os.environ.update(rig.env())
         rig.set_capacity(rig.zones[0], rig.gpu_type.name, 3)
         rig.inject("lose", op="launch")
-        cloud = connect(rig.account())
+        cloud = rig.connect()
 
 What a cloud holds, with its knobs, hooks and inspection, is in cloud_state.py.
 """
@@ -26,6 +26,7 @@ from types import SimpleNamespace
 from urllib.parse import parse_qsl
 
 from gpufleet.clock import SYSTEM_CLOCK
+from gpufleet.clouds.registry import connect
 from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Account
 from gpufleet.model.hardware import Gpu, Shape
@@ -49,6 +50,7 @@ REFUSING_FAULTS = {
     **{kind: kind for kind in ("unauthenticated", "no-capacity", "no-quota", "in-use", "invalid")},
 }
 SPOT_SHARE = 0.4
+JITTER_SECONDS = 0.5  # by which requests may arrive closer together than they were sent
 NO_PROXY = {"no_proxy": "127.0.0.1"}  # without it, requests searches the environment for proxies on each call
 
 
@@ -124,8 +126,8 @@ class CloudRig(CloudState):
     """
 
     backend: str
-    zones_by_region: dict  # two regions of two zones; the first region is the cheaper
-    cpu_type: MachineType
+    zones_by_region: dict  # two regions, each with two zones or with ("",); the first is the cheaper
+    cpu_type: MachineType | None
     gpu_type: MachineType  # one GPU
     dear_gpu_type: MachineType  # one GPU, at a higher price
     cluster_type: MachineType  # eight GPUs and fast networking
@@ -134,6 +136,8 @@ class CloudRig(CloudState):
     node_identity: str  # one that exists, as a user would write it
     catalog_by_zone = False  # whether gpuhunt lists this cloud's prices by zone
     provider_data = "{}"
+    limits_rate = False  # it calls `take_turn`, so its tests want a clock that skips time
+    container_image = "python:3.12-slim"  # one that it can pull, where machines are containers
 
     def route(self, request: Request) -> Call:
         """Returns the call that the request is, without changing anything."""
@@ -187,7 +191,16 @@ class CloudRig(CloudState):
         super().reset()
         self.calls = []
         self.clock = SYSTEM_CLOCK  # for rate limits; a test that skips time gives the adapter's clock here
+        self._turns = {}  # by limit, when all of its turns are free again
         self.metadata_requests = []  # (machine id, Request)
+
+    def take_turn(self, limit, seconds, burst=1):
+        """Refuses a call beyond the named limit: one in `seconds`, or `burst` after a pause."""
+        now = self.clock.now()
+        free_at = max(self._turns.get(limit, now), now)
+        if free_at - now > (burst - 1) * seconds + JITTER_SECONDS:
+            raise Refusal("throttled", f"too many {limit}")
+        self._turns[limit] = free_at + seconds
 
     @contextlib.contextmanager
     def metadata_service(self, machine_id):
@@ -221,10 +234,14 @@ class CloudRig(CloudState):
     @property
     def types(self):
         types = (self.cpu_type, self.gpu_type, self.dear_gpu_type, self.cluster_type, *self.other_types)
-        return {machine_type.name: machine_type for machine_type in types}
+        return {machine_type.name: machine_type for machine_type in types if machine_type}
 
     def account(self, **changes):
         return Account(self.backend, **{"regions": self.regions, "options": self.options(), **changes})
+
+    def connect(self, **changes):
+        """Returns the real adapter on this emulator's clock, for its account with these changes."""
+        return connect(self.account(**changes), self.clock)
 
     def backend_config(self):
         """Returns what goes under `gpufleet:backends.NAME` in a stack file."""
@@ -240,13 +257,14 @@ class CloudRig(CloudState):
             Gpu("nvidia", kind.gpu_name, int(kind.gpu_memory_gib * 1024), index)
             for index in range(kind.gpu_count)
         )
-        shape = Shape(kind.cpus, int(kind.memory_gib * 1024), gpus, kind.arch, disk_gb)
-        return Offer(self.backend, region, kind.name, shape, self.price(kind, region, spot), spot, **changes)
+        shape = Shape(kind.cpus, int(kind.memory_gib * 1024), gpus, kind.arch, kind.disk_gb or disk_gb)
+        price = self.price(kind, region, spot)
+        return Offer(self.backend, region, kind.sold_as or kind.name, shape, price, spot, **changes)
 
     def catalog_rows(self):
         return [
             {
-                "instance_name": kind.name,
+                "instance_name": kind.sold_as or kind.name,
                 "location": location,
                 "price": self.price(kind, region, spot),
                 "cpu": kind.cpus,
@@ -255,16 +273,16 @@ class CloudRig(CloudState):
                 "gpu_name": kind.gpu_name,
                 "gpu_memory": kind.gpu_memory_gib,
                 "spot": spot,
-                "disk_size": None,
+                "disk_size": kind.disk_gb,
                 "gpu_vendor": "nvidia" if kind.gpu_count else "",
-                "flags": "",
+                "flags": kind.flags,
                 "cpu_arch": kind.arch,
                 "provider_data": self.provider_data,
             }
             for kind in self.types.values()
             for region, zones in self.zones_by_region.items()
             for location in (zones if self.catalog_by_zone else [region])
-            for spot in (False, True)
+            for spot in ((False, True) if capabilities(self.backend).spot else (False,))
         ]
 
     def add_reservation(self, machine_type=None, count=2, region=None, zone=None, **details):

@@ -28,8 +28,8 @@ class MachineHost(SshHost):
     It sees only its own processes, and its own disks under /dev/disk.
     """
 
-    def __init__(self, folder, address, env):
-        super().__init__(folder, address, 22, user=USER, env=env)
+    def __init__(self, folder, address, env, port=22, user=USER):
+        super().__init__(folder, address, port, user=user, env=env)
         self.disks = self.folder / "disks"
         self.disks.mkdir(exist_ok=True)
         self.add_tool("systemctl", "exit 1")  # a node's start-up must not change this machine's timers
@@ -76,7 +76,7 @@ class MachineHost(SshHost):
     def move_to(self, address):
         """Gives it this public address beside its private one, which drops its connections."""
         self._options = (
-            [f"ListenAddress {self.private_address}:22"] if address != self.private_address else []
+            [f"ListenAddress {self.private_address}:{self.port}"] if address != self.private_address else []
         )
         self.address = address
         if self._server:
@@ -164,7 +164,8 @@ class CloudHosts:
     def _boot(self, machine):
         number = next(self._numbers)
         env = self._services.enter_context(self.rig.metadata_service(machine.id)) if machine.identity else {}
-        host = MachineHost(self.folder / f"machine-{number}", f"{self._prefix}.{number}", self.env | env)
+        folder, address = self.folder / f"machine-{number}", f"{self._prefix}.{number}"
+        host = MachineHost(folder, address, self.env | env, machine.ssh_port, machine.user or USER)
         host.add_tool("poweroff", f"echo {shlex.quote(machine.id)} > {shlex.quote(str(self._power_offs))}")
         host.authorize(machine.public_key)
         kind = self.rig.types[machine.instance_type]
@@ -173,7 +174,7 @@ class CloudHosts:
             name = f"NVIDIA {kind.gpu_name}"
             self.gpus[machine.id] = FakeGpus(host.bin, self.gpu_count(machine), name=name, memory_mib=memory)
         self.hosts[machine.id] = host
-        if not self.deaf(machine):
+        if not self.deaf(machine) and not machine.failure:
             host.start()
         return host.address
 

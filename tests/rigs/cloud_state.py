@@ -1,6 +1,7 @@
 """What an emulated cloud holds and how it changes, in no cloud's own words."""
 
 import itertools
+import math
 import threading
 import time
 from dataclasses import dataclass, field
@@ -31,6 +32,9 @@ class MachineType:
     gpu_name: str = ""
     gpu_memory_gib: float | None = None
     arch: str = "x86"
+    disk_gb: int | None = None  # where the type decides it
+    sold_as: str = ""  # its name in the catalog, where several types share one
+    flags: str = ""  # of its rows in the catalog
 
 
 @dataclass(eq=False)
@@ -51,6 +55,9 @@ class RigMachine:
     state: str = "pending"  # running, stopping, stopped, terminating, terminated
     address: str = ""
     private_address: str = ""
+    ssh_port: int = 22  # at `address`
+    user: str = ""  # the one login that its key opens, where the cloud decides that
+    failure: str = ""  # why it will never run, although its launch was accepted
     preempted: bool = False
     by_guest: bool = False  # it stopped or ended by its own `poweroff`
     impaired: bool = False
@@ -70,6 +77,7 @@ class RigAttachment:
     read_only: bool = False
     state: str = "attaching"  # attached, detaching
     changed_at: float = 0.0
+    folder: str | None = None  # where the cloud has mounted it in a container
 
 
 @dataclass(eq=False)
@@ -88,7 +96,7 @@ class RigDisk:
 
 @dataclass(eq=False)
 class RigThing:
-    """A placement group, or an auxiliary resource such as an address, an interface or a firewall."""
+    """A placement group, or an auxiliary resource such as an address, a firewall or an account's key."""
 
     id: str
     region: str
@@ -139,6 +147,7 @@ class CloudState:
             self.linger_polls = 2  # so many listings show an ended machine; with None all do
             self.stop_polls = 0  # so many listings show a machine as stopping
             self.operation_seconds = 0.0  # for terminating, attaching, detaching and long-running operations
+            self.late_failures = []  # the `failure` of each of the next machines
             self.quotas_readable = True
             self.stuck_detach = False  # only force ends a detach
             self.starts_sold_out = False  # starting a stopped machine fails for capacity
@@ -157,8 +166,11 @@ class CloudState:
     # Setting the scene
 
     def set_capacity(self, zone, instance_type, machines):
-        """Sets how many machines can exist at once outside reservations. It is unlimited until set."""
-        self.capacity[zone, instance_type] = machines
+        """Sets how many machines can exist at once outside reservations. It is unlimited until set.
+
+        On a cloud with no zones, a region stands for its zone, and "" for the first region's.
+        """
+        self.capacity[zone or self.region, instance_type] = machines
 
     def set_quota(self, region, instance_type, machines, spot=False):
         """Sets a quota, which emulators report in their cloud's unit. It is small until set."""
@@ -170,7 +182,11 @@ class CloudState:
         return self
 
     def stop_selling(self, zone, instance_type):
-        self.unsold.add((zone, instance_type))
+        self.unsold.add((zone or self.region, instance_type))
+
+    def fail_late(self, failure="no-capacity", times=1):
+        """Has the next machines fail when their boots would end, although their launches are accepted."""
+        self.late_failures += [failure] * times
 
     def preempt(self, machine_id):
         with self.lock:
@@ -274,8 +290,20 @@ class CloudState:
             if not machine.reservation
         )
 
+    def room(self, zone, instance_type):
+        """Returns how many more machines a zone, or a region that has none, can give outside reservations."""
+        if (zone, instance_type) in self.unsold:
+            return 0
+        used = sum(
+            (machine.zone or machine.region, machine.instance_type, machine.reservation)
+            == (zone, instance_type, None)
+            for machine in self.live_machines()
+        )
+        return self.capacity.get((zone, instance_type), math.inf) - used
+
     def grant(self, region, zone, instance_type, least, most, spot=False, reservation=None):
         """Returns how many machines can be had, from `least` to `most`. `reservation` is a RigReservation."""
+        zone = zone or region
         if (zone, instance_type) in self.unsold:
             raise Refusal("not-in-zone", f"{instance_type} is not sold in {zone}")
         if reservation:
@@ -288,17 +316,14 @@ class CloudState:
         )
         if most < least:
             raise Refusal("no-quota", f"the quota for {instance_type} in {region} is exceeded")
-        if (capacity := self.capacity.get((zone, instance_type))) is not None:
-            used = sum(
-                (machine.zone, machine.instance_type, machine.reservation) == (zone, instance_type, None)
-                for machine in self.live_machines()
-            )
-            most = min(most, capacity - used)
-            if most < least:
-                raise Refusal("no-capacity", f"{zone} has too few {instance_type}")
+        most = min(most, self.room(zone, instance_type))
+        if most < least:
+            raise Refusal("no-capacity", f"{zone} has too few {instance_type}")
         return most
 
     def start_machine(self, machine):
+        if self.late_failures:
+            machine.failure = self.late_failures.pop(0)
         machine.address = machine.private_address = self._new_address()
         if self.on_launch:
             machine.address = machine.private_address = self.on_launch(machine.id, machine.public_key)
@@ -350,6 +375,10 @@ class CloudState:
     def machine_ended(self, machine):
         """Frees what goes with a machine. Each emulator overrides it."""
 
+    def machine_failed(self, machine):
+        """Does what this cloud does with a machine whose `failure` has come."""
+        self._finish_termination(machine)
+
     def remove_group(self, group):
         if any(machine.group == group.id for machine in self.live_machines()):
             raise Refusal("in-use", f"{group.id} is in use")
@@ -367,6 +396,14 @@ class CloudState:
             self.on_attach(disk.id, machine.id, attachment.links)
         disk.attachments[machine.id] = attachment
         return attachment
+
+    def attach_at_launch(self, disk, machine, name, links=(), folder=None):
+        """Attaches a disk to a machine that has just been started. The emulator has checked that it may."""
+        if self.on_attach and links:
+            self.on_attach(disk.id, machine.id, tuple(links))
+        disk.attachments[machine.id] = RigAttachment(
+            machine.id, name, tuple(links), state="attached", folder=folder
+        )
 
     def start_detach(self, disk, machine_id, force=False):
         attachment = disk.attachments[machine_id]
@@ -391,7 +428,10 @@ class CloudState:
         now = time.time()
         for machine in list(self.machine_by_id.values()):
             if machine.state == "pending" and self._waited(machine, now, self.boot_seconds, self.boot_polls):
-                self._move(machine, "running")
+                if machine.failure:
+                    self.machine_failed(machine)
+                else:
+                    self._move(machine, "running")
             elif machine.state == "stopping" and self._waited(
                 machine, now, self.operation_seconds, self.stop_polls
             ):

@@ -2,11 +2,13 @@
 
 import functools
 import uuid
+from dataclasses import replace
 
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from gpufleet.model.cloud import STACK_TAG, DiskRequest, LaunchRequest
+from gpufleet.model.backends import capabilities
+from gpufleet.model.cloud import STACK_TAG, Container, DiskRequest, LaunchRequest
 
 OWNER, STRANGER = "0123456789ab", "ba9876543210"
 STACK = "demo-dev"
@@ -21,6 +23,7 @@ def public_key():
 class CloudUser:
     def __init__(self, rig, cloud):
         self.rig, self.cloud = rig, cloud
+        self.capabilities = capabilities(rig.backend)
 
     def request(self, count=1, **changes):
         defaults = {
@@ -33,10 +36,22 @@ class CloudUser:
             "public_key": public_key(),
             "tags": {STACK_TAG: STACK},
         }
+        if self.capabilities.containers:
+            defaults["container"] = Container(self.rig.container_image)
         return LaunchRequest(**defaults | changes)
 
     def launch(self, count=1, **changes):
-        return self.cloud.launch(self.request(count, **changes))
+        return self.send(self.request(count, **changes))
+
+    def send(self, request):
+        """Launches the request. With no tokens, it sends one slot at a time, at the cloud's pace."""
+        if self.capabilities.tokens:
+            return self.cloud.launch(request)
+        machines = []
+        for slot in request.slots:
+            self.rig.clock.sleep(self.capabilities.launch_seconds)
+            machines += self.cloud.launch(replace(request, slots=(slot,)))
+        return machines
 
     def live(self, owner=OWNER):
         self.rig.let_listings_catch_up()

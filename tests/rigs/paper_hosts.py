@@ -84,7 +84,7 @@ class PaperHosts:
     def connect(self, route, keyring, timeout):
         if route.target is None:
             return _Connection(route, self.local)
-        shim = self._shim_at(route.target.hostname)
+        shim = self._shim_at(route.target)
         if shim is None or not shim.answers() or self.is_cut_off():
             raise Unreachable(f"{route.identity} does not answer.")
         host_key = paper_key(shim.machine.id, shim.host_key)
@@ -107,23 +107,29 @@ class PaperHosts:
     def _added(self):
         return [machine for machine in list(self.shims) if isinstance(machine, Host)]
 
-    def _shim_at(self, address):
-        if host := next((host for host in self._added() if host.address == address), None):
+    def _shim_at(self, hop):
+        if host := next((host for host in self._added() if host.address == hop.hostname), None):
             return self.shims[host]
         rig = self.rig
-        machine = rig and next((m for m in rig.machines() if address in (m.address, m.private_address)), None)
+        machine = rig and next((machine for machine in rig.machines() if _admits(machine, hop)), None)
         if not machine or machine.state != "running":
             return None
 
         def devices():
             attachments = filter(None, (disk.attachments.get(machine.id) for disk in rig.disks()))
-            return {link for item in attachments if item.state == "attached" for link in item.links}
+            attached = [item for item in attachments if item.state == "attached"]
+            return {path for item in attached for path in (*item.links, item.folder) if path}
 
         shape = rig.offer(rig.types[machine.instance_type]).shape
         shim = Shim(self, machine, shape, devices, lambda: rig.power_off_from_guest(machine.id))
         if not (shim := self.shims.setdefault(machine, shim)).powered:
             shim.boot()
         return shim
+
+
+def _admits(machine, hop):
+    is_there = hop.hostname in (machine.address, machine.private_address) and hop.port == machine.ssh_port
+    return is_there and machine.user in ("", hop.user)
 
 
 @dataclass(frozen=True)
@@ -237,7 +243,7 @@ class Shim:
     hosts: PaperHosts
     machine: object
     shape: Shape
-    devices: Callable = set  # returns the links of the disks that are attached
+    devices: Callable = set  # returns the links and folders of the disks that are attached
     poweroff: Callable = _nothing  # tells its cloud
     has_booted: Callable = lambda: True
     silent: bool = False  # it doesn't answer, and its tasks go on
@@ -538,7 +544,7 @@ class Shim:
 
     def mount(self, mount):
         self._require_shim()
-        if self.devices().isdisjoint(mount["device"]["links"]):
+        if self.devices().isdisjoint([*mount["device"]["links"], mount["device"].get("folder")]):
             raise Refusal(f"no device for volume {mount['volume']}")
         key = mount["owner"], mount["volume"]
         self.mounts[key] = MountReport(*key, True, mount["read_only"])
