@@ -109,7 +109,7 @@ class AuxResources(Protocol):
 
 
 class Boots(Protocol):
-    """For a cloud that has a part in a machine's boot, or watches its health."""
+    """For a cloud that has a part in a machine's boot."""
 
     def finish_boot(self, machines: Sequence[Machine]) -> list[Machine]:
         """Gives running machines what a launch could not, such as an address. Mostly it makes no call."""
@@ -119,6 +119,10 @@ class Boots(Protocol):
 
         Raises AccessDenied where the credentials may not read them.
         """
+
+
+class Health(Protocol):
+    """For a cloud that watches its machines' health."""
 
     def impaired(self, refs: Sequence[Ref]) -> list[Ref]:
         """Returns those that the cloud's own checks call broken."""
@@ -213,7 +217,7 @@ class RegionChecks(Protocol):
 
 
 class Cloud(
-    Adapter, Identity, Quotas, SpotPrices, Reservations, PlacementGroups, AuxResources, Boots, Retagging,
-    Firewalls, Power, Storage, Attaching, RegionChecks, Protocol,
+    Adapter, Identity, Quotas, SpotPrices, Reservations, PlacementGroups, AuxResources, Boots, Health,
+    Retagging, Firewalls, Power, Storage, Attaching, RegionChecks, Protocol,
 ):  # fmt: skip
     """An adapter as its callers see it. `defaults` answers for the optional protocols that it lacks."""

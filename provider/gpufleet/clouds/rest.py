@@ -1,15 +1,17 @@
 """The HTTP client for clouds that have a REST API: timeouts, paging and rate limits."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 import requests
 
 from gpufleet.clock import Clock
-from gpufleet.clouds.errors import CloudError, OutcomeUnknown, Throttled
+from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown, Throttled
+from gpufleet.clouds.rate_limit import RateLimit
 
 CONNECT_SECONDS = 10
 READ_SECONDS = 60
@@ -24,6 +26,15 @@ class Reply:
 
     status: int
     body: Any  # the parsed JSON, or else the text
+
+
+@dataclass
+class _Read:
+    """The last answer to a GET for which some threads are waiting."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    sent: int = 0  # a tick of its client
+    reply: Reply | None = None
 
 
 class RestClient:
@@ -44,8 +55,9 @@ class RestClient:
         OutcomeUnknown and any other a plain CloudError. Status 429 is always Throttled.
         """
         self._backend, self._url, self._headers, self._error_of = backend, url.rstrip("/"), headers, error_of
-        self._limit = _LIMITS.setdefault(clock, {}).setdefault(self._url, _RateLimit(interval))
-        self._clock, self._session = clock, requests.Session()
+        self._limit = RateLimit(self._url, interval, clock)
+        self._session, self._lock, self._ticks = requests.Session(), threading.Lock(), itertools.count(1)
+        self._reads: WeakValueDictionary[str, _Read] = WeakValueDictionary()
 
     def call(
         self,
@@ -55,9 +67,32 @@ class RestClient:
         query: Query | None = None,
         allow: tuple[int, ...] = (),
     ) -> Reply:
-        """Sends the request, and raises for a status of 300 or more that is not in `allow`."""
+        """Sends the request, and raises for a status of 300 or more that is not in `allow`.
+
+        Threads that wait for the same GET share its reply, so callers must not change a body. That makes one
+        request of an account-wide listing that is asked for in each region.
+        """
+        if method != "GET":
+            self._limit.wait()
+            return self._send(method, path, body, query, allow)
+        with self._lock:
+            read, asked = self._reads.setdefault(repr((path, query, allow)), _Read()), next(self._ticks)
+        with read.lock:
+            if read.reply is None or read.sent < asked:  # an earlier request may miss the caller's own change
+                self._limit.wait()
+                read.sent, read.reply = next(self._ticks), None
+                read.reply = self._send(method, path, body, query, allow)
+            return read.reply
+
+    def _send(
+        self, method: str, path: str, body: object, query: Query | None, allow: tuple[int, ...]
+    ) -> Reply:
         request, headers = f"{method} {path}", {"User-Agent": "gpufleet", **self._headers()}
-        self._limit.wait(self._clock)
+        if not all(value.isascii() and value.isprintable() for value in headers.values()):
+            raise AccessDenied(
+                f"backends.{self._backend}: the key has a character that can't be part of one, such as a "
+                "line break or a curly quote. Copy it again."
+            )
         try:
             response = self._session.request(
                 method, self._url + path, params=query, json=body, headers=headers,
@@ -65,10 +100,9 @@ class RestClient:
                 auth=lambda sent: sent,  # or an entry in ~/.netrc would replace the login
             )  # fmt: skip
         except requests.RequestException as error:
-            # Only the error's kind is told, since its text can quote the login's header.
             raise OutcomeUnknown(
                 f"{self._backend} did not answer {request} ({type(error).__name__})"
-            ) from None
+            ) from error
         try:
             reply = Reply(response.status_code, response.json())
         except ValueError:
@@ -79,7 +113,7 @@ class RestClient:
         if reply.status == 429:
             after = response.headers.get("Retry-After", "")
             if after.isdecimal():
-                self._limit.pause_until(self._clock.now() + min(int(after), READ_SECONDS))
+                self._limit.pause(min(int(after), READ_SECONDS))
             raise Throttled(said)
         raise self._error_of(request, reply) or (OutcomeUnknown if reply.status >= 500 else CloudError)(said)
 
@@ -91,23 +125,3 @@ class RestClient:
             if not (more := following(body)):
                 return
         raise CloudError(f"{self._backend} has more than {MAX_PAGES} pages of {path}.")
-
-
-class _RateLimit:
-    """Spaces out the requests of all threads."""
-
-    def __init__(self, interval: float) -> None:
-        self._interval, self._next, self._lock = interval, 0.0, threading.Lock()
-
-    def wait(self, clock: Clock) -> None:
-        with self._lock:
-            if (seconds := self._next - clock.now()) > 0:
-                clock.sleep(seconds)
-            self.pause_until(clock.now() + self._interval)
-
-    def pause_until(self, time: float) -> None:
-        self._next = max(self._next, time)
-
-
-# By URL, since a process may have several clients for one API.
-_LIMITS: WeakKeyDictionary[Clock, dict[str, _RateLimit]] = WeakKeyDictionary()

@@ -49,14 +49,11 @@ def retry(call: Callable[[], T], clock: Clock, seconds: float, also: Errors = ()
 
     Lost replies get less than `seconds`, unless `also` covers them, so that an unreachable cloud fails soon.
     """
-    import tenacity
-
-    deadline = clock.now() + seconds
     no_reply_since: float | None = None
 
     def should_retry(error: BaseException) -> bool:
         nonlocal no_reply_since
-        if isinstance(error, AccessDenied) or clock.now() >= deadline:
+        if isinstance(error, AccessDenied):
             return False
         if isinstance(error, (Throttled, *also)):
             no_reply_since = None
@@ -65,8 +62,22 @@ def retry(call: Callable[[], T], clock: Clock, seconds: float, also: Errors = ()
             no_reply_since = clock.now()
         return isinstance(error, OutcomeUnknown) and clock.now() - no_reply_since < NO_REPLY_SECONDS
 
+    return _repeat(call, clock, seconds, should_retry)
+
+
+def retry_throttled(call: Callable[[], T], clock: Clock, seconds: float) -> T:
+    """Repeats `call` through throttling alone, which is safe even for one that must take effect only once."""
+    return _repeat(call, clock, seconds, lambda error: isinstance(error, Throttled))
+
+
+def _repeat(
+    call: Callable[[], T], clock: Clock, seconds: float, through: Callable[[BaseException], bool]
+) -> T:
+    import tenacity
+
+    deadline = clock.now() + seconds
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(should_retry),
+        retry=tenacity.retry_if_exception(lambda error: clock.now() < deadline and through(error)),
         wait=tenacity.wait_exponential(0.25, max=LONGEST_PAUSE) + tenacity.wait_random(0, 0.25),
         sleep=lambda pause: clock.sleep(max(0.0, min(pause, deadline - clock.now()))),
     )(call)

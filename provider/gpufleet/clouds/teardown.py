@@ -117,7 +117,7 @@ def release_unused_addresses(cloud: RetryingCloud, region: str, owner: str, time
         return [resource for resource in resources if resource.kind == "address" and not resource.in_use]
 
     def may_need_one(machine: Machine) -> bool:
-        young = cloud.clock.now() - machine.launched_at < boot_seconds(timeouts, machine.instance_type)
+        young = cloud.clock.now() - machine.launched_at < boot_seconds(timeouts, machine)
         return machine.state == "pending" or (machine.state == "running" and young and not machine.public_ip)
 
     unused_before = unused()

@@ -18,7 +18,7 @@ from gpufleet.planning.nodes.booting import script_faults, startup_of
 from gpufleet.planning.nodes.routes import is_pinned, with_earlier_pin
 from gpufleet.resources.support.archiving import record_machines
 from gpufleet.resources.support.base import Props, Provider, Resource, log, noting, result_or_faults
-from gpufleet.resources.support.cleanup import terminate_nodes, tracking_launch
+from gpufleet.resources.support.cleanup import keeps_aux_resources, terminate_nodes, tracking_launch
 from gpufleet.resources.support.first_contact import await_contacts, probe_machine
 from gpufleet.resources.support.session import Session
 
@@ -75,7 +75,7 @@ class LaunchProvider(Provider[LaunchArgs]):
         ended = terminate([*args.release_first, *(n for n in args.strays if not n.awaits_successor)])
         bought: list[LaunchedNode] = []
         with noting(faults):
-            bought = _buy(session, _with_spent_tokens(old, args), keys) if args.order.batches else []
+            bought = _buy(session, _with_spent_tokens(old, args), keys, faults) if args.order.batches else []
             ended += terminate([n for n in args.strays if n.awaits_successor and n.uid not in ended])
         # Now, since a machine may end and vanish from its cloud's listing before the next operation.
         records = [launch_record(item, args.order.tags, args.accounts) for item in bought]
@@ -94,7 +94,7 @@ def _with_spent_tokens(old: Props[LaunchArgs] | None, args: LaunchArgs) -> Launc
     return replace(args, order=replace(args.order, spent_tokens=tuple(spent)))
 
 
-def _buy(session: Session, args: LaunchArgs, keys: Keyring) -> list[LaunchedNode]:
+def _buy(session: Session, args: LaunchArgs, keys: Keyring, faults: list[str]) -> list[LaunchedNode]:
     from gpufleet.hosts.ssh.keys import public_key
 
     backends = {offer.backend for batch in args.order.batches for offer in batch.offers}
@@ -117,8 +117,9 @@ def _buy(session: Session, args: LaunchArgs, keys: Keyring) -> list[LaunchedNode
             clock=session.clock,
             log=log,
             touched=regions,
+            faults=faults,
         )
-        regions -= {cloud_region(item.machine.ref) for item in bought}
+        regions -= {cloud_region(i.machine.ref) for i in bought if keeps_aux_resources(i.offer.backend)}
     return bought
 
 

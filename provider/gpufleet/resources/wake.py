@@ -173,7 +173,7 @@ class _Nodes:
 
     def _boot_seconds(self, node: Node) -> int:
         assert node.machine
-        return boot_seconds(self.args.timeouts, node.machine.instance_type)
+        return boot_seconds(self.args.timeouts, node.machine)
 
     def _try_to_hold(self, node: Node, starting_until: float = 0.0) -> bool:
         """Tries to hold the node, and returns whether to stop trying.

@@ -7,8 +7,16 @@ from contextlib import suppress
 from gpufleet.clock import wait_until
 from gpufleet.clouds.errors import CloudError, NoCapacity, OfferRefused, OutcomeUnknown, TokenSpent
 from gpufleet.clouds.launch.rollback import terminate_machines, terminate_nodes
-from gpufleet.clouds.launch.state import VISIBLE_SECONDS, CloudRegion, LaunchState, cloud_region
+from gpufleet.clouds.launch.state import (
+    THROTTLE_SECONDS,
+    VISIBLE_SECONDS,
+    CloudRegion,
+    LaunchState,
+    cloud_region,
+)
+from gpufleet.clouds.launch.tokenless import buy_one_by_one
 from gpufleet.clouds.retry import retry
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import LaunchRequest, Machine, Ref
 from gpufleet.planning.capacity.failover import (
     Attempt,
@@ -22,12 +30,11 @@ from gpufleet.planning.capacity.failover import (
     was_launched_from,
 )
 
-THROTTLE_SECONDS = 300
 MAX_SPENT_TOKENS = 200
 
 
 class Launcher:
-    """Makes a launch's calls to buy machines. Each call has a token, so that repeating it buys no more."""
+    """Makes a launch's calls to buy machines. Where a call's token counts, repeating it buys no more."""
 
     def __init__(self, state: LaunchState) -> None:
         self._state = state
@@ -36,31 +43,33 @@ class Launcher:
     def attempt(self, attempt: Attempt) -> None:
         """Holds what the candidate sells. A lack of capacity is recorded; any other error is raised."""
         state, candidate = self._state, attempt.candidate
-        # One line for each attempt, once it is over: Pulumi shows a line as it comes, and again at the end.
-        nodes = format_node_names(state.order.fleet, attempt.slots)
         shared = set(attempt.candidates)
         state.tried |= shared
         state.last_resorts.update(dict.fromkeys(shared.intersection(state.last_resorts), False))
         state.touched.add((candidate.offer.backend, candidate.offer.region))
+        refusal = ""
         try:
-            machines = self._launch(attempt, self._group(candidate))
+            if capabilities(candidate.offer.backend).tokens:
+                self._launch(attempt, self._group(candidate))
+            else:
+                buy_one_by_one(state, attempt, self._new_request)
         except NoCapacity as error:
             if isinstance(error, OfferRefused):
                 state.skip_offers(shared)
-            state.fail(candidate, str(error), "no-capacity", nodes)
-            return
+            refusal = str(error)
         except CloudError as error:
             state.failures[f"{candidate}: {error}"] += 1
             raise
-        by_slot = dict(zip(attempt.slots, attempt.candidates, strict=True))
-        for machine in machines:
-            state.hold(machine, by_slot[machine.slot])
-        if (count := len({machine.slot for machine in machines})) < len(attempt.slots):
-            state.fail(candidate, f"got only {count} of {len(attempt.slots)} machines", "no-capacity", nodes)
-            if state.order.cluster:
-                terminate_nodes(state, list(state.nodes.values()))
-        else:
+        # One line for each attempt, once it is over: Pulumi shows a line as it comes, and again at the end.
+        nodes = format_node_names(state.order.fleet, attempt.slots)
+        count = sum(slot in state.nodes for slot in attempt.slots)
+        if count == len(attempt.slots):
             state.log_once(f"Bought {candidate} for {nodes}")
+            return
+        some = f"got only {count} of {len(attempt.slots)} machines" * bool(count)
+        state.fail(candidate, ": ".join(filter(None, (some, refusal))), "no-capacity", nodes)
+        if count and state.order.cluster:
+            terminate_nodes(state, list(state.nodes.values()))
 
     def adopt(self) -> None:
         """Takes over what an interrupted `up` bought for this order, and terminates what doesn't suit it."""
@@ -70,7 +79,7 @@ class Launcher:
         if order.spot_moved:
             self._await_earlier_machines(regions)
         listed = state.list_machines(regions)
-        state.group_regions = regions
+        state.regions = regions
         untracked = state.untracked(listed)
         untracked_refs = {machine.ref for machine in untracked}
         state.touched.update(cloud_region(machine.ref) for machine in untracked)
@@ -114,7 +123,7 @@ class Launcher:
             candidate = next(
                 (candidate for candidate in candidates if was_launched_from(order, candidate, machine)), None
             )
-            if candidate is None:
+            if candidate is None or not capabilities(candidate.offer.backend).tokens:
                 continue
             alone = Attempt.of(dict.fromkeys(order.batches[candidate.batch].slots, candidate))
             firsts = next_attempts(order, candidates, LaunchProgress())
@@ -150,21 +159,29 @@ class Launcher:
         state.groups.add(group.ref)
         return group.ref
 
-    def _launch(self, attempt: Attempt, group: Ref | None) -> list[Machine]:
-        """Makes the attempt with the first token that is not spent."""
-        state, order, offer = self._state, self._state.order, attempt.candidate.offer
-        account = state.accounts[offer.backend]
+    def _launch(self, attempt: Attempt, group: Ref | None) -> None:
+        """Holds the machines that the attempt gets with the first token that is not spent."""
+        state, by_slot = self._state, dict(zip(attempt.slots, attempt.candidates, strict=True))
         for _ in range(MAX_SPENT_TOKENS):
+            with suppress(TokenSpent):
+                # A token that gives only machines that the stack already has is spent as well.
+                if machines := _without_existing(state, self._request(self._new_request(attempt, group))):
+                    for machine in machines:
+                        state.hold(machine, by_slot[machine.slot])
+                    return
+        backend = attempt.candidate.offer.backend
+        raise CloudError(f"{backend} refused {MAX_SPENT_TOKENS} launch tokens in a row as used")
+
+    def _new_request(self, attempt: Attempt, group: Ref | None = None) -> LaunchRequest:
+        """Returns the attempt's request, with its next token that the stack has not used."""
+        state, order = self._state, self._state.order
+        account = state.accounts[attempt.candidate.offer.backend]
+        while True:
             counter = self._counters[attempt]
             request = attempt.request(state.owner, order, counter, account, state.public_key, group)
             self._counters[attempt] += 1
-            if request.token in order.spent_tokens:
-                continue
-            with suppress(TokenSpent):
-                # A token that gives only machines that the stack already has is spent as well.
-                if machines := _without_existing(state, self._request(request)):
-                    return machines
-        raise CloudError(f"{offer.backend} refused {MAX_SPENT_TOKENS} launch tokens in a row as used")
+            if request.token not in order.spent_tokens:
+                return request
 
     def _request(self, request: LaunchRequest) -> list[Machine]:
         """Sends the request. After a lost reply, it looks for the machines that the request may have made."""
@@ -185,20 +202,15 @@ class Launcher:
                     del state.unconfirmed_tokens[request.token]
                 raise
 
-        def found() -> list[Machine]:
-            return [
-                machine
-                for machine in state.untracked(state.list_machines([region]))
-                if machine.token == request.token
-            ]
-
         try:
             machines = retry(call, state.clock, THROTTLE_SECONDS)
         except (NoCapacity, TokenSpent, OutcomeUnknown) as error:
             if not lost_reply:
                 raise
-            wait_until(lambda: len(found()) >= len(request.slots), state.clock, VISIBLE_SECONDS)
-            if not (machines := found()):
+            wait_until(
+                lambda: len(state.made_by(request)) >= len(request.slots), state.clock, VISIBLE_SECONDS
+            )
+            if not (machines := state.made_by(request)):
                 if isinstance(error, OutcomeUnknown):
                     raise NoCapacity(f"no answer, and no machine appeared ({error})") from error
                 raise

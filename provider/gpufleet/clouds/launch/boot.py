@@ -18,6 +18,7 @@ from gpufleet.clouds.errors import (
 from gpufleet.clouds.launch.host_keys import KEY_SECONDS, WrongKey
 from gpufleet.clouds.launch.rollback import terminate_machines, terminate_nodes
 from gpufleet.clouds.launch.state import VISIBLE_SECONDS, CloudRegion, LaunchState, PendingNode, cloud_region
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Machine
 from gpufleet.model.nodes import ProbeFailed
 from gpufleet.model.requirements import RetryEvent
@@ -28,6 +29,7 @@ from gpufleet.planning.nodes.booting import boot_seconds
 NEVER_SEEN_SECONDS = 120
 _LISTING_SECONDS = 30  # once all machines run, since a listing then only shows those that are lost
 MAX_UNREACHABLE_ROUNDS = 3  # of machines that boot while none accepts SSH
+MAX_CONTAINER_ROUNDS = 2  # of a node's containers that never come up; the first may have had a slow host
 
 Loss = tuple[str, RetryEvent]  # what follows the nodes' names, and the `retry` event that covers it
 
@@ -82,7 +84,7 @@ def _list(state: LaunchState) -> dict[int, Loss]:
     # From an interrupted `up`, and not visible when this one began.
     terminate_machines(state, state.untracked(listed))
 
-    if bad := next((node.machine for node in nodes if node.machine.misconfigured), None):
+    if bad := next((n.machine for n in nodes if n.machine.misconfigured and not _is_container(n)), None):
         raise CloudError(f"{bad.name} ended as it booted, and so would any other: {bad.reason}")
     return {node.machine.slot: loss for node in nodes if (loss := _loss_of(node, now))}
 
@@ -98,7 +100,7 @@ def _poll(state: LaunchState, losses: dict[int, Loss]) -> dict[int, Loss]:
         losses |= found
     # Checked after the probe, so that time spent elsewhere never fails a node that answers.
     for node in nodes:
-        seconds = boot_seconds(state.timeouts, node.machine.instance_type)
+        seconds = boot_seconds(state.timeouts, node.machine)
         is_being_checked = node.answered_at is not None and now - node.answered_at < 2 * KEY_SECONDS
         if not (node.ready or is_being_checked) and now - node.since >= seconds:
             cause = "never accepted SSH" if node.finished else "never started"
@@ -113,13 +115,20 @@ def _update(node: PendingNode, machine: Machine) -> None:
     node.machine = replace(
         machine,
         public_ip=machine.public_ip or known.public_ip,
+        ssh_port=(machine if machine.public_ip else known).ssh_port,
         private_ip=machine.private_ip or known.private_ip,
         group=machine.group or known.group,
     )
 
 
+def _is_container(node: PendingNode) -> bool:
+    return capabilities(node.machine.ref.backend).containers
+
+
 def _loss_of(node: PendingNode, now: float) -> Loss | None:
     machine = node.machine
+    if machine.misconfigured:
+        return f"could not start: {machine.reason}", "error"
     if machine.preempted or machine.state not in ("pending", "running"):
         fate = "preempted" if machine.preempted else "stopped" if machine.state == "stopped" else "terminated"
         return f"{fate} while booting{f' ({machine.reason})' if machine.reason else ''}", "no-capacity"
@@ -194,7 +203,21 @@ def _give_up(state: LaunchState, losses: dict[int, Loss]) -> None:
     still_held = {node.candidate for node in state.nodes.values()}
     for candidate in {candidate for candidate, _ in alike} & still_held & state.tried:
         state.last_resorts.setdefault(candidate, True)
-    _limit_unreachable(state, [node for node in unreachable if node.finished])
+    _limit_unreachable(state, [node for node in unreachable if node.finished and not _is_container(node)])
+    for node in filter(_is_container, lost):
+        _judge_image(state, node, losses[node.machine.slot])
+
+
+def _judge_image(state: LaunchState, node: PendingNode, loss: Loss) -> None:
+    """Stops buying containers for a batch whose image won't start. The order's other batches go on."""
+    machine, (cause, event) = node.machine, loss
+    state.failed_containers[machine.slot] += event == "error" or machine.state == "stopped"
+    if machine.misconfigured or state.failed_containers[machine.slot] >= MAX_CONTAINER_ROUNDS:
+        state.bad_images[node.candidate.batch, machine.ref.backend] = (
+            f"{machine.name} {cause}, so no more were bought for its job on {machine.ref.backend}. Check the "
+            "job's `image` and `registry_auth`. The image needs a shell, and either sshd and python3 or a "
+            "package manager. A very large one may need a longer `timeouts.boot`."
+        )
 
 
 def _limit_unreachable(state: LaunchState, unreachable: list[PendingNode]) -> None:

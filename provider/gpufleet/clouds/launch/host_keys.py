@@ -7,6 +7,7 @@ from gpufleet.clock import Clock
 from gpufleet.clouds.errors import CloudError
 from gpufleet.clouds.retry import RetryingCloud
 from gpufleet.model.access import Route
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Machine, Ref
 from gpufleet.model.hardware import HostFacts
 from gpufleet.model.nodes import ProbeFailed
@@ -15,7 +16,6 @@ from gpufleet.text import format_all_names
 Contact = tuple[Route, HostFacts]
 
 KEY_SECONDS = 60  # for a cloud to learn a key, or for cloud-init to replace one
-MOST_ON_AWS = 8  # each takes a call, and a launch of any size must make few
 _ASK_SECONDS = 10
 
 
@@ -77,11 +77,13 @@ class HostKeyChecks:
 
     def _ask(self, machine: Machine, inquiry: _Inquiry) -> None:
         inquiry.asked_at = self.clock.now()
-        if machine.ref.backend == "aws" and self.count > MOST_ON_AWS:
-            inquiry.unverified = f"aws is asked only in launches of up to {MOST_ON_AWS} nodes"
+        backend = machine.ref.backend
+        if self.count > (most := capabilities(backend).host_keys):
+            limit = f"is asked only in launches of up to {most} nodes" if most else "never tells it"
+            inquiry.unverified = f"{backend} {limit}"
             return
         try:
-            inquiry.keys = self.clouds[machine.ref.backend].host_keys(machine) or inquiry.keys
+            inquiry.keys = self.clouds[backend].host_keys(machine) or inquiry.keys
         except CloudError as error:
             inquiry.unverified = "" if inquiry.keys else str(error).partition("\n")[0].rstrip(".")
 
@@ -91,9 +93,10 @@ class HostKeyChecks:
         reasons = {name: each.unverified for name, each in inquiries.items() if each.unverified}
         if not reasons:
             return ""
+        can_tell = any(capabilities(ref.backend).host_keys for ref in self._inquiries)
         return (
             f"Not verified, and pinned at first contact: the host key of {format_all_names(reasons)} "
-            f"({next(iter(reasons.values()))}). `gpufleet doctor` asks the cloud again."
+            f"({next(iter(reasons.values()))}).{' `gpufleet doctor` asks the cloud again.' * can_tell}"
         )
 
 

@@ -10,7 +10,12 @@ from gpufleet.clouds.errors import AccessDenied, CloudError, NoCapacity
 from gpufleet.clouds.launch.acquire import Launcher
 from gpufleet.clouds.launch.boot import wait_for_boots
 from gpufleet.clouds.launch.host_keys import HostKeyChecks
-from gpufleet.clouds.launch.rollback import delete_unused_resources, roll_back, terminate_untracked
+from gpufleet.clouds.launch.rollback import (
+    delete_unused_resources,
+    roll_back,
+    terminate_untracked,
+    tokenless_regions,
+)
 from gpufleet.clouds.launch.state import CloudRegion, LaunchState, Probe
 from gpufleet.clouds.retry import RetryingCloud
 from gpufleet.errors import GpufleetError
@@ -50,10 +55,12 @@ def launch(
     clock: Clock,
     log: Callable[[str], None],
     touched: set[CloudRegion] | None = None,
+    faults: list[str] | None = None,
 ) -> list[LaunchedNode]:
     """Returns at least `order.required` ready nodes, in slot order.
 
-    `probe` and `log` are called from threads. `touched` gains the regions where it may have made things.
+    `probe` and `log` are called from threads. `touched` gains the regions where it may have made things,
+    and `faults` the images that kept it from filling the order.
     """
     if not _wanted(order):
         return []
@@ -81,6 +88,8 @@ def launch(
         raise kind("\n".join([report, *problems])) from error
     if not _is_filled(state):
         log(_report(state, candidates, None))
+        if faults is not None:
+            faults += state.bad_images.values()
     if note := host_keys.note(node.machine for node in state.nodes.values()):
         log(note)
     return [
@@ -118,7 +127,7 @@ def _fill(state: LaunchState, candidates: Sequence[LaunchCandidate]) -> None:
         _start_over(state, candidates)
     if len(state.nodes) < order.required:
         raise _TooFewNodes
-    if state.unconfirmed_tokens:
+    if state.unconfirmed_tokens or tokenless_regions(state):
         terminate_untracked(state)
 
 
@@ -138,7 +147,7 @@ def _retry(state: LaunchState, candidates: Sequence[LaunchCandidate]) -> Retry |
     returning = [c.offer for c in candidates if c.offer.reservation and c.offer.reservation.returning]
     if not returning:
         return retry
-    seconds = max(boot_seconds(state.timeouts, offer.instance_type) for offer in returning)
+    seconds = max(boot_seconds(state.timeouts, offer) for offer in returning)
     events, duration = (retry.events, retry.duration) if retry else ((), 0)
     return Retry((*events, "no-capacity"), max(duration, seconds))
 
@@ -182,6 +191,7 @@ def _report(state: LaunchState, candidates: Sequence[LaunchCandidate], error: Ba
         together = " in one zone" if order.cluster else ""
         lines = [f"Fleet {order.fleet} got {len(state.nodes)} of {_wanted(order)} new nodes{together}{need}."]
         passed_over = explain_untried_offers(order, candidates, state.progress())
+        lines += state.bad_images.values()
         if not candidates:
             lines.append("It has no offer to try.")
     else:

@@ -9,6 +9,7 @@ from gpufleet.clouds.errors import CloudError
 from gpufleet.clouds.launch.state import VISIBLE_SECONDS, CloudRegion, LaunchState, PendingNode, cloud_region
 from gpufleet.clouds.teardown import delete_group, release_unused_addresses, terminate
 from gpufleet.errors import GpufleetError
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Machine
 from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.failover import format_node_names
@@ -58,7 +59,10 @@ def terminate_nodes(state: LaunchState, nodes: Sequence[PendingNode]) -> None:
 
 
 def terminate_untracked(state: LaunchState) -> None:
-    """Terminates what a call with no known outcome bought, wherever the launch has been."""
+    """Terminates what a call with no known outcome bought, wherever the launch has been.
+
+    With no tokens, so may a call of an interrupted `up` have done, anywhere that the order allows.
+    """
 
     def appeared() -> bool:
         listed = state.list_machines(state.unconfirmed_tokens.values())
@@ -66,8 +70,13 @@ def terminate_untracked(state: LaunchState) -> None:
 
     if state.unconfirmed_tokens:
         wait_until(appeared, state.clock, VISIBLE_SECONDS)
-    untracked = state.untracked(state.list_machines(state.touched))
+    untracked = state.untracked(state.list_machines(state.touched | tokenless_regions(state)))
     terminate_machines(state, [machine for machine in untracked if machine.ref.id not in state.stuck])
+
+
+def tokenless_regions(state: LaunchState) -> set[CloudRegion]:
+    """Returns the regions that the launch could buy in, on the clouds that have no tokens."""
+    return {region for region in state.regions if not capabilities(region[0]).tokens}
 
 
 def roll_back(state: LaunchState) -> list[str]:
@@ -98,7 +107,7 @@ def delete_unused_resources(state: LaunchState) -> None:
         except CloudError as error:
             state.log(f"Could not release unused addresses in {region}; `pulumi destroy` will: {error}")
     if state.order.cluster and not state.stuck:
-        in_parallel(partial(_delete_unused_groups, state), sorted(state.group_regions | state.touched))
+        in_parallel(partial(_delete_unused_groups, state), sorted(state.regions | state.touched))
 
 
 def _delete_unused_groups(state: LaunchState, region: CloudRegion) -> None:

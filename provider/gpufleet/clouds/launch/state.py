@@ -7,13 +7,18 @@ from dataclasses import dataclass, field
 from gpufleet.clock import Clock
 from gpufleet.clouds.launch.host_keys import Contact, HostKeyChecks
 from gpufleet.clouds.retry import RetryingCloud
-from gpufleet.model.cloud import Account, Machine, Ref
+from gpufleet.model.cloud import Account, LaunchRequest, Machine, Ref
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.nodes import ProbeFailed
 from gpufleet.model.orders import Order
 from gpufleet.model.requirements import RetryEvent
 from gpufleet.parallel import in_parallel
-from gpufleet.planning.capacity.failover import LaunchCandidate, LaunchProgress, in_all_zones
+from gpufleet.planning.capacity.failover import (
+    LaunchCandidate,
+    LaunchProgress,
+    in_all_zones,
+    launch_candidates,
+)
 from gpufleet.planning.offers.reservations import ReservationKey
 
 # One attempt at SSH, with the host key that the machine must show, if any.
@@ -21,6 +26,7 @@ Probe = Callable[[Machine, Account, str | None], Contact | ProbeFailed]
 CloudRegion = tuple[str, str]  # backend and region
 
 VISIBLE_SECONDS = 30  # how long a new machine may be missing from listings
+THROTTLE_SECONDS = 300  # how long a launch call is repeated for
 
 
 def cloud_region(ref: Ref) -> CloudRegion:
@@ -66,22 +72,25 @@ class LaunchState:
     events: set[RetryEvent] = field(default_factory=set)
     touched: set[CloudRegion] = field(default_factory=set)  # where something may have been made
     unconfirmed_tokens: dict[str, CloudRegion] = field(default_factory=dict)  # of calls with no known outcome
+    asked_twice: set[int] = field(default_factory=set)  # slots whose call with no token has had its repeat
     emptied: set[CloudRegion] = field(default_factory=set)  # where machines were terminated
     stuck: set[str] = field(default_factory=set)  # ids of machines that would not terminate
-    group_regions: set[CloudRegion] = field(
-        default_factory=set
-    )  # where an interrupted `up` may have left one
+    regions: set[CloudRegion] = field(default_factory=set)  # where an interrupted `up` may have bought
     groups: set[Ref] = field(default_factory=set)
     kept_groups: set[str] = field(default_factory=set)  # ids of those that older machines are in
     unanswered: Counter[int] = field(default_factory=Counter)  # by slot: machines that never accepted SSH
     answered: bool = False  # one of the launch's machines did
+    failed_containers: Counter[int] = field(default_factory=Counter)  # by slot
+    bad_images: dict[tuple[int, str], str] = field(default_factory=dict)  # why, by batch and backend
     logged: set[str] = field(default_factory=set)  # the lines that `log_once` has shown
 
     def progress(self) -> LaunchProgress:
         """Returns what failover needs to know to choose the next attempts."""
         held = {slot: node.candidate for slot, node in self.nodes.items()}
         last_resorts = {candidate for candidate, unused in self.last_resorts.items() if unused}
-        return LaunchProgress(held, self.tried, last_resorts, self.reserved_slots)
+        candidates = launch_candidates(self.order) if self.bad_images else ()
+        hopeless = {each for each in candidates if (each.batch, each.offer.backend) in self.bad_images}
+        return LaunchProgress(held, self.tried | hopeless, last_resorts - hopeless, self.reserved_slots)
 
     def hold(self, machine: Machine, candidate: LaunchCandidate, seen: bool = False) -> None:
         """Counts the machine as one of the order's nodes. `seen` says that a listing has shown it."""
@@ -113,6 +122,11 @@ class LaunchState:
         return [
             machine for listed in listings for machine in listed if (machine.owner, machine.fleet) == ours
         ]
+
+    def made_by(self, request: LaunchRequest) -> list[Machine]:
+        """Returns the listed machines that the request made, but for those that are held."""
+        listed = self.list_machines([(request.offer.backend, request.offer.region)])
+        return [machine for machine in self.untracked(listed) if machine.token == request.token]
 
     def unclaimed(self, machines: Iterable[Machine]) -> list[Machine]:
         """Returns the live machines that are neither in the stack's state nor held by this launch."""

@@ -4,9 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from gpufleet.model.backends import capabilities
+from gpufleet.model.cloud import Machine
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.node_settings import Startup
 from gpufleet.model.nodes import Node
+from gpufleet.model.offers import Offer
 from gpufleet.model.orders import LaunchedNode
 from gpufleet.model.tasks import StartupReport
 from gpufleet.planning.nodes.launch_settings import script_digest
@@ -16,9 +19,11 @@ from gpufleet.text import format_all_names
 METAL_SECONDS = 1200  # a whole server tests its hardware before it boots
 
 
-def boot_seconds(timeouts: Timeouts, instance_type: str) -> int:
-    """Returns how long a machine of this type may take to answer, once it is launched or started."""
-    return timeouts.boot + METAL_SECONDS * ("metal" in re.split("[.-]", instance_type))
+def boot_seconds(timeouts: Timeouts, machine: Machine | Offer) -> int:
+    """Returns how long such a machine may take to answer, once it is launched or started."""
+    backend = machine.backend if isinstance(machine, Offer) else machine.ref.backend
+    is_metal = "metal" in re.split("[.-]", machine.instance_type)
+    return timeouts.boot + capabilities(backend).extra_boot_seconds + METAL_SECONDS * is_metal
 
 
 def startup_of(script: str, timeouts: Timeouts, node: Node | None = None) -> Startup:

@@ -110,7 +110,7 @@ def settings_to_send(
             )
             if node.name in spare and not obstacle_to(node, fleet, desired):
                 method = _method_of(node)
-                seconds = boot_seconds(desired.timeouts, node.machine.instance_type)
+                seconds = boot_seconds(desired.timeouts, node.machine)
                 permission = PowerOff(
                     method, fleet.idle_duration or 0, seconds, can_wake=method != "terminate"
                 )

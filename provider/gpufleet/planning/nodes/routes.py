@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Hop, Route, stack_key
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import HostFleet
 from gpufleet.model.nodes import Node
@@ -15,17 +16,23 @@ from gpufleet.planning.nodes.launch_settings import keeps_direct_route, was_publ
 def cloud_route(machine: Machine, account: Account) -> Route | None:
     """Returns the route to a machine, or None while it has no address.
 
-    A jump host, or an account without public addresses, reaches machines by their private ones.
+    A jump host, or an account without public addresses, reaches machines by their private ones, where the
+    cloud has networks of the user's own.
     """
-    address = machine.public_ip if account.public_ips and not account.jump else machine.private_ip
-    address = address or (machine.private_ip if machine.state == "running" else None)
-    return Route(Hop(address, machine.user, key=stack_key(machine.owner)), account.jump) if address else None
+    address = machine.public_ip
+    if capabilities(machine.ref.backend).networks:
+        address = address if account.public_ips and not account.jump else machine.private_ip
+        address = address or (machine.private_ip if machine.state == "running" else None)
+    if not address:
+        return None
+    port = machine.ssh_port if address == machine.public_ip else 22
+    return Route(Hop(address, machine.user, port, stack_key(machine.owner)), account.jump)
 
 
 def at_present_address(route: Route, machine: Machine) -> Route:
     """Returns a stored route to the machine, whose public address changes when it is stopped and started."""
     if route.target and machine.public_ip and not route.jump:
-        return replace(route, target=replace(route.target, hostname=machine.public_ip))
+        return replace(route, target=replace(route.target, hostname=machine.public_ip, port=machine.ssh_port))
     return route
 
 

@@ -64,11 +64,7 @@ def update_status(
         if machine.state == "pending":
             return replace(node, status="provisioning", reason="booting")
         return replace(node, status="idle", reason="running, with no shim", reachable=None, health=None)
-    if (
-        machine
-        and node.facts is None
-        and now - machine.launched_at < boot_seconds(timeouts, machine.instance_type)
-    ):
+    if machine and node.facts is None and now - machine.launched_at < boot_seconds(timeouts, machine):
         return replace(node, status="provisioning", reason="booting", reachable=False)
     if machine or probe:
         reason = probe.reason if probe else "it has no address"

@@ -8,6 +8,7 @@ from gpufleet.clouds import teardown
 from gpufleet.clouds.errors import CloudError
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import ArchiveSettings, Timeouts
 from gpufleet.model.nodes import Node
@@ -104,8 +105,12 @@ def terminate_nodes(
     def terminate(backend: str) -> None:
         names = {node.ref: node.name for node in nodes if node.ref and node.backend == backend}
         with noting(faults):
-            teardown.terminate(session.cloud(accounts[backend]), names, timeouts, wait, owner)
+            cleans = not keeps_aux_resources(backend)
+            teardown.terminate(session.cloud(accounts[backend]), names, timeouts, wait or cleans, owner)
             session.terminated.update(names)
+            if cleans:
+                with tracking_launch(session, owner, accounts) as regions:
+                    regions.update((backend, ref.region) for ref in names)
 
     if nodes:
         log(f"Releasing {format_names(node.name for node in nodes)}")
@@ -129,6 +134,14 @@ def stop_nodes(session: Session, nodes: Sequence[Node], accounts: Mapping[str, A
         return node.uid
 
     return list(filter(None, in_parallel(stop, nodes)))
+
+
+def keeps_aux_resources(backend: str) -> bool:
+    """Returns whether unused auxiliary resources stay while their region has machines.
+
+    A network's parts serve all of those. Any other cloud's, such as keys, go with the last that uses them.
+    """
+    return capabilities(backend).networks
 
 
 def sweep(session: Session, account: Account, region: str, owner: str, timeouts: Timeouts) -> None:
@@ -160,7 +173,7 @@ def tracking_launch(
     regions: set[tuple[str, str]] = set()
 
     def clean(key: tuple[str, str, str]) -> None:
-        _delete_aux_resources_if_empty(session, launches.unused_regions.pop(key), key[2], key[0])
+        _delete_unused_aux_resources(session, launches.unused_regions.pop(key), key[2], key[0])
 
     with launches.lock:
         launches.active += 1
@@ -176,12 +189,12 @@ def tracking_launch(
                 in_parallel(clean, launches.unused_regions)
 
 
-def _delete_aux_resources_if_empty(session: Session, account: Account, region: str, owner: str) -> None:
+def _delete_unused_aux_resources(session: Session, account: Account, region: str, owner: str) -> None:
     cloud = session.cloud(account)
     try:
-        if not teardown.has_live_machines(cloud, region, owner):
+        if not (keeps_aux_resources(account.backend) and teardown.has_live_machines(cloud, region, owner)):
             for resource in teardown.owned_aux_resources(cloud, region, owner):
                 if not resource.in_use:
                     cloud.delete_aux_resource(resource)
     except CloudError as error:
-        log(f"What the attempt in {region} made on the side stays until `pulumi destroy`: {error}")
+        log(f"What launches in {region} made on the side stays until `pulumi destroy`: {error}")

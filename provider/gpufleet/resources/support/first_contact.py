@@ -76,7 +76,7 @@ def await_contacts(
 
     def await_one(node: Node) -> None:
         assert node.machine
-        deadline = node.machine.launched_at + boot_seconds(timeouts, node.machine.instance_type)
+        deadline = node.machine.launched_at + boot_seconds(timeouts, node.machine)
         seconds = max(0.0, deadline - clock.now()) + 2 * KEY_SECONDS
         with noting(faults):
             wait_until(lambda: is_settled(node, deadline), clock, seconds)

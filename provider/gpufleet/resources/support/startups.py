@@ -109,7 +109,7 @@ def _may_be_rebooting(session: Session, node: StartingNode, timeouts: Timeouts) 
         machine = session.find_machine(node.account, node.machine.owner, node.machine.ref, cached=True)
         if machine is None or machine.state != "running":
             return False
-    return now - node.silent_since < boot_seconds(timeouts, node.machine.instance_type)
+    return now - node.silent_since < boot_seconds(timeouts, node.machine)
 
 
 def _progress(waiting: Sequence[StartingNode], seconds: float) -> str:
