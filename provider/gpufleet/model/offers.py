@@ -75,6 +75,11 @@ class Offer:
         return copy
 
     @property
+    def sold_out(self) -> bool:
+        """Returns whether its cloud has said that it has none. That is a hint: a launch may still get one."""
+        return self.in_stock is False
+
+    @property
     def listed(self) -> float:
         """Returns its price before any rule of `prices`."""
         return self.price if self.list_price is None else self.list_price

@@ -42,7 +42,8 @@ class Order:
     node_identities: dict[str, str] = field(default_factory=dict)  # the fleet's own, by backend
     images: dict[str, str] = field(default_factory=dict)  # the fleet's own
     startup_script: str | None = None  # likewise
-    spot_moved: bool = False  # it repeats an unfinished order with other spot offers or caps, and so tokens
+    # It repeats an unfinished order with other spot offers, caps or stock, and so with other tokens.
+    spot_moved: bool = False
 
 
 @dataclass(frozen=True)

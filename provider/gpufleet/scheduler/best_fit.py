@@ -183,7 +183,14 @@ class _Packer:
         offers = [group for group in rank_group.fits if group.pool and group not in rank_group.spare_fits]
         least = self._limits.least
         return sorted(
-            offers, key=lambda g: (bought[g.fleet] >= least[g.fleet], g.rent, g.reservation_index, g.price)
+            offers,
+            key=lambda g: (
+                g.sold_out,
+                bought[g.fleet] >= least[g.fleet],
+                g.rent,
+                g.reservation_index,
+                g.price,
+            ),
         )
 
     def _cluster_moves(self, job_group: JobGroup) -> Iterator[_Move]:
@@ -267,15 +274,16 @@ class _Packer:
         }
         return [job_class for job_class in self._reduced.job_classes if job_class not in served]
 
-    def _expense(self, move: _Move) -> tuple[int, int, int] | None:
+    def _expense(self, move: _Move) -> tuple[int, ...] | None:
         """Returns a key that sorts moves by what they add to the bill, or None if this one passes a limit."""
         new = Counter(node.node_group for node, _ in move if node.node_group.pool and node not in self._ports)
         if not new:
-            return 0, 0, sum(node.node_group.is_rented for node, _ in move)
+            return 0, 0, 0, sum(node.node_group.is_rented for node, _ in move)
         counts = self._limits.complete(self._purchases + new)
         if counts is None:
             return None
-        return sum(group.rent * count for group, count in counts.items()), price_of(counts), 0
+        sold_out = sum(group.sold_out_price * count for group, count in counts.items())
+        return sold_out, sum(group.rent * count for group, count in counts.items()), price_of(counts), 0
 
     def open(self, node: PackedNode) -> None:
         """Adds an empty node to the packing."""

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from gpufleet.errors import GpufleetError
+from gpufleet.model.backends import capabilities
 from gpufleet.model.hardware import Shape
+from gpufleet.model.offers import Offer
 from gpufleet.model.placement import Host
 from gpufleet.model.requirements import Blocks, Requirements, Span
 from gpufleet.scheduler.matching import (
@@ -19,6 +21,11 @@ from gpufleet.shim import shares
 
 def is_tpu(shape: Shape) -> bool:
     return any(gpu.vendor == "google" for gpu in shape.gpus[:1])
+
+
+def has_fixed_disk(offer: Offer) -> bool:
+    """Returns whether the offer's root disk has one size, which no job can make larger."""
+    return capabilities(offer.backend).fixed_disks or is_tpu(offer.shape)
 
 
 def divisible(shape: Shape, blocks: Blocks) -> bool:

@@ -10,7 +10,7 @@ from gpufleet.model.hardware import Shape
 from gpufleet.model.offers import Offer
 from gpufleet.model.placement import Host, NodePool, Problem, VolumeState
 from gpufleet.model.requirements import Filters
-from gpufleet.scheduler.blocks import divisible, is_tpu
+from gpufleet.scheduler.blocks import divisible, has_fixed_disk
 from gpufleet.scheduler.hardware import Hardware, host_hardware, offer_hardware
 from gpufleet.scheduler.matching import Mismatch, filters_mismatch
 from gpufleet.scheduler.room import Room, empty_room, has_rank, has_tasks, host_room, is_uneven
@@ -155,20 +155,20 @@ class _NodeClassifier:
             dict.fromkeys(offer.reservation and offer.reservation.id for offer in pool.offers)
         )
         regions = {offer.region for offer in pool.offers}
-        hardware: dict[Shape, tuple[Hardware, int] | None] = {}
+        hardware: dict[tuple[str, Shape], tuple[Hardware, int] | None] = {}
         indexed = [(reservation_ids.index(o.reservation and o.reservation.id), o) for o in pool.offers]
-        indexed.sort(key=lambda pair: (pair[0], pair[1].price))
+        indexed.sort(key=lambda pair: (pair[0], pair[1].sold_out, pair[1].price))
         for position, (reservation_index, offer) in enumerate(indexed):
-            if offer.shape not in hardware:
-                hardware[offer.shape] = self._intern_offer(offer.shape, pool)
-            if (found := hardware[offer.shape]) is None:
+            if (key := (offer.backend, offer.shape)) not in hardware:
+                hardware[key] = self._intern_offer(offer, pool)
+            if (found := hardware[key]) is None:
                 continue
             machine, kind = found
-            room = empty_room(machine)
+            room, state = empty_room(machine), (offer.unavailable, offer.reservation, offer.sold_out)
             for nth, zone in enumerate(self._zones(offer, regions)):
                 candidate = Candidate(pool.fleet, offer.backend, offer.region, zone, offer, machine, room)
                 candidate.reservation_index, candidate.position = reservation_index, (position, nth)
-                self._classify(candidate, kind, pool.cluster, pool, (offer.unavailable, offer.reservation))
+                self._classify(candidate, kind, pool.cluster, pool, state)
 
     def _zones(self, offer: Offer, regions: set[str]) -> Iterator[str]:
         """Yields the zones in which the offer is a separate candidate."""
@@ -184,13 +184,14 @@ class _NodeClassifier:
                 if zone.startswith(offer.region) or not zone.startswith(tuple(regions)):
                     yield zone
 
-    def _intern_offer(self, shape: Shape, pool: NodePool) -> tuple[Hardware, int] | None:
+    def _intern_offer(self, offer: Offer, pool: NodePool) -> tuple[Hardware, int] | None:
         """Returns `_intern` of an offer with its largest disk, or None if the pool's blocks don't suit."""
+        shape = offer.shape
         if not divisible(shape, pool.blocks):
             return None
         largest = pool.max_disk_gb and max(pool.max_disk_gb, shape.disk_gb or 0)
-        if is_tpu(shape):
-            largest = shape.disk_gb  # their boot disks have one size
+        if has_fixed_disk(offer):
+            largest = shape.disk_gb
         return self._intern(offer_hardware(replace(shape, disk_gb=largest), pool.blocks))
 
     def _intern(self, hardware: Hardware) -> tuple[Hardware, int]:

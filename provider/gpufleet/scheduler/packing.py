@@ -54,12 +54,13 @@ class Goal(NamedTuple):
     """A quantity to minimize. What we want most of counts as negative."""
 
     kind: Literal[
-        "gpus", "jobs", "rent", "reservation-order", "cost", "on-new", "on-rented", "gpu-fragmentation",
-        "cpu-fragmentation",
+        "gpus", "jobs", "sold-out", "rent", "reservation-order", "cost", "on-new", "on-rented",
+        "gpu-fragmentation", "cpu-fragmentation",
     ]  # fmt: skip
     priority: int = 0
 
 
+SOLD_OUT = Goal("sold-out")  # the price of the purchases that their clouds say they have none of
 RENT = Goal("rent")  # the price of the purchases outside reservations
 RESERVATION_ORDER = Goal("reservation-order")  # purchases in reservations that their fleet lists later
 COST = Goal("cost")  # the price of all purchases
@@ -76,6 +77,7 @@ def goals_of(reduced: ReducedProblem) -> list[Goal]:
     has_slots = any(group.reservation for group in reduced.node_groups)  # or else rent is cost
     return [
         *(goal for p in priorities for goal in (Goal("gpus", p), Goal("jobs", p))),
+        *([SOLD_OUT] if any(group.sold_out for group in reduced.node_groups) else []),
         *([RENT] if has_slots else []),
         RESERVATION_ORDER,
         COST,
@@ -90,7 +92,12 @@ def job_weights(job_group: JobGroup) -> dict[Goal, int]:
 
 def purchase_weights(node_group: NodeGroup) -> dict[Goal, int]:
     """Returns what buying one of the group's nodes adds to each goal."""
-    return {RENT: node_group.rent, RESERVATION_ORDER: node_group.reservation_index, COST: node_group.price}
+    return {
+        SOLD_OUT: node_group.sold_out_price,
+        RENT: node_group.rent,
+        RESERVATION_ORDER: node_group.reservation_index,
+        COST: node_group.price,
+    }
 
 
 def fragmentation_weights(node_group: NodeGroup, free: int) -> dict[Goal, int]:

@@ -8,7 +8,7 @@ from itertools import groupby, islice
 
 from gpufleet.model.offers import Offer
 from gpufleet.model.placement import NodePool, Purchase
-from gpufleet.scheduler.blocks import is_tpu
+from gpufleet.scheduler.blocks import has_fixed_disk
 from gpufleet.scheduler.named_nodes import NamedNode, PlacedRank
 from gpufleet.scheduler.node_classes import OPEN_ZONE, Candidate, NodeClass, volume_obstacle
 from gpufleet.scheduler.reduction import ReducedProblem
@@ -129,7 +129,7 @@ class _OfferFinder:
             zones = tuple(candidate.zone or "" for candidate in alike)
             key = (position, zones, disk_gb)
             if key not in self._narrowed and (offer := alike[0].offer):
-                if disk_gb > (offer.shape.disk_gb or 0) and not is_tpu(offer.shape):
+                if disk_gb > (offer.shape.disk_gb or 0) and not has_fixed_disk(offer):
                     offer = replace(offer, shape=replace(offer.shape, disk_gb=disk_gb))
                 self._narrowed[key] = offer if OPEN_ZONE in zones else replace(offer, zones=zones)
             yield self._narrowed[key]

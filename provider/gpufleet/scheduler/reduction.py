@@ -28,6 +28,7 @@ class NodeGroup:
     reservation: Hashable | None = None  # equal for offers that draw on the same slots
     limit: int | None = None  # how many there are; None is plenty
     is_rented: bool = False  # they are hosts outside reservations, in a stack that has some inside
+    sold_out: bool = False
 
     @property
     def free(self) -> int:
@@ -37,6 +38,11 @@ class NodeGroup:
     def rent(self) -> int:
         """Returns what a purchase adds to the bill. A reservation's slots are paid for, used or not."""
         return 0 if self.reservation else self.price
+
+    @property
+    def sold_out_price(self) -> int:
+        """Returns what a purchase adds to the price of those that their clouds are not likely to deliver."""
+        return max(1, self.price) if self.sold_out else 0
 
     @property
     def pool(self) -> NodePool | None:
@@ -67,7 +73,9 @@ def dominates(a: NodeGroup, b: NodeGroup, mine: Mapping[Any, Fit], theirs: Mappi
 
     `mine` and `theirs` have what each rank takes of them.
     """
-    if a.price > b.price or a.reservation != b.reservation or len(mine) < len(theirs):
+    if a.price > b.price or a.sold_out > b.sold_out or a.reservation != b.reservation:
+        return False
+    if len(mine) < len(theirs):
         return False
     (blocks, cpus, memory, *_), (b_blocks, b_cpus, b_memory, *_) = a.room, b.room
     for rank_key, fit in theirs.items():
@@ -218,6 +226,7 @@ class ReducedProblem:
                 continue
             sample, price = node_class.sample, round(offer.price * MICRO)
             group = NodeGroup(node_class, [sample], sample.room, _block_worth(node_class), price)
+            group.sold_out = offer.sold_out
             if slots := offer.reservation:
                 group.reservation = (slots.id, slots.backend, slots.region, slots.zone, slots.instance_type)
                 group.limit = slots.free

@@ -6,6 +6,7 @@ from dataclasses import replace
 from gpufleet.clouds.catalog.fetch import Catalog
 from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown
 from gpufleet.clouds.protocol import Cloud
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.offers import Offer, Reservation
@@ -14,6 +15,7 @@ from gpufleet.planning.offers import reservations as rules
 from gpufleet.planning.offers.filter import (
     OfferSearch,
     Shortlist,
+    capability_step,
     catalog_steps,
     in_accounts,
     in_buying_order,
@@ -44,7 +46,7 @@ def find_offers(
     """
     accounts = _by_backend(accounts)
     queries = None if clouds is None else _CloudQueries(fleet, accounts, clouds)
-    shortlist = in_accounts(catalog.offers, accounts)
+    shortlist = in_accounts(catalog.offers, accounts).through(capability_step(fleet))
     ids = fleet.filters.reservations
     warnings: list[str] = []
     notes: list[str] = []
@@ -137,7 +139,9 @@ class _CloudQueries:
                 for item in cloud.reservations(ids, self._regions(backend))
             ]
 
-        backends = [backend for backend in self._accounts if self._regions(backend)]
+        backends = [
+            name for name in self._accounts if capabilities(name).reservations and self._regions(name)
+        ]
         return [reservation for found in in_parallel(ask, backends) for reservation in found]
 
     def describe_scope(self) -> str:
@@ -201,7 +205,7 @@ class _CloudQueries:
             listed, wanted = self._accounts[backend].regions, self._fleet.filters.regions
             regions = self._clouds[backend].regions() if listed is None else listed
             wanted = wanted and tuple(region.lower() for region in wanted)
-            self._known_regions[backend] = [name for name in regions if wanted is None or name in wanted]
+            self._known_regions[backend] = [r for r in regions if wanted is None or r.lower() in wanted]
         return self._known_regions[backend]
 
 

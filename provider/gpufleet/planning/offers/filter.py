@@ -4,13 +4,16 @@ Every rejection is counted, to explain why too little is left. The buying order 
 
 1. Available offers come before those that are over quota, or in a reservation that is full or yet to start.
 2. Reservations come in the order in which the fleet lists them.
-3. Cheaper offers come first. At one price, a lower list price comes first, and on-demand before spot.
+3. Offers that their cloud says are sold out come after the others. Stock that is not told counts as there.
+4. Cheaper offers come first. At one price, a lower list price comes first, and on-demand before spot.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Account, Machine
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.hardware import Shape
@@ -102,6 +105,27 @@ def in_accounts(offers: Iterable[Offer], accounts: Mapping[str, Account]) -> Sho
     )
 
 
+def capability_step(fleet: CloudFleet) -> Step:
+    """Returns the step that rejects the offers of a cloud which can't do what the fleet asks."""
+    filters = fleet.filters
+
+    @cache
+    def lack(backend: str, spot: bool) -> Mismatch | None:
+        if filters.backends is not None and backend not in filters.backends:
+            return None  # a later step has the plainer reason
+        can = capabilities(backend)
+        lacks = {
+            "clusters": fleet.cluster and not can.clusters,
+            "reservations": filters.reservations and not can.reservations,
+            "availability zones": filters.zones and not can.zones,
+            "spot machines": (spot or filters.spot_policy == "spot") and not can.spot,
+        }
+        thing = next((thing for thing, is_lacking in lacks.items() if is_lacking), None)
+        return Mismatch("backend", f"are on a cloud that has no {thing}", found=backend) if thing else None
+
+    return lambda offer: lack(offer.backend, offer.spot) or offer
+
+
 def catalog_steps(fleet: CloudFleet, accounts: Mapping[str, Account]) -> tuple[Step, ...]:
     """Returns the steps that check an offer against its fleet with no cloud. Reservations come first.
 
@@ -184,9 +208,9 @@ def in_buying_order(offers: Iterable[Offer], filters: Filters) -> tuple[Offer, .
         reserved = position.get(offer.reservation.id, 0) if offer.reservation else 0
         # What follows `spot` only makes the order independent of the catalog's.
         return (
-            bool(offer.unavailable), reserved, offer.price, offer.listed, offer.spot, offer.backend,
-            offer.region, offer.instance_type, offer.shape.gpus[0].name if offer.shape.gpus else "",
-            offer.zones or (),
+            bool(offer.unavailable), reserved, offer.sold_out, offer.price, offer.listed, offer.spot,
+            offer.backend, offer.region, offer.instance_type,
+            offer.shape.gpus[0].name if offer.shape.gpus else "", len(offer.shape.gpus), offer.zones or (),
         )  # fmt: skip
 
     return tuple(sorted(offers, key=sort_key))
@@ -306,7 +330,7 @@ def _disk_step(fleet: CloudFleet) -> Step:
     sized: dict[int, tuple[Shape, Shape]] = {}
 
     def step(offer: Offer) -> Offer:
-        if offer.shape.disk_gb is not None:
+        if offer.shape.disk_gb is not None or capabilities(offer.backend).fixed_disks:
             return offer
         if id(offer.shape) not in sized:
             sized[id(offer.shape)] = offer.shape, replace(offer.shape, disk_gb=size)
