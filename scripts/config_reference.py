@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gpufleet.spec import config_size, job_outputs, matrix, yaml_file
-from gpufleet.spec.backends import CLOUDS, BackendSpec, NetworkIds
+from gpufleet.spec.backends import BACKEND_MODELS, BackendSpec, NetworkIds
 from gpufleet.spec.base import Section
 from gpufleet.spec.fleets import CLOUD_KEYS, FleetSpec
 from gpufleet.spec.job_parts import (
@@ -51,7 +51,9 @@ def format_default(default: object) -> str:
 
 def cloud_tables() -> str:
     """Returns a table of each cloud's own keys."""
-    return "\n\n".join(f"`{name}` also has:\n\n{table(model, BackendSpec)}" for name, model in CLOUDS.items())
+    return "\n\n".join(
+        f"`{name}` also has:\n\n{table(model, BackendSpec)}" for name, model in BACKEND_MODELS.items()
+    )
 
 
 def code(names: Iterable[str]) -> str:
@@ -129,7 +131,7 @@ the rest it is an error.
 
 ## Backends
 
-`gpufleet:backends` has an entry, which may be empty, for each cloud in use: {code(CLOUDS)}.
+`gpufleet:backends` has an entry, which may be empty, for each cloud in use: {code(BACKEND_MODELS)}.
 
 {table(BackendSpec)}
 

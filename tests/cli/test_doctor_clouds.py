@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpufleet.model.cloud import IDENTITY_KEYS
+from gpufleet.model.backends import identity_key
 from tests.rigs.aws import AwsRig
 from tests.rigs.azure import AzureRig
 from tests.rigs.cloud import write_catalog
@@ -75,7 +75,7 @@ def volume(rig, **keys):
 
 
 def test_a_sound_stack_passes_and_nothing_changes(rig, stack):
-    identity = {IDENTITY_KEYS[rig.backend]: rig.node_identity}
+    identity = {identity_key(rig.backend): rig.node_identity}
     volumes = {"new": volume(rig, size="10GB"), "old": volume(rig, volume_id=rig.add_disk().id)}
     project = stack(rig, fleet=identity, volumes=volumes)
     project.config["fleets"]["prepaid"] = {"nodes": 2, "reservation": rig.add_reservation().id}
@@ -95,7 +95,7 @@ def test_each_fault_is_found(rig, stack):
     rig.set_quota(rig.region, rig.gpu_type.name, 1)
     project = stack(rig, fleet={"image": missing["image"]}, volumes={"old": volume(rig, volume_id=gone)})
     project.config["fleets"] |= {
-        "other": {"nodes": 1, "shim": False, IDENTITY_KEYS[rig.backend]: missing["identity"]},
+        "other": {"nodes": 1, "shim": False, identity_key(rig.backend): missing["identity"]},
         "huge": {"nodes": 1, "resources": {"gpu": 64}},
         "prepaid": {"nodes": 1, "reservation": rig.new_reservation_id(rig.region, rig.zones[0])},
     }

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpufleet.model.cloud import IDENTITY_KEYS
+from gpufleet.model.backends import identity_key
 from gpufleet.spec.diagnostics import SpecError
 from gpufleet.spec.load import parse_stack
 from tests.engine.test_drift import WITH_AN_UNKNOWN, outdated
@@ -61,7 +61,7 @@ def test_an_identity_that_a_preview_does_not_know_makes_nothing_outdated(stack, 
 
 
 def check(backend, value, folder):
-    keys = {IDENTITY_KEYS[backend]: value}
+    keys = {identity_key(backend): value}
     return parse_stack({"backends": {backend: keys}, "fleets": {"pool": {"nodes": 1, **keys}}}, folder)
 
 
@@ -76,7 +76,7 @@ def check(backend, value, folder):
 )
 def test_the_forms_of_an_identity(backend, value, tmp_path):
     spec = check(backend, value, tmp_path)
-    assert getattr(spec.backends[backend], IDENTITY_KEYS[backend]) == value
+    assert getattr(spec.backends[backend], identity_key(backend)) == value
     assert spec.backends[backend].options == {}
 
 
@@ -92,7 +92,7 @@ def test_a_bad_identity_names_the_key_the_value_and_the_fix(backend, value, fix,
     with pytest.raises(SpecError) as raised:
         check(backend, value, tmp_path)
     for entry in (f"backends.{backend}", "fleets.pool"):
-        assert f'{entry}.{IDENTITY_KEYS[backend]}: "{value}"' in str(raised.value)
+        assert f'{entry}.{identity_key(backend)}: "{value}"' in str(raised.value)
     assert fix in str(raised.value)
 
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from unittest.mock import patch
 
 from gpufleet.archive.folders import FolderObjects
-from gpufleet.model.cloud import IDENTITY_KEYS
+from gpufleet.model.backends import identity_key
 from gpufleet.shim import identity
 from gpufleet.shim.archive_format import LOG, task_folder
 from tests.faults.world import World
@@ -29,7 +29,7 @@ class Night(World):
 
     def _declared(self):
         fleet = {"nodes": "0..1", "resources": {"gpu": "H100:8"}, "idle_duration": IDLE_DURATION}
-        fleet[IDENTITY_KEYS[self.rig.backend]] = self.rig.node_identity
+        fleet[identity_key(self.rig.backend)] = self.rig.node_identity
         return {
             "fleets": {"pool": fleet},
             "jobs": {"train": {"commands": ["train"], "resources": {"gpu": 8}}},

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from gpufleet.convert import desired_state_of, programs_of
+from gpufleet.model.backends import CLOUDS
 from gpufleet.spec import UNKNOWN, SpecError, check_file, load_stack_file, parse_stack
-from gpufleet.spec.backends import CLOUDS
 from gpufleet.spec.yaml_file import MAX_BYTES, read_yaml
 from tests.spec.stacks import SAMPLES
 

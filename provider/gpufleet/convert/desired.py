@@ -10,6 +10,7 @@ from gpufleet.convert.members import members_of
 from gpufleet.convert.references import Resolver
 from gpufleet.convert.requirements import filters_of, job_requirements, requirements_of, retry_of
 from gpufleet.model.access import Hop, Route
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Account, Network
 from gpufleet.model.desired import (
     ArchiveSettings,
@@ -91,6 +92,7 @@ def _archive(spec: StackSpec) -> ArchiveSettings | None:
 def _account(spec: StackSpec, name: str, routes: RouteResolver) -> Account:
     backend, jump = spec.backends[name], spec.backend_jump(name)
     regions = backend.allowed_regions
+    network = backend.network or ("default" if capabilities(name).default_network else "managed")
     networks = None
     if isinstance(backend.network, dict):
         by_region = {
@@ -105,7 +107,7 @@ def _account(spec: StackSpec, name: str, routes: RouteResolver) -> Account:
         images=dict(sorted((backend.image or {}).items())),
         user=backend.user,
         networks=networks,
-        managed_network=backend.network == "managed" or not (backend.network or backend.has_default_network),
+        managed_network=network == "managed",
         tags=backend.tags or {},
         public_ips=backend.public_ips,
         jump=routes(jump).as_jump if jump else None,

@@ -19,3 +19,9 @@ def capabilities(backend: str) -> Capabilities:
     """Returns what the cloud of this name can do."""
     found: Capabilities = import_module(f"{CLOUDS[backend]}.capabilities").CAPABILITIES
     return found
+
+
+def identity_key(backend: str) -> str:
+    """Returns the key that names the identity of the cloud's nodes, or "" if they can have none."""
+    rule = capabilities(backend).identity
+    return rule.key if rule else ""

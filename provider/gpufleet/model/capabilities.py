@@ -23,6 +23,37 @@ class Option:
 
 
 @dataclass(frozen=True)
+class IdentityRule:
+    """How a backend or a fleet names the identity that a cloud gives its nodes."""
+
+    key: str
+    description: str  # of its value, for the manual
+    pattern: str
+    advice: str  # follows a value that doesn't match
+
+
+@dataclass(frozen=True)
+class KmsKeyRule:
+    """How a cloud writes a `kms_key`."""
+
+    pattern: str  # its group `region` matches where the key serves only that one
+    example: str
+
+
+@dataclass(frozen=True)
+class VolumeRule:
+    """Which volumes a cloud can make. Whether they have zones is up to `Capabilities.zones`."""
+
+    min_gb: int = 1
+    max_gb: int | None = None
+    types: tuple[str, ...] | None = ()  # those that `type` may name; with None, the cloud itself judges
+    iops: bool = False
+    multi_attach: bool = False
+    encryption: bool = False  # `encrypted` chooses it
+    tags: bool = False
+
+
+@dataclass(frozen=True)
 class Capabilities:
     """What a cloud can do. The defaults describe one that only rents VMs on demand."""
 
@@ -37,10 +68,20 @@ class Capabilities:
     containers: bool = False  # a machine is a container, bought for one image
     tokens: bool = False  # repeating a launch with its token buys nothing more
     launch_seconds: float = 0  # the least time between two launches
+    extra_boot_seconds: int = 0  # what its machines get on top of `timeouts.boot`
+    host_keys: float = 0  # it tells new machines' host keys, and is asked in launches of up to this many
     tags: TagRule | None = None  # None where it has no tags
     volumes: Literal["attached", "at-launch"] | None = None
     clusters: bool = False
     reservations: bool = False
     networks: bool = False  # it takes `network`, `public_ips` and `ssh_cidrs`
     switches_off: bool = False  # a machine can end its own bill
+    title: str = ""  # its name in a sentence
+    sdk: str = ""  # a module that the extra of its name installs, if it needs one
+    credentials: str = "the cloud SDK's usual chain"  # the variables and files that they come from
+    default_images: bool = False  # its module `default_images` says which image drives which GPU
+    default_network: bool = True  # with `networks`: an account has one from the start
+    identity: IdentityRule | None = None  # None where nodes can have none
+    kms_key: KmsKeyRule | None = None  # None where disks can't have the user's key
+    volume_rule: VolumeRule = VolumeRule()  # with `volumes`
     options: tuple[tuple[str, Option], ...] = ()  # by key

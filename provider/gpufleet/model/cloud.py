@@ -12,7 +12,6 @@ STACK_TAG = "gpufleet-stack"  # project and stack, for people
 FLEET_TAG = "gpufleet-fleet"
 VOLUME_TAG = "gpufleet-volume"
 RETAIN_TAG = "gpufleet-retain"  # "true" on a volume that no sweep may delete
-IDENTITY_KEYS = {"aws": "iam_instance_profile", "gcp": "vm_service_account", "azure": "vm_managed_identity"}
 
 # The settings that act only at launch and are set, by the names that users write.
 LaunchSettings = dict[str, str]

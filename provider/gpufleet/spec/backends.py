@@ -4,13 +4,20 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, GetPydanticSchema, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    BeforeValidator,
+    GetPydanticSchema,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    create_model,
+)
 
-from gpufleet.model.cloud import IDENTITY_KEYS
+from gpufleet.model.backends import CLOUDS, capabilities, identity_key
+from gpufleet.model.capabilities import IdentityRule
 from gpufleet.model.requirements import OWN_BACKENDS
 from gpufleet.spec import parsers
 from gpufleet.spec.base import Section, key
-from gpufleet.spec.company_rules import Cidrs, KeyForm, StartupScript, kms_key_diagnostics
+from gpufleet.spec.company_rules import Cidrs, StartupScript, kms_key_diagnostics
 from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, format_value, suggest
 from gpufleet.spec.parsers import MANY, OR_ONE, Flag, Id, Ids, Text, Words, form
 from gpufleet.spec.prices import PriceRuleSpec
@@ -71,51 +78,22 @@ IdByRegion = Annotated[
 ]
 
 
-_PROFILE = r"(arn:aws[a-z-]*:iam::\d{12}:instance-profile/([!-~]+/)?)?[A-Za-z0-9_+=,.@-]{1,128}"
-_SERVICE_ACCOUNT = r"[a-z0-9][a-z0-9._-]*@[a-z0-9.-]+\.gserviceaccount\.com"
-_MANAGED_IDENTITY = (
-    r"(?i)([\w.()-]+|/subscriptions/[0-9a-f-]{36}/resourceGroups/[\w.()-]+"
-    r"/providers/Microsoft\.ManagedIdentity/userAssignedIdentities)/[\w-]+"
-)
-
-
-def _identity_form(pattern: str, message: str) -> GetPydanticSchema:
-    return form(parsers.pattern_parser(pattern, message, may_be_unknown=True), parsers.NUMERIC)
-
-
-InstanceProfile = Annotated[
-    str,
-    _identity_form(
-        _PROFILE,
-        "is not an instance profile. Write its name, or arn:aws:iam::ACCOUNT:instance-profile/NAME.",
-    ),
-]
-ServiceAccount = Annotated[
-    str,
-    _identity_form(
-        _SERVICE_ACCOUNT, "is not a service account's address. Write NAME@PROJECT.iam.gserviceaccount.com."
-    ),
-]
-ManagedIdentity = Annotated[
-    str,
-    _identity_form(
-        _MANAGED_IDENTITY,
-        "is not a user-assigned managed identity. Write RESOURCE_GROUP/NAME, or its whole resource id.",
-    ),
-]
+def identity_form(rule: IdentityRule) -> Any:
+    """Returns the type of the key that names a node identity."""
+    parser = parsers.pattern_parser(rule.pattern, rule.advice, may_be_unknown=True)
+    return Annotated[str, form(parser, parsers.NUMERIC)] | None
 
 
 def node_identities(section: Section) -> dict[str, str]:
     """Returns the node identities that a backend or a fleet names, by backend."""
-    named = {backend: getattr(section, name, None) for backend, name in IDENTITY_KEYS.items()}
+    named = {backend: getattr(section, identity_key(backend), None) for backend in CLOUDS}
     return {backend: identity for backend, identity in named.items() if identity}
 
 
 class BackendSpec(Section):
-    """The keys of every cloud. Those that a subclass adds, but for the identity, are `Account.options`."""
+    """The keys of every cloud. Each cloud has a subclass in `BACKEND_MODELS`, with its own keys."""
 
-    has_default_network: ClassVar[bool] = True
-    kms_key_form: ClassVar[KeyForm]
+    cloud: ClassVar[str]
     unsupported: ClassVar[dict[str, str]] = {"creds": "Credentials come from the cloud SDK's usual chain."}
 
     regions: Words | None = key("The regions to buy in.", written="all")
@@ -155,13 +133,14 @@ class BackendSpec(Section):
     @property
     def options(self) -> dict[str, str]:
         """Returns the values of the keys that only this cloud has."""
-        own = type(self).model_fields.keys() - BackendSpec.model_fields.keys() - {*IDENTITY_KEYS.values()}
+        own = dict(capabilities(self.cloud).options)
         return {name: value for name in sorted(own) if (value := getattr(self, name)) is not None}
 
     def diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
+        cloud = capabilities(self.cloud)
         if self.proxy_jump:
             yield from (diagnostic.under("proxy_jump") for diagnostic in self.proxy_jump.key_diagnostics())
-        if self.network == "default" and not self.has_default_network:
+        if self.network == "default" and not cloud.default_network:
             yield Diagnostic(
                 "network", '"default" does not exist on this cloud. Write managed, or subnet ids.'
             )
@@ -175,8 +154,8 @@ class BackendSpec(Section):
                 if self.regions and region not in (ANY_REGION, *self.regions):
                     text = f"is not in regions, so it is unused. {suggest(region, self.regions)}"
                     yield Diagnostic(f"{name}.{region}", text, fatal=False)
-        if self.kms_key and ("regions" not in written or self.regions):
-            yield from kms_key_diagnostics(self.kms_key, self.allowed_regions, self.kms_key_form)
+        if self.kms_key and cloud.kms_key and ("regions" not in written or self.regions):
+            yield from kms_key_diagnostics(self.kms_key, self.allowed_regions, cloud.kms_key)
         for index, rule in enumerate(self.prices or ()):
             given = dict.fromkeys(rule.model_fields_set)
             if not holds_unknown(written["prices"]):
@@ -212,57 +191,21 @@ class BackendSpec(Section):
             )
 
 
-class AwsBackend(BackendSpec):
-    """The `aws` entry of `backends`."""
-
-    kms_key_form = KeyForm(
-        r"(arn:aws[a-z-]*:kms:(?P<region>[a-z0-9-]+):\d{12}:(key/|(?=alias/)))?"
-        r"(alias/[\w/-]+|mrk-[0-9a-f]{32}|[0-9a-f-]{36})",
-        "arn:aws:kms:REGION:ACCOUNT:key/ID, or alias/NAME",
-    )
-
-    iam_instance_profile: InstanceProfile | None = key(
-        "The nodes' [identity](identity.md): an instance profile's name or ARN."
-    )
-
-
-class GcpBackend(BackendSpec):
-    """The `gcp` entry of `backends`."""
-
-    # A key in `global`, or in a multi-region such as `us`, serves several regions.
-    kms_key_form = KeyForm(
-        r"projects/[^/]+/locations/((?P<region>[a-z]+-[a-z]+\d+)|[^/]+)/keyRings/[^/]+/cryptoKeys/[^/]+",
-        "projects/PROJECT/locations/REGION/keyRings/RING/cryptoKeys/NAME",
-    )
-
-    project: Id | None = key("The project's id.", written="that of the credentials")
-    vm_service_account: ServiceAccount | None = key(
-        "The nodes' [identity](identity.md): a service account's address."
-    )
+def _backend_model(name: str) -> type[BackendSpec]:
+    """Returns the model of one cloud's entry of `backends`."""
+    cloud = capabilities(name)
+    keys: dict[str, Any] = {
+        own: (Id | None, key(option.description, written=option.default or None))
+        for own, option in cloud.options
+    }
+    if rule := cloud.identity:
+        keys[rule.key] = identity_form(rule), key(f"The nodes' [identity](identity.md): {rule.description}.")
+    model = create_model(f"{name.title()}Backend", __base__=BackendSpec, __module__=__name__, **keys)
+    model.cloud = name
+    return model
 
 
-class AzureBackend(BackendSpec):
-    """The `azure` entry of `backends`."""
-
-    has_default_network = False
-    kms_key_form = KeyForm(
-        r"(?i)/subscriptions/[^/]+/resourceGroups/[^/]+/providers/Microsoft\.Compute/diskEncryptionSets/[^/]+",
-        "the resource id of a disk encryption set",
-    )
-
-    subscription_id: Id | None = key("The subscription's id.", written="`$AZURE_SUBSCRIPTION_ID`")
-    resource_group: Id | None = key("An existing resource group to hold what is made.")
-    vm_managed_identity: ManagedIdentity | None = key(
-        "The nodes' [identity](identity.md): a user-assigned managed identity, as `RESOURCE_GROUP/NAME` or "
-        "by its resource id."
-    )
-
-
-CLOUDS: dict[str, type[BackendSpec]] = {
-    "aws": AwsBackend,
-    "gcp": GcpBackend,
-    "azure": AzureBackend,
-}
+BACKEND_MODELS = {name: _backend_model(name) for name in CLOUDS}
 _DSTACK_BACKENDS = (
     "amddevcloud", "cloudrift", "crusoe", "cudo", "datacrunch", "daytona", "digitalocean", "dstack",
     "hotaisle", "jarvislabs", "kubernetes", "lambda", "lium", "nebius", "oci", "runpod", "seeweb", "slurm",

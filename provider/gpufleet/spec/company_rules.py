@@ -3,8 +3,9 @@
 import ipaddress
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
+from gpufleet.model.capabilities import KmsKeyRule
 from gpufleet.spec import parsers
 from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, DiagnosticsError, format_value
 from gpufleet.spec.parsers import form
@@ -15,15 +16,8 @@ MAX_CIDRS = 50  # an AWS security group takes 60 rules
 MAX_SCRIPT_BYTES = 15_000  # AWS takes 16 KB of user data
 
 
-class KeyForm(NamedTuple):
-    """How one cloud writes a `kms_key`."""
-
-    pattern: str  # its group `region` matches where the key serves only that one
-    example: str
-
-
 def kms_key_diagnostics(
-    keys: Mapping[str, str], regions: Sequence[str] | None, key_form: KeyForm
+    keys: Mapping[str, str], regions: Sequence[str] | None, rule: KmsKeyRule
 ) -> Iterator[Diagnostic]:
     """Yields a diagnostic for each malformed key, and for each region that no key serves.
 
@@ -31,9 +25,9 @@ def kms_key_diagnostics(
     """
     for where, name in sorted(keys.items()):
         path = "kms_key" if where == ANY_REGION else f"kms_key.{where}"
-        if not (found := re.fullmatch(key_form.pattern, name)):
+        if not (found := re.fullmatch(rule.pattern, name)):
             if not is_unknown(name):
-                yield Diagnostic(path, f"{format_value(name)} is not a key. Write {key_form.example}.")
+                yield Diagnostic(path, f"{format_value(name)} is not a key. Write {rule.example}.")
         elif home := found.groupdict().get("region"):
             served = (
                 [where] if where != ANY_REGION else [r for r in regions or ["other regions"] if r not in keys]

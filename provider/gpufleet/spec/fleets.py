@@ -1,13 +1,15 @@
 """The models of `fleets`: cloud nodes, SSH hosts, or this machine."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
-from gpufleet.model.cloud import IDENTITY_KEYS
+from pydantic import create_model
+
+from gpufleet.model.backends import CLOUDS, capabilities
 from gpufleet.model.desired import OnDrift
 from gpufleet.spec import parsers
-from gpufleet.spec.backends import IdByRegion, InstanceProfile, ManagedIdentity, ServiceAccount
-from gpufleet.spec.base import key
+from gpufleet.spec.backends import IdByRegion, identity_form
+from gpufleet.spec.base import Section, key
 from gpufleet.spec.company_rules import StartupScript
 from gpufleet.spec.diagnostics import Diagnostic, DiagnosticsError, warning
 from gpufleet.spec.parsers import MAX_NODES, Blocks, Flag, choice, form, integer_form, limit_form
@@ -19,10 +21,18 @@ from gpufleet.spec.variables import Env
 
 _IDLE = 3 * 86400
 _COUNT_KEYS = ("min", "target", "max")
+IDENTITY_FIELDS: dict[str, Any] = {
+    rule.key: (
+        identity_form(rule),
+        key(f"The identity of its nodes on {cloud.title}.", written="the backend's"),
+    )
+    for cloud in map(capabilities, CLOUDS)
+    if (rule := cloud.identity)
+}
 CLOUD_KEYS = (
     "resources", "backends", "regions", "availability_zones", "instance_types", "reservation", "spot_policy",
     "max_price", "idle_duration", "retry", "tags", "shim", "max_offers", "on_drift", "image",
-    "startup_script", *IDENTITY_KEYS.values(),
+    "startup_script", *IDENTITY_FIELDS,
 )  # fmt: skip
 
 
@@ -58,7 +68,14 @@ def _nodes(value: Any) -> NodeCount:
 _NODES_SCHEMA = {**parsers.RANGE_SCHEMA, "properties": dict.fromkeys(_COUNT_KEYS, parsers.NUMERIC)}
 
 
-class FleetSpec(ProvisioningSpec):
+if TYPE_CHECKING:
+
+    class _IdentityKeys(Section): ...
+else:
+    _IdentityKeys = create_model("_IdentityKeys", __base__=Section, **IDENTITY_FIELDS)
+
+
+class FleetSpec(_IdentityKeys, ProvisioningSpec):
     """One entry of `fleets`."""
 
     ignored: ClassVar[dict[str, str]] = {"backend_options": "It is only for Vast.ai."}
@@ -98,15 +115,6 @@ class FleetSpec(ProvisioningSpec):
     )
     startup_script: StartupScript | None = key(
         'The [script](startup.md) that its nodes run at every boot. `""` is none.', written="the backend's"
-    )
-    iam_instance_profile: InstanceProfile | None = key(
-        "The identity of its nodes on AWS.", written="the backend's"
-    )
-    vm_service_account: ServiceAccount | None = key(
-        "The identity of its nodes on GCP.", written="the backend's"
-    )
-    vm_managed_identity: ManagedIdentity | None = key(
-        "The identity of its nodes on Azure.", written="the backend's"
     )
 
     @classmethod

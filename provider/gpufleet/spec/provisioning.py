@@ -5,8 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator
 
+from gpufleet.model.backends import CLOUDS
 from gpufleet.spec import parsers
-from gpufleet.spec.backends import CLOUDS, BackendName, unsupported_backend_advice
+from gpufleet.spec.backends import BackendName, unsupported_backend_advice
 from gpufleet.spec.base import Section, key
 from gpufleet.spec.diagnostics import Diagnostic, format_value
 from gpufleet.spec.parsers import MANY, OR_ONE, Duration, Name, Price, Words, choice

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from gpufleet.spec import parsers
 from gpufleet.spec.archive import ArchiveSpec
-from gpufleet.spec.backends import CLOUDS, cloud_name
+from gpufleet.spec.backends import BACKEND_MODELS, cloud_name
 from gpufleet.spec.base import PREVIEW, Section
 from gpufleet.spec.cross_checks import (
     DeclaredNames,
@@ -130,7 +130,7 @@ class Reader:
         except ValueError as error:
             self.report([Diagnostic(name_key, f"{format_value(key)} {error}")], origin.where)
             name = str(key)
-        model = CLOUDS.get(name) if section == "backends" else ENTRY_MODELS[section]
+        model = BACKEND_MODELS.get(name) if section == "backends" else ENTRY_MODELS[section]
         value = {} if value is None else value
         entry = self._validate(model, value, origin.where) if model else None
         if isinstance(entry, JobSpec):

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from gpufleet.spec import parsers
-from gpufleet.spec.backends import CLOUDS
+from gpufleet.spec.backends import BACKEND_MODELS
 from gpufleet.spec.base import Section
 from gpufleet.spec.load import PREFIX, PULUMI_KEYS
 from gpufleet.spec.reader import ENTRY_MODELS
@@ -63,7 +63,7 @@ def _property(shape: dict[str, Any], description: str | None, *, optional: bool 
 
 def stack_file_schema() -> dict[str, Any]:
     """Returns the schema that `gpufleet schema` prints."""
-    models: list[type[Section]] = [StackKeys, *CLOUDS.values(), *ENTRY_MODELS.values()]
+    models: list[type[Section]] = [StackKeys, *BACKEND_MODELS.values(), *ENTRY_MODELS.values()]
     refs, whole = models_json_schema(
         [(model, "validation") for model in models],
         ref_template="#/definitions/{model}",
@@ -71,7 +71,7 @@ def stack_file_schema() -> dict[str, Any]:
     )
     definitions = whole["$defs"]
     keys = definitions.pop(StackKeys.__name__)["properties"]
-    clouds = {name: {"anyOf": [refs[model, "validation"], _NULL]} for name, model in CLOUDS.items()}
+    clouds = {name: {"anyOf": [refs[model, "validation"], _NULL]} for name, model in BACKEND_MODELS.items()}
     maps = {"backends": {"type": "object", "properties": clouds, "additionalProperties": False}}
     for section, model in ENTRY_MODELS.items():
         maps[section] = {

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
+from gpufleet.model.backends import CLOUDS, capabilities
 from gpufleet.spec.diagnostics import Diagnostic, DiagnosticsError, format_key, format_value
 from gpufleet.spec.parsers import SCALAR, form, text
 from gpufleet.spec.unknown import is_unknown
@@ -12,24 +13,6 @@ MAX_NAME_LENGTH = 512
 MAX_VALUE_LENGTH = 256
 # Stack files with such names and values were released, so a cloud that refuses one only gets a warning.
 _ALWAYS_ACCEPTED = re.compile(r"[A-Za-z0-9_-]{1,60}=[A-Za-z0-9 .:/=_+@-]*")
-
-
-class _Rule(NamedTuple):
-    name: str  # a pattern
-    value_length: int
-    advice: str
-
-
-_RULES = {
-    "aws": _Rule(
-        r"(?i)(?!aws:).{1,128}", 256, "Use a name of up to 128 characters with no aws: at its start"
-    ),
-    # Other characters become underscores.
-    "gcp": _Rule(
-        r"[^\W\d_].{0,62}", 63, "Start the name with a letter, and keep it and the value to 63 characters"
-    ),
-    "azure": _Rule(r"[^<>%&\\?/]+", 256, "Leave < > % & \\ ? and / out of the name"),
-}
 
 
 def _tags(value: Any) -> dict[str, str]:
@@ -62,7 +45,7 @@ def refused_tags(tags: Mapping[str, str], backends: Sequence[str]) -> Iterator[D
     elsewhere = ", or move it to the tags of the backends that take it" * (len(backends) > 1)
     for name, value in tags.items():
         for backend in backends:
-            rule = _RULES.get(backend)
+            rule = capabilities(backend).tags if backend in CLOUDS else None
             if rule and not (re.fullmatch(rule.name, name) and len(value) <= rule.value_length):
                 yield Diagnostic(
                     name,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpufleet.model.cloud import IDENTITY_KEYS
+from gpufleet.model.backends import identity_key
 from gpufleet.model.desired import CloudFleet, DesiredState
 from gpufleet.model.job_plan import JobPlan
 from gpufleet.model.nodes import Node
@@ -54,7 +54,7 @@ def _outlook(fleet: CloudFleet, now: float, then: float) -> str:
 def _advice(
     obstacle: Obstacle, node: Node, fleet: CloudFleet, desired: DesiredState, missing: MissingActions
 ) -> str:
-    identity = f"`{IDENTITY_KEYS[node.backend]}` on its fleet or backend"
+    identity = f"`{identity_key(node.backend)}` on its fleet or backend"
     bucket = f"`gpufleet:archive` to an {BUCKET_SCHEMES[node.backend]} bucket"
     return {
         "tpu": "a TPU bills until it is deleted. Run `gpufleet watch`.",

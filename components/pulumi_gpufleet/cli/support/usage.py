@@ -7,6 +7,7 @@ from gpufleet.archive.machines import power_off_times, saved_machines
 from gpufleet.archive.objects import ArchiveError
 from gpufleet.archive.store import Archive
 from gpufleet.errors import GpufleetError
+from gpufleet.model.backends import CLOUDS
 from gpufleet.model.billing import MachineRecord
 from gpufleet.model.capacity import Observation
 from gpufleet.model.job_plan import JobInputs, JobPlan
@@ -16,7 +17,6 @@ from gpufleet.planning.capacity.regions import accounts_in_use
 from gpufleet.planning.nodes.billing import machine_record, with_billing
 from gpufleet.planning.nodes.discovery import UNLISTED
 from gpufleet.resources.support.session import Session
-from gpufleet.spec.backends import CLOUDS
 from gpufleet.text import format_all_names
 from gpufleet.views.spending import Use, as_vanished
 from gpufleet.views.status import Deployed, DeployedFleets, DeployedJobs

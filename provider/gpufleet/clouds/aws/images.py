@@ -2,10 +2,10 @@
 
 from gpufleet.clouds.aws import keys
 from gpufleet.clouds.aws.api import Api, Json, ignoring, where
+from gpufleet.clouds.aws.default_images import CLOSED_DRIVER, default_image
 from gpufleet.clouds.errors import CloudError, OfferRefused
 from gpufleet.model.cloud import LaunchRequest
 from gpufleet.model.offers import Offer
-from gpufleet.planning.offers.images.aws import CLOSED_DRIVER, default_image
 from gpufleet.scheduler.matching import Mismatch
 
 DEFAULT_USER = "ubuntu"

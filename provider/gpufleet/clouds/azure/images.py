@@ -1,10 +1,10 @@
 """Chooses the image that a VM boots."""
 
 from gpufleet.clouds.azure.api import Json
+from gpufleet.clouds.azure.default_images import GENERATION_1_IMAGE, default_image
 from gpufleet.clouds.azure.sizes import VmSize
 from gpufleet.clouds.errors import CloudError, OfferRefused
 from gpufleet.model.cloud import LaunchRequest
-from gpufleet.planning.offers.images.azure import GENERATION_1_IMAGE, default_image
 
 HPC_IMAGE_GB = 64
 

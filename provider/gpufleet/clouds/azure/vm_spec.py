@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from gpufleet.clouds.azure.api import Json, subscription_id
+from gpufleet.clouds.azure.default_images import HPC_IMAGES
 from gpufleet.clouds.azure.images import HPC_IMAGE_GB, image_for, image_reference
 from gpufleet.clouds.azure.names import (
     IDENTITIES,
@@ -21,7 +22,6 @@ from gpufleet.clouds.azure.sizes import VmSize
 from gpufleet.clouds.azure.tags import checked_tags
 from gpufleet.clouds.cloud_config import cloud_config, run_at_each_boot
 from gpufleet.model.cloud import FLEET_TAG, OWNER_TAG, Account, LaunchRequest
-from gpufleet.planning.offers.images.azure import HPC_IMAGES
 
 DEFAULT_USER = "ubuntu"
 # In the order in which they are tried. None has Secure Boot, which keeps unsigned GPU drivers from loading:

@@ -5,10 +5,10 @@ from typing import Any
 
 from gpufleet.clouds.errors import CloudError, NoCapacity
 from gpufleet.clouds.gcp.api import Api
+from gpufleet.clouds.gcp.default_images import default_image
 from gpufleet.clouds.gcp.names import relative_path
 from gpufleet.model.cloud import LaunchRequest
 from gpufleet.model.offers import Offer
-from gpufleet.planning.offers.images.gcp import default_image
 
 _IMAGE = re.compile(
     r"(?:projects/(?P<project>[^/]+)/)?(?:global/images/)?(?P<family>family/)?(?P<name>[^/]+)"

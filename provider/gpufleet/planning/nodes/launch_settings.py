@@ -6,7 +6,8 @@ Every other key of a backend or a cloud fleet acts in place, or is in the spec (
 import hashlib
 from collections.abc import Callable
 
-from gpufleet.model.cloud import IDENTITY_KEYS, Account, LaunchSettings, Network
+from gpufleet.model.backends import identity_key
+from gpufleet.model.cloud import Account, LaunchSettings, Network
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.nodes import Node
 from gpufleet.spec.unknown import holds_unknown
@@ -34,7 +35,7 @@ def launch_settings(account: Account, fleet: CloudFleet | None, region: str) -> 
         "network.security_groups": " ".join(sorted(set(network.security_groups))),
         _CLUSTER_SUBNETS: " ".join(network.cluster_subnets) if fleet and fleet.cluster else None,
         "resource_group": account.options.get("resource_group"),
-        _identity_key(account): _node_identity(account, fleet),
+        identity_key(account.backend): _node_identity(account, fleet),
         _JUMP: "true" if account.jump else None,
     }
     return {name: value for name, value in settings.items() if value}
@@ -54,7 +55,7 @@ def outdated_settings(node: Node, account: Account, fleet: CloudFleet | None) ->
     if machine is None or then is None:
         return ()
     now = launch_settings(account, fleet, machine.ref.region)
-    identity = _identity_key(account)
+    identity = identity_key(account.backend)
     if machine.state == "running" and not machine.node_identity:
         # A node from a release that kept no settings is assumed to have today's fleet's.
         then = {name: value for name, value in then.items() if name != identity}
@@ -127,12 +128,8 @@ def _fleet_settings(account: Account, fleet: CloudFleet | None) -> dict[str, obj
     return {
         "image": fleet.images or None,
         "startup_script": fleet.startup_script,
-        _identity_key(account): fleet.node_identities.get(account.backend),
+        identity_key(account.backend): fleet.node_identities.get(account.backend),
     }
-
-
-def _identity_key(account: Account) -> str:
-    return IDENTITY_KEYS.get(account.backend, "")
 
 
 def _node_identity(account: Account, fleet: CloudFleet | None) -> str:

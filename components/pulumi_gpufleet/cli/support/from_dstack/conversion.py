@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet.convert import desired_state_of
+from gpufleet.model.backends import CLOUDS
 from gpufleet.model.desired import DesiredState
 from gpufleet.model.members import base_name
-from gpufleet.spec.backends import CLOUDS
 from gpufleet.spec.diagnostics import SpecError, format_value
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.job_parts import name_for_rank

@@ -8,12 +8,12 @@ from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.catalog.source import OfferSource
 from gpufleet.convert.requirements import filters_of, requirements_of
 from gpufleet.errors import GpufleetError
+from gpufleet.model.backends import CLOUDS
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import CloudFleet, DesiredState, Job
 from gpufleet.model.nodes import Node
 from gpufleet.model.requirements import Requirements
 from gpufleet.scheduler.matching import filters_mismatch
-from gpufleet.spec.backends import CLOUDS
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.provisioning import ProvisioningSpec

@@ -7,11 +7,11 @@ from gpufleet.clouds.errors import NoCapacity
 from gpufleet.clouds.gcp import encryption, families, images, quotas
 from gpufleet.clouds.gcp.api import Api
 from gpufleet.clouds.gcp.checks.finding import Finding, checked
+from gpufleet.clouds.gcp.default_images import default_image
 from gpufleet.clouds.gcp.errors import KEY_HINT, KEY_ROLE, NotFound
 from gpufleet.clouds.gcp.names import basename
 from gpufleet.model.checks import Check
 from gpufleet.model.cloud import LaunchRequest
-from gpufleet.planning.offers.images.gcp import default_image
 
 _ARCHITECTURES = {"x86": "X86_64", "arm": "ARM64"}
 _SET_IMAGE = "Set `image` to a current one for this machine type."
