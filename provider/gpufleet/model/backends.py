@@ -11,6 +11,7 @@ CLOUDS = {
     "aws": "gpufleet.clouds.aws",
     "gcp": "gpufleet.clouds.gcp",
     "azure": "gpufleet.clouds.azure",
+    "runpod": "gpufleet.clouds.runpod",
 }
 
 
@@ -25,3 +26,9 @@ def identity_key(backend: str) -> str:
     """Returns the key that names the identity of the cloud's nodes, or "" if they can have none."""
     rule = capabilities(backend).identity
     return rule.key if rule else ""
+
+
+def region_name(backend: str, written: str) -> str:
+    """Returns a region that a user wrote, as its cloud spells it."""
+    case = capabilities(backend).region_case if backend in CLOUDS else None
+    return written.upper() if case == "upper" else written.lower() if case else written

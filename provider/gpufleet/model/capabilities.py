@@ -61,9 +61,15 @@ class Capabilities:
     catalog_flags: frozenset[str] = frozenset()  # a row with any other flag is left out
     catalog_zones: bool = False  # the catalog's locations are zones
     catalog_locations: str = ".+"  # a pattern for the locations that the adapter buys in
+    catalog_gb_per_gib: float = 1  # what the catalog multiplies the GiB of memory and disks by
+    # How it spells its regions, which users may then write in any case. With None they write lower case.
+    region_case: Literal["lower", "upper"] | None = None
+    live_stock: bool = False  # `availability` tells what is sold out
     aliases: tuple[str, ...] = ()  # other spellings of its name
     zones: bool = False
+    numbered_zones: bool = False  # each region has zones 1, 2 and so on, and not zones named after it
     spot: bool = False
+    spot_caps: bool = False  # it takes the most that a spot machine may cost
     fixed_disks: bool = False  # the type decides the size of the root disk
     containers: bool = False  # a machine is a container, bought for one image
     tokens: bool = False  # repeating a launch with its token buys nothing more
@@ -74,8 +80,12 @@ class Capabilities:
     volumes: Literal["attached", "at-launch"] | None = None
     clusters: bool = False
     reservations: bool = False
+    reservation_prefix: str = ""  # how all of its reservations' ids start, and no other cloud's
     networks: bool = False  # it takes `network`, `public_ips` and `ssh_cidrs`
     switches_off: bool = False  # a machine can end its own bill
+    deallocates: bool = False  # to do that, a machine needs an identity with which to ask its cloud
+    stops_spot: bool = True  # a spot machine that switches off keeps its disk
+    bucket_scheme: str = ""  # how the URLs start of the buckets that a machine's identity can reach
     title: str = ""  # its name in a sentence
     sdk: str = ""  # a module that the extra of its name installs, if it needs one
     credentials: str = "the cloud SDK's usual chain"  # the variables and files that they come from

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpufleet.model.access import Hop
+from gpufleet.model.backends import region_name
 from gpufleet.model.offers import Offer, PriceRule
 
 OWNER_TAG = "gpufleet-owner"  # the Claim's id, on everything from the call that creates it
@@ -62,7 +63,8 @@ class Account:
 
     def image(self, region: str, fleet_images: Mapping[str, str]) -> str:
         """Returns the image of a fleet's machines in the region, or "" for the default one."""
-        own = fleet_images.get(region) or fleet_images.get(self.backend) or fleet_images.get("*")
+        by_region = {region_name(self.backend, place): image for place, image in fleet_images.items()}
+        own = by_region.get(region) or fleet_images.get(self.backend) or fleet_images.get("*")
         return own or self.images.get(region) or self.images.get("*", "")
 
 

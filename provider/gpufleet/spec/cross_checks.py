@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+from gpufleet.model.backends import region_name
 from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, format_value, suggest
 from gpufleet.spec.job_parts import name_for_rank
 from gpufleet.spec.jobs import JobSpec
@@ -99,7 +100,8 @@ def _check_fleet_image(spec: StackSpec, name: str) -> Iterator[Diagnostic]:
     regions = [spec.backends[backend].allowed_regions for backend in backends]
     if all(regions):
         places = [*backends, *(region for listed in regions for region in listed or ())]
-        for place in sorted(images.keys() - {ANY_REGION, *places}):
+        used = {place for place in images for name in backends if region_name(name, place) in places}
+        for place in sorted(images.keys() - {ANY_REGION, *places, *used}):
             text = f"is no backend or region of the fleet, so it is unused. {suggest(place, places)}"
             yield Diagnostic(f"{path}.{place}", text, fatal=False)
 

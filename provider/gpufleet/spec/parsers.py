@@ -252,6 +252,8 @@ name = pattern_parser(
 )
 _ONE_WORD = r"[^\s,\x00-\x1f]+", "is not one word. Remove spaces and commas; write several values as [a, b]."
 identifier = pattern_parser(*_ONE_WORD, may_be_unknown=True)
+# Some clouds' instance types have spaces, such as "NVIDIA H200".
+INSTANCE_TYPE = r"[^,\x00-\x1f]+", "is not one instance type. Write several as [a, b]."
 _BOUNDS = {"properties": {"min": NUMERIC, "max": NUMERIC}, "additionalProperties": False}
 RANGE_SCHEMA = {"type": ["string", "number", "object"], **_BOUNDS}
 

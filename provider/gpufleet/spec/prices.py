@@ -9,7 +9,9 @@ from gpufleet.model.offers import PriceRule
 from gpufleet.spec import parsers
 from gpufleet.spec.base import Section, key
 from gpufleet.spec.diagnostics import Diagnostic
-from gpufleet.spec.parsers import Flag, Ids, form
+from gpufleet.spec.parsers import INSTANCE_TYPE, MANY, NUMERIC, OR_ONE, Flag, Ids, form, pattern_parser
+
+_InstanceType = Annotated[str, form(pattern_parser(*INSTANCE_TYPE, may_be_unknown=True), NUMERIC)]
 
 
 def _discount(value: Any) -> float:
@@ -22,7 +24,9 @@ def _discount(value: Any) -> float:
 class PriceRuleSpec(Section):
     """One entry of `prices`."""
 
-    instance_types: Ids | None = key("The instance types that it is for.", written="any")
+    instance_types: Annotated[tuple[_InstanceType, ...], OR_ONE, MANY] | None = key(
+        "The instance types that it is for.", written="any"
+    )
     regions: Ids | None = key("The regions that it is for.", written="any")
     spot: Flag | None = key(
         "Whether it is for spot machines or for the others.",

@@ -13,6 +13,8 @@ from gpufleet.spec.diagnostics import Diagnostic, format_value
 from gpufleet.spec.parsers import MANY, OR_ONE, Duration, Name, Price, Words, choice
 from gpufleet.spec.resources import ResourcesSpec
 
+_InstanceType = Annotated[str, parsers.form(parsers.pattern_parser(*parsers.INSTANCE_TYPE), parsers.NUMERIC)]
+
 _EVENTS = ("no-capacity", "interruption", "error")
 _Event = Annotated[Literal["no-capacity", "interruption", "error"], choice(*_EVENTS)]
 _SpotPolicy = Annotated[Literal["spot", "on-demand", "auto"], choice("spot", "on-demand", "auto")]
@@ -51,7 +53,9 @@ class ProvisioningSpec(Section):
     )
     regions: Words | None = key("Allowed regions.", written="any")
     availability_zones: Words | None = key("Allowed zones.", written="any")
-    instance_types: Words | None = key("Allowed instance types.", written="any")
+    instance_types: Annotated[tuple[_InstanceType, ...], OR_ONE, MANY] | None = key(
+        "Allowed instance types.", written="any"
+    )
     reservation: Words | None = key("A capacity reservation, or a list that is filled in order.")
     spot_policy: _SpotPolicy | None = key(
         "`spot`, `on-demand` or `auto`.", written="`on-demand`; a job takes its fleet's"

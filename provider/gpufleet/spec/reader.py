@@ -35,6 +35,7 @@ from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.images import image_diagnostics, with_default_image
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.predecessors import check_predecessors
+from gpufleet.spec.regions import with_regions_spelled
 from gpufleet.spec.stack import Origin, StackKeys, StackSpec, TimeoutsSpec
 from gpufleet.spec.stray_references import stray_references, with_strays_unknown
 from gpufleet.spec.unknown import holds_unknown, is_unknown
@@ -131,7 +132,7 @@ class Reader:
             self.report([Diagnostic(name_key, f"{format_value(key)} {error}")], origin.where)
             name = str(key)
         model = BACKEND_MODELS.get(name) if section == "backends" else ENTRY_MODELS[section]
-        value = {} if value is None else value
+        value = with_regions_spelled(section, name, {} if value is None else value)
         entry = self._validate(model, value, origin.where) if model else None
         if isinstance(entry, JobSpec):
             entry = self._with_image(entry, value, origin)

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpufleet.model.backends import identity_key
+from gpufleet.model.backends import capabilities, identity_key
 from gpufleet.model.desired import CloudFleet, DesiredState
 from gpufleet.model.job_plan import JobPlan
 from gpufleet.model.nodes import Node
 from gpufleet.planning.jobs.runs import active_allocations
-from gpufleet.planning.nodes.power import BUCKET_SCHEMES, Obstacle, above_minimum, identity_of, obstacle_to
+from gpufleet.planning.nodes.power import Obstacle, above_minimum, identity_of, obstacle_to
 from gpufleet.text import dollars, format_all_names, format_duration
 from gpufleet.views.outputs import hourly_cost
 
@@ -54,9 +54,12 @@ def _outlook(fleet: CloudFleet, now: float, then: float) -> str:
 def _advice(
     obstacle: Obstacle, node: Node, fleet: CloudFleet, desired: DesiredState, missing: MissingActions
 ) -> str:
+    cloud = capabilities(node.backend)
     identity = f"`{identity_key(node.backend)}` on its fleet or backend"
-    bucket = f"`gpufleet:archive` to an {BUCKET_SCHEMES[node.backend]} bucket"
+    bucket = f"`gpufleet:archive` to an {cloud.bucket_scheme} bucket"
     return {
+        "cloud": f"a machine on {cloud.title or node.backend} bills until it is terminated, which it "
+        "can't do itself. Run `gpufleet watch`, which releases idle nodes.",
         "tpu": "a TPU bills until it is deleted. Run `gpufleet watch`.",
         "no-identity": f"a VM bills until it is deallocated. Set {identity}.",
         "no-bucket": "a spot instance can't be stopped, and would end with its logs. "

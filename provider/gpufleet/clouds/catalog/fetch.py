@@ -8,6 +8,7 @@ from pathlib import Path
 from gpufleet.clock import SYSTEM_CLOCK, Clock
 from gpufleet.clouds.catalog.parse import MAX_BYTES, read_offers
 from gpufleet.errors import GpufleetError
+from gpufleet.model.backends import capabilities
 from gpufleet.model.offers import Offer
 from gpufleet.parallel import in_parallel
 
@@ -45,13 +46,18 @@ def catalog_folder_from_environment() -> Path | None:
     return Path(folder) if folder else None
 
 
+def file_name(backend: str) -> str:
+    """Returns the name of the backend's file in a catalog."""
+    return f"{capabilities(backend).catalog}.csv"
+
+
 def _file_in(folder: Path, backend: str) -> Path:
     if not folder.is_dir():
         raise GpufleetError(
-            f"The catalog {folder} is not a folder. Name a folder that holds {backend}.csv, "
+            f"The catalog {folder} is not a folder. Name a folder that holds {file_name(backend)}, "
             "or leave the setting out to use gpuhunt's published prices."
         )
-    path = folder / f"{backend}.csv"
+    path = folder / file_name(backend)
     if not path.exists():
         raise GpufleetError(
             f"The catalog {folder} has no {path.name}. Add it, or drop the {backend} backend."
@@ -67,7 +73,7 @@ def _published(backend: str, clock: Clock) -> tuple[Path, str]:
 
     mirror = os.environ.get("GPUHUNT_CATALOG_URL", "").rstrip("/")
     source = hashlib.sha256(mirror.encode()).hexdigest()[:12] if mirror else "gpuhunt"
-    path = platformdirs.user_cache_path("gpufleet") / "catalog" / source / f"{backend}.csv"
+    path = platformdirs.user_cache_path("gpufleet") / "catalog" / source / file_name(backend)
     age = clock.now() - path.stat().st_mtime if path.exists() else None
     if age is not None and age < FRESH_SECONDS:
         return path, ""
@@ -77,7 +83,7 @@ def _published(backend: str, clock: Clock) -> tuple[Path, str]:
         if age is None:
             raise GpufleetError(
                 f"Cannot get the {backend} price catalog ({error}), and none is cached. Set gpufleet:catalog "
-                f"(or --catalog, or GPUHUNT_CATALOG_DIR) to a folder that holds {backend}.csv, "
+                f"(or --catalog, or GPUHUNT_CATALOG_DIR) to a folder that holds {file_name(backend)}, "
                 "or GPUHUNT_CATALOG_URL to a mirror."
             ) from error
         old = f"{age / 86400:.0f} days" if age >= 2 * 86400 else f"{age / 3600:.0f} hours"
@@ -100,7 +106,7 @@ def _download(mirror: str, backend: str, path: Path, now: float) -> None:
     from gpuhunt._internal.catalog import CATALOG_URL
 
     def fetch(name: str) -> bytes:
-        url = f"{mirror or CATALOG_URL}/{backend}/{name}"
+        url = f"{mirror or CATALOG_URL}/{path.stem}/{name}"
         with urllib.request.urlopen(url, timeout=DOWNLOAD_TIMEOUT) as response:
             return bytes(response.read(MAX_BYTES))
 

@@ -6,13 +6,16 @@ ones. Here each distinct machine is parsed once, and a bad row is an error.
 
 import csv
 import math
+import re
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 from operator import itemgetter
 from pathlib import Path
-from typing import cast, get_args
+from typing import NamedTuple, cast, get_args
 
 from gpufleet.errors import GpufleetError
+from gpufleet.model.backends import capabilities
+from gpufleet.model.capabilities import Capabilities
 from gpufleet.model.hardware import Arch, Gpu, Shape, Vendor
 from gpufleet.model.offers import Offer
 
@@ -22,16 +25,21 @@ MAX_GPUS = 1024
 _REQUIRED = (
     "instance_name", "location", "price", "spot", "cpu", "memory", "gpu_count", "gpu_name", "gpu_memory",
 )  # fmt: skip
-_OPTIONAL = ("gpu_vendor", "cpu_arch", "disk_size", "flags")  # older catalogs lack them
+_OPTIONAL = ("gpu_vendor", "cpu_arch", "disk_size", "flags", "provider_data")  # older catalogs lack them
 
-# A flag hides a row from clients that don't know it, so rows with any other flag are left out.
-_CALENDAR_MODE = "gcp-dws-calendar-mode"
-_KNOWN_FLAGS = {"gcp-a4", "gcp-g4", _CALENDAR_MODE}
-
-_LISTS_ZONES = {"gcp"}
+_CALENDAR_MODE = "gcp-dws-calendar-mode"  # the flag of a row that is sold only in a reservation
 _MAX_TPU_CORES = 8  # a larger slice is several hosts
 
-_Kind = tuple[str, Shape, bool]  # instance type, shape, and whether it is sold only in a reservation
+_Place = tuple[str, tuple[str, ...]]  # a region, and the zone if the row is for one
+
+
+class _Kind(NamedTuple):
+    """What a row says of its machine, wherever that is sold."""
+
+    instance_type: str
+    shape: Shape
+    flags: tuple[str, ...]
+    provider_data: str
 
 
 def read_offers(path: Path, backend: str, regions: Collection[str] | None = None) -> list[Offer]:
@@ -56,22 +64,25 @@ def _offers(rows: Iterator[list[str]], backend: str, regions: Collection[str] | 
     machine_columns = [name for name in columns if name not in ("location", "price", "spot")]
     machine_cells = itemgetter(*map(header.index, machine_columns))
     sale_cells = itemgetter(*map(header.index, ("location", "price", "spot")))
-    zonal = backend in _LISTS_ZONES
+    cloud = capabilities(backend)
 
     kinds: dict[tuple[str, ...], _Kind | None] = {}
-    places: dict[str, tuple[str, tuple[str, ...]]] = {}
+    places: dict[str, _Place | None] = {}
     sales: dict[tuple[int, str, float, bool], tuple[_Kind, tuple[str, ...]]] = {}
     width = len(header)
     for row in rows:
         if (len(row) != width or not row[0]) and _is_blank(row, width):
             continue
         location, price, spot = sale_cells(row)
-        region, zones = places.get(location) or places.setdefault(location, _place(location, zonal))
-        if regions is not None and region not in regions:
+        if not (place := places.get(location)) and location not in places:
+            place = places[location] = _place(location, cloud, regions)
+        if not place:
             continue
+        region, zones = place
         cells = machine_cells(row)
         if not (kind := kinds.get(cells)) and cells not in kinds:
-            kind = kinds[cells] = _kind(dict(zip(machine_columns, map(str.strip, cells), strict=True)))
+            by_column = dict(zip(machine_columns, map(str.strip, cells), strict=True))
+            kind = kinds[cells] = _kind(by_column, cloud)
         if kind:
             key = (id(kind), region, _number("price", price), _spot(spot))
             earlier = sales.get(key)
@@ -79,10 +90,10 @@ def _offers(rows: Iterator[list[str]], backend: str, regions: Collection[str] | 
     on_demand = {(kind, region): price for kind, region, price, spot in sales if not spot}
     return [
         Offer(
-            backend, region, name, shape, price, spot, zones or None, None, reserved,
-            on_demand_price=on_demand.get((kind, region)) if spot else None,
+            backend, region, name, shape, price, spot, zones or None, None, _CALENDAR_MODE in flags,
+            on_demand_price=on_demand.get((kind, region)) if spot else None, flags=flags, provider_data=data,
         )
-        for (kind, region, price, spot), ((name, shape, reserved), zones) in sales.items()
+        for (kind, region, price, spot), ((name, shape, flags, data), zones) in sales.items()
     ]  # fmt: skip
 
 
@@ -107,10 +118,15 @@ def _header(rows: Iterator[list[str]]) -> list[str]:
     return header
 
 
-def _place(location: str, zonal: bool) -> tuple[str, tuple[str, ...]]:
-    """Returns the region, and the zone if the row is for one."""
-    location = _name("location", location.strip().lower())
-    return (location.rpartition("-")[0], (location,)) if zonal and location.count("-") > 1 else (location, ())
+def _place(location: str, cloud: Capabilities, regions: Collection[str] | None) -> _Place | None:
+    """Returns the row's place as its cloud spells it, or None if nothing is to be bought there."""
+    location = _name("location", location.strip())
+    location = location.upper() if cloud.region_case == "upper" else location.lower()
+    place: _Place = location, () if cloud.zones else ("",)
+    if cloud.catalog_zones and location.count("-") > 1:
+        place = location.rpartition("-")[0], (location,)
+    is_wanted = regions is None or place[0] in regions
+    return place if is_wanted and re.fullmatch(cloud.catalog_locations, location) else None
 
 
 @lru_cache(maxsize=4096)
@@ -119,23 +135,27 @@ def _union(zones: tuple[str, ...], more: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted({*zones, *more})) if zones and more else ()
 
 
-def _kind(row: dict[str, str]) -> _Kind | None:
+def _kind(row: dict[str, str], cloud: Capabilities) -> _Kind | None:
     """Returns the row's hardware, or None for a machine that gpufleet cannot run."""
     flags = set(row.get("flags", "").split())
-    if not flags <= _KNOWN_FLAGS:
+    if not flags <= cloud.catalog_flags:  # a flag hides a row from clients that don't know it
         return None
+    memory_gib = _number("memory", row["memory"]) / cloud.catalog_gb_per_gib
+    disk_gib = _number("disk_size", row.get("disk_size") or "0") / cloud.catalog_gb_per_gib
     shape = Shape(
         cpus=_whole("cpu", row["cpu"]),
-        memory_mib=round(_number("memory", row["memory"]) * 1024),
+        memory_mib=round(memory_gib * 1024),
         gpus=_gpus(row),
         arch=cast(Arch, _choice("cpu_arch", row.get("cpu_arch") or "x86", get_args(Arch))),
-        disk_gb=int(_number("disk_size", row["disk_size"])) if row.get("disk_size") else None,
+        disk_gb=int(round(disk_gib, 3)) if row.get("disk_size") else None,
     )
     if shape.gpus and shape.gpus[0].vendor == "google":
         cores = shape.gpus[0].name.rpartition("-")[2]
         if cores.isdecimal() and int(cores) > _MAX_TPU_CORES:
             return None
-    return _name("instance_name", row["instance_name"]), shape, _CALENDAR_MODE in flags
+    data = row.get("provider_data", "")
+    name = _name("instance_name", row["instance_name"])
+    return _Kind(name, shape, tuple(sorted(flags)), "" if data == "{}" else data)
 
 
 def _gpus(row: dict[str, str]) -> tuple[Gpu, ...]:

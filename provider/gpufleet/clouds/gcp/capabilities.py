@@ -17,6 +17,7 @@ CAPABILITIES = Capabilities(
     reservations=True,
     networks=True,
     switches_off=True,
+    bucket_scheme="gs://",
     title="GCP",
     sdk="google.cloud.compute_v1",
     default_images=True,

@@ -6,9 +6,9 @@ A node is removed for the first of these reasons that applies. Before jobs are p
    nodes/status.py and nodes/power.py have already marked these.
 2. Its fleet was removed.
 3. Its backend or region is no longer in `gpufleet:backends`.
-4. It has been unreachable for `timeouts.unreachable`, and either the cloud reports it impaired, or it has no
-   job while other cloud nodes answer. Or it is new and unhealthy, and nobody uses it (failures.py). Or it
-   is drained and empty (draining.py).
+4. It has been unreachable for `timeouts.unreachable`, and the cloud reports it impaired, or it has stopped
+   and bills until it is terminated, or it has no job while other cloud nodes answer. Or it is new and
+   unhealthy, and nobody uses it (failures.py). Or it is drained and empty (draining.py).
 5. It no longer meets its fleet's spec, as `spec_mismatch` in offers/filter.py defines that. Or it is
    outdated, and its fleet's `on_drift` replaces it now (drift.py).
 6. Another machine has its name, which an interrupted `up` can cause.
@@ -23,8 +23,8 @@ Where 6, 8 and 9 leave a choice, `_keep_order` makes it. After jobs are placed:
 11. It is one of the user's own hosts, and is no longer listed (`removed_hosts`). No other reason applies to
     those.
 
-Reasons 2, 3 and 5 to 8 remove a busy node too, and so does 4 when the cloud reports it impaired.
-Nothing else removes a node: not an old one's failed health check, a stop in the cloud, or a change of price.
+Reasons 2, 3 and 5 to 8 remove a busy node too, and so does 4 when the cloud reports it impaired or stopped.
+Nothing else removes a node: not an old one's failed health check, another stop, or a new price or stock.
 Nodes that go for 3, 5 or 7 await their successors, and 5 and 7 wait for a reservation that starts later
 (waiting.py). Nothing is removed from a cloud that could not be asked, nor is a node that has switched off
 removed for reasons 2 to 9 before its runs have been read.
@@ -47,6 +47,7 @@ from gpufleet.planning.capacity.provisioning import FleetDemand
 from gpufleet.planning.capacity.regions import is_configured
 from gpufleet.planning.jobs.runs import jobs_by_uid
 from gpufleet.planning.nodes.discovery import sort_nodes
+from gpufleet.planning.nodes.power import bills_until_released
 from gpufleet.planning.nodes.status import is_leaving
 from gpufleet.planning.offers.filter import spec_mismatch
 from gpufleet.text import format_duration
@@ -166,7 +167,9 @@ def _unreachable(nodes: Sequence[Node], inputs: CapacityInputs) -> Reasons:
     for node in nodes:
         if node.unreachable_since is None or inputs.now - node.unreachable_since < timeout:
             continue
-        if node.ref in observation.impaired:
+        if bills_until_released(node):
+            reasons[node.uid] = f"stopped for over {format_duration(timeout)}, and still billed"
+        elif node.ref in observation.impaired:
             reasons[node.uid] = f"{too_long}, and the cloud reports it impaired"
         # Without both of these, the trouble may lie in the deployer's own network.
         elif node.status != "busy" and others_answer:

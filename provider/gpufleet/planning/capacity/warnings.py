@@ -8,6 +8,7 @@ from gpufleet.model.nodes import Node, Probes, report_of
 from gpufleet.model.runs import Run
 from gpufleet.planning.capacity.termination import nodes_released_first
 from gpufleet.planning.jobs.runs import jobs_by_uid
+from gpufleet.planning.nodes.power import bills_until_released
 from gpufleet.planning.nodes.status import is_unreachable
 from gpufleet.text import dollars, format_all_names
 
@@ -71,7 +72,13 @@ def _node_warnings(nodes: Sequence[Node]) -> Iterator[str]:
             continue  # a fault says so
         if node.power_off_error and node.settings and node.settings.power_off:
             yield f"{node.name} could not switch itself off: {node.power_off_error}"
-        if node.still_billed:
+        if bills_until_released(node):
+            yield (
+                f"{node.name} has stopped, but costs {dollars(node.price)} until it is terminated. "
+                "Unless you start it in the cloud's console, an update releases it with its root disk after "
+                "`timeouts.unreachable`."
+            )
+        elif node.still_billed:
             yield (
                 f"{node.name} has stopped, but still costs {dollars(node.price)}. An update deallocates it, "
                 "which keeps its root disk and volumes, and wipes its temporary disks. It gets no new jobs "

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Machine
 from gpufleet.model.desired import CloudFleet, DesiredState
 from gpufleet.model.node_settings import Bucket, NodeSettings, PowerOff, PowerOffMethod
@@ -17,11 +18,10 @@ from gpufleet.model.waking import WakeReport
 from gpufleet.planning.nodes.booting import boot_seconds
 from gpufleet.text import natural_key
 
-Obstacle = Literal["tpu", "no-identity", "no-bucket", "no-start"]
+Obstacle = Literal["cloud", "tpu", "no-identity", "no-bucket", "no-start"]
 
 SWITCHED_OFF = "it switched itself off"
 _SHUTDOWN_SECONDS = 600  # at most, from a node's last act until its cloud counts it as stopped
-BUCKET_SCHEMES = {"aws": "s3://", "gcp": "gs://", "azure": "az://"}
 
 
 def switches_off(fleet: CloudFleet) -> bool:
@@ -39,16 +39,17 @@ def identity_of(node: Node, fleet: CloudFleet, desired: DesiredState) -> str:
 
 def bucket_of(node: Node, fleet: CloudFleet, desired: DesiredState) -> Bucket | None:
     """Returns the archive, if the node's identity can reach it."""
-    archive = desired.archive
-    if archive and archive.location.startswith(BUCKET_SCHEMES[node.backend]):
+    archive, scheme = desired.archive, capabilities(node.backend).bucket_scheme
+    if archive and scheme and archive.location.startswith(scheme):
         bucket = Bucket(archive.location, archive.max_run_mib, archive.stack)
         return bucket if identity_of(node, fleet, desired) else None
     return None
 
 
 def power_off_method(backend: str, spot: bool) -> PowerOffMethod:
-    """Returns how a machine would end its own bill. AWS can't stop a one-time spot instance."""
-    return "deallocate" if backend == "azure" else "terminate" if backend == "aws" and spot else "stop"
+    """Returns how a machine would end its own bill. Its cloud must have a way."""
+    cloud = capabilities(backend)
+    return "deallocate" if cloud.deallocates else "terminate" if spot and not cloud.stops_spot else "stop"
 
 
 def _method_of(node: Node) -> PowerOffMethod:
@@ -57,7 +58,16 @@ def _method_of(node: Node) -> PowerOffMethod:
 
 def can_stop(node: Node) -> bool:
     """Returns whether the node's cloud can stop it, and keep its disk."""
-    return _method_of(node) != "terminate" and not _is_tpu(node)
+    return _cloud_stops(node) and _method_of(node) != "terminate" and not _is_tpu(node)
+
+
+def _cloud_stops(node: Node) -> bool:
+    return capabilities(node.backend).switches_off
+
+
+def bills_until_released(node: Node) -> bool:
+    """Returns whether the node has stopped, in a cloud where only terminating it ends its bill."""
+    return node.still_billed and not _cloud_stops(node)
 
 
 def _is_tpu(node: Node) -> bool:
@@ -68,6 +78,8 @@ def obstacle_to(
     node: Node, fleet: CloudFleet, desired: DesiredState, cannot_start: Collection[str] = ()
 ) -> Obstacle | None:
     """Returns why the node can't switch itself off. Our credentials can't start a node in `cannot_start`."""
+    if not _cloud_stops(node):
+        return "cloud"
     method = _method_of(node)
     if _is_tpu(node):
         return "tpu"
@@ -122,13 +134,15 @@ def settings_to_send(
 
 def may_switch_off(node: Node, desired: DesiredState) -> bool:
     """Returns whether the node had the permission when it last answered, or may have got it by `desired`."""
+    if not (node.offer and _cloud_stops(node)):
+        return False
     fleets = (fleet.name for fleet in desired.cloud_fleets if switches_off(fleet))
     return bool(node.settings and node.settings.power_off) or node.fleet in fleets
 
 
 def to_deallocate(nodes: Sequence[Node], failed_backends: Collection[str]) -> list[Node]:
     """Returns the nodes that an `up` deallocates, so that only their disks bill."""
-    return [node for node in nodes if node.still_billed and node.backend not in failed_backends]
+    return [n for n in nodes if n.still_billed and _cloud_stops(n) and n.backend not in failed_backends]
 
 
 def needs_waking(node: Node, machine: Machine) -> bool:

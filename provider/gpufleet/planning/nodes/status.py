@@ -3,7 +3,8 @@
 The first of these that applies decides:
 
 1. A machine that has ended is terminated, and one that was preempted but has not ended yet is terminating.
-2. A stopped machine stays busy if it was, and is otherwise idle. It is not reachable, but never times out.
+2. A stopped machine stays busy if it was, and is otherwise idle. It is not reachable, and times out only
+   where nothing but terminating it ends its bill.
 3. A host that answers is busy if it has an active task, and is otherwise idle.
 4. A machine with no shim is provisioning until it runs, and then idle.
 5. A machine that has never answered is provisioning until its time to boot has passed (booting.py).
@@ -20,7 +21,7 @@ from gpufleet.model.nodes import Event, Node, NodeStatus, ProbeFailed, ProbeOk, 
 from gpufleet.model.tasks import HostReport
 from gpufleet.planning.nodes.booting import boot_seconds
 from gpufleet.planning.nodes.discovery import has_ended
-from gpufleet.planning.nodes.power import SWITCHED_OFF
+from gpufleet.planning.nodes.power import SWITCHED_OFF, bills_until_released
 from gpufleet.planning.nodes.routes import is_pinned, with_pinned_key
 from gpufleet.shim.version import is_outdated
 from gpufleet.text import natural_key
@@ -54,13 +55,18 @@ def update_status(
         reason = with_detail("stopped in the cloud, and kept with its disk", machine.reason)
         reason = node.reason if node.unread else reason
         status = "busy" if node.status == "busy" else "idle"
-        return replace(node, status=status, reason=reason, reachable=False, unreachable_since=None)
+        stopped_since = None
+        if bills_until_released(node):
+            reason = with_detail("stopped in the cloud, and still billed", machine.reason)
+            stopped_since = now if node.unreachable_since is None else node.unreachable_since
+        return replace(node, status=status, reason=reason, reachable=False, unreachable_since=stopped_since)
     if isinstance(probe, ProbeOk):
         answered = apply_report(node, probe, owner=owner, version=version)
         return (
             _as_first_contact(answered, probe.report) if machine and not is_pinned(node.route) else answered
         )
     if machine and node.bare:
+        node = replace(node, unreachable_since=None)
         if machine.state == "pending":
             return replace(node, status="provisioning", reason="booting")
         return replace(node, status="idle", reason="running, with no shim", reachable=None, health=None)

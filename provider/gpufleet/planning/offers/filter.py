@@ -296,11 +296,11 @@ def _filter_mismatch(filters: Filters, offer: Offer, machine: Machine | None = N
 def _zones_of_region(zones: tuple[str, ...], offer: Offer) -> tuple[str, ...]:
     """Returns those of `zones` that may be in the offer's region.
 
-    A zone's name starts with its region's, except on Azure, where each region has zones 1, 2 and 3.
+    A zone's name starts with its region's, unless its cloud numbers each region's zones.
     """
     if offer.zones is not None:
         return zones
-    numbered = offer.backend == "azure"
+    numbered = capabilities(offer.backend).numbered_zones
     return tuple(zone for zone in zones if zone.startswith(offer.region) or (numbered and zone.isdecimal()))
 
 

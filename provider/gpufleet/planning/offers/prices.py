@@ -1,13 +1,14 @@
 """Prices an offer by its zone and by its backend's `prices`, and caps what spot may come to cost."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Account
 from gpufleet.model.offers import Offer, PriceRule
 
-_TAKE_CAPS = ("aws", "azure")  # GCP has no such setting
 _DECIMALS = 5  # of a cap, since Azure takes no more
 
 
@@ -43,7 +44,7 @@ def by_zone(offer: Offer, prices: Mapping[str, float]) -> list[Offer]:
 
 def takes_cap(offer: Offer) -> bool:
     """Returns whether the cloud can cap the offer's machines, and a cap would limit what they cost."""
-    return offer.spot and offer.backend in _TAKE_CAPS and offer.price > 0 and offer.listed > 0
+    return offer.spot and capabilities(offer.backend).spot_caps and offer.price > 0 and offer.listed > 0
 
 
 def capped(offer: Offer, limit: float) -> Offer:
@@ -61,13 +62,14 @@ def highest_price(offer: Offer, max_price: float | None) -> float:
 
 
 def rule_warnings(account: Account, catalog: Iterable[Offer]) -> Iterator[str]:
-    """Yields a warning for each rule that can price nothing in the catalog."""
+    """Yields a warning for each rule that prices nothing in the catalog, or unlike machines alike."""
     if "prices" in account.unknown_keys:
         yield f"backends.{account.backend}.prices: some values are not known yet, so the prices may be off."
         return
     if not account.prices:
         return
-    rows = {(o.instance_type, o.region, o.spot): o for o in catalog if o.backend == account.backend}.values()
+    offers = (offer for offer in catalog if offer.backend == account.backend)
+    rows = {(o.instance_type, len(o.shape.gpus), o.region, o.spot): o for o in offers}.values()
     for index, rule in enumerate(account.prices):
         key, winners = f"backends.{account.backend}.prices[{index}]", _winners(account, rule, rows)
         if not winners:
@@ -78,6 +80,19 @@ def rule_warnings(account: Account, catalog: Iterable[Offer]) -> Iterator[str]:
         elif index not in winners:
             earlier = " or ".join(f"prices[{winner}]" for winner in sorted(winners))
             yield f"{key}: never counts, since {earlier} matches first. Move it up, or remove it."
+        elif rule.price and not rule.reservations and (name := _type_of_several_sizes(rule, rows)):
+            yield (
+                f"{key}: gives {name} one `price`, however many GPUs it comes with. "
+                "Write a `discount`, or the budget may count too little."
+            )
+
+
+def _type_of_several_sizes(rule: PriceRule, rows: Collection[Offer]) -> str | None:
+    """Returns an instance type that the rule matches with more than one number of GPUs, if there is one."""
+    sizes = {(row.instance_type, len(row.shape.gpus)) for row in rows if _matches(rule, row, None)}
+    return min(
+        (name for name, count in Counter(name for name, _ in sizes).items() if count > 1), default=None
+    )
 
 
 def _winners(account: Account, rule: PriceRule, rows: Collection[Offer]) -> set[int]:

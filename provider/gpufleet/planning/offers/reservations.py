@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from gpufleet.model.backends import CLOUDS, capabilities
 from gpufleet.model.cloud import Machine
 from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer, Reservation
@@ -98,17 +99,24 @@ def reserved_offers(shortlist: Shortlist, reservations: Sequence[Reservation]) -
     return Shortlist(offers, {**shortlist.rejected, _OUTSIDE: outside})
 
 
+def clouds_that_may_have(reservation_id: str) -> list[str]:
+    """Returns the clouds whose reservations can have this id."""
+    prefixes = {name: can.reservation_prefix for name in CLOUDS if (can := capabilities(name)).reservations}
+    by_prefix = [
+        name for name, start in prefixes.items() if start and reservation_id.lower().startswith(start)
+    ]
+    return by_prefix or [name for name, start in prefixes.items() if not start]
+
+
 def assume_reserved(shortlist: Shortlist, ids: Sequence[str]) -> Shortlist:
     """Returns the on-demand offers, each in a reservation that is assumed to have room.
 
     With no cloud to ask, any on-demand offer might be what a reservation holds.
     """
+    firsts = {backend: name for name in reversed(ids) for backend in clouds_that_may_have(name)}
 
     def step(offer: Offer) -> Offer | Mismatch:
-        # Of the clouds' ids, only AWS's start like this, and all of them do.
-        name = next(
-            (name for name in ids if name.lower().startswith("cr-") == (offer.backend == "aws")), None
-        )
+        name = firsts.get(offer.backend)
         if offer.spot or name is None:
             return _OUTSIDE
         slots = ASSUMED_SLOTS
