@@ -1,8 +1,10 @@
 """The HTTP client for clouds that have a REST API: timeouts, paging and rate limits."""
 
 import itertools
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,6 +18,8 @@ from gpufleet.clouds.rate_limit import RateLimit
 CONNECT_SECONDS = 10
 READ_SECONDS = 60
 MAX_PAGES = 1000
+QUIET_SECONDS = 2
+STREAM_SECONDS = 5
 
 Query = Mapping[str, str | int]
 
@@ -55,7 +59,7 @@ class RestClient:
         OutcomeUnknown and any other a plain CloudError. Status 429 is always Throttled.
         """
         self._backend, self._url, self._headers, self._error_of = backend, url.rstrip("/"), headers, error_of
-        self._limit = RateLimit(self._url, interval, clock)
+        self._limit, self._clock = RateLimit(self._url, interval, clock), clock
         self._session, self._lock, self._ticks = requests.Session(), threading.Lock(), itertools.count(1)
         self._reads: WeakValueDictionary[str, _Read] = WeakValueDictionary()
 
@@ -84,9 +88,26 @@ class RestClient:
                 read.reply = self._send(method, path, body, query, allow)
             return read.reply
 
+    def lines(self, path: str, query: Query) -> list[str]:
+        """Returns the lines of a stream that may never end, until it pauses or a few seconds have passed."""
+        self._limit.wait()
+        with closing(self._open("GET", path, None, query, stream=True)) as response:
+            deadline, lines = self._clock.now() + STREAM_SECONDS, []
+            with suppress(requests.RequestException):
+                if response.status_code >= 300:
+                    self._reply(f"GET {path}", response, ())
+                for line in response.iter_lines(chunk_size=1):  # a larger read would wait to be filled
+                    lines.append(line.decode(errors="replace"))
+                    if self._clock.now() >= deadline:
+                        break
+            return lines
+
     def _send(
         self, method: str, path: str, body: object, query: Query | None, allow: tuple[int, ...]
     ) -> Reply:
+        return self._reply(f"{method} {path}", self._open(method, path, body, query), allow)
+
+    def _open(self, method: str, path: str, body: object, query: Query | None, stream: bool = False) -> Any:
         request, headers = f"{method} {path}", {"User-Agent": "gpufleet", **self._headers()}
         if not all(value.isascii() and value.isprintable() for value in headers.values()):
             raise AccessDenied(
@@ -96,13 +117,20 @@ class RestClient:
         try:
             response = self._session.request(
                 method, self._url + path, params=query, json=body, headers=headers,
-                timeout=(CONNECT_SECONDS, READ_SECONDS), allow_redirects=False,
+                timeout=(CONNECT_SECONDS, QUIET_SECONDS if stream else READ_SECONDS), stream=stream,
+                allow_redirects=False,
                 auth=lambda sent: sent,  # or an entry in ~/.netrc would replace the login
             )  # fmt: skip
         except requests.RequestException as error:
             raise OutcomeUnknown(
                 f"{self._backend} did not answer {request} ({type(error).__name__})"
             ) from error
+        # The standard header gives each quota's remaining calls, and the seconds until it is renewed.
+        for seconds in re.findall(r"\br=0;\s*t=(\d+)", response.headers.get("RateLimit", "")):
+            self._limit.pause(min(int(seconds), READ_SECONDS))
+        return response
+
+    def _reply(self, request: str, response: Any, allow: tuple[int, ...]) -> Reply:
         try:
             reply = Reply(response.status_code, response.json())
         except ValueError:
