@@ -12,6 +12,7 @@ class TagRule:
     value_length: int
     advice: str
     count: int | None = None  # how many fit beside gpufleet's own
+    tolerated: str = ""  # a pattern for each NAME=VALUE that a release took, which gets only a warning
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Capabilities:
     # How it spells its regions, which users may then write in any case. With None they write lower case.
     region_case: Literal["lower", "upper"] | None = None
     live_stock: bool = False  # `availability` tells what is sold out
+    tells_quotas: bool = False  # its adapter has `limits`
+    tells_host_keys: bool = False  # and `host_keys`
     aliases: tuple[str, ...] = ()  # other spellings of its name
     zones: bool = False
     numbered_zones: bool = False  # each region has zones 1, 2 and so on, and not zones named after it
@@ -89,6 +92,9 @@ class Capabilities:
     title: str = ""  # its name in a sentence
     sdk: str = ""  # a module that the extra of its name installs, if it needs one
     credentials: str = "the cloud SDK's usual chain"  # the variables and files that they come from
+    public_route: bool = (
+        False  # a managed network has the route for public addresses only while it gives them
+    )
     default_images: bool = False  # its module `default_images` says which image drives which GPU
     default_network: bool = True  # with `networks`: an account has one from the start
     identity: IdentityRule | None = None  # None where nodes can have none

@@ -11,6 +11,8 @@ CAPABILITIES = Capabilities(
     zones=True,
     spot=True,
     tokens=True,
+    tells_quotas=True,
+    tells_host_keys=True,
     host_keys=math.inf,
     volumes="attached",
     clusters=True,
@@ -23,7 +25,10 @@ CAPABILITIES = Capabilities(
     default_images=True,
     # Other characters become underscores.
     tags=TagRule(
-        r"[^\W\d_].{0,62}", 63, "Start the name with a letter, and keep it and the value to 63 characters"
+        r"[^\W\d_].{0,62}",
+        63,
+        "Start the name with a letter, and keep it and the value to 63 characters",
+        tolerated=r"[A-Za-z0-9_-]{1,60}=[A-Za-z0-9 .:/=_+@-]*",
     ),
     identity=IdentityRule(
         "vm_service_account",
