@@ -81,7 +81,7 @@ def test_defaults_are_those_of_the_records():
 
 
 def test_filters():
-    fleet = cloud_fleet(backends=["AWS", "runpod"], regions=[], reservation=["b", "a"], max_price="2.5")
+    fleet = cloud_fleet(backends=["AWS", "vultr"], regions=[], reservation=["b", "a"], max_price="2.5")
     assert fleet.filters == Filters(("aws",), (), None, None, "on-demand", 2.5, ("b", "a"))
 
 

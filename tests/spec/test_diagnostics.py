@@ -46,7 +46,7 @@ def aws(**keys):
         ({"jobs": {"My_Job": {"image": "i"}}}, "jobs.My_Job", '"My_Job" is not a name'),
         ({"jobs": {"j": None}}, "jobs.j", "nothing to run"),
         ({"include": "absent.yml"}, "absent.yml", "cannot read /project/absent.yml"),
-        ({"backends": {"aws": {}, "runpod": {}}}, "backends.runpod", "does not support"),
+        ({"backends": {"aws": {}, "vultr": {}}}, "backends.vultr", "does not support"),
         ({"backends": {"aws": {}, "gpc": {}}}, "backends.gpc", "Did you mean gcp?"),
         (
             {"backends": {"aws": {}, "azure": {"network": "default"}}},

@@ -11,6 +11,7 @@ CLOUDS = {
     "aws": "gpufleet.clouds.aws",
     "gcp": "gpufleet.clouds.gcp",
     "azure": "gpufleet.clouds.azure",
+    "lambda": "gpufleet.clouds.lambdalabs",
     "runpod": "gpufleet.clouds.runpod",
 }
 
@@ -20,6 +21,11 @@ def capabilities(backend: str) -> Capabilities:
     """Returns what the cloud of this name can do."""
     found: Capabilities = import_module(f"{CLOUDS[backend]}.capabilities").CAPABILITIES
     return found
+
+
+def canonical(name: str) -> str:
+    """Returns the name of the cloud that `name` is an alias of, or else `name`."""
+    return next((cloud for cloud in CLOUDS if name in capabilities(cloud).aliases), name)
 
 
 def identity_key(backend: str) -> str:

@@ -12,13 +12,14 @@ from pydantic import (
     create_model,
 )
 
-from gpufleet.model.backends import CLOUDS, capabilities, identity_key
+from gpufleet.model.backends import CLOUDS, canonical, capabilities, identity_key
 from gpufleet.model.capabilities import IdentityRule
 from gpufleet.model.requirements import OWN_BACKENDS
 from gpufleet.spec import parsers
 from gpufleet.spec.base import Section, key
+from gpufleet.spec.cloud_abilities import Ask, has_machines, refusals
 from gpufleet.spec.company_rules import Cidrs, StartupScript, kms_key_diagnostics
-from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, format_value, suggest
+from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, DiagnosticsError, format_value, suggest
 from gpufleet.spec.parsers import MANY, OR_ONE, Flag, Id, Ids, Text, Words, form
 from gpufleet.spec.prices import PriceRuleSpec
 from gpufleet.spec.ssh import JumpSpec, User
@@ -27,6 +28,8 @@ from gpufleet.spec.unknown import holds_unknown, is_unknown
 
 _NETWORK_MODES = ("default", "managed")
 _NOT_A_REGION = "^(subn|secur|cluster|vpc)"  # a key of NetworkIds, even a misspelt one
+_CREDENTIAL = "(?i)cred|secret|token|password|(api|access).?key|client.?id"  # in the name of a key
+_LONGEST_REGION = 25
 
 
 class NetworkIds(Section):
@@ -94,7 +97,6 @@ class BackendSpec(Section):
     """The keys of every cloud. Each cloud has a subclass in `BACKEND_MODELS`, with its own keys."""
 
     cloud: ClassVar[str]
-    unsupported: ClassVar[dict[str, str]] = {"creds": "Credentials come from the cloud SDK's usual chain."}
 
     regions: Words | None = key("The regions to buy in.", written="all")
     image: IdByRegion | None = key("A machine image, or a map of region to image.", written="a GPU image")
@@ -122,6 +124,21 @@ class BackendSpec(Section):
         "[Rules](prices.md) for what you really pay. The first that matches counts.", written="list prices"
     )
 
+    @classmethod
+    def expand(cls, value: Any) -> Mapping[str, Any]:
+        if (
+            isinstance(value, str) and len(value) > _LONGEST_REGION and not is_unknown(value)
+        ):  # perhaps an API key
+            advice = f"Write {{}}, or indent its keys under it. {_credentials_advice(cls.cloud)}"
+            raise DiagnosticsError([Diagnostic("", f"the value is not a map. {advice}")])
+        return super().expand(value)
+
+    @classmethod
+    def unknown_key(cls, name: str) -> str:
+        if re.search(_CREDENTIAL, name):
+            return f"a stack holds no credentials, so remove this key. {_credentials_advice(cls.cloud)}"
+        return super().unknown_key(name)
+
     @property
     def allowed_regions(self) -> tuple[str, ...] | None:
         """Returns `regions`, or else those that `network` names, or None for all."""
@@ -138,13 +155,14 @@ class BackendSpec(Section):
 
     def diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         cloud = capabilities(self.cloud)
+        yield from refusals(self._asks(), [self.cloud])
         if self.proxy_jump:
             yield from (diagnostic.under("proxy_jump") for diagnostic in self.proxy_jump.key_diagnostics())
         if self.network == "default" and not cloud.default_network:
             yield Diagnostic(
                 "network", '"default" does not exist on this cloud. Write managed, or subnet ids.'
             )
-        if isinstance(self.network, dict):
+        if isinstance(self.network, dict) and cloud.networks:
             yield from self._subnet_diagnostics(
                 self.network, regions_pending="regions" in written and not self.regions
             )
@@ -160,6 +178,23 @@ class BackendSpec(Section):
             given = dict.fromkeys(rule.model_fields_set)
             if not holds_unknown(written["prices"]):
                 yield from (each.under(f"prices[{index}]") for each in rule.diagnostics(given))
+
+    def _asks(self) -> list[Ask]:
+        network = None if self.network == "default" else self.network
+        return [
+            Ask("image", self.image, "machine images", has_machines, "Give each job its image"),
+            Ask("user", self.user, "login but its containers' root", has_machines),
+            Ask("network", network, "networks to choose from", lambda cloud: cloud.networks),
+            Ask(
+                "public_ips",
+                None if self.public_ips else False,
+                "private networks",
+                lambda cloud: cloud.networks,
+            ),
+            Ask("ssh_cidrs", self.ssh_cidrs, "firewall that gpufleet can set", lambda cloud: cloud.networks),
+            Ask("kms_key", self.kms_key, "disks with your own key", lambda cloud: cloud.kms_key),
+            Ask("tags", self.tags, "tags", lambda cloud: cloud.tags),
+        ]
 
     def _own_firewall_diagnostics(self, networks: dict[str, NetworkIds]) -> Iterator[Diagnostic]:
         own = sorted(region for region, ids in networks.items() if ids.security_groups)
@@ -191,6 +226,10 @@ class BackendSpec(Section):
             )
 
 
+def _credentials_advice(cloud: str) -> str:
+    return f"Credentials come from {capabilities(cloud).credentials}."
+
+
 def _backend_model(name: str) -> type[BackendSpec]:
     """Returns the model of one cloud's entry of `backends`."""
     cloud = capabilities(name)
@@ -201,7 +240,7 @@ def _backend_model(name: str) -> type[BackendSpec]:
     if rule := cloud.identity:
         keys[rule.key] = identity_form(rule), key(f"The nodes' [identity](identity.md): {rule.description}.")
     model = create_model(f"{name.title()}Backend", __base__=BackendSpec, __module__=__name__, **keys)
-    model.cloud = name
+    model.cloud, model.unsupported = name, {"creds": _credentials_advice(name)}
     return model
 
 
@@ -218,8 +257,8 @@ def unsupported_backend_advice() -> str:
 
 
 def backend_name(value: Any) -> str:
-    """Parses the name of a backend, ours or dstack's."""
-    word = parsers.text(value).strip().lower()
+    """Parses the name of a backend, ours or dstack's. An alias gives the cloud that it stands for."""
+    word = canonical(parsers.text(value).strip().lower())
     if word not in CLOUDS and word not in OWN_BACKENDS and word not in _DSTACK_BACKENDS:
         raise ValueError(f"is not a backend. {suggest(word, CLOUDS)}")
     return word
@@ -237,7 +276,9 @@ def cloud_name(value: Any) -> str:
 
 
 def _names_schema(*names: str) -> dict[str, Any]:
-    return {"anyOf": [{"enum": list(CLOUDS)}, parsers.any_case(*CLOUDS, *names)]}
+    aliases = (alias for cloud in CLOUDS for alias in capabilities(cloud).aliases)
+    spellings = dict.fromkeys([*CLOUDS, *aliases, *names])
+    return {"anyOf": [{"enum": list(CLOUDS)}, parsers.any_case(*spellings)]}
 
 
 BackendName = Annotated[str, form(backend_name, _names_schema(*OWN_BACKENDS, *_DSTACK_BACKENDS))]

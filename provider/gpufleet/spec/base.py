@@ -53,6 +53,11 @@ class Section(BaseModel):
         """Returns the map with other spellings of the long form rewritten."""
         return given
 
+    @classmethod
+    def unknown_key(cls, name: str) -> str:
+        """Returns what to say of a key that the section lacks."""
+        return _unknown_key(cls, name)
+
     @model_validator(mode="before")
     @classmethod
     def _read(cls, value: Any, info: ValidationInfo) -> dict[str, Any]:
@@ -71,7 +76,7 @@ class Section(BaseModel):
                         f"gpufleet does not support this dstack key. {cls.unsupported[name]}"
                     )
             elif name not in cls.ignored:
-                given[str(name)] = RefusedKey(_unknown_key(cls, str(name)))
+                given[str(name)] = RefusedKey(cls.unknown_key(str(name)))
         return given
 
     def diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:

@@ -4,7 +4,8 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from gpufleet.model.backends import region_name
+from gpufleet.model.backends import capabilities, region_name
+from gpufleet.spec.cloud_abilities import has_machines
 from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, format_value, suggest
 from gpufleet.spec.job_parts import name_for_rank
 from gpufleet.spec.jobs import JobSpec
@@ -12,7 +13,7 @@ from gpufleet.spec.login import Login
 from gpufleet.spec.matrix import MAX_STACK_MEMBERS, member_count
 from gpufleet.spec.ssh import Credentials, JumpSpec, bare_host_key
 from gpufleet.spec.stack import Origin, StackSpec
-from gpufleet.spec.tags import refused_tags
+from gpufleet.spec.tags import refused_tags, too_many_tags
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.spec.variables import references, secret_command, substitute
 
@@ -90,7 +91,7 @@ def _backends_of(spec: StackSpec, fleet: str) -> list[str]:
 
 def _check_fleet_image(spec: StackSpec, name: str) -> Iterator[Diagnostic]:
     images, path = spec.fleets[name].image or {}, spec.origins["fleets", name].key("image")
-    backends = _backends_of(spec, name)
+    backends = [backend for backend in _backends_of(spec, name) if has_machines(capabilities(backend))]
     if ANY_REGION in images and len(others := [backend for backend in backends if backend not in images]) > 1:
         yield Diagnostic(
             path,
@@ -98,7 +99,7 @@ def _check_fleet_image(spec: StackSpec, name: str) -> Iterator[Diagnostic]:
             f"Write a map such as {{{others[0]}: IMAGE}}, or give the fleet one of them in backends.",
         )
     regions = [spec.backends[backend].allowed_regions for backend in backends]
-    if all(regions):
+    if all(regions) and backends == _backends_of(spec, name):
         places = [*backends, *(region for listed in regions for region in listed or ())]
         used = {place for place in images for name in backends if region_name(name, place) in places}
         for place in sorted(images.keys() - {ANY_REGION, *places, *used}):
@@ -115,6 +116,9 @@ def _check_tags(spec: StackSpec) -> Iterator[Diagnostic]:
     for section, name, tags, backends in tagged:
         path = spec.origins[section, name].key("tags")
         yield from (diagnostic.under(path) for diagnostic in refused_tags(tags or {}, backends))
+        for backend in (each for each in backends if each in spec.backends):
+            shared = spec.backends[backend].tags if section != "backends" else None
+            yield from (each.under(path) for each in too_many_tags(tags or {}, backend, shared or {}))
 
 
 def _check_job_names(job: JobSpec, origin: Origin, declared: DeclaredNames) -> Iterator[Diagnostic]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import create_model
+from pydantic import AfterValidator, create_model
 
-from gpufleet.model.backends import CLOUDS, capabilities
+from gpufleet.model.backends import CLOUDS, canonical, capabilities
 from gpufleet.model.desired import OnDrift
 from gpufleet.spec import parsers
 from gpufleet.spec.backends import IdByRegion, identity_form
@@ -68,6 +68,15 @@ def _nodes(value: Any) -> NodeCount:
 _NODES_SCHEMA = {**parsers.RANGE_SCHEMA, "properties": dict.fromkeys(_COUNT_KEYS, parsers.NUMERIC)}
 
 
+def _without_aliases(images: dict[str, str]) -> dict[str, str]:
+    for place in sorted(images):
+        if (cloud := canonical(place)) != place and cloud in images:
+            raise DiagnosticsError(
+                [Diagnostic(place, f"is another name of {cloud}, which is here too. Keep one.")]
+            )
+    return {canonical(place): image for place, image in images.items()}
+
+
 if TYPE_CHECKING:
 
     class _IdentityKeys(Section): ...
@@ -110,7 +119,7 @@ class FleetSpec(_IdentityKeys, ProvisioningSpec):
         "`replace-idle` once it has no job, or `replace` at once.",
         "keep",
     )
-    image: IdByRegion | None = key(
+    image: Annotated[IdByRegion, AfterValidator(_without_aliases)] | None = key(
         "The machine image of its nodes, or a map of region or backend to image.", written="the backend's"
     )
     startup_script: StartupScript | None = key(

@@ -14,6 +14,7 @@ from gpufleet.spec import parsers
 from gpufleet.spec.archive import ArchiveSpec
 from gpufleet.spec.backends import BACKEND_MODELS, cloud_name
 from gpufleet.spec.base import PREVIEW, Section
+from gpufleet.spec.cloud_checks import check_clouds
 from gpufleet.spec.cross_checks import (
     DeclaredNames,
     check_member_count,
@@ -211,8 +212,10 @@ class Reader:
             unknown_keys=self._unknown_keys,
             **{section: dict(sorted(entries.items())) for section, entries in self._entries.items()},  # type: ignore[arg-type]
         )
+        declared = self._declared_names(other_fleets)
         if whole_stack:
-            self.report(cross_check(spec, self._declared_names(other_fleets), self._cloud_fleets))
+            self.report(cross_check(spec, declared, self._cloud_fleets))
+        self.report(check_clouds(spec, declared.names.get("fleets", ())))
         self.report(check_renames(spec))
         self.report(check_predecessors(spec))
         self.report(check_member_count(spec))

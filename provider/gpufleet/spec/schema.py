@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
+from gpufleet.model.backends import capabilities
 from gpufleet.spec import parsers
 from gpufleet.spec.backends import BACKEND_MODELS
 from gpufleet.spec.base import Section
@@ -71,7 +72,11 @@ def stack_file_schema() -> dict[str, Any]:
     )
     definitions = whole["$defs"]
     keys = definitions.pop(StackKeys.__name__)["properties"]
-    clouds = {name: {"anyOf": [refs[model, "validation"], _NULL]} for name, model in BACKEND_MODELS.items()}
+    clouds = {
+        spelling: {"anyOf": [refs[model, "validation"], _NULL]}
+        for name, model in BACKEND_MODELS.items()
+        for spelling in (name, *capabilities(name).aliases)
+    }
     maps = {"backends": {"type": "object", "properties": clouds, "additionalProperties": False}}
     for section, model in ENTRY_MODELS.items():
         maps[section] = {

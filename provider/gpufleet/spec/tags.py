@@ -11,8 +11,6 @@ from gpufleet.spec.unknown import is_unknown
 
 MAX_NAME_LENGTH = 512
 MAX_VALUE_LENGTH = 256
-# Stack files with such names and values were released, so a cloud that refuses one only gets a warning.
-_ALWAYS_ACCEPTED = re.compile(r"[A-Za-z0-9_-]{1,60}=[A-Za-z0-9 .:/=_+@-]*")
 
 
 def _tags(value: Any) -> dict[str, str]:
@@ -50,8 +48,22 @@ def refused_tags(tags: Mapping[str, str], backends: Sequence[str]) -> Iterator[D
                 yield Diagnostic(
                     name,
                     f"{backend} refuses this tag ({format_value(value)}). {rule.advice}{elsewhere}.",
-                    fatal=not _ALWAYS_ACCEPTED.fullmatch(f"{name}={value}"),
+                    fatal=not re.fullmatch(rule.tolerated, f"{name}={value}"),
                 )
+
+
+def too_many_tags(
+    tags: Mapping[str, str], backend: str, of_backend: Mapping[str, str]
+) -> Iterator[Diagnostic]:
+    """Yields a diagnostic if the tags, with the backend's own, are more than the cloud takes."""
+    rule, count = capabilities(backend).tags, len({**tags, **of_backend})
+    if rule and rule.count is not None and len(of_backend) <= rule.count < count:
+        shared = f" with those of backends.{backend}" if of_backend else ""
+        yield Diagnostic(
+            "",
+            f"has {count} tags{shared}, and {backend} takes {rule.count} beside gpufleet's own. "
+            f"Remove {count - rule.count}.",
+        )
 
 
 Tags = Annotated[dict[str, str], form(_tags, {"type": "object", "additionalProperties": SCALAR})]

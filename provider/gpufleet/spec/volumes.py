@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar
 
+from gpufleet.model.backends import CLOUDS, capabilities
 from gpufleet.spec.backends import CloudName
 from gpufleet.spec.base import Section, key
+from gpufleet.spec.cloud_abilities import Ask, refusals
 from gpufleet.spec.diagnostics import Diagnostic, format_value, warning
 from gpufleet.spec.parsers import Flag, Id, Name, Size, Word, integer_form, limit_form
 from gpufleet.spec.tags import Tags
+from gpufleet.spec.unknown import is_unknown
 
 _CREATION_KEYS = ("size", "iops", "encrypted", "tags")
 
@@ -47,6 +50,8 @@ class VolumeSpec(Section):
         return {**given, "type": None} if given.get("type") == "volume" else given
 
     def diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
+        if self.backend in CLOUDS:
+            yield from self._cloud_diagnostics(written)
         if "size" not in written and "volume_id" not in written:
             yield Diagnostic(
                 "size", "is required for a new volume. Add it, or give the volume_id of an existing one."
@@ -67,3 +72,47 @@ class VolumeSpec(Section):
                     yield warning(name, "is ignored. A disk given by volume_id is never changed.")
             if self.retain is False:
                 yield warning("retain", "is ignored. A disk given by volume_id is never deleted.")
+
+    def _cloud_diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
+        """Yields an error for each thing that the volume's cloud can't do."""
+        cloud = capabilities(self.backend)
+        rule, is_new = cloud.volume_rule, "volume_id" not in written
+        if not cloud.volumes:
+            ask = Ask(
+                "backend", self.backend, "volumes", lambda can: can.volumes, "Mount a node's own folder"
+            )
+            yield from refusals([ask], [self.backend])
+            return
+        asks = [
+            Ask("availability_zone", self.availability_zone, "zones", lambda can: can.zones),
+            Ask("type", self.type, "types of volume", lambda can: can.volume_rule.types != ()),
+            Ask("iops", self.iops, "provisioned IOPS", lambda can: can.volume_rule.iops),
+            Ask(
+                "multi_attach",
+                self.multi_attach or None,
+                "volumes for several nodes",
+                lambda can: can.volume_rule.multi_attach,
+            ),
+            Ask(
+                "encrypted",
+                ("encrypted" in self.model_fields_set and self.encrypted) or None,
+                "setting for encryption",
+                lambda can: can.volume_rule.encryption,
+            ),
+            Ask(
+                "force_detach",
+                self.force_detach or None,
+                "way to detach a volume",
+                lambda can: can.volumes == "attached",
+            ),
+            Ask("tags", self.tags, "tags on volumes", lambda can: can.volume_rule.tags),
+        ]
+        yield from refusals([ask for ask in asks if is_new or ask.key not in _CREATION_KEYS], [self.backend])
+        if self.type and rule.types and self.type not in rule.types and not is_unknown(self.type):
+            text = f"is not a type of volume on {self.backend}. Use one of: {', '.join(rule.types)}."
+            yield Diagnostic("type", f"{format_value(self.type)} {text}")
+        gb = (self.size or 0) // 1024
+        if is_new and gb and not rule.min_gb <= gb <= (rule.max_gb or gb):
+            sizes = f"{rule.min_gb}GB to {rule.max_gb}GB" if rule.max_gb else f"{rule.min_gb}GB or more"
+            text = f"is not a size of volume on {self.backend}. Write {sizes}."
+            yield Diagnostic("size", f"{format_value(written['size'])} {text}")

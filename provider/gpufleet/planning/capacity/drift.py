@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpufleet.model.access import Hop
+from gpufleet.model.backends import capabilities
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import CloudFleet, DesiredState
@@ -55,8 +56,10 @@ def _cut_off(node: Node, account: Account, jump_before: Hop | None) -> str | Non
         advice = "Undo the edit, or set `on_drift: replace` and start any node that is stopped."
         if "network" in node.outdated:
             return f"network: the managed network would be deleted from under {{}}. {advice}"
-        # Its NAT would go, or on AWS the route that public addresses need.
-        if "public_ips" in node.outdated and (not was_public(node) or node.backend == "aws"):
+        # Its NAT would go, or the route that public addresses need.
+        if "public_ips" in node.outdated and (
+            not was_public(node) or capabilities(node.backend).public_route
+        ):
             return f"public_ips: the managed network would no longer connect {{}} to the internet. {advice}"
     jump_changed = jump_before not in (None, account.jump) and "proxy_jump" not in account.unknown_keys
     if jump_changed and is_in_other_network(node) and is_unreachable(node) and not node.stopped:
