@@ -544,7 +544,9 @@ class Shim:
 
     def mount(self, mount):
         self._require_shim()
-        if self.devices().isdisjoint([*mount["device"]["links"], mount["device"].get("folder")]):
+        device = mount["device"]
+        names = [*device["links"], device.get("folder"), f"by-size/{device.get('size_gb')}"]
+        if self.devices().isdisjoint(names):
             raise Refusal(f"no device for volume {mount['volume']}")
         key = mount["owner"], mount["volume"]
         self.mounts[key] = MountReport(*key, True, mount["read_only"])

@@ -11,6 +11,7 @@ CLOUDS = {
     "aws": "gpufleet.clouds.aws",
     "gcp": "gpufleet.clouds.gcp",
     "azure": "gpufleet.clouds.azure",
+    "verda": "gpufleet.clouds.verda",
     "lambda": "gpufleet.clouds.lambdalabs",
     "runpod": "gpufleet.clouds.runpod",
 }

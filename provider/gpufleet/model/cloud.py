@@ -219,6 +219,7 @@ class Device:
     serial: str | None = None
     links: tuple[str, ...] = ()  # under /dev/disk/
     folder: str | None = None  # where the cloud has mounted it, in a container that sees no device
+    size_gb: int | None = None  # where the cloud tells nothing else: it is the guest's only disk of this size
 
 
 @dataclass(frozen=True)

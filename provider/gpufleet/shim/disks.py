@@ -14,7 +14,11 @@ _NOTHING_FOUND = 2  # blkid's status, also when it could not read
 
 
 def find(device: Json) -> str | None:
-    """Returns a disk's path, found by link or by serial. Kernel names change from one boot to the next."""
+    """Returns a disk's path, found by link, serial or size. Kernel names change from one boot to the next."""
+    if device.get("size_gb"):
+        root = kernel.mount_at(Path("/"))
+        name = only_disk_of_size(Path("/sys/block"), device["size_gb"], root.device if root else "")
+        return f"/dev/{name}" if name and Path("/dev", name).is_block_device() else None
     for link in device["links"]:
         path = Path(os.path.normpath(os.path.join("/dev/disk", link)))
         if not kernel.is_within(path, "/dev/disk"):
@@ -27,6 +31,34 @@ def find(device: Json) -> str | None:
         if serial in serials and Path("/dev", disk.name).is_block_device():
             return f"/dev/{disk.name}"
     return None
+
+
+def only_disk_of_size(block: Path, size_gb: int, root: str) -> str | None:
+    """Returns the name of the one disk in /sys/block that has exactly this size, and is not the system's.
+
+    `root` is the number of the device that is mounted at /. It refuses wherever it would have to guess.
+    """
+
+    def parts(disk: Path) -> list[Path]:
+        return [disk, *(marker.parent for marker in disk.glob("*/partition"))]
+
+    disks = sorted(block.glob("*"))
+    others = [disk for disk in disks if root not in (kernel.read(part / "dev") for part in parts(disk))]
+    if others == disks:
+        raise Refusal(f"cannot tell which disk has the system, so none is taken for a volume of {size_gb} GB")
+    names = [
+        disk.name
+        for disk in others
+        if int(kernel.read(disk / "size") or 0) * 512 in (size_gb << 30, size_gb * 10**9)
+        and (disk / "device").exists()  # a loop device or a logical volume has none
+        and not any(any(part.glob("holders/*")) for part in parts(disk))  # LVM or RAID may have the system
+    ]
+    if len(names) > 1:
+        raise Refusal(
+            f"the disks {' and '.join(names)} have {size_gb} GB each, and this cloud's volumes can be told "
+            "apart only by size. Detach the one that is not gpufleet's, or give it another size"
+        )
+    return names[0] if names else None
 
 
 def number(device: str) -> str:

@@ -1,0 +1,1 @@
+"""Verda, formerly DataCrunch, over its REST API."""
