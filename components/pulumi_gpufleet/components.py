@@ -103,6 +103,7 @@ class Deployment(_Component):
         fleets = await register_offers(context, record)
         if jobs:
             await jobs.save_observed([fleets], fleets.plan)
+            await jobs.volumes.register_before_launches(fleets)
         start_fleets(fleets, lambda kind, fleet: register_component(kind, context.child_name(fleet), self))
         releases = asyncio.ensure_future(register_releases(fleets, [jobs or _NoJobs()]))
         await asyncio.gather(releases, *([jobs.register()] if jobs else []))

@@ -12,14 +12,16 @@ from typing import Any
 import pulumi
 
 from gpufleet.convert import FleetEnv, desired_state_of, offline_route, programs_of, resolve_fleet_envs
+from gpufleet.convert.containers import container_of, default_container
 from gpufleet.convert.repos import remote_repos_of
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring, Route, stack_key
-from gpufleet.model.cloud import STACK_TAG, Account, Network
+from gpufleet.model.cloud import STACK_TAG, Account, Container, Network
 from gpufleet.model.desired import DesiredState, Job
 from gpufleet.model.job_plan import SavedPlan
 from gpufleet.model.members import base_name
 from gpufleet.model.tasks import Program
+from gpufleet.model.workloads import CONTAINER_DIGITS, DEFAULT_CONTAINER
 from gpufleet.planning.jobs.commits import with_files_errors
 from gpufleet.resources.claim import Claim, ClaimArgs, StackIdentity
 from gpufleet.resources.support.base import unpack
@@ -56,6 +58,7 @@ class Context:
     catalog: Path | None
     keyring: Keyring
     programs: dict[str, Program]  # by base name
+    containers: dict[str, Container]  # by digest, where a cloud's machines are containers
     files: JobFiles
     envs: dict[str, FleetEnv]
     sources: tuple[pulumi.Resource, ...]  # the resources that the configuration came from
@@ -146,6 +149,14 @@ async def build_context(
         raise GpufleetError(f"{name} was skipped, since a resource in its configuration failed.")
     identity = unpack(payload, StackIdentity)
     jobs = tuple(_salted_jobs(desired.jobs, identity.salt))
+    containers = {}
+    if desired.default_container:
+        desired = replace(
+            desired, default_container=_salted_container(desired.default_container, identity.salt)
+        )
+        containers[desired.default_container] = default_container(spec, os.environ)
+        names = {job.container_digest: base_name(job.name) for job in jobs}
+        containers |= {digest: container_of(programs[job]) for digest, job in names.items()}
     saved = await memory.saved_plan() if repos else SavedPlan()
     files = await read_job_files(jobs, programs, repos, saved, requested_jobs(name, jobs) if repos else set())
     if guard.request and memory.digests:
@@ -172,6 +183,7 @@ async def build_context(
         catalog=spec.catalog,
         keyring=keyring,
         programs=programs,
+        containers=containers,
         files=files,
         envs={
             fleet: replace(env, fingerprint=_salted(env.fingerprint, identity.salt))
@@ -187,6 +199,11 @@ def _salted(fingerprint: str, salt: str) -> str:
     return fingerprint and hmac.new(salt.encode(), fingerprint.encode(), "sha256").hexdigest()[:24]
 
 
+def _salted_container(digest: str, salt: str) -> str:
+    """Leaves the default one as it is, so that a Scheduler's jobs can suit a Fleet's nodes."""
+    return digest if digest == DEFAULT_CONTAINER else _salted(digest, salt)[:CONTAINER_DIGITS]
+
+
 def _salted_jobs(jobs: Sequence[Job], salt: str) -> Iterator[Job]:
     """Yields each job with its fingerprints salted, which a matrix's members share."""
     shared: dict[str, dict[str, Any]] = {}
@@ -195,6 +212,7 @@ def _salted_jobs(jobs: Sequence[Job], salt: str) -> Iterator[Job]:
             shared[name] = {
                 "fingerprint": _salted(job.fingerprint, salt),
                 "literal_fingerprint": _salted(job.literal_fingerprint, salt),
+                "container_digest": _salted_container(job.container_digest, salt),
                 "key_digests": {key: _salted(digest, salt)[:8] for key, digest in job.key_digests.items()},
             }
         yield replace(job, **shared[name])

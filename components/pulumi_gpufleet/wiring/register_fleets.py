@@ -11,12 +11,13 @@ import pulumi
 
 from gpufleet.model.access import Route
 from gpufleet.model.capacity import CapacityPlan
-from gpufleet.model.cloud import STACK_TAG, Account, Ref
+from gpufleet.model.cloud import STACK_TAG, Account, Container, Ref
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.nodes import Node, ProbeFailed
 from gpufleet.model.orders import LaunchedNode, Order
 from gpufleet.model.runs import RunRecord
 from gpufleet.model.tasks import HostTasks
+from gpufleet.model.workloads import sells_containers
 from gpufleet.planning.capacity.budget import billed_nodes, cost_at_caps
 from gpufleet.planning.capacity.provisioning import may_wait, nodes_after_launch
 from gpufleet.planning.capacity.renames import plan_to_remember
@@ -26,6 +27,7 @@ from gpufleet.planning.capacity.termination import (
     terminated_by_launch,
     terminated_by_offers,
 )
+from gpufleet.planning.capacity.workloads import ordered_workloads
 from gpufleet.planning.nodes.booting import as_launch_left_it, needs_launch
 from gpufleet.planning.nodes.discovery import sort_nodes
 from gpufleet.planning.nodes.power import settings_to_send
@@ -36,6 +38,7 @@ from gpufleet.resources.instance import Instance, InstanceArgs
 from gpufleet.resources.launch import Launch, LaunchArgs, LaunchResult
 from gpufleet.resources.offers import Offers, OffersArgs, OffersResult, Remembered
 from gpufleet.resources.placement_group import PlacementGroup, PlacementGroupArgs
+from gpufleet.resources.support.base import pack
 from gpufleet.resources.support.node_handle import NodeHandle, handle_of
 from gpufleet.resources.support.session import login_only
 from pulumi_gpufleet.wiring.context import Context, stack_tag
@@ -63,6 +66,9 @@ class RegisteredFleets:
     # What each node's jobs depend on, by its name. Its Shim comes last.
     resources: dict[str, list[pulumi.Resource]] = field(default_factory=dict)
     missing_to_start: dict[str, tuple[str, ...]] = field(default_factory=dict)  # actions, by backend
+    # The volumes that come only with a launch, and their disks, by name.
+    volumes: dict[str, pulumi.Resource] = field(default_factory=dict)
+    disks: dict[str, Ref] = field(default_factory=dict)
 
     @property
     def nodes(self) -> list[Node]:
@@ -208,7 +214,9 @@ async def _register_launch(
         order = replace(order, retry=None)
     if budget.remaining is not None and planned:
         order = replace(order, spend_limit=round(budget.remaining + cost_at_caps(planned), 6))
-    reserved = any(node.offer and node.offer.reservation for node in planned)
+    volumes = sorted({name for workload in ordered_workloads(order) for name in workload.volumes})
+    order = replace(order, disks={name: fleets.disks[name] for name in volumes if name in fleets.disks})
+    needs_room = volumes or any(node.offer and node.offer.reservation for node in planned)
     args = LaunchArgs(
         owner=context.owner,
         order=order,
@@ -217,16 +225,16 @@ async def _register_launch(
         booting=tuple(n for n in kept if needs_launch(n) and n.backend not in plan.failed_backends),
         strays=tuple(terminated_by_launch(plan, fleet.name)),
         release_first=tuple(
-            n for n in nodes_released_first(plan) if reserved and n.uid not in fleets.unarchived
+            n for n in nodes_released_first(plan) if needs_room and n.uid not in fleets.unarchived
         ),
         renamed=fleet.name in plan.former_names,
         max_offers=fleet.max_offers,
         timeouts=context.desired.timeouts,
         archive=context.desired.archive,
     )
-    launch = Launch(
-        context.child_name(fleet.name), args, child_of(parent, fleets.offers), keys=context.keyring
-    )
+    opts = child_of(parent, fleets.offers, *fleets.volumes.values())  # so machines are deleted before disks
+    payload = _containers_of(order, fleets)
+    launch = Launch(context.child_name(fleet.name), args, opts, keys=context.keyring, payload=payload)
     failed = await context.faults.add_from(context.root, launch)
     result = await result_of(launch, LaunchResult) or (LaunchResult() if failed else None)
     to_end = {node.uid for node in (*args.strays, *args.release_first)}
@@ -241,7 +249,7 @@ async def _register_launch(
     answered = {item.machine.ref for item in result.bought if item.facts and item not in bought}
     kept = [as_fallen_silent(node, answered, busy=context.desired.jobs_elsewhere) for node in kept]
     fleets.ended |= to_end.intersection(result.ended)
-    nodes = nodes_after_launch(fleet, kept, planned, bought)
+    nodes = nodes_after_launch(fleet, kept, planned, bought, order)
     fleets.nodes_by_fleet[fleet.name] = nodes = _as_started_up(context, nodes, result, bought)
     billed = list(nodes)
     if len(nodes) < len(kept) + len(planned):
@@ -250,6 +258,18 @@ async def _register_launch(
     if budget.remaining is not None:
         budget.remaining -= cost_at_caps(billed) - cost_at_caps((*kept, *planned))
     return launch
+
+
+def _containers_of(order: Order, fleets: RegisteredFleets) -> str | None:
+    """Returns the order's containers as a prop, or None in a stack that has no cloud of containers.
+
+    It is there even when empty, since a step that fails keeps the old one, which must stay secret.
+    """
+    regions = (*fleets.plan.territories, *fleets.plan.retiring, *fleets.plan.abandoned)
+    if not any(sells_containers(each.account.backend) for each in regions):
+        return None
+    digests = sorted({workload.container for workload in ordered_workloads(order)} - {""})
+    return pack({digest: fleets.context.containers[digest] for digest in digests}, dict[str, Container])
 
 
 def _as_started_up(

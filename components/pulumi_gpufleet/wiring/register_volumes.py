@@ -7,8 +7,10 @@ import pulumi
 
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import RETAIN_TAG, Account, Disk
-from gpufleet.model.job_plan import JobPlan
+from gpufleet.model.job_plan import DiskLocation, JobPlan
+from gpufleet.model.workloads import takes_volumes_at_launch
 from gpufleet.planning.jobs import progress
+from gpufleet.planning.volumes.zones import disk_locations
 from gpufleet.resources.support.session import login_only
 from gpufleet.resources.support.shim_access import keys_for
 from gpufleet.resources.volume import Volume, VolumeArgs
@@ -29,6 +31,15 @@ class RegisteredVolumes:
         self.attachments: dict[tuple[str, str], VolumeAttachment] = {}  # by volume and uid
         self.devices: dict[tuple[str, str], str] = {}  # by volume and node
 
+    async def register_before_launches(self, fleets: RegisteredFleets) -> None:
+        """Registers the volumes that a cloud takes only in a launch, and hands them to the fleets."""
+        volumes = [v for v in self._context.desired.volumes if takes_volumes_at_launch(v.backend)]
+        if volumes:
+            locations = disk_locations(volumes, fleets.plan.disks, {}, {}, {})
+            await self._register_volumes(locations, fleets.plan, [fleets])
+            fleets.volumes = dict(self._volumes)
+            fleets.disks = {name: disk.ref for name, disk in self.disks.items() if name not in self._unusable}
+
     async def register(
         self,
         plan: JobPlan,
@@ -41,13 +52,16 @@ class RegisteredVolumes:
 
         Returns the plan without the starts whose mounts failed.
         """
-        await self._register_volumes(plan, capacity, all_fleets)
+        await self._register_volumes(plan.disks, capacity, all_fleets)
         plan = progress.without_volumes(plan, self._unusable)
         failed = await self._register_attachments(plan, fleets_by_node, schedule)
         return progress.after_failed_mounts(plan, failed)
 
     async def _register_volumes(
-        self, plan: JobPlan, capacity: CapacityPlan, all_fleets: Sequence[RegisteredFleets]
+        self,
+        locations: Mapping[str, DiskLocation],
+        capacity: CapacityPlan,
+        all_fleets: Sequence[RegisteredFleets],
     ) -> None:
         context, new = self._context, {}
         accounts = {name: account for fleets in all_fleets for name, account in fleets.accounts.items()}
@@ -55,7 +69,7 @@ class RegisteredVolumes:
         for volume in context.desired.volumes:
             if volume.name in capacity.lost_volumes or volume.backend in capacity.failed_backends:
                 self._unusable.add(volume.name)  # the update fails, so its resources stay as they are
-            elif volume.name not in self._volumes and (location := plan.disks.get(volume.name)):
+            elif volume.name not in self._volumes and (location := locations.get(volume.name)):
                 # A preview may not know the backend.
                 account = accounts.get(volume.backend) or Account(volume.backend)
                 retain = str(bool(volume.retain)).lower()

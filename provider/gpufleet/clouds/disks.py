@@ -6,10 +6,16 @@ from gpufleet.clouds.protocol import Storage
 from gpufleet.clouds.retry import RetryingCloud
 from gpufleet.model.cloud import Attachment, Ref
 from gpufleet.model.desired import Timeouts
+from gpufleet.model.workloads import takes_volumes_at_launch
 
 
 def attach(cloud: RetryingCloud, disk: Ref, machine: Ref, read_only: bool, timeouts: Timeouts) -> Attachment:
-    """Attaches the disk, waiting for the machine to be ready and then for the attachment."""
+    """Attaches the disk, waiting for the machine to be ready and then for the attachment.
+
+    Where it came with the launch, this only waits.
+    """
+    if takes_volumes_at_launch(disk.backend):
+        return _attached_at_launch(cloud, disk, machine, timeouts)
     attachment: Attachment | None = None
     deadline = cloud.clock.now() + timeouts.boot
 
@@ -34,8 +40,36 @@ def attach(cloud: RetryingCloud, disk: Ref, machine: Ref, read_only: bool, timeo
     return attachment
 
 
+def _attached_at_launch(cloud: RetryingCloud, disk: Ref, machine: Ref, timeouts: Timeouts) -> Attachment:
+    attachment: Attachment | None = None
+
+    def attached() -> bool:
+        nonlocal attachment
+        attachment = find_attachment(cloud, disk, machine)
+        return attachment is not None and attachment.state == "attached"
+
+    if not (wait_until(attached, cloud.clock, timeouts.detach) and attachment):
+        raise CloudError(f"{machine.id} was bought with volume {disk.id}, but does not have it.")
+    return attachment
+
+
+def await_free(cloud: RetryingCloud, disk: Ref, timeouts: Timeouts) -> None:
+    """Waits a while for a machine that is ending to give the disk up. If it doesn't, the launch says so."""
+
+    def is_free() -> bool:
+        found = cloud.find_disk(disk.region, disk.id)
+        return not (found and found.attachments)
+
+    wait_until(is_free, cloud.clock, timeouts.detach)
+
+
 def detach(cloud: RetryingCloud, disk: Ref, machine: Ref, force: bool, timeouts: Timeouts) -> None:
-    """Detaches the disk. Force risks unwritten data, so it comes only in the second half of the time."""
+    """Detaches the disk. Force risks unwritten data, so it comes only in the second half of the time.
+
+    One that came with the launch stays until the machine is gone.
+    """
+    if takes_volumes_at_launch(disk.backend):
+        return
     seconds = timeouts.detach / 2 if force else timeouts.detach
     try:
         if _try_detach(cloud, disk, machine, False, seconds):

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from gpufleet.convert.containers import container_digest, default_container, digest_of_container, why_vm_only
 from gpufleet.convert.fingerprints import job_fingerprint, job_parts, key_digests, parts_as_named
 from gpufleet.convert.members import members_of
 from gpufleet.convert.references import Resolver
@@ -25,6 +26,7 @@ from gpufleet.model.desired import (
     VolumeUse,
 )
 from gpufleet.model.requirements import Requirements
+from gpufleet.model.workloads import sells_containers
 from gpufleet.spec.archive import OFF
 from gpufleet.spec.backends import node_identities
 from gpufleet.spec.diagnostics import ANY_REGION
@@ -61,6 +63,7 @@ def desired_state_of(
         resolver = Resolver(spec, environ)
         jobs = {name: resolver.job(name) for name in spec.jobs}
         resolver.finish()
+    idle = default_container(spec, environ or {}) if any(map(sells_containers, spec.backends)) else None
     return DesiredState(
         accounts=tuple(_account(spec, name, routes) for name in spec.backends),
         cloud_fleets=tuple(
@@ -76,6 +79,7 @@ def desired_state_of(
         budget=spec.budget,
         timeouts=Timeouts(**dict(spec.timeouts)),
         archive=_archive(spec),
+        default_container=digest_of_container(idle) if idle else "",
     )
 
 
@@ -182,6 +186,7 @@ def _job(spec: StackSpec, name: str, job: JobSpec) -> Job:
     fingerprint = job_fingerprint(parts)
     unexpanded = parts if job is written else job_parts(written, spec, origin, requirements)
     literal = job_fingerprint(parts_as_named(unexpanded, name, job.renamed_from or name))
+    has_containers = any(map(sells_containers, spec.backends))
     return Job(
         name=name,
         requirements=requirements,
@@ -207,6 +212,8 @@ def _job(spec: StackSpec, name: str, job: JobSpec) -> Job:
         after=tuple(dict.fromkeys(job.after or ())),
         restart_always=job.restart == "always",
         dev_environment=_dev_settings(job) if job.is_dev_environment else None,
+        container_digest=container_digest(job) if has_containers else "",
+        vm_only=why_vm_only(job) if has_containers else "",
     )
 
 

@@ -95,6 +95,7 @@ class CapacityPlan:
     reservations: tuple[ReservationUse, ...] = ()
     failures: tuple[FailedNode, ...] = ()
     vain_purchases: dict[str, VainPurchase] = field(default_factory=dict)  # by fleet
+    undelivered_containers: dict[str, int] = field(default_factory=dict)  # orders in vain, by digest
     failed_backends: tuple[str, ...] = ()  # the clouds that could not be asked
     record: RunRecord = RunRecord()  # with what the hosts have just reported, for the program to save
     placements: dict[str, tuple[Placement, ...]] = field(default_factory=dict)  # of the waiting jobs

@@ -127,6 +127,9 @@ class Job:
     restart_always: bool = False
     files_error: str = ""  # why its uploads can't be read, which matters only if it must start
     dev_environment: DevSettings | None = None
+    # These two are set only in a stack that has a cloud whose machines are containers.
+    container_digest: str = ""  # of the one that it needs, as in a `Workload`
+    vm_only: str = ""  # what it asks for that no such container can do, to follow "cannot"
 
     @property
     def endless(self) -> bool:
@@ -137,7 +140,8 @@ class Job:
     def needs(self) -> Hashable:
         """Returns all that decides which empty nodes could run it."""
         where = self.filters, self.fleets, self.instances, self.reuse_only
-        return self.requirements, self.nodes, self.container, self.volumes, where
+        image = self.container, self.container_digest, self.vm_only
+        return self.requirements, self.nodes, image, self.volumes, where
 
 
 @dataclass(frozen=True)
@@ -180,3 +184,4 @@ class DesiredState:
     timeouts: Timeouts = Timeouts()
     jobs_elsewhere: bool = False  # a Scheduler that Offers doesn't know of may use these fleets
     archive: ArchiveSettings | None = ArchiveSettings()  # None is `off`
+    default_container: str = ""  # like a job's `container_digest`, for a node that is bought for no job

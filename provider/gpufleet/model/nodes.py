@@ -11,6 +11,7 @@ from gpufleet.model.node_settings import NodeSettings
 from gpufleet.model.offers import Offer
 from gpufleet.model.requirements import Blocks
 from gpufleet.model.tasks import Drain, HealthLevel, HostReport
+from gpufleet.model.workloads import Workload
 
 NodeStatus = Literal["pending", "provisioning", "idle", "busy", "terminating", "terminated"]
 
@@ -54,6 +55,7 @@ class Node:
     startup: Literal["due", "running", "failed"] | None = None
     failed_gpus: tuple[int, ...] = ()  # as in its last health check
     drain: Drain | None = None  # as its shim last reported it
+    workload: Workload | None = None  # None on a cloud whose machines can be given anything later
 
     @property
     def is_starting_up(self) -> bool:
@@ -153,6 +155,7 @@ class ProbeFailed:
 
     reason: str
     locked_out: bool = False  # our key was refused, or its host key has changed
+    key_changed: bool = False  # its host key has
     broken: bool = False  # we got in, but the shim didn't run
 
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 
 from gpufleet.model.access import Route
-from gpufleet.model.cloud import Machine, Ref
+from gpufleet.model.cloud import Container, Machine, Ref
 from gpufleet.model.hardware import HostFacts
 from gpufleet.model.offers import Offer
 from gpufleet.model.requirements import Retry
+from gpufleet.model.workloads import Workload
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Batch:
     offers: tuple[Offer, ...]  # in the order to try; each has its zones
     stands_for: tuple[int, ...] = ()  # by offer: the planned nodes whose jobs one machine holds; else one
     at_least: int = 0  # the machines that it needs however large they are
+    workloads: tuple[Workload, ...] = ()  # by offer, if any of them has one
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Order:
     startup_script: str | None = None  # likewise
     # It repeats an unfinished order with other spot offers, caps or stock, and so with other tokens.
     spot_moved: bool = False
+    disks: dict[str, Ref] = field(default_factory=dict)  # of its workloads' volumes, once those are made
+    # By digest. They hold secrets, so a Launch adds them only as it buys.
+    containers: dict[str, Container] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)

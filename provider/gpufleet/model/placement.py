@@ -8,6 +8,7 @@ from gpufleet.model.hardware import HostFacts, Shape
 from gpufleet.model.offers import Offer
 from gpufleet.model.requirements import Blocks
 from gpufleet.model.tasks import Share
+from gpufleet.model.workloads import Workload
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Host:
     kept_for: int = 0  # its free blocks are kept from jobs of a lower priority than this
     flexible: bool = False  # it has `blocks: flexible`
     kept_by: tuple[str, ...] = ()  # other stacks' queued jobs that it is kept for
+    workload: Workload | None = None  # as of its node
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class VolumeState:
     multi_attach: bool = False
     readers: tuple[str, ...] = ()  # the hosts where running jobs have it read-only
     writer: str | None = None  # the host where a running job has it writable
+    shared: bool = False  # any number of hosts can write to it at once
 
 
 @dataclass(frozen=True)

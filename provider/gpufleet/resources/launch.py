@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from gpufleet.clouds.disks import await_free
 from gpufleet.clouds.launch.host_keys import WrongKey
 from gpufleet.clouds.launch.order import launch
 from gpufleet.clouds.launch.state import cloud_region
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring, Route, stack_key
-from gpufleet.model.cloud import Account, Ref
+from gpufleet.model.cloud import Account, Container, Ref
 from gpufleet.model.desired import ArchiveSettings, Timeouts
 from gpufleet.model.nodes import Node, holder
 from gpufleet.model.orders import LaunchedNode, Order
+from gpufleet.model.workloads import sells_containers
 from gpufleet.planning.nodes.billing import launch_record
 from gpufleet.planning.nodes.booting import script_faults, startup_of
 from gpufleet.planning.nodes.routes import is_pinned, with_earlier_pin
@@ -36,7 +38,7 @@ class LaunchArgs:
     kept: tuple[Ref, ...] = ()
     booting: tuple[Node, ...] = ()  # kept, but still booting or starting up, or with no host key pinned
     strays: tuple[Node, ...] = ()  # leaving nodes to terminate; those that await successors go last
-    release_first: tuple[Node, ...] = ()  # those whose reservation slots an order needs
+    release_first: tuple[Node, ...] = ()  # those whose reservation slots or volumes an order needs
     renamed: bool = False  # so a new Launch may keep machines that another one tagged
     max_offers: int = 25
     timeouts: Timeouts = Timeouts()
@@ -75,7 +77,11 @@ class LaunchProvider(Provider[LaunchArgs]):
         ended = terminate([*args.release_first, *(n for n in args.strays if not n.awaits_successor)])
         bought: list[LaunchedNode] = []
         with noting(faults):
-            bought = _buy(session, _with_spent_tokens(old, args), keys, faults) if args.order.batches else []
+            bought = (
+                _buy(session, _with_containers(new, _with_spent_tokens(old, args)), keys, faults)
+                if args.order.batches
+                else []
+            )
             ended += terminate([n for n in args.strays if n.awaits_successor and n.uid not in ended])
         # Now, since a machine may end and vanish from its cloud's listing before the next operation.
         records = [launch_record(item, args.order.tags, args.accounts) for item in bought]
@@ -94,6 +100,12 @@ def _with_spent_tokens(old: Props[LaunchArgs] | None, args: LaunchArgs) -> Launc
     return replace(args, order=replace(args.order, spent_tokens=tuple(spent)))
 
 
+def _with_containers(props: Props[LaunchArgs], args: LaunchArgs) -> LaunchArgs:
+    """Adds the containers, which come as a secret."""
+    containers = props.get("payload", dict[str, Container]) or {}
+    return replace(args, order=replace(args.order, containers=containers))
+
+
 def _buy(session: Session, args: LaunchArgs, keys: Keyring, faults: list[str]) -> list[LaunchedNode]:
     from gpufleet.hosts.ssh.keys import public_key
 
@@ -104,6 +116,8 @@ def _buy(session: Session, args: LaunchArgs, keys: Keyring, faults: list[str]) -
             name: _with_jump_checked(session, account, keys, args.timeouts)
             for name, account in accounts.items()
         }
+    for disk in (disk for disk in args.order.disks.values() if not sells_containers(disk.backend)):
+        await_free(session.cloud(args.accounts[disk.backend]), disk, args.timeouts)
     with tracking_launch(session, args.owner, args.accounts) as regions:
         bought = launch(
             args.order,

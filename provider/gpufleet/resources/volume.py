@@ -6,6 +6,7 @@ planning/volumes/protection.py decides what is refused and what a delete does.
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from gpufleet.clouds import teardown
 from gpufleet.clouds.disks import delete_disk
 from gpufleet.clouds.errors import InUse
 from gpufleet.clouds.protocol import Storage
@@ -13,6 +14,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model import desired
 from gpufleet.model.cloud import Account, Disk, DiskRequest
 from gpufleet.model.job_plan import DiskLocation
+from gpufleet.model.workloads import takes_volumes_at_launch
 from gpufleet.planning.volumes.protection import (
     drop_error,
     edit_errors,
@@ -120,10 +122,14 @@ def _find_unseen(session: Session, old: VolumeArgs, new: VolumeArgs, made: Disk)
 
 def _delete(session: Session, args: VolumeArgs, disk: Disk) -> None:
     cloud = session.cloud(args.account)
-    for attachment in disk.attachments:
-        # An interrupted `up` attached it, or its node is unreachable. Force can't harm a deleted disk.
-        if session.find_machine(args.account, args.owner, attachment.machine):
-            cloud.retrying(InUse).detach(disk.ref, attachment.machine, True)
+    # An interrupted `up` attached it, or its node is unreachable or has yet to end.
+    refs = [a.machine for a in disk.attachments if session.find_machine(args.account, args.owner, a.machine)]
+    if takes_volumes_at_launch(disk.ref.backend):
+        going = {ref: ref.id for ref in refs if ref not in session.declared.machines}
+        teardown.terminate(cloud, going, args.timeouts, True, args.owner)
+    else:
+        for ref in refs:
+            cloud.retrying(InUse).detach(disk.ref, ref, True)  # force can't harm a deleted disk
     delete_disk(cloud, disk.ref, args.timeouts)
 
 

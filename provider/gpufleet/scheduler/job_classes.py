@@ -13,6 +13,7 @@ from gpufleet.scheduler.matching import Mismatch
 from gpufleet.scheduler.node_classes import NodeClass, candidate_mismatch
 from gpufleet.scheduler.requests import request_of
 from gpufleet.scheduler.room import Fit, fit_of, has_rank, has_tasks, held_shares
+from gpufleet.scheduler.workloads import container_mismatch
 from gpufleet.shim.shares import pick_share
 from gpufleet.text import natural_key
 
@@ -46,6 +47,8 @@ class JobClass:
             return Mismatch("shim", "are for a fleet with `shim: false`")
         if self._filtered and (mismatch := candidate_mismatch(job.filters, candidate)):
             return mismatch
+        if candidate.is_container and (mismatch := container_mismatch(job, candidate)):
+            return mismatch
         if job.volumes and (mismatch := volumes.reach_mismatch(job, rank, candidate, self._volumes)):
             return mismatch
         if node_class.kind not in self._sizes:
@@ -59,7 +62,7 @@ class JobClass:
         if job.nodes > 1 and not node_class.cluster:
             return Mismatch("cluster", "are not in a fleet with `placement: cluster`")
         facts = candidate.host.facts if candidate.host else None
-        if job.container and facts and not facts.container_runtime:
+        if job.container and facts and not (facts.container_runtime or candidate.is_container):
             return Mismatch("runtime", "have neither Docker nor Podman")
         return size
 

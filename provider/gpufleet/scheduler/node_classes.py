@@ -10,6 +10,7 @@ from gpufleet.model.hardware import Shape
 from gpufleet.model.offers import Offer
 from gpufleet.model.placement import Host, NodePool, Problem, VolumeState
 from gpufleet.model.requirements import Filters
+from gpufleet.model.workloads import blocks_on, sells_containers
 from gpufleet.scheduler.blocks import divisible, has_fixed_disk
 from gpufleet.scheduler.hardware import Hardware, host_hardware, offer_hardware
 from gpufleet.scheduler.matching import Mismatch, filters_mismatch
@@ -37,6 +38,7 @@ class Candidate:
     host: Host | None = None
     reservation_index: int = 0  # in its fleet's list of reservations
     position: tuple[int, int] = (0, 0)  # of its offer in the pool, and of its zone in the offer
+    is_container: bool = False
 
 
 @dataclass(eq=False)
@@ -140,7 +142,9 @@ class _NodeClassifier:
         candidate = Candidate(
             host.fleet, host.backend, host.region, host.zone, host.offer, hardware, room, host
         )
+        candidate.is_container = sells_containers(host.backend)
         state = (
+            host.workload,
             host.closed,
             host.kept_for,
             host.facts is not None and host.facts.container_runtime is None,
@@ -155,6 +159,7 @@ class _NodeClassifier:
             dict.fromkeys(offer.reservation and offer.reservation.id for offer in pool.offers)
         )
         regions = {offer.region for offer in pool.offers}
+        containers = set(filter(sells_containers, {offer.backend for offer in pool.offers}))
         hardware: dict[tuple[str, Shape], tuple[Hardware, int] | None] = {}
         indexed = [(reservation_ids.index(o.reservation and o.reservation.id), o) for o in pool.offers]
         indexed.sort(key=lambda pair: (pair[0], pair[1].sold_out, pair[1].price))
@@ -164,10 +169,12 @@ class _NodeClassifier:
             if (found := hardware[key]) is None:
                 continue
             machine, kind = found
-            room, state = empty_room(machine), (offer.unavailable, offer.reservation, offer.sold_out)
+            room, is_container = empty_room(machine), offer.backend in containers
+            state = offer.unavailable, offer.reservation, offer.sold_out, is_container
             for nth, zone in enumerate(self._zones(offer, regions)):
                 candidate = Candidate(pool.fleet, offer.backend, offer.region, zone, offer, machine, room)
                 candidate.reservation_index, candidate.position = reservation_index, (position, nth)
+                candidate.is_container = is_container
                 self._classify(candidate, kind, pool.cluster, pool, state)
 
     def _zones(self, offer: Offer, regions: set[str]) -> Iterator[str]:
@@ -186,13 +193,13 @@ class _NodeClassifier:
 
     def _intern_offer(self, offer: Offer, pool: NodePool) -> tuple[Hardware, int] | None:
         """Returns `_intern` of an offer with its largest disk, or None if the pool's blocks don't suit."""
-        shape = offer.shape
-        if not divisible(shape, pool.blocks):
+        shape, blocks = offer.shape, blocks_on(offer.backend, pool.blocks)
+        if not divisible(shape, blocks):
             return None
         largest = pool.max_disk_gb and max(pool.max_disk_gb, shape.disk_gb or 0)
         if has_fixed_disk(offer):
             largest = shape.disk_gb
-        return self._intern(offer_hardware(replace(shape, disk_gb=largest), pool.blocks))
+        return self._intern(offer_hardware(replace(shape, disk_gb=largest), blocks))
 
     def _intern(self, hardware: Hardware) -> tuple[Hardware, int]:
         """Returns the first hardware that is equal to this, and its `NodeClass.kind`."""

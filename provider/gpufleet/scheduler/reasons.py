@@ -15,6 +15,7 @@ from gpufleet.scheduler.node_classes import NodeClass
 from gpufleet.scheduler.reduction import MICRO, ReducedProblem
 from gpufleet.scheduler.requests import with_flexible_hint
 from gpufleet.scheduler.room import Fit, Room, empty_room, held_shares, start_together
+from gpufleet.scheduler.workloads import may_make_way
 from gpufleet.text import dollars, format_time, natural_key
 
 _NAMES_SHOWN = 3
@@ -162,9 +163,20 @@ class _Explainer:
             return fitting
         for fleet, pool in pools.items():
             # Nodes that don't fit make way in time, unless the fleet always keeps them.
-            kept = fitting[fleet] if pool.fixed_size else self._existing[fleet]
+            kept = self._existing[fleet]
+            if pool.fixed_size:
+                kept = min(kept, fitting[fleet] + self._making_way(job_class, fleet))
             fitting[fleet] = job_class.job.nodes if pool.at_most is None else kept + pool.at_most
         return fitting
+
+    def _making_way(self, job_class: JobClass, fleet: str) -> int:
+        """Returns how many of the fleet's nodes may be replaced for the job, whatever the fleet's size."""
+        return sum(
+            len(each.candidates)
+            for each in self._reduced.node_classes
+            if (host := each.sample.host) and host.fleet == fleet
+            if may_make_way(host.workload, job_class.job, self._reduced.volumes, host.backend)
+        )
 
     def _host_tally(
         self, job_class: JobClass, sizes: dict[NodeClass, Fit | Mismatch]

@@ -9,6 +9,7 @@ from gpufleet.model.desired import Job, VolumeUse
 from gpufleet.model.placement import VolumeState
 from gpufleet.scheduler.matching import Mismatch
 from gpufleet.scheduler.node_classes import Candidate, volume_obstacle
+from gpufleet.scheduler.workloads import lacks_volume
 from gpufleet.spec.unknown import holds_unknown
 
 Volumes = Mapping[str, VolumeState]
@@ -36,6 +37,8 @@ def reach_mismatch(job: Job, rank: int, candidate: Candidate, volumes: Volumes) 
         if None not in obstacles:
             wording = "cannot attach the type of" if "type" in obstacles else "are away from"
             return Mismatch("volume", f"{wording} {_describe_any(names, volumes)}")
+        if all(lacks_volume(candidate, name) for name in names):
+            return Mismatch("workload", f"cannot get {_describe_any(names, volumes)} after being bought")
     return None
 
 
@@ -44,6 +47,8 @@ def choices(job: Job, rank: int, candidate: Candidate, volumes: Volumes) -> Choi
 
     def usable(volume: VolumeState, use: VolumeUse) -> bool:
         elsewhere = {*volume.readers, volume.writer} - {None, candidate.host and candidate.host.name}
+        if lacks_volume(candidate, volume.name):
+            return False
         shareable = volume.multi_attach and use.read_only and volume.writer is None
         return volume_obstacle(volume, candidate) is None and (shareable or not elsewhere)
 
@@ -55,7 +60,7 @@ def choices(job: Job, rank: int, candidate: Candidate, volumes: Volumes) -> Choi
 def anchor(job: Job, volumes: Volumes) -> str | None:
     """Returns a volume that puts the job on one host with all its other users, if it has one."""
     fixed = [use.by_rank[0][0] for use in job.volumes if job.nodes == 1 and len(use.by_rank[0]) == 1]
-    return next((name for name in fixed if not volumes[name].multi_attach), None)
+    return next((name for name in fixed if not (volumes[name].multi_attach or volumes[name].shared)), None)
 
 
 def contested_volumes(jobs: Iterable[Job], volumes: Volumes) -> set[str]:
@@ -68,7 +73,7 @@ def contested_volumes(jobs: Iterable[Job], volumes: Volumes) -> set[str]:
                 for name in alternatives(use, rank):
                     users[name].add((job.name, rank))
                     limiting.update(() if use.read_only else (name,))
-    return {name for name in limiting if len(users[name]) > 1}
+    return {name for name in limiting if len(users[name]) > 1 and not volumes[name].shared}
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,7 @@ class VolumeUsage:
     def allows(self, name: str, use: VolumeUse, node: Hashable, zone: str | None) -> bool:
         """Returns whether the node may mount the volume beside its users so far."""
         volume, users = self._volumes[name], self._users.get(name)
-        if users is None or users.nodes == {node}:
+        if users is None or users.nodes == {node} or volume.shared:
             return True
         shareable = volume.multi_attach and use.read_only and not users.written
         return shareable and (volume.zone is not None or users.zone == zone)

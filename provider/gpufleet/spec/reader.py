@@ -207,6 +207,7 @@ class Reader:
             catalog=self.top.path(keys.catalog) if keys.catalog else None,
             timeouts=keys.timeouts or TimeoutsSpec(),
             outputs=keys.outputs,
+            default_image=keys.default_image,
             archive=keys.archive or ArchiveSpec(),
             origins=self._origins,
             unknown_keys=self._unknown_keys,

@@ -122,6 +122,7 @@ class StackSpec:
     timeouts: TimeoutsSpec = field(default_factory=TimeoutsSpec)
     archive: ArchiveSpec = field(default_factory=ArchiveSpec)
     outputs: Outputs = "full"
+    default_image: str | None = None  # as written; the jobs have it already
     origins: dict[tuple[str, str], Origin] = field(default_factory=dict, repr=False)  # by ("jobs", name)
     unknown_keys: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of each backend, in a preview
     warnings: list[str] = field(default_factory=list)

@@ -12,7 +12,7 @@
 4. The batch whose next candidate is the least over its planned price draws on those limits first, so that a
    dear fall-back can't starve a batch that is still on its planned offer.
 5. Where one larger machine holds the jobs of several planned nodes, fewer are bought (see batching.py).
-6. Batches whose candidates have the same offer and zone share one attempt.
+6. Batches whose candidates have the same offer, zone and workload share one attempt.
 7. Nothing is tried once the order's required number of nodes is out of reach.
 
 clouds/launch/ makes the attempts and records what they tried. Where the order has `retry`, it pauses when the
@@ -27,6 +27,7 @@ from dataclasses import dataclass, field, replace
 from gpufleet.model.cloud import Account, LaunchRequest, Machine, Ref
 from gpufleet.model.offers import Offer
 from gpufleet.model.orders import Order
+from gpufleet.model.workloads import Workload
 from gpufleet.planning.offers.filter import describe_offer, first_offers, takes_group
 from gpufleet.planning.offers.reservations import ReservationKey, slots_key
 from gpufleet.text import dollars, format_names
@@ -42,6 +43,7 @@ class LaunchCandidate:
     offer: Offer
     zone: str
     stands_for: int = field(default=1, compare=False)  # the planned nodes that one such machine serves
+    workload: Workload = field(default=Workload(), compare=False)
 
     def __str__(self) -> str:
         return describe_offer(self.offer, self.zone)
@@ -62,7 +64,7 @@ class Attempt:
 
     @property
     def candidate(self) -> LaunchCandidate:
-        """Returns the first candidate, whose offer and zone all the others share."""
+        """Returns the first candidate, whose offer, zone and workload all the others share."""
         return self.candidates[0]
 
     def token(self, owner: str, order: Order, counter: int) -> str:
@@ -75,7 +77,7 @@ class Attempt:
         parts = (
             owner, order.fleet, order.generation, self.slots, offer.backend, offer.region, zone,
             offer.key, offer.spot, offer.shape.disk_gb, offer.reservation and offer.reservation.id, counter,
-            *filter(None, [offer.cap]),
+            *filter(None, [offer.cap, self.candidate.workload.digest]),
         )  # fmt: skip
         return hashlib.sha256("/".join(map(str, parts)).encode()).hexdigest()[:32]
 
@@ -83,7 +85,7 @@ class Attempt:
         self, owner: str, order: Order, counter: int, account: Account, public_key: str, group: Ref | None
     ) -> LaunchRequest:
         """Returns what the cloud is asked for."""
-        offer = self.candidate.offer
+        offer, workload = self.candidate.offer, self.candidate.workload
         return LaunchRequest(
             owner=owner,
             fleet=order.fleet,
@@ -100,6 +102,9 @@ class Attempt:
             image=account.image(offer.region, order.images),
             max_price=offer.cap,
             startup_script="" if order.shim else account.script(order.startup_script),
+            container=order.containers[workload.container] if workload.container else None,
+            disks=tuple(order.disks[name] for name in workload.volumes),
+            workload=workload.digest,
         )
 
 
@@ -115,14 +120,19 @@ class LaunchProgress:
 
 
 def launch_candidates(order: Order, max_offers: int | None = None) -> list[LaunchCandidate]:
-    """Returns the order's candidates: batch by batch, offer by offer, zone by zone."""
+    """Returns the order's candidates: batch by batch, offer by offer, zone by zone.
+
+    An offer is left out if it is to come with a volume whose disk could not be made.
+    """
     candidates = []
     for number, batch in enumerate(order.batches):
         allowed = set(map(id, first_offers(batch.offers, max_offers or len(batch.offers))))
+        counts = batch.stands_for or [1] * len(batch.offers)
+        workloads = batch.workloads or [Workload()] * len(batch.offers)
         candidates += [
-            LaunchCandidate(number, offer, zone, batch.stands_for[position] if batch.stands_for else 1)
-            for position, offer in enumerate(batch.offers)
-            if id(offer) in allowed
+            LaunchCandidate(number, offer, zone, count, workload)
+            for offer, count, workload in zip(batch.offers, counts, workloads, strict=True)
+            if id(offer) in allowed and all(name in order.disks for name in workload.volumes)
             for zone in offer.zones or ()
         ]
     return candidates
@@ -171,14 +181,15 @@ def next_attempts(
     limits = _Limits(order, progress)
     if not _can_reach_required(order, limits, missing, choices, len(progress.held)):
         return []
-    launches: dict[tuple[Offer, str], dict[int, LaunchCandidate]] = {}
+    launches: dict[tuple[Offer, str, Workload], dict[int, LaunchCandidate]] = {}
     for batch in sorted(range(len(missing)), key=lambda number: _surcharge(order, choices[number])):
         for candidate in choices[batch]:
             slots = missing[batch]
             if candidate.stands_for > 1:
                 slots = missing_slots(order, batch, progress.held, candidate.stands_for)
             if count := limits.allowed_count(candidate.offer, len(slots)):
-                launch = launches.setdefault((replace(candidate.offer, zones=None), candidate.zone), {})
+                alike = replace(candidate.offer, zones=None), candidate.zone, candidate.workload
+                launch = launches.setdefault(alike, {})
                 launch.update(dict.fromkeys(slots[:count], candidate))
                 limits.take(candidate.offer, count)
                 break
@@ -204,6 +215,7 @@ def was_launched_from(order: Order, candidate: LaunchCandidate, machine: Machine
         machine.slot in order.batches[candidate.batch].slots
         and (ref.backend, ref.region, ref.zone) == (offer.backend, offer.region, candidate.zone)
         and (machine.offer_key, machine.spot) == (offer.key, offer.spot)
+        and machine.workload == candidate.workload.digest
         and machine.reservation == (offer.reservation.id if offer.reservation else None)
         and (machine.disk_gb is None or machine.disk_gb >= (offer.shape.disk_gb or 0))
     )

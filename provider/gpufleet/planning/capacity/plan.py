@@ -5,7 +5,8 @@
 1. It enters the hosts' reports in the record of runs, and brings the nodes up to date (refresh.py).
 2. It marks the nodes that must go (disruption.py).
 3. It places the waiting jobs on the rest, and on new nodes where a fleet may buy (solving.py).
-4. It marks the expired idle nodes that no job took, and places again if a job is still waiting.
+4. It marks the expired idle nodes that no job took, and places again if a job is still waiting. It does the
+   same with the nodes that must make way for a job with another workload (making_way.py).
 5. It writes the orders, caps spot (spot_caps.py), and checks the budget (budget.py).
 
 A fleet that can't buy what it must is an error if the user has just asked for that (edits.py). Otherwise it
@@ -14,7 +15,7 @@ has to wait for a reservation to start (waiting.py). No fleet buys what has fail
 or goes on buying nodes that its jobs can't use (vain_purchases.py).
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpufleet.errors import GpufleetError
@@ -24,7 +25,7 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
 from gpufleet.model.orders import Order
 from gpufleet.model.placement import Problem, Solution, Unplaced
-from gpufleet.planning.capacity import edits, outages, provisioning, waiting
+from gpufleet.planning.capacity import edits, making_way, outages, provisioning, waiting
 from gpufleet.planning.capacity.budget import check_budget, cost_at_caps
 from gpufleet.planning.capacity.disruption import expired_idle_nodes, mark_for_removal, removed_hosts
 from gpufleet.planning.capacity.drift import drift_errors, drift_warnings, with_ordered_settings
@@ -41,9 +42,15 @@ from gpufleet.planning.capacity.refresh import fleet_progress, refresh_nodes
 from gpufleet.planning.capacity.repricing import repricing_notes, reservation_rule_warnings
 from gpufleet.planning.capacity.solving import solve_with_offers, solve_without_buying
 from gpufleet.planning.capacity.spot_caps import cap_notes, with_budget_caps
-from gpufleet.planning.capacity.termination import awaiting_successors, freed_machines, uids_to_release_first
+from gpufleet.planning.capacity.termination import (
+    awaiting_successors,
+    freed_machines,
+    holders_of_volumes,
+    uids_to_release_first,
+)
 from gpufleet.planning.capacity.vain_purchases import vain_purchases, with_vain_purchases_explained
 from gpufleet.planning.capacity.warnings import warnings_and_notes
+from gpufleet.planning.capacity.workloads import Needs, needs_of_purchases, with_workloads
 from gpufleet.planning.jobs.dealing import Dealer
 from gpufleet.planning.jobs.reconcile import Reconciliation, unreadable_files
 from gpufleet.planning.jobs.record import record_reports, tasks_of, without_unstarted
@@ -78,6 +85,8 @@ class _Draft:
     unfit: dict[str, Unplaced]  # the jobs that are held back, and would fit nothing if they were not
     awaited: dict[str, Offer]  # by fleet, in the reservation that must start before it can have more nodes
     in_vain: dict[str, VainPurchase]  # by fleet
+    problem: Problem
+    needs: dict[str, Needs]  # by new node
 
 
 def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
@@ -95,18 +104,22 @@ def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
     record = record_reports(inputs.record, desired.jobs, observation.nodes, tasks, inputs.owner, inputs.now)
     inputs = replace(inputs, record=record)
     nodes, runs = refresh_nodes(inputs)
-    nodes = with_newness(nodes, inputs)
+    nodes = with_workloads(with_newness(nodes, inputs), previous, observation.disks)
     observation = replace(observation, nodes=tuple(nodes), disks=observation.disks | lost)
-    previous = replace(previous, failures=failures_after(desired, previous.failures, nodes))
+    previous = replace(
+        previous,
+        failures=failures_after(desired, previous.failures, nodes),
+        undelivered_containers=making_way.undelivered_containers(inputs, nodes),
+    )
     inputs = replace(inputs, observation=observation, previous=previous)
     search = without_failed_offers(search, previous.failures)
     progress = {fleet.name: fleet_progress(fleet, previous, nodes) for fleet in desired.cloud_fleets}
     marked = mark_for_removal(inputs, runs, progress)
     held = waiting.fleets_with_no_successors_yet(desired, marked, search)
     nodes = mark_for_removal(inputs, runs, progress, held) if held else marked
-    _raise_errors(
-        [*host_errors(nodes, observation.probes), *drift_errors(nodes, desired, inputs.desired_before)]
-    )
+    nodes, held_disks = making_way.without_dropped_volumes(inputs, nodes)
+    cut_off = drift_errors(nodes, desired, inputs.desired_before)
+    _raise_errors([*host_errors(nodes, observation.probes), *cut_off, *held_disks])
 
     plan = with_ordered_settings(
         _plan_around_faults(inputs, nodes, progress, lost, search), desired, previous
@@ -148,13 +161,20 @@ def _plan_around_faults(
     untried = (node for node in nodes if node.is_off and node.uid not in inputs.observation.woken.found_off)
     blocked = outages.fleets_in_doubt(inputs) | {node.fleet for node in untried}
     faults: list[str] = []
+
+    def place(nodes: Sequence[Node]) -> _Draft:
+        return _place_jobs(inputs, nodes, progress, blocked, lost_volumes, search)
+
     while True:
         try:
-            draft = _place_jobs(inputs, nodes, progress, blocked, lost_volumes, search)
+            draft = place(nodes)
             expired = expired_idle_nodes(draft.demands, draft.solution, inputs)
             left = [expired.get(node.uid, node) for node in nodes]
             if expired and draft.solution.unplaced:  # their room and money may buy what a waiting job needs
-                draft = _place_jobs(inputs, left, progress, blocked, lost_volumes, search)
+                draft = place(left)
+            if in_the_way := _nodes_in_the_way(inputs, left, draft, place):
+                left = [in_the_way.get(node.uid, node) for node in left]
+                draft = place(left)
             plan = with_budget_caps(_build_plan(inputs, left, draft, progress, search), desired, search)
             if plan.orders or edits.capacity_was_edited(desired, before):
                 check_budget(desired, plan)
@@ -167,6 +187,22 @@ def _plan_around_faults(
                 raise
             blocked |= {*error.fleets}
             faults.append(str(error))
+
+
+def _nodes_in_the_way(
+    inputs: CapacityInputs, nodes: Sequence[Node], draft: _Draft, place: Callable[[Sequence[Node]], _Draft]
+) -> dict[str, Node]:
+    """Returns the nodes that make way for the draft's waiting jobs, in the fleets that may buy for jobs."""
+
+    def trial(going: Mapping[str, Node]) -> tuple[Solution, dict[str, Needs]]:
+        other = place([going.get(node.uid, node) for node in nodes])
+        return other.solution, other.needs
+
+    staying = {node.uid for node in nodes if not is_leaving(node)}
+    kept = [n for d in draft.demands if d.grows and not d.blocked for n in d.kept if n.uid in staying]
+    return making_way.nodes_making_way(
+        inputs, kept, draft.reconciliation, draft.problem, draft.solution, trial
+    )
 
 
 def _raise_errors(errors: Sequence[str]) -> None:
@@ -222,9 +258,18 @@ def _place_jobs(
     )
     freed = freed_machines(nodes)
 
-    def solve_buying_if_needed(problem: Problem) -> _Solved:
+    def solve_once(problem: Problem) -> _Solved:
         solution = solve_without_buying(problem, demands)
         return (solution, [], {}) if solution else solve_with_offers(problem, demands, freed, search, inputs)
+
+    def solve_buying_if_needed(problem: Problem) -> _Solved:
+        solved = solve_once(problem)
+        last = making_way.jobs_to_go_last(problem.jobs, inputs.previous.undelivered_containers)
+        if not (last and solved[0].unplaced.keys() - last):
+            return solved
+        others = solve_once(replace(problem, jobs=tuple(j for j in problem.jobs if j.name not in last)))
+        first = making_way.with_others_first(solved[0], others[0], last)
+        return (first, *others[1:]) if first else solved
 
     solution, warnings, awaited = solve_buying_if_needed(problem)
     if priorities := dealer.hosts_to_keep(solution.placements):
@@ -242,7 +287,9 @@ def _place_jobs(
     if {*blocked} - no_offer:  # what those fleets could hold is not known
         unplaced, unfit = {job: replace(why, status="pending") for job, why in unplaced.items()}, {}
     solution = replace(solution, unplaced=unplaced | diskless)
-    return _Draft(reconciliation, demands, solution, warnings, unfit, awaited, in_vain)
+    later = [job for job in held_back if reconciliation.held_back[job.name].status == "pending"]
+    needs = needs_of_purchases(solution, problem.jobs, later, problem.volumes, desired.default_container)
+    return _Draft(reconciliation, demands, solution, warnings, unfit, awaited, in_vain, problem, needs)
 
 
 def _build_plan(
@@ -256,7 +303,10 @@ def _build_plan(
     desired, previous, solution = inputs.desired, inputs.previous, draft.solution
     fleets = {fleet.name: fleet for fleet in desired.cloud_fleets}
     kept = [node for node in nodes if not is_leaving(node)]
-    planned = [provisioning.planned_node(purchase, fleets[purchase.fleet]) for purchase in solution.purchases]
+    planned = [
+        provisioning.planned_node(purchase, fleets[purchase.fleet], draft.needs.get(purchase.name, Needs()))
+        for purchase in solution.purchases
+    ]
     removed = removed_hosts(previous, nodes)
     orders = _orders(draft, nodes, progress)
     volumes = outages.tracked_volumes(inputs)
@@ -269,13 +319,17 @@ def _build_plan(
         leaving=(*filter(is_leaving, nodes), *removed, *outages.still_leaving(inputs)),
         unseen=outages.unseen_nodes(inputs),
         orders=orders,
-        release_first=uids_to_release_first(solution.purchases, nodes),
+        release_first=(
+            *uids_to_release_first(solution.purchases, nodes),
+            *holders_of_volumes(orders.values(), nodes),
+        ),
         blocked_fleets=tuple(
             d.fleet.name for d in draft.demands if d.blocked or (d.missing and d.fleet.name in draft.awaited)
         ),
         waiting=draft.awaited,
         failures=previous.failures,
         vain_purchases=draft.in_vain,
+        undelivered_containers=previous.undelivered_containers,
         failed_backends=tuple(inputs.observation.failed_backends),
         record=without_unstarted(inputs.record, tasks_of(nodes, inputs.observation.probes)),
         placements=solution.placements,
@@ -308,7 +362,9 @@ def _orders(draft: _Draft, nodes: Sequence[Node], progress: Mapping[str, FleetPr
         if purchases := [purchase for purchase in draft.solution.purchases if purchase.fleet == name]:
             existing = [n for n in nodes if n.machine and name in (n.fleet, n.machine.fleet)]
             generation = progress[name].generation
-            orders[name] = provisioning.order_of(demand, purchases, jobs_by_node, existing, generation)
+            orders[name] = provisioning.order_of(
+                demand, purchases, jobs_by_node, existing, generation, draft.needs
+            )
     return orders
 
 

@@ -10,7 +10,9 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
 from gpufleet.model.orders import LaunchedNode, Order
 from gpufleet.model.placement import NodePool, Purchase
+from gpufleet.model.workloads import has_workloads
 from gpufleet.planning.capacity.batching import batches_of
+from gpufleet.planning.capacity.workloads import Needs, ordered_workload
 from gpufleet.planning.nodes.discovery import offer_of_machine, sort_nodes, with_fleet_settings
 from gpufleet.planning.nodes.routes import cloud_route
 from gpufleet.planning.offers.filter import OfferSearch, first_offers
@@ -141,10 +143,11 @@ def check_minimum(demand: FleetDemand, pool: NodePool, purchases: Sequence[Purch
         )
 
 
-def planned_node(purchase: Purchase, fleet: CloudFleet) -> Node:
+def planned_node(purchase: Purchase, fleet: CloudFleet, needs: Needs) -> Node:
     """Returns the node that stands for a purchase until its machine is bought."""
     node = Node(purchase.name, fleet.name, "pending", "to be bought", offer=purchase.offer, is_new=fleet.shim)
-    return with_fleet_settings(node, fleet)
+    workload = needs.workload(purchase.offer) if has_workloads(node.backend) else None
+    return with_fleet_settings(replace(node, workload=workload), fleet)
 
 
 def empty_order(fleet: CloudFleet) -> Order:
@@ -165,6 +168,7 @@ def order_of(
     jobs_by_node: Mapping[str, Sequence[Job]],
     existing: Sequence[Node],
     generation: int,
+    needs: Mapping[str, Needs],
 ) -> Order:
     """Returns the order for a fleet's purchases.
 
@@ -175,6 +179,9 @@ def order_of(
     fleet = demand.fleet
     member = demand.kept[0].machine if fleet.cluster and demand.kept else None
     required = max(0, fleet.min - len(demand.kept))
+    # One bad image must not have the other jobs' containers given back.
+    if len({needs[each.name].container for each in purchases if each.name in needs}) > 1:
+        required = min(required, 1)
     retries = [
         job.retry for purchase in purchases for job in jobs_by_node.get(purchase.name, ()) if job.retry
     ]
@@ -183,7 +190,7 @@ def order_of(
     choices = {id(each.fallbacks): (each.offer, *each.fallbacks) for each in purchases}.values()
     return replace(
         empty_order(fleet),
-        batches=batches_of(fleet, purchases, jobs_by_node, demand.missing),
+        batches=batches_of(fleet, purchases, jobs_by_node, demand.missing, needs),
         required=len(purchases) if fleet.cluster and required else min(required, len(purchases)),
         generation=generation,
         group=member.group if member else None,
@@ -224,7 +231,11 @@ def may_wait(fleet: CloudFleet, jobs: Sequence[Job]) -> bool:
 
 
 def nodes_after_launch(
-    fleet: CloudFleet, kept: Sequence[Node], planned: Sequence[Node], bought: Sequence[LaunchedNode]
+    fleet: CloudFleet,
+    kept: Sequence[Node],
+    planned: Sequence[Node],
+    bought: Sequence[LaunchedNode],
+    order: Order | None = None,
 ) -> list[Node]:
     """Returns the fleet's kept nodes, and those of its launch that were planned or were still booting."""
     nodes = {node.name: node for node in kept}
@@ -246,5 +257,6 @@ def nodes_after_launch(
             reachable=True if fleet.shim else None,
             needs_shim=fleet.shim,
         )
+        node = replace(node, workload=node.workload or ordered_workload(machine, order))
         nodes[node.name] = with_fleet_settings(node, fleet)
     return sort_nodes(nodes.values())

@@ -5,7 +5,7 @@ No machine that reports a task is terminated before its last report has been sav
 1. Offers terminates what has nothing to report and can't wait: the machines of a region that is about to be
    swept, and those of rule 3 whose fleet was removed, since they have no Launch. In a stack with no
    job left they may still have tasks, which it archives first.
-2. Launches first terminate the machines whose reservation slots they need, which Offers has vacated.
+2. Launches first terminate the machines whose reserved slots or volumes they need, which Offers has vacated.
 3. The fleet's Launch terminates a node that shows no shim of ours (it is not `registered`). Such a machine
    has no shim, or does not answer, and must be dead before its jobs and volumes go elsewhere. One that awaits
    a successor goes only once the launch has succeeded, since capacity that is given up may not come back.
@@ -17,14 +17,16 @@ The user's own hosts are released, and never terminated.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Machine
 from gpufleet.model.desired import DesiredState
 from gpufleet.model.nodes import Node
+from gpufleet.model.orders import Order
 from gpufleet.model.placement import Purchase
 from gpufleet.planning.capacity.regions import Region, regions_of
+from gpufleet.planning.capacity.workloads import held_volumes, ordered_workloads
 from gpufleet.planning.offers.reservations import holds_slot
 
 
@@ -80,6 +82,12 @@ def uids_to_release_first(purchases: Sequence[Purchase], nodes: Sequence[Node]) 
             in_slots = [node.uid for node in freed if node.machine and holds_slot(reservation, node.machine)]
             uids += in_slots[: max(0, count - (reservation.free - reservation.returning))]
     return tuple(uids)
+
+
+def holders_of_volumes(orders: Iterable[Order], nodes: Sequence[Node]) -> tuple[str, ...]:
+    """Returns the uids of the leaving nodes that must be gone before the orders can have their volumes."""
+    wanted = {name for order in orders for workload in ordered_workloads(order) for name in workload.volumes}
+    return tuple(n.uid for n in nodes if _is_terminating(n) and wanted.intersection(held_volumes(n)))
 
 
 def nodes_released_first(plan: CapacityPlan) -> list[Node]:

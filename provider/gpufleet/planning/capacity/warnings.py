@@ -7,6 +7,7 @@ from gpufleet.model.gpu_labels import format_gpus
 from gpufleet.model.nodes import Node, Probes, report_of
 from gpufleet.model.runs import Run
 from gpufleet.planning.capacity.termination import nodes_released_first
+from gpufleet.planning.capacity.workloads import held_volumes
 from gpufleet.planning.jobs.runs import jobs_by_uid
 from gpufleet.planning.nodes.power import bills_until_released
 from gpufleet.planning.nodes.status import is_unreachable
@@ -26,7 +27,11 @@ def warnings_and_notes(plan: CapacityPlan, runs: Mapping[str, Run]) -> tuple[lis
         fate = f"{'replaced' if node.name in replaced else 'released'}: {node.reason}"
         if node.uid in jobs and node.status == "terminating":
             stops = f"This stops the running jobs {format_all_names(jobs[node.uid])}."
-            if node.registered and node.name in replaced:
+            if (
+                node.registered
+                and node.name in replaced
+                and not (held_volumes(node) and node.uid in plan.release_first)
+            ):
                 stops += " They run on if no new node can be bought."
             warnings.append(f"{node.name} is {fate}. {stops}")
         else:
@@ -38,7 +43,12 @@ def warnings_and_notes(plan: CapacityPlan, runs: Mapping[str, Run]) -> tuple[lis
             f"The cost leaves out {names}, which may have been bought at {cost}, and can't be seen."
         )
     # A launch that fails after these are gone leaves fewer nodes than before.
-    if first := [node.name for node in nodes_released_first(plan)]:
+    for node in filter(held_volumes, nodes_released_first(plan)):
+        volumes = format_all_names(held_volumes(node))
+        warnings.append(
+            f"A new node can have volume {volumes} only once {node.name} is gone, so that goes first."
+        )
+    if first := [node.name for node in nodes_released_first(plan) if not held_volumes(node)]:
         warnings.append(
             f"A reservation is too full for the new nodes, so these go first: {format_all_names(first)}."
         )

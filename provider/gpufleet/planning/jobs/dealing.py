@@ -95,7 +95,8 @@ class Dealer:
         if all(job.name in placements and job.name not in state.queued for job in jobs):
             return {}
         mounts = list(mounts)
-        mounts += [old for old in self._mounts if all(_can_coexist(old, new) for new in mounts)]
+        fixed = {host.name for host in self._hosts if host.workload}  # their volumes never move
+        mounts += [m for m in self._mounts if m.node in fixed or all(_can_coexist(m, new) for new in mounts)]
         loads = HostLoads(jobs, self._hosts_after(placements), mounts, self._foreign_loads, elsewhere)
         placed_on = {job: ranks[0].node for job, ranks in placements.items()}
 

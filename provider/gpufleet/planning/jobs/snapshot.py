@@ -14,6 +14,7 @@ from gpufleet.model.nodes import Node, Probes, report_of
 from gpufleet.model.placement import Host, Unplaced, UsedShare, VolumeState
 from gpufleet.model.queues import Layout
 from gpufleet.model.tasks import Share
+from gpufleet.model.workloads import sells_containers
 from gpufleet.planning.jobs.others import (
     foreign_jobs,
     name_of_foreign_job,
@@ -85,6 +86,7 @@ def hosts_of(
             hostname=node.hostname,
             offer=node.offer,
             flexible=node.blocks == "flexible",
+            workload=node.workload,
         )
         hosts.append(host)
     return tuple(hosts)
@@ -197,6 +199,7 @@ def volume_states(
     """Returns where each volume is, and which hosts read and write it.
 
     Those of `nodes` that are unreachable keep their disks, so nothing is bought for a job that needs one.
+    So do those that were bought with them.
     """
     unreachable = {n.ref.key: n for n in nodes if n.ref and n.reachable is False and not n.stopped}
     stuck = {
@@ -204,6 +207,11 @@ def volume_states(
         for name, disk in disks.items()
         for attachment in disk.attachments
         if (node := unreachable.get(attachment.machine.key))
+    }
+    stuck |= {
+        (name, node.uid): Mount(name, node.name, node.uid)
+        for node in nodes
+        for name in (node.workload.volumes if node.workload else ())
     }
     by_volume = defaultdict(list)
     for mount in (stuck | {(mount.volume, mount.place): mount for mount in mounts}).values():
@@ -219,6 +227,8 @@ def _volume_state(volume: Volume, disk: Disk | None, mounts: Sequence[Mount]) ->
     else:
         ref = disk.ref
         state = VolumeState(volume.name, ref.backend, ref.region, ref.zone, disk.type, disk.multi_attach)
+    if sells_containers(state.backend):
+        return replace(state, shared=True)
     # A reader keeps the mode of the writer that it shared its host with.
     writers = [m.node for m in mounts if not m.read_only or (disk and m.node in disk.writers)]
     # Under a name of no host, so a writer waits even beside a reader: not every cloud can change the mode.

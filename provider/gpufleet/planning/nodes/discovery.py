@@ -10,6 +10,7 @@ from gpufleet.model.cloud import Account, LaunchSettings, Machine
 from gpufleet.model.desired import CloudFleet, DesiredState, HostFleet
 from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
+from gpufleet.model.workloads import blocks_on
 from gpufleet.planning.nodes.launch_settings import launch_settings, outdated_settings
 from gpufleet.planning.nodes.routes import account_of, cloud_route, known_pins, with_earlier_users, with_pins
 from gpufleet.spec.unknown import is_unknown
@@ -159,7 +160,10 @@ def should_probe(node: Node) -> bool:
 
 def with_fleet_settings(node: Node, fleet: CloudFleet | None) -> Node:
     """Returns the node with its fleet's `blocks`, `cluster` and `shim`, if that fleet still exists."""
-    return replace(node, blocks=fleet.blocks, cluster=fleet.cluster, bare=not fleet.shim) if fleet else node
+    if fleet is None:
+        return node
+    blocks = blocks_on(node.backend, fleet.blocks)
+    return replace(node, blocks=blocks, cluster=fleet.cluster, bare=not fleet.shim)
 
 
 def offer_of_machine(machine: Machine, offers: Iterable[Offer]) -> Offer | None:

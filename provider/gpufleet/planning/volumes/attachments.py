@@ -45,7 +45,8 @@ class MountState:
             for attachment in disk.attachments:
                 if node := machines.get(attachment.machine.key):
                     self._attached[name, node.uid] = attachment
-                    self._existing[name, node.uid] = Mount(name, node.name, node.uid)
+                    if node.workload is None:  # or else it stays attached, and only a mount can be undone
+                        self._existing[name, node.uid] = Mount(name, node.name, node.uid)
         for node in machines.values():
             report = report_of(node, probes)
             for reported in report.mounts if report else ():

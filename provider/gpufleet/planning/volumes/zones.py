@@ -1,7 +1,7 @@
 """Decides the zone in which each volume's disk is made.
 
 That is the volume's own zone, or the zone of its first job's node. A volume with no zone and no job gets a
-spare zone.
+spare zone. One that a cloud takes only in a launch is made before any node, where the volume says.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -13,6 +13,7 @@ from gpufleet.model.desired import CloudFleet, DesiredState, Volume
 from gpufleet.model.job_plan import DiskLocation
 from gpufleet.model.nodes import Node
 from gpufleet.model.requirements import Filters
+from gpufleet.model.workloads import takes_volumes_at_launch
 from gpufleet.planning.offers.filter import SearchOffers
 from gpufleet.spec.unknown import holds_unknown
 
@@ -23,6 +24,7 @@ def spare_zones(
     """Returns a zone for each volume that is not in `made`, and that has no zone and no job."""
     used = {name for job in desired.jobs for use in job.volumes for rank in use.by_rank for name in rank}
     spare = [v for v in desired.volumes if not (v.zone or v.volume_id or v.name in made or v.name in used)]
+    spare = [volume for volume in spare if not takes_volumes_at_launch(volume.backend)]
     return {volume.name: _spare_zone(volume, desired, nodes, search) for volume in spare}
 
 
@@ -60,7 +62,9 @@ def disk_locations(
         elif node and node.offer:
             disk_type = volume.type or next(iter(node.offer.disk_types or ()), None)
             locations[name] = DiskLocation(node.zone or "", disk_type, volume.region)
-        elif volume.zone or volume.volume_id or name in spare_zones:
+        elif (
+            volume.zone or volume.volume_id or name in spare_zones or takes_volumes_at_launch(volume.backend)
+        ):
             locations[name] = DiskLocation(
                 volume.zone or spare_zones.get(name, ""), volume.type, volume.region
             )
