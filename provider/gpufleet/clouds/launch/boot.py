@@ -116,6 +116,7 @@ def _update(node: PendingNode, machine: Machine) -> None:
         machine,
         public_ip=machine.public_ip or known.public_ip,
         ssh_port=(machine if machine.public_ip else known).ssh_port,
+        ports=machine.ports or known.ports,
         private_ip=machine.private_ip or known.private_ip,
         group=machine.group or known.group,
     )
