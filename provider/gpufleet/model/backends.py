@@ -12,6 +12,7 @@ CLOUDS = {
     "gcp": "gpufleet.clouds.gcp",
     "azure": "gpufleet.clouds.azure",
     "verda": "gpufleet.clouds.verda",
+    "lambda": "gpufleet.clouds.lambdalabs",
     "runpod": "gpufleet.clouds.runpod",
 }
 

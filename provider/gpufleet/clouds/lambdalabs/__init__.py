@@ -1,0 +1,1 @@
+"""Lambda, through its REST API."""
