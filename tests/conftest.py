@@ -10,6 +10,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.rigs.abilities import has
 from tests.rigs.containers import Docker, Podman
 from tests.rigs.registry import Registry
 from tests.rigs.sshd import NO_DOCKER_DAEMON
@@ -82,9 +83,24 @@ def runtime(request):
     return request.getfixturevalue(request.param)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs: is only for the clouds that have this; see rigs/abilities.py")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Puts the files that have slow tests first, so that no worker is left alone with one at the end."""
+    """Leaves out the tests of what their cloud lacks, and puts the files that have slow tests first.
+
+    No worker is then left alone with one of those at the end.
+    """
+    items[:] = [
+        item
+        for item in items
+        if all(
+            has(item.callspec.params["backend"], *mark.args, **mark.kwargs)
+            for mark in item.iter_markers("needs")
+        )
+    ]
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow)
 

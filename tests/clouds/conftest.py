@@ -4,11 +4,11 @@ A cloud's own tests narrow `backend` to that cloud in their conftest.
 """
 
 import contextlib
-import importlib
 
 import pytest
 
 from gpufleet.model.backends import CLOUDS
+from tests.rigs.cloud import rig_class
 from tests.rigs.cloud_user import CloudUser
 from tests.rigs.in_process_project import SkippingClock
 from tests.rigs.reuse import reused, reusing_aws_clients
@@ -29,8 +29,7 @@ def started_rig():
 
         def start(backend):
             if backend not in rigs:
-                module = importlib.import_module(f"tests.rigs.{CLOUDS[backend].rpartition('.')[2]}")
-                rigs[backend] = stack.enter_context(getattr(module, f"{backend.title()}Rig")())
+                rigs[backend] = stack.enter_context(rig_class(backend)())
             return rigs[backend]
 
         yield start

@@ -19,8 +19,11 @@ from gpufleet.clouds.errors import (
     TokenSpent,
 )
 from gpufleet.clouds.registry import connect
+from gpufleet.clouds.retry import with_retries
+from gpufleet.clouds.teardown import sweep
 from gpufleet.model.capacity import AccountRegions
 from gpufleet.model.cloud import OWNER_TAG
+from gpufleet.model.desired import Timeouts
 from tests.rigs.cloud_user import OWNER, STACK, STRANGER, CloudUser, public_key
 
 
@@ -29,8 +32,9 @@ def refs(machines):
 
 
 def test_a_launch_gives_one_machine_for_each_slot(rig, user):
-    request = user.request(slots=(1, 2, 7), offer=rig.offer(disk_gb=250), tags={"team": "ml"})
-    launched = user.cloud.launch(request)
+    tags = {"team": "ml"} if user.capabilities.tags else {}
+    request = user.request(slots=(1, 2, 7), offer=rig.offer(disk_gb=250), tags=tags)
+    launched = user.send(request)
     assert {(m.slot, m.ref) for m in launched} == {(m.slot, m.ref) for m in user.live()}
     assert sorted(machine.name for machine in launched) == ["train-1", "train-2", "train-7"]
     for machine in [*launched, *user.live()]:
@@ -40,10 +44,12 @@ def test_a_launch_gives_one_machine_for_each_slot(rig, user):
             rig.region,
             request.zone,
         )
-        assert (machine.instance_type, machine.spot, machine.reservation) == (rig.gpu_type.name, False, None)
+        assert (machine.instance_type, machine.spot) == (request.offer.instance_type, False)
+        assert machine.reservation is None
+    disk_gb = rig.gpu_type.disk_gb or 250
     for made in rig.machines():
-        assert (made.public_key.split()[:2], made.disk_gb) == (public_key().split()[:2], 250)
-        assert made.tags["team"] == "ml"
+        assert (made.public_key.split()[:2], made.disk_gb) == (public_key().split()[:2], disk_gb)
+        assert made.tags.items() >= tags.items()
     assert {made.id for made in rig.machines()} == {machine.ref.id for machine in launched}
 
 
@@ -51,12 +57,16 @@ def test_a_running_machine_can_be_reached(rig, user):
     rig.on_launch = lambda machine_id, key: "127.0.0.9"
     [machine] = user.boot()
     assert (machine.state, machine.public_ip, machine.stack) == ("running", "127.0.0.9", STACK)
-    assert machine.private_ip and machine.user and machine.disk_gb == 100
+    [made] = rig.machines()
+    assert machine.private_ip or not user.capabilities.networks
+    assert machine.user and made.user in ("", machine.user) and machine.ssh_port == made.ssh_port
+    assert machine.disk_gb == (rig.gpu_type.disk_gb or 100)
     assert abs(machine.launched_at - time.time()) < 3600
 
 
+@pytest.mark.needs("networks")
 def test_private_machines_get_no_public_address(rig, user):
-    user.cloud = connect(rig.account(public_ips=False, user="ops"))
+    user.cloud = rig.connect(public_ips=False, user="ops")
     [machine] = user.boot()
     assert (machine.public_ip, machine.user) == (None, "ops") and machine.private_ip
 
@@ -77,13 +87,15 @@ def test_machines_are_listed_by_owner_and_region(rig, cloud, user):
 
 
 @pytest.mark.parametrize("hidden_polls", [0, 5])
+@pytest.mark.needs("tokens")
 def test_the_same_token_gives_the_same_machines_in_another_process(rig, user, hidden_polls):
     rig.hidden_polls = hidden_polls
     request = user.request(2)
-    first, again = user.cloud.launch(request), connect(rig.account()).launch(request)
+    first, again = user.cloud.launch(request), rig.connect().launch(request)
     assert set(refs(first)) == set(refs(again)) and len(rig.machines()) == 2
 
 
+@pytest.mark.needs("tokens")
 def test_a_lost_reply_buys_nothing_twice(rig, cloud, user):
     request = user.request(2)
     rig.inject("lose", "launch")
@@ -93,6 +105,7 @@ def test_a_lost_reply_buys_nothing_twice(rig, cloud, user):
     assert len(rig.machines()) == 2
 
 
+@pytest.mark.needs("tokens")
 def test_a_token_whose_machines_ended_never_returns_them(rig, cloud, user):
     request = user.request()
     machines = cloud.launch(request)
@@ -106,6 +119,7 @@ def test_a_token_whose_machines_ended_never_returns_them(rig, cloud, user):
     assert [made.id for made in rig.machines()] == [machine.ref.id for machine in again]
 
 
+@pytest.mark.needs("tokens")
 def test_a_short_zone_gives_what_it_has(rig, user):
     rig.set_capacity(rig.zones[0], rig.gpu_type.name, 2)
     launched = user.launch(slots=(3, 4, 5))
@@ -113,7 +127,47 @@ def test_a_short_zone_gives_what_it_has(rig, user):
     assert {machine.slot for machine in launched} == {machine.slot for machine in user.live()} < {3, 4, 5}
 
 
-@pytest.mark.parametrize("cause", ["sold out", "not sold", "quota"])
+@pytest.mark.needs(tokens=False)
+@pytest.mark.parametrize("hidden_polls", [0, 3])
+def test_a_launch_whose_reply_is_lost_is_sent_once_and_found_by_its_token(rig, cloud, user, hidden_polls):
+    rig.hidden_polls, request = hidden_polls, user.request()
+    rig.inject("lose", "launch")
+    with pytest.raises(OutcomeUnknown):
+        cloud.launch(request)
+    assert len(rig.calls_to("launch")) == 1
+    assert [(machine.token, machine.slot) for machine in user.live()] == [(request.token, 0)]
+
+
+@pytest.mark.needs("AuxResources", tokens=False)
+@pytest.mark.parametrize("fault", ["fail", "lose"])
+def test_a_fault_before_the_create_is_no_unknown_outcome_and_repeating_makes_nothing_twice(rig, user, fault):
+    user.launch()
+    made, changes = len(rig.everything()), [call.op for call in rig.changes()]
+    for nth in range(1, changes.index("launch") + 1):
+        user.sweep()
+        injected, request = rig.inject(fault, nth_change=nth), user.request()
+        with contextlib.suppress(Throttled):  # an adapter may ride it out
+            user.send(request)
+        if not rig.machines():
+            user.send(request)
+        assert (injected.hits, len(rig.everything())) == (1, made), f"change {nth}"
+    user.sweep()
+    assert rig.everything() == []
+
+
+@pytest.mark.needs(tokens=False)
+def test_a_machine_that_fails_late_is_never_running_and_leaves_nothing(rig, cloud, user):
+    rig.fail_late()
+    user.launch()
+    rig.let_listings_catch_up()
+    assert not [m for m in cloud.machines(rig.region, OWNER) if m.state in ("pending", "running")]
+    sweep(with_retries(cloud, rig.clock), rig.region, OWNER, Timeouts())
+    assert rig.everything() == []
+
+
+@pytest.mark.parametrize(
+    "cause", ["sold out", "not sold", pytest.param("quota", marks=pytest.mark.needs(containers=False))]
+)
 def test_a_refused_launch_leaves_nothing(rig, user, cause):
     name = rig.gpu_type.name
     {
@@ -147,6 +201,7 @@ def test_a_refused_login_names_the_cloud(rig, cloud, fault):
         cloud.machines(rig.region, OWNER)
 
 
+@pytest.mark.needs("clusters")
 def test_a_cluster_is_all_or_none(rig, user):
     rig.set_capacity(rig.zones[0], rig.cluster_type.name, 2)
     with pytest.raises(NoCapacity):
@@ -162,6 +217,7 @@ def test_a_cluster_is_all_or_none(rig, user):
     assert rig.everything() == []
 
 
+@pytest.mark.needs("Boots", "clusters")
 def test_finishing_a_boot_again_changes_nothing(rig, cloud, user):
     user.boot(**user.cluster())
     made, changes = rig.everything(), rig.changes()
@@ -169,6 +225,7 @@ def test_finishing_a_boot_again_changes_nothing(rig, cloud, user):
     assert (rig.everything(), rig.changes()) == (made, changes)
 
 
+@pytest.mark.needs("clusters")
 def test_a_group_is_made_once_and_goes_only_when_empty(rig, cloud, user):
     cluster = user.cluster()
     assert user.cluster() == cluster and len(rig.groups()) == 1
@@ -185,6 +242,7 @@ def test_a_group_is_made_once_and_goes_only_when_empty(rig, cloud, user):
     assert rig.groups() == cloud.groups(rig.region, OWNER) == []
 
 
+@pytest.mark.needs("spot")
 def test_a_preempted_machine_says_so_or_is_gone(rig, cloud, user):
     [machine] = user.boot(offer=rig.offer(spot=True))
     assert machine.spot and rig.machines()[0].spot and not machine.preempted
@@ -193,6 +251,7 @@ def test_a_preempted_machine_says_so_or_is_gone(rig, cloud, user):
     cloud.terminate([machine.ref])
 
 
+@pytest.mark.needs("Power", "Health")
 def test_stopped_and_impaired_machines_are_told_apart(rig, cloud, user):
     well, stopped, broken = machines = user.boot(3)
     rig.stop(stopped.ref.id)
@@ -202,6 +261,15 @@ def test_stopped_and_impaired_machines_are_told_apart(rig, cloud, user):
     assert cloud.impaired(refs(machines)) == [broken.ref]
 
 
+@pytest.mark.needs("Health")
+def test_only_a_broken_machine_is_impaired(rig, cloud, user):
+    gone, _, broken = machines = user.boot(3)
+    rig.impair(broken.ref.id)
+    rig.vanish(gone.ref.id)
+    assert cloud.impaired(refs(machines)) == [broken.ref]
+
+
+@pytest.mark.needs("Retagging")
 def test_retagging_leaves_other_tags_alone(rig, cloud, user):
     before = user.boot(tags={"keep": "1", "edit": "1", "drop": "1"})
     cloud.retag(refs(before), {"edit": "2", "add": "2"}, ["drop", "absent"])
@@ -224,6 +292,7 @@ def tagged_things(rig):
     return [*rig.everything(), *parts]
 
 
+@pytest.mark.needs("Retagging", "clusters")
 def test_edited_tags_reach_all_that_got_them_at_creation_and_nothing_else(rig, shared_login):
     def tags_of(owner):
         things = [thing for thing in tagged_things(rig) if thing.tags.get(OWNER_TAG) == owner]
@@ -280,10 +349,11 @@ def test_a_refused_terminate_is_not_success(rig, cloud, user, fault):
     assert len(rig.machines()) == 1
 
 
+@pytest.mark.needs("AuxResources")
 def test_auxiliary_resources_stay_while_a_machine_has_them_and_belong_to_one_owner(rig, cloud, user):
     user.boot(owner=STRANGER)
     theirs = rig.everything()
-    user.boot(**user.cluster())
+    user.boot(**(user.cluster() if user.capabilities.clusters else {}))
     ours = cloud.aux_resources(rig.region, OWNER)
     assert all(each.owner == OWNER for each in ours) and set(ours) <= set(
         cloud.aux_resources(rig.region, None)
@@ -297,8 +367,25 @@ def test_auxiliary_resources_stay_while_a_machine_has_them_and_belong_to_one_own
     assert rig.everything() == theirs
 
 
+@pytest.mark.needs("AuxResources", networks=False)
+def test_an_accounts_objects_belong_to_one_region_and_are_in_use_until_its_last_machine_ends(
+    rig, cloud, user
+):
+    near, far = rig.regions
+    user.launch(slots=(2,), offer=rig.offer(region=far))
+    away = rig.everything()
+    first, last = user.boot(2)
+    assert not set(cloud.aux_resources(near, OWNER)) & set(cloud.aux_resources(far, OWNER))
+    assert all(each.in_use for region in (near, far) for each in cloud.aux_resources(region, OWNER))
+    cloud.terminate([first.ref, last.ref])
+    assert not any(each.in_use for each in cloud.aux_resources(near, OWNER))
+    user.sweep(regions=[near])
+    assert rig.everything() == away
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["fail", "lose"])
+@pytest.mark.needs("tokens", "clusters", "Attaching")
 def test_whichever_change_goes_wrong_repeating_converges_and_a_sweep_leaves_nothing(rig, user, fault):
     def build(nth):
         user.launch(token=f"{nth:032x}", **user.cluster())
@@ -325,6 +412,7 @@ def test_whichever_change_goes_wrong_repeating_converges_and_a_sweep_leaves_noth
     assert nth > 6
 
 
+@pytest.mark.needs(launch_seconds=0)  # any other cloud's launches take turns
 def test_threads_can_share_an_adapter(rig, user):
     with ThreadPoolExecutor(4) as pool:
         launched = list(pool.map(lambda slot: user.launch(slots=(slot,)), range(4)))

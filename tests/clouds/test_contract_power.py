@@ -9,6 +9,8 @@ from gpufleet.planning.nodes.power import power_off_method
 from gpufleet.shim import identity
 from tests.rigs.cloud_user import OWNER
 
+pytestmark = pytest.mark.needs("Power", "switches_off")
+
 START_ACTIONS = {
     "aws": "ec2:StartInstances",
     "gcp": "compute.instances.start",

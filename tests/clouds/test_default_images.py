@@ -49,6 +49,7 @@ def offers(backend, started_rig, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("default_images")
 def test_each_gpu_gets_an_image_that_drives_it_or_is_left_out_with_a_reason(backend, offers):
     left_out = 0
     for offer in offers:

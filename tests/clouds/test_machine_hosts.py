@@ -20,6 +20,7 @@ def ssh(host, command, known_hosts, address=None):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("Power", "switches_off")
 def test_a_machine_loses_its_processes_at_a_poweroff_and_keeps_its_files(rig, cloud, user, tmp_path):
     with CloudHosts(rig, tmp_path / "machines") as machines:
         [machine] = user.boot()

@@ -17,7 +17,7 @@ ALL = bool(os.environ.get("ALL_FAULTS"))
 SEED = int(os.environ.get("FAULT_SEED", 0))
 KINDS = ["lose", "deny", "crash", "fail", "deny", "crash", "fail", "lose"]  # each before each command
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.needs("switches_off")]
 
 
 def recover_by_up(night):

@@ -8,7 +8,7 @@ from gpufleet.clouds.registry import connect
 from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.model.cloud import RETAIN_TAG, Ref
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.needs(volumes="attached")]
 aws_only = pytest.mark.parametrize("backend", ["aws"])
 
 

@@ -11,6 +11,7 @@ What a cloud holds, with its knobs, hooks and inspection, is in cloud_state.py.
 
 import contextlib
 import csv
+import importlib
 import json
 import socket
 import socketserver
@@ -27,7 +28,7 @@ from urllib.parse import parse_qsl
 
 from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.registry import connect
-from gpufleet.model.backends import capabilities
+from gpufleet.model.backends import CLOUDS, capabilities
 from gpufleet.model.cloud import Account
 from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.offers import Offer
@@ -370,6 +371,12 @@ class CloudRig(CloudState):
             except Refusal as refusal:
                 call.refused = refusal.kind
                 return self.refusal_reply(call, refusal)
+
+
+def rig_class(backend):
+    """Returns a cloud's emulator, whose folder has the name of its adapter's."""
+    module = importlib.import_module(f"tests.rigs.{CLOUDS[backend].rpartition('.')[2]}")
+    return getattr(module, f"{backend.title()}Rig")
 
 
 def write_catalog(folder, *rigs):
