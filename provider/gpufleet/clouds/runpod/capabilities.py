@@ -6,6 +6,7 @@ CAPABILITIES = Capabilities(
     catalog="runpod",
     # Secure Cloud's data centres. Community Cloud's locations are countries, and may have no public address.
     catalog_locations=".+-.+",
+    live_stock=True,
     containers=True,
     volumes="at-launch",
     region_case="upper",
