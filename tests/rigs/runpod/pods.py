@@ -59,7 +59,7 @@ class Pods:
         """Has the container print this and exit, again and again. Runpod restarts it each time."""
         with self.lock:
             pod = self.machine_by_id[pod_id]
-            pod.extra["exiting"] = True
+            pod.extra["exiting"], pod.ssh_port = True, 0  # its ports are mapped, but nothing listens
             pod.extra["logs"]["system"] += [_start_line(pod)] * 3
             pod.extra["logs"]["container"] += output.splitlines() * 3
 

@@ -21,6 +21,8 @@ _VOLUMES = "network-volumes"
 # it has the 60 characters that Runpod is known to take.
 _NAME = re.compile(r"gf-(?P<owner>[0-9a-f]{12})-(?P<flags>[rd][ms])-(?P<name>.+)")
 _DRAFT = re.compile(r"gf-(?P<owner>[0-9a-f]{12})-draft")
+# So that no draft is deleted or taken twice as it is renamed. A process may have several adapters.
+_DRAFTING = threading.Lock()
 
 
 class RunpodStorage(Storage):
@@ -28,11 +30,10 @@ class RunpodStorage(Storage):
 
     def __init__(self, api: Api) -> None:
         self.api = api
-        self._drafting = threading.Lock()  # so that no draft is deleted as it is renamed
 
     def create_disk(self, request: DiskRequest) -> Disk:
         owner, kind = request.owner, request.type and request.type.upper()
-        with self._drafting:
+        with _DRAFTING:
             rows = [row for row in self._list() if row["dataCenter"] == request.region]
             for row in rows:
                 if (disk := _disk(row, [])).owner == owner and disk.name == request.name:
@@ -77,7 +78,7 @@ class RunpodStorage(Storage):
         return [AuxResource(Ref(BACKEND, region, "", row["id"]), whose, DRAFT_KIND) for row, whose in rows]
 
     def _delete_draft(self, ref: Ref) -> None:
-        with self._drafting:
+        with _DRAFTING:
             if self._is_draft(ref.id):
                 self.delete_disk(ref)
 
