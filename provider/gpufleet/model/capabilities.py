@@ -52,6 +52,7 @@ class VolumeRule:
     multi_attach: bool = False
     encryption: bool = False  # `encrypted` chooses it
     tags: bool = False
+    known_by_size: bool = False  # a guest can tell its volumes apart by nothing else
 
 
 @dataclass(frozen=True)

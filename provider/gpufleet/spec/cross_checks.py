@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from gpufleet.model.backends import capabilities, region_name
+from gpufleet.model.backends import CLOUDS, capabilities, region_name
 from gpufleet.spec.cloud_abilities import has_machines
 from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, format_value, suggest
 from gpufleet.spec.job_parts import name_for_rank
@@ -63,6 +63,7 @@ def cross_check(
             yield Diagnostic(origin.key("encrypted"), text)
     for name, job in spec.jobs.items():
         yield from _check_job_names(job, spec.origins["jobs", name], declared)
+        yield from _check_volume_sizes(spec, name)
     for path, template in _templates(spec):
         for space, name in references(template):
             if space == "secrets":
@@ -137,6 +138,24 @@ def _check_job_names(job: JobSpec, origin: Origin, declared: DeclaredNames) -> I
                 if diagnostics := list(declared.check("volumes", name_for_rank(template, rank), path)):
                     yield from diagnostics
                     break
+
+
+def _check_volume_sizes(spec: StackSpec, job: str) -> Iterator[Diagnostic]:
+    """Yields a diagnostic for two volumes that the job's first node would have, and could not tell apart."""
+    first: dict[tuple[str, int], str] = {}
+    for mount in spec.jobs[job].volumes:
+        name = name_for_rank(mount.name[0], 0) if mount.name and len(mount.name) == 1 else ""
+        volume = spec.volumes.get(name)
+        if not (volume and volume.size and volume.backend in CLOUDS):
+            continue
+        gb = volume.size // 1024
+        other = first.setdefault((volume.backend, gb), name)
+        if other != name and capabilities(volume.backend).volume_rule.known_by_size:
+            yield Diagnostic(
+                spec.origins["jobs", job].key("volumes"),
+                f"{other} and {name} both have {gb}GB, and a node on {volume.backend} can tell its volumes "
+                f"apart only by size. Make one {gb + 1}GB.",
+            )
 
 
 def credentials(spec: StackSpec) -> Iterator[tuple[Origin, str, Credentials]]:
