@@ -1,12 +1,15 @@
 """Writes docs/configuration.md from the models: python scripts/config_reference.py"""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from gpufleet.model.backends import CLOUDS, capabilities
+from gpufleet.model.capabilities import Capabilities
 from gpufleet.spec import config_size, job_outputs, matrix, yaml_file
 from gpufleet.spec.backends import BACKEND_MODELS, BackendSpec, NetworkIds
 from gpufleet.spec.base import Section
-from gpufleet.spec.fleets import CLOUD_KEYS, FleetSpec
+from gpufleet.spec.cloud_abilities import has_machines
+from gpufleet.spec.fleets import CLOUD_KEYS, IDENTITY_FIELDS, FleetSpec
 from gpufleet.spec.job_parts import (
     FileSpec,
     FleetRef,
@@ -32,7 +35,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
 def table(model: type[Section], without: type[Section] = Section, prefix: str = "") -> str:
     """Returns a Markdown table of the model's keys, less those of `without`."""
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
-    for name, field in model.model_fields.items():
+    for name, field in sorted(model.model_fields.items(), key=lambda item: item[0] in IDENTITY_FIELDS):
         if name not in without.model_fields:
             default = (
                 "required" if field.is_required() else format_default(field.json_schema_extra["written"])
@@ -50,9 +53,43 @@ def format_default(default: object) -> str:
 
 
 def cloud_tables() -> str:
-    """Returns a table of each cloud's own keys."""
+    """Returns a table for each cloud that has keys of its own."""
     return "\n\n".join(
-        f"`{name}` also has:\n\n{table(model, BackendSpec)}" for name, model in BACKEND_MODELS.items()
+        f"`{name}` also has:\n\n{table(model, BackendSpec)}"
+        for name, model in BACKEND_MODELS.items()
+        if model.model_fields.keys() - BackendSpec.model_fields.keys()
+    )
+
+
+def abilities_table() -> str:
+    """Returns a table of which clouds take the keys that not all do."""
+    rows: dict[str, Callable[[Capabilities], object]] = {
+        "`network`, `public_ips: false`, `ssh_cidrs`": lambda cloud: cloud.networks,
+        "`kms_key`": lambda cloud: cloud.kms_key,
+        "`tags`": lambda cloud: cloud.tags,
+        "A backend's or a fleet's `image`, a backend's `user`, `shim: false`": has_machines,
+        "`placement: cluster`, and a job's `nodes` above 1": lambda cloud: cloud.clusters,
+        "`reservation`": lambda cloud: cloud.reservations,
+        "`spot_policy: spot`": lambda cloud: cloud.spot,
+        "`availability_zones`, a volume's `availability_zone`": lambda cloud: cloud.zones,
+        "Volumes": lambda cloud: cloud.volumes,
+        "A volume's `iops`": lambda cloud: cloud.volume_rule.iops,
+        "A volume's `multi_attach`": lambda cloud: cloud.volume_rule.multi_attach,
+        "A volume's `encrypted: true`": lambda cloud: cloud.volume_rule.encryption,
+        "A volume's `force_detach`": lambda cloud: cloud.volumes == "attached",
+        "A volume's `tags`": lambda cloud: cloud.volume_rule.tags,
+    }
+    lines = ["| Key | Clouds |", "|---|---|"]
+    for keys, is_able in rows.items():
+        lines.append(f"| {keys} | {code(name for name in CLOUDS if is_able(capabilities(name)))} |")
+    return "\n".join(lines)
+
+
+def aliases() -> str:
+    return " ".join(
+        f"`{alias}` means `{name}`, here and wherever else a backend is named."
+        for name in CLOUDS
+        for alias in capabilities(name).aliases
     )
 
 
@@ -131,7 +168,9 @@ the rest it is an error.
 
 ## Backends
 
-`gpufleet:backends` has an entry, which may be empty, for each cloud in use: {code(BACKEND_MODELS)}.
+`gpufleet:backends` has an entry, which may be empty, for each cloud in use: {code(CLOUDS)}.
+{aliases()}
+Credentials are never written in it.
 
 {table(BackendSpec)}
 
@@ -147,6 +186,13 @@ The existing ids of one region in `network`:
 One rule in `prices`:
 
 {table(PriceRuleSpec)}
+
+### What each cloud takes
+
+{abilities_table()}
+
+On another cloud, such a key of a backend or a volume is an error. That of a fleet or a job is an error if none
+of its clouds takes it. Otherwise the offers of the clouds that don't are left out.
 
 ## Fleets
 

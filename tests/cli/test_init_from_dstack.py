@@ -14,6 +14,7 @@ import yaml
 from gpufleet.clouds.catalog import fetch
 from gpufleet.convert.references import Resolver
 from gpufleet.errors import GpufleetError
+from gpufleet.model.backends import CLOUDS
 from gpufleet.spec import SpecError, load_stack_file
 from pulumi_gpufleet.cli.support.from_dstack import finding
 
@@ -30,6 +31,9 @@ CATALOG = {
         "g2-standard-4,europe-west4-a,2,4,16,1,L4,24,False,,nvidia",
         "a2-highgpu-1g,europe-west4-a,4,12,85,1,A100,40,False,,nvidia",
     ],
+    "lambdalabs": ["gpu_1x_a10,us-west-1,0.75,30,215,1,A10,24,False,1503,nvidia"],
+    "runpod": ["NVIDIA A40,EU-SE-1,0.4,9,50,1,A40,48,False,,nvidia"],
+    "verda": ["1L40S.20V,FIN-01,0.9,20,60,1,L40S,48,False,,nvidia"],
 }
 SMALL = {"cpu": "1..", "memory": "128MB.."}
 LAB = {"type": "fleet", "name": "lab", "ssh_config": {"user": "me", "hosts": ["a.invalid", "b.invalid"]}}
@@ -124,15 +128,15 @@ def test_with_no_network_each_catalog_is_tried_once_and_nothing_is_written(gpufl
     write({f"{name}.dstack.yml": task() for name in "abc"})
     ran = gpufleet("init", "--from-dstack", GPUHUNT_CATALOG_DIR="", XDG_CACHE_HOME=os.path.abspath("cache"))
     assert ran.status == 1 and "GPUHUNT_CATALOG_DIR" in ran.err and len(os.listdir()) == 3
-    assert tried == ["aws", "gcp", "azure", "aws"]  # the last is for the error
+    assert tried == [*CLOUDS, "aws"]  # the last is for the error
 
 
 def test_only_a_job_that_no_included_fleet_could_run_gets_a_fleet_and_a_cloud(init):
-    pool = {"type": "fleet", "nodes": "0..1", "backends": ["aws", "lambda"], "resources": {"gpu": "L4"}}
+    pool = {"type": "fleet", "nodes": "0..1", "backends": ["aws", "vultr"], "resources": {"gpu": "L4"}}
     made = init({"pool.dstack.yml": pool, "small.dstack.yml": task(), "large.dstack.yml": task("A100")})
     assert list(made.config["fleets"]) == ["pool2"] and "fleet pool2, added for large:" in made.out
     assert list(made.config["backends"]) == ["aws", "gcp"] and "credentials for aws and gcp" in made.out
-    assert "lambda" in made.about("pool.dstack.yml") and "3 days" in made.about("pool.dstack.yml")
+    assert "vultr" in made.about("pool.dstack.yml") and "3 days" in made.about("pool.dstack.yml")
 
 
 @pytest.mark.parametrize(
@@ -145,6 +149,33 @@ def test_only_a_job_that_no_included_fleet_could_run_gets_a_fleet_and_a_cloud(in
 )
 def test_the_stack_has_no_more_clouds_than_it_needs(init, keys, clouds):
     assert list(init({"a.dstack.yml": task(), "b.dstack.yml": task(**keys)}).config["backends"]) == clouds
+
+
+@pytest.mark.parametrize(
+    ("gpu", "written", "cloud"),
+    [("A10", "lambda", "lambda"), ("A40", "runpod", "runpod"), ("L40S", "datacrunch", "verda")],
+)
+def test_a_gpu_cloud_is_chosen_by_name_or_by_its_gpu_and_needs_no_extra(init, gpu, written, cloud):
+    made = init({"named.dstack.yml": task(gpu, backends=[written]), "any.dstack.yml": task(gpu)})
+    assert list(made.config["backends"]) == [cloud] and len(made.config["include"]) == 2
+    assert f"task named, on {cloud} " in made.out
+    assert Path("requirements.txt").read_text().startswith(("pulumi-gpufleet @", "pulumi-gpufleet=="))
+
+
+def test_a_runpod_volume_is_included_with_its_job(init):
+    volume = {"type": "volume", "name": "data", "backend": "runpod", "region": "EU-SE-1", "size": "100GB"}
+    made = init({"data.dstack.yml": volume, "a.dstack.yml": task("A40", volumes=["data:/data"])})
+    assert list(made.config["backends"]) == ["runpod"] and len(made.config["include"]) == 2
+
+
+def test_no_cloud_is_added_for_a_cluster_that_it_cannot_make(init):
+    files = {
+        "named.dstack.yml": task("A10", nodes=2, backends=["lambda"]),
+        "any.dstack.yml": task("A10", nodes=2),
+    }
+    made = init({"a.dstack.yml": task(), **files})
+    assert list(made.config["backends"]) == ["aws"] and made.config["include"] == ["a.dstack.yml"]
+    assert "lambda has no clusters" in made.about("named.dstack.yml")
 
 
 def test_included_ssh_hosts_need_no_cloud_or_catalog(init, monkeypatch):

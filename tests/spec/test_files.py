@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gpufleet.convert import desired_state_of, programs_of
-from gpufleet.model.backends import CLOUDS
+from gpufleet.model.backends import CLOUDS, canonical
 from gpufleet.spec import UNKNOWN, SpecError, check_file, load_stack_file, parse_stack
 from gpufleet.spec.yaml_file import MAX_BYTES, read_yaml
 from tests.spec.stacks import SAMPLES
@@ -166,7 +166,9 @@ def test_dstack_files_are_accepted_unless_they_need_another_backend():
     for path in dstack_files():
         content, _ = read_yaml(path, "")
         lacking = [
-            name for name in content.get("backends", [content.get("backend", "aws")]) if name not in CLOUDS
+            name
+            for name in content.get("backends", [content.get("backend", "aws")])
+            if canonical(name) not in CLOUDS
         ]
         errors, _ = check_file(path)
         if lacking:

@@ -17,6 +17,7 @@ import typer
 from typer.core import TyperCommand
 
 from gpufleet.errors import GpufleetError
+from gpufleet.model.backends import DEFAULT_CLOUD, capabilities
 
 PROGRAM = "import pulumi_gpufleet\n\npulumi_gpufleet.from_config()\n"
 PACKAGE = "pulumi-gpufleet"
@@ -26,7 +27,6 @@ VENV = ".venv"  # where the workflows in ci/ install it
 _OWN_PYTHON_PROJECT = ("requirements.txt", "pyproject.toml", "setup.py", "Pipfile", VENV)
 # A job that uploads the project's folder has no use for the encrypted secrets, or for a link to this machine.
 _NOT_UPLOADED = f"/Pulumi.*.yaml\n/{VENV}\n"
-_SDKS = {"aws": "boto3", "gcp": "google.cloud.compute_v1", "azure": "azure.mgmt.compute"}
 
 
 class Kind(str, Enum):
@@ -94,7 +94,7 @@ def command(
 def _init_from_template(folder: Path, kind: Kind, stack: str) -> None:
     _check_is_free(folder, stack, "Name another folder.")
     text = (Path(__file__).with_name("templates") / f"{kind.value}.yaml").read_text("utf-8")
-    clouds = ["aws"] if kind is Kind.cloud else []
+    clouds = [DEFAULT_CLOUD] if kind is Kind.cloud else []
     written, notes = _write_project(folder, {_stack_file(stack): text}, clouds)
     print(f"Wrote {', '.join(written)}. Next:\n")
     steps = _next_steps(
@@ -207,7 +207,8 @@ def _virtualenv(folder: Path, *, may_link: bool) -> str | None:
 
 
 def _package(clouds: Sequence[str]) -> str:
-    return f"{PACKAGE}[{','.join(clouds)}]" if clouds else PACKAGE
+    extras = [cloud for cloud in clouds if capabilities(cloud).sdk]
+    return f"{PACKAGE}[{','.join(extras)}]" if extras else PACKAGE
 
 
 def _requirement(clouds: Sequence[str]) -> str:
@@ -275,7 +276,7 @@ def _next_steps(
         (not _is_installed("pip"), f"{python} -m ensurepip  # Pulumi lists packages with pip"),
         (not pulumi_finds_python, f"export PULUMI_PYTHON_CMD={python}"),
         (
-            not all(_is_installed(_SDKS[cloud]) for cloud in clouds),
+            not all(_is_installed(sdk) for cloud in clouds if (sdk := capabilities(cloud).sdk)),
             f"{python} -m pip install '{_package(clouds)}'",
         ),
         (example_hosts, f"# put your hosts in {stack_file}"),

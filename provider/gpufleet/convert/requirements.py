@@ -67,7 +67,7 @@ def _distinct(names: Iterable[str] | None) -> tuple[str, ...] | None:
 
 def filters_of(entry: ProvisioningSpec) -> Filters:
     return Filters(
-        backends=_distinct(entry.supported_backends),
+        backends=entry.supported_backends,
         regions=_distinct(entry.regions),
         zones=_distinct(entry.availability_zones),
         instance_types=_distinct(entry.instance_types),

@@ -15,6 +15,7 @@ CLOUDS = {
     "lambda": "gpufleet.clouds.lambdalabs",
     "runpod": "gpufleet.clouds.runpod",
 }
+DEFAULT_CLOUD = next(iter(CLOUDS))  # for examples, and wherever any cloud will do
 
 
 @cache

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.ssh import dev_folders
+from gpufleet.model.backends import CLOUDS
 from gpufleet.parallel import in_parallel
 from gpufleet.resources.support.base import Props, Provider, Resource, pack
 
@@ -77,9 +78,12 @@ def _new_key(args: ClaimArgs) -> str:
 
     with ThreadPoolExecutor(1) as pool:
         key = pool.submit(new_private_key)
-        for module in ("resources.offers", *(f"clouds.{backend}" for backend in args.backends)):
+        for module in (
+            "gpufleet.resources.offers",
+            *(f"{CLOUDS[backend]}.adapter" for backend in args.backends),
+        ):
             with suppress(ImportError):  # a missing SDK is explained where it is used
-                importlib.import_module(f"gpufleet.{module}")
+                importlib.import_module(module)
     return key.result()
 
 

@@ -20,6 +20,7 @@ from gpufleet.spec.base import Section, key
 from gpufleet.spec.cloud_abilities import Ask, has_machines, refusals
 from gpufleet.spec.company_rules import Cidrs, StartupScript, kms_key_diagnostics
 from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, DiagnosticsError, format_value, suggest
+from gpufleet.spec.dstack_backends import DSTACK_BACKENDS
 from gpufleet.spec.parsers import MANY, OR_ONE, Flag, Id, Ids, Text, Words, form
 from gpufleet.spec.prices import PriceRuleSpec
 from gpufleet.spec.ssh import JumpSpec, User
@@ -104,7 +105,7 @@ class BackendSpec(Section):
     network: NetworkChoice | None = key(
         "`default` (the account's own), `managed` (made by this stack), or a map of region to existing ids. "
         "With one region, its level may be left out.",
-        written="`default`; on Azure `managed`",
+        written="`default` where the cloud has one, or else `managed`",
     )
     public_ips: Flag = key("Give nodes public addresses. Without them, connect to the private ones.", True)
     proxy_jump: JumpSpec | None = key("A jump host on the way to the nodes.")
@@ -245,11 +246,6 @@ def _backend_model(name: str) -> type[BackendSpec]:
 
 
 BACKEND_MODELS = {name: _backend_model(name) for name in CLOUDS}
-_DSTACK_BACKENDS = (
-    "amddevcloud", "cloudrift", "crusoe", "cudo", "datacrunch", "daytona", "digitalocean", "dstack",
-    "hotaisle", "jarvislabs", "kubernetes", "lambda", "lium", "nebius", "oci", "runpod", "seeweb", "slurm",
-    "tensordock", "vastai", "verda", "vultr",
-)  # fmt: skip
 
 
 def unsupported_backend_advice() -> str:
@@ -259,7 +255,7 @@ def unsupported_backend_advice() -> str:
 def backend_name(value: Any) -> str:
     """Parses the name of a backend, ours or dstack's. An alias gives the cloud that it stands for."""
     word = canonical(parsers.text(value).strip().lower())
-    if word not in CLOUDS and word not in OWN_BACKENDS and word not in _DSTACK_BACKENDS:
+    if word not in CLOUDS and word not in OWN_BACKENDS and word not in DSTACK_BACKENDS:
         raise ValueError(f"is not a backend. {suggest(word, CLOUDS)}")
     return word
 
@@ -281,5 +277,5 @@ def _names_schema(*names: str) -> dict[str, Any]:
     return {"anyOf": [{"enum": list(CLOUDS)}, parsers.any_case(*spellings)]}
 
 
-BackendName = Annotated[str, form(backend_name, _names_schema(*OWN_BACKENDS, *_DSTACK_BACKENDS))]
+BackendName = Annotated[str, form(backend_name, _names_schema(*OWN_BACKENDS, *DSTACK_BACKENDS))]
 CloudName = Annotated[str, form(cloud_name, _names_schema())]

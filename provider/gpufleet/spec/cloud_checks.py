@@ -36,7 +36,7 @@ def check_clouds(spec: StackSpec, fleet_names: Collection[str]) -> Iterator[Diag
 def _allowed(entry: ProvisioningSpec, among: Collection[str]) -> list[str]:
     """Returns those of the clouds that the entry allows or, with none of them, the clouds that it names."""
     named = entry.supported_backends
-    return [name for name in among if named is None or name in named] or list(dict.fromkeys(named or ()))
+    return [name for name in among if named is None or name in named] or list(named or ())
 
 
 def _clouds_of_job(job: JobSpec, of_fleets: dict[str, list[str]], fleet_names: Collection[str]) -> list[str]:

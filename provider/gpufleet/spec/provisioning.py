@@ -68,7 +68,9 @@ class ProvisioningSpec(Section):
         """Returns `backends` without those that only dstack has."""
         if self.backends is None:
             return None
-        return tuple(name for name in self.backends if name in CLOUDS or name in self.usable_backends)
+        return tuple(
+            name for name in dict.fromkeys(self.backends) if name in (*CLOUDS, *self.usable_backends)
+        )
 
     def diagnostics(self, written: Mapping[str, Any]) -> Iterator[Diagnostic]:
         yield from super().diagnostics(written)

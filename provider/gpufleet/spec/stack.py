@@ -57,7 +57,7 @@ class StackKeys(Section):
     """
 
     backends: dict[Any, Any] | None = key(
-        "The clouds to buy from. Credentials come from each SDK's usual chain."
+        "The clouds to buy from. Credentials come from each cloud's usual variables and files."
     )
     fleets: dict[Any, Any] | None = key("Fleets, by name.")
     volumes: dict[Any, Any] | None = key("Volumes, by name.")

@@ -10,7 +10,6 @@ from gpufleet.spec.cloud_abilities import Ask, refusals
 from gpufleet.spec.diagnostics import Diagnostic, format_value, warning
 from gpufleet.spec.parsers import Flag, Id, Name, Size, Word, integer_form, limit_form
 from gpufleet.spec.tags import Tags
-from gpufleet.spec.unknown import is_unknown
 
 _CREATION_KEYS = ("size", "iops", "encrypted", "tags")
 
@@ -108,7 +107,7 @@ class VolumeSpec(Section):
             Ask("tags", self.tags, "tags on volumes", lambda can: can.volume_rule.tags),
         ]
         yield from refusals([ask for ask in asks if is_new or ask.key not in _CREATION_KEYS], [self.backend])
-        if self.type and rule.types and self.type not in rule.types and not is_unknown(self.type):
+        if self.type and rule.types and self.type.lower() not in map(str.lower, rule.types):
             text = f"is not a type of volume on {self.backend}. Use one of: {', '.join(rule.types)}."
             yield Diagnostic("type", f"{format_value(self.type)} {text}")
         gb = (self.size or 0) // 1024

@@ -1,9 +1,12 @@
 config:
   gpufleet:outputs: summary  # totals and counts; `full` lists every node and job
-  gpufleet:backends:  # credentials come from each SDK's usual chain
+  gpufleet:backends:  # credentials come from each cloud's usual variables and files
     aws: {regions: [us-east-1]}
     # gcp: {project: my-project, regions: [us-central1]}
     # azure: {subscription_id: 00000000-0000-0000-0000-000000000000, regions: [eastus]}
+    # lambda: {}
+    # runpod: {}  # its jobs need an `image`
+    # verda: {}
   gpufleet:budget: 5  # dollars an hour, for the whole stack
   gpufleet:fleets:
     pool:

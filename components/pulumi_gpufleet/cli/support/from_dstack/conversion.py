@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet.convert import desired_state_of
-from gpufleet.model.backends import CLOUDS
+from gpufleet.model.backends import CLOUDS, DEFAULT_CLOUD
 from gpufleet.model.desired import DesiredState
 from gpufleet.model.members import base_name
 from gpufleet.spec.diagnostics import SpecError, format_value
@@ -32,7 +32,6 @@ from pulumi_gpufleet.cli.support.from_dstack.files import DstackFile, by_file, e
 from pulumi_gpufleet.cli.support.from_dstack.profile import Profile
 from pulumi_gpufleet.cli.support.from_dstack.trial import Fit, Trial, fit_on_ssh_hosts
 
-DEFAULT_CLOUD = "aws"
 HEADROOM = 2  # the budget over the planned cost, which lets a launch fail over to dearer offers
 _LOOSEN = "Ask for less, or add a fleet that suits it. `gpufleet offers` lists what the clouds sell."
 _ALLOW_BUYING = "dstack's machines are not adopted. To buy one, remove creation_policy and instances."

@@ -13,7 +13,7 @@ from pulumi_gpufleet.cli.support.from_dstack.conversion import Conversion
 _COMMENTS = {
     "outputs": "totals and counts; `full` lists every node and job",
     "default_image": "a job with no image gets the one that dstack would give it",
-    "backends": "credentials come from each SDK's usual chain; narrow one with `regions: [...]`",
+    "backends": "credentials come from each cloud's usual places; narrow one with `regions: [...]`",
     "budget": "dollars an hour, for the whole stack",
     "secrets": f"set each with: {secret_command('NAME')}",
     "include": "`pulumi up` starts all of these; put a # before one to leave it out",

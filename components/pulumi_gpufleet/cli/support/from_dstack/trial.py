@@ -69,6 +69,11 @@ class Trial:
         requirements = requirements_of(entry.resources) if entry.resources else Requirements()
         filters = replace(filters_of(entry), spot_policy=entry.spot_policy or "on-demand")
         fleet = CloudFleet("any", requirements=requirements, filters=filters)
+        if isinstance(entry, FleetSpec):
+            cluster = entry.placement == "cluster"
+            fleet = replace(fleet, cluster=cluster, shim=entry.shim, tags=entry.tags or {})
+        elif isinstance(entry, JobSpec):
+            fleet = replace(fleet, cluster=entry.nodes > 1)
         found = []
         for cloud in entry.supported_backends or CLOUDS:
             if cloud in CLOUDS and cloud not in self._with_no_catalog:
