@@ -11,23 +11,27 @@ from typing import Annotated, Any
 import typer
 
 from gpufleet.clock import SYSTEM_CLOCK
-from gpufleet.clouds.catalog.fetch import catalog_folder_from_environment, load_catalog
+from gpufleet.clouds.catalog.fetch import load_any_catalog, load_catalog
 from gpufleet.clouds.catalog.search import find_offers
+from gpufleet.clouds.catalog.stock import with_stock
+from gpufleet.clouds.errors import AccessDenied
+from gpufleet.clouds.protocol import Cloud
 from gpufleet.clouds.registry import connect
 from gpufleet.clouds.retry import with_retries
 from gpufleet.errors import GpufleetError
+from gpufleet.model.backends import CLOUDS, canonical, capabilities
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import CloudFleet
 from gpufleet.model.offers import Offer
 from gpufleet.model.requirements import Filters, Requirements, Span, SpotPolicy
-from gpufleet.planning.offers.filter import cheaper_variant
+from gpufleet.planning.offers.filter import cheaper_variant, in_buying_order
 from gpufleet.planning.offers.prices import rule_warnings
+from gpufleet.planning.offers.reservations import clouds_that_may_have
 from gpufleet.scheduler.matching import nominal_memory_mib
 from pulumi_gpufleet.tables import align
 
 Row = dict[str, Any]
 
-BACKENDS = ("aws", "gcp", "azure")
 # What each word of --group-by keeps of a row.
 GROUPINGS = {
     "gpu": ("gpu", "gpu_memory_gb"),
@@ -53,7 +57,7 @@ def command(
         str | None, typer.Option(metavar="SPEC", help="As in a stack file: H100:8, 24GB.., A10G,L4.")
     ] = None,
     backend: Annotated[
-        list[str] | None, typer.Option("--backend", "-b", metavar="NAME", help="aws, gcp or azure.")
+        list[str] | None, typer.Option("--backend", "-b", metavar="NAME", help=f"Any of {', '.join(CLOUDS)}.")
     ] = None,
     region: Annotated[
         list[str] | None, typer.Option("--region", "-r", metavar="NAME", help="Only this region.")
@@ -82,31 +86,36 @@ def command(
 ) -> None:
     """List what the clouds sell, with the cheapest GPU first.
 
-    With no stack file it shows list prices. It needs no credentials except for --reservation. An option that
-    takes names can be repeated, or given a list with commas. The exit status is 1 if nothing matches.
+    With no stack file it shows list prices. It needs no credentials except for --reservation, and to show
+    what is sold out. An option that takes names can be repeated, or given a list with commas. The exit
+    status is 1 if nothing matches.
 
     Example: gpufleet offers --gpu H100:8 --on-demand --group-by gpu,backend
     """
     keys = _parse_choices("--group-by", group_by, GROUPINGS)
     regions = tuple(name.lower() for name in _split_commas(region)) or None
     reservations = _split_commas(reservation) or None
-    backends = _parse_choices("--backend", backend, BACKENDS)
+    backends = _parse_choices(
+        "--backend", [canonical(name.lower()) for name in _split_commas(backend)], CLOUDS
+    )
     if stack_file:
         accounts, stack_catalog = _read_stack_file(stack_file, backends)
         catalog = catalog or stack_catalog
     else:
-        catalog = catalog or catalog_folder_from_environment()
-        accounts = {name: Account(name) for name in backends or _default_backends(catalog, reservations)}
+        backends = backends or _backends_of(reservations or ())
+        accounts = {name: Account(name) for name in backends or CLOUDS}
     policy: SpotPolicy = "auto" if spot is None else "spot" if spot else "on-demand"
     filters = Filters(regions=regions, spot_policy=policy, max_price=max_price, reservations=reservations)
     fleet = CloudFleet("offers", requirements=_parse_gpu(gpu), filters=filters)
 
-    clouds = (
-        {name: with_retries(connect(a), SYSTEM_CLOCK) for name, a in accounts.items()}
-        if reservations
-        else None
-    )
-    prices = load_catalog(accounts, catalog, regions={name: a.regions for name, a in accounts.items()})
+    def cloud(name: str) -> Cloud:
+        return with_retries(connect(accounts[name]), SYSTEM_CLOCK)
+
+    clouds = {name: cloud(name) for name in accounts} if reservations else None
+    if stack_file or backends:
+        prices = load_catalog(accounts, catalog, regions={name: a.regions for name, a in accounts.items()})
+    else:
+        prices = load_any_catalog(list(accounts), catalog)
     found = find_offers(fleet, accounts, prices, clouds, SYSTEM_CLOCK.now())
     unused = (warning for account in accounts.values() for warning in rule_warnings(account, prices.offers))
     variant = cheaper_variant(found, fleet.requirements.gpu_names)
@@ -116,13 +125,15 @@ def command(
 
     # Scripts take the first row of the JSON for the cheapest machine.
     by_gpu = sort is Sort.gpu if sort else not as_json
-    offers = sorted(found.offers, key=_by_gpu_price) if by_gpu else found.offers
+    in_order = in_buying_order(_ask_for_stock(found.offers, cloud), filters)
+    offers = sorted(in_order, key=_by_gpu_price) if by_gpu else in_order
     rows = _group_rows(offers, keys, by_gpu) if keys else offers
     to_row: Callable[[Any], Row] = dict if keys else _row
     if as_json:
         print("[" + ",\n ".join(json.dumps(to_row(row)) for row in rows) + "]")
     elif rows:
-        _print_table([_cells(to_row(row)) for row in rows[: limit or None]])
+        has_stock = any(offer.in_stock is not None for offer in offers)
+        _print_table([_cells(to_row(row), has_stock) for row in rows[: limit or None]])
         if 0 < limit < len(rows):
             typer.echo(f"{limit} of {len(rows)} rows. Show all with --limit 0.", err=True)
     if not rows:
@@ -144,14 +155,25 @@ def _read_stack_file(path: Path, backends: Sequence[str]) -> tuple[dict[str, Acc
     return {name: accounts[name] for name in backends or accounts}, spec.catalog
 
 
+def _ask_for_stock(offers: Sequence[Offer], cloud: Callable[[str], Cloud]) -> list[Offer]:
+    """Returns the offers with their stock, and says whose could not be learnt."""
+    asked, errors = with_stock(offers, cloud)
+    denied = sorted(name for name, error in errors.items() if isinstance(error, AccessDenied))
+    if denied:
+        typer.echo(f"With credentials that work, this also shows the stock of {', '.join(denied)}.", err=True)
+    for name in sorted(errors.keys() - denied):
+        typer.echo(f"warning: the stock of {name} is not shown: {errors[name]}", err=True)
+    return asked
+
+
 def _price_per_gpu(offer: Offer) -> float | None:
     return round(offer.price / len(offer.shape.gpus), 6) if offer.shape.gpus else None
 
 
-def _by_gpu_price(offer: Offer) -> tuple[bool, float]:
-    """Returns a sort key that puts last what can't be bought, and before that the machines with no GPU."""
+def _by_gpu_price(offer: Offer) -> tuple[bool, bool, float]:
+    """Returns a sort key that puts last the machines with no GPU, then what is sold out or can't be had."""
     price = _price_per_gpu(offer)
-    return bool(offer.unavailable), math.inf if price is None else price
+    return bool(offer.unavailable), offer.sold_out, math.inf if price is None else price
 
 
 def _split_commas(values: Sequence[str] | None) -> tuple[str, ...]:
@@ -169,13 +191,12 @@ def _parse_choices(option: str, values: Sequence[str] | None, choices: Collectio
     return words
 
 
-def _default_backends(catalog: Path | None, reservations: Sequence[str] | None) -> tuple[str, ...]:
-    """Returns the backends to search with no `--backend`: the reservations', the catalog's, or all."""
-    if reservations:
-        if not all(name.lower().startswith("cr-") for name in reservations):
-            raise typer.BadParameter("add --backend, to say which cloud has it.", param_hint="--reservation")
-        return ("aws",)
-    return tuple(name for name in BACKENDS if catalog and (catalog / f"{name}.csv").exists()) or BACKENDS
+def _backends_of(reservations: Sequence[str]) -> tuple[str, ...]:
+    """Returns the clouds that have these reservations. Raises where an id does not tell."""
+    owners = [clouds_that_may_have(name) for name in reservations]
+    if any(len(clouds) != 1 for clouds in owners):
+        raise typer.BadParameter("add --backend, to say which cloud has it.", param_hint="--reservation")
+    return tuple(dict.fromkeys(clouds[0] for clouds in owners))
 
 
 def _parse_gpu(gpu: str | None) -> Requirements:
@@ -205,7 +226,7 @@ def _row(offer: Offer) -> Row:
     return {
         "backend": offer.backend,
         "region": offer.region,
-        "zones": offer.zones,
+        "zones": offer.zones if capabilities(offer.backend).zones else None,
         "instance_type": offer.instance_type,
         "cpus": offer.shape.cpus,
         "arch": offer.shape.arch,
@@ -217,6 +238,7 @@ def _row(offer: Offer) -> Row:
         "price": offer.price,
         "price_per_gpu": _price_per_gpu(offer),
         "list_price": offer.listed,
+        "in_stock": offer.in_stock,
         **(
             {"reservation": reservation.id, "free": reservation.free, "total": reservation.total}
             if reservation
@@ -232,7 +254,9 @@ def _group_rows(offers: Sequence[Offer], keys: Sequence[str], by_gpu: bool) -> l
     for offer in offers:
         groups.setdefault(tuple(map(_row(offer).get, fields)), []).append(offer)
     rows = [{**dict(zip(fields, key, strict=True)), **_summarize(group)} for key, group in groups.items()]
-    return rows if by_gpu else sorted(rows, key=lambda row: row["min_price"])
+    return (
+        rows if by_gpu else sorted(rows, key=lambda row: (row["sold_out"] == row["offers"], row["min_price"]))
+    )
 
 
 def _summarize(offers: Sequence[Offer]) -> Row:
@@ -241,6 +265,7 @@ def _summarize(offers: Sequence[Offer]) -> Row:
     per_gpu = [price for price in map(_price_per_gpu, offers) if price is not None]
     return {
         "offers": len(offers),
+        "sold_out": sum(offer.sold_out for offer in offers),
         "kinds": sorted({"spot" if offer.spot else "on-demand" for offer in offers}),
         "min_price": min(prices),
         "max_price": max(prices),
@@ -249,7 +274,7 @@ def _summarize(offers: Sequence[Offer]) -> Row:
     }
 
 
-def _cells(row: Row) -> dict[str, str]:
+def _cells(row: Row, has_stock: bool) -> dict[str, str]:
     """Returns the cells by heading, for the fields that the row has."""
     prices = "price" if "price" in row else "min_price"
     cells: dict[str, tuple[str, Callable[[], object]]] = {
@@ -268,6 +293,9 @@ def _cells(row: Row) -> dict[str, str]:
         "RESERVATION": ("reservation", lambda: row["reservation"]),
         "FREE": ("free", lambda: f"{row['free']}/{row['total']}"),
     }
+    if has_stock:
+        cells["STOCK"] = ("in_stock", lambda: {True: "yes", False: "sold out"}.get(row["in_stock"]))
+        cells["SOLD OUT"] = ("sold_out", lambda: row["sold_out"])
     return {heading: str(cell() or "-") for heading, (field, cell) in cells.items() if field in row}
 
 

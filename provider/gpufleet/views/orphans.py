@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import AuxResource, Disk, Group, Machine, Ref
 from gpufleet.planning.nodes.discovery import has_ended
 
-# Other auxiliary resources, such as firewall rules, serve all of a region's machines, and a cloud may not
+# A network's other parts, such as firewall rules, serve all of a region's machines, and a cloud may not
 # say so.
 _KINDS_THAT_SHOW_THEIR_USE = ("address", "interface", "os-disk", "scale-set")
 
@@ -25,6 +26,12 @@ class RegionListing:
 
 def _key(ref: Ref) -> tuple[str, str, str]:
     return ref.backend, ref.region, ref.key
+
+
+def _is_spare(aux_resource: AuxResource) -> bool:
+    """Returns whether its cloud says that no machine needs it."""
+    of_networks = capabilities(aux_resource.ref.backend).networks
+    return not aux_resource.in_use and (aux_resource.kind in _KINDS_THAT_SHOW_THEIR_USE or not of_networks)
 
 
 def kind_of(resource: CloudResource) -> str:
@@ -64,8 +71,8 @@ def _unaccounted(
     yield from (resource for resource in resources if _key(resource.ref) not in known)
     present = {(machine.owner, machine.ref.backend, machine.ref.region) for machine in kept}
     for aux_resource in listing.aux_resources:
-        spare = aux_resource.kind in _KINDS_THAT_SHOW_THEIR_USE and not aux_resource.in_use
-        if spare or (aux_resource.owner, aux_resource.ref.backend, aux_resource.ref.region) not in present:
+        where = aux_resource.owner, aux_resource.ref.backend, aux_resource.ref.region
+        if _is_spare(aux_resource) or where not in present:
             yield aux_resource
 
 
@@ -78,8 +85,5 @@ def freed_since(before: RegionListing, after: RegionListing, owners: Collection[
     return [
         aux_resource
         for aux_resource in after.aux_resources
-        if aux_resource.ref in used
-        and aux_resource.owner in owners
-        and aux_resource.kind in _KINDS_THAT_SHOW_THEIR_USE
-        and not aux_resource.in_use
+        if aux_resource.ref in used and aux_resource.owner in owners and _is_spare(aux_resource)
     ]

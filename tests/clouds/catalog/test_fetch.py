@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from gpufleet.clouds.catalog.fetch import load_catalog
+from gpufleet.clouds.catalog.fetch import load_any_catalog, load_catalog
 from gpufleet.errors import GpufleetError
 from tests.rigs.memory_cloud import FakeClock
 
@@ -102,23 +102,33 @@ def test_a_missing_file_or_folder_is_named(tmp_path, monkeypatch):
 def publish(tmp_path, monkeypatch):
     """Serves gpuhunt's layout on loopback. Publishing None takes the catalog away."""
     root = tmp_path / "mirror"
-    (root / "aws/7").mkdir(parents=True)
-    (root / "aws/version").write_text("7\n")
+    root.mkdir()
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=root)
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     monkeypatch.setenv("GPUHUNT_CATALOG_URL", f"http://127.0.0.1:{server.server_port}/")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
-    def put(text):
-        (root / "aws/7/catalog.zip").unlink(missing_ok=True)
+    def put(text, name="aws"):
+        (root / name / "7").mkdir(parents=True, exist_ok=True)
+        (root / name / "version").write_text("7\n")
+        (root / name / "7/catalog.zip").unlink(missing_ok=True)
         if text is not None:
-            with zipfile.ZipFile(root / "aws/7/catalog.zip", "w") as archive:
-                archive.writestr("aws.csv", text)
+            with zipfile.ZipFile(root / name / "7/catalog.zip", "w") as archive:
+                archive.writestr(f"{name}.csv", text)
 
     yield put
     server.shutdown()
     server.server_close()
+
+
+def test_a_mirror_may_lack_a_cloud_that_nobody_named(publish):
+    with pytest.raises(GpufleetError, match="Cannot get the verda price catalog"):
+        load_any_catalog(["verda", "lambda"], None)
+    publish(AWS, "lambdalabs")
+    catalog = load_any_catalog(["verda", "lambda"], None)
+    assert [offer.backend for offer in catalog.offers] == ["lambda"]
+    assert [note.partition(" (")[0] for note in catalog.notes] == ["Cannot get the verda price catalog"]
 
 
 def test_the_published_catalog_is_cached_refreshed_and_survives_an_outage(publish):

@@ -9,6 +9,7 @@ from gpufleet.clouds.catalog.search import find_reservations
 from gpufleet.clouds.catalog.source import OfferSource
 from gpufleet.clouds.protocol import Cloud
 from gpufleet.hosts.ssh import keys
+from gpufleet.model.backends import capabilities
 from gpufleet.model.checks import Check, Unanswered
 from gpufleet.model.cloud import Account, Disk, DiskRequest, LaunchRequest, Limit
 from gpufleet.model.desired import CloudFleet, DesiredState, Volume
@@ -91,6 +92,8 @@ class CloudCheckup:
 
     def _unverified(self) -> dict[str, Node]:
         """Returns the nodes whose pinned host key their cloud did not confirm at launch, by name."""
+        if not capabilities(self._account.backend).tells_host_keys:
+            return {}
         here = (node for node in self._nodes if node.backend == self._account.backend)
         hops = ((node, node.route and node.route.target) for node in here)
         return {node.name: node for node, hop in hops if hop and hop.pinned_key and not hop.verified}
@@ -141,6 +144,10 @@ class CloudCheckup:
                     f"{account.backend} has no offer for fleets.{fleet.name}, so no launch was checked there."
                 )
         answers.notes += (*source.notes, *accounts.region_notes(account, offers))
+        if offers and not capabilities(account.backend).tells_quotas:
+            answers.notes.append(
+                f"{account.backend} tells no quotas, so only a launch shows whether it has room."
+            )
         regions = dict.fromkeys([*(o.region for _, o in offers), *(v.region for v in self._volumes)])
         for found in in_parallel(partial(self._check_region, cloud, source, offers), regions):
             checks += found

@@ -23,7 +23,10 @@ from pulumi_gpufleet.project import stack_label
 
 AccountRegion = tuple[Account, str]
 
-_FREE_KINDS = ("group", "security-group", "firewall", "interface", "scale-set", "resource-group")
+_FREE_KINDS = (
+    "group", "security-group", "firewall", "interface", "scale-set", "resource-group",
+    "SSH key", "startup script", "registry login",
+)  # fmt: skip
 
 
 class OrphanSearch:

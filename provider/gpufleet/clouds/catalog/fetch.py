@@ -1,7 +1,7 @@
 """Loads the price catalog from a folder of gpuhunt CSV files, or gpuhunt's published ones cached on disk."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +39,28 @@ def load_catalog(
     for backend, (path, _) in zip(backends, sources, strict=True):
         offers += read_offers(path, backend, (regions or {}).get(backend))
     return Catalog(tuple(offers), tuple(note for _, note in sources if note))
+
+
+def load_any_catalog(backends: Sequence[str], folder: Path | None) -> Catalog:
+    """Returns the offers of those backends whose prices can be had. Raises if that is none of them."""
+    folder = folder or catalog_folder_from_environment()
+    if folder:
+        there = [backend for backend in backends if (folder / file_name(backend)).exists()]
+        return load_catalog(there or backends, folder)
+
+    def load(backend: str) -> Catalog | GpufleetError:
+        try:
+            return load_catalog([backend])
+        except GpufleetError as error:
+            return error
+
+    found = in_parallel(load, backends)
+    loaded = [each for each in found if isinstance(each, Catalog)]
+    errors = [each for each in found if isinstance(each, GpufleetError)]
+    if not loaded:
+        raise errors[0]
+    notes = [*(note for each in loaded for note in each.notes), *map(str, errors)]
+    return Catalog(tuple(offer for each in loaded for offer in each.offers), tuple(notes))
 
 
 def catalog_folder_from_environment() -> Path | None:

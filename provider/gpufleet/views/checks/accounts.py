@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpufleet.model.backends import capabilities
 from gpufleet.model.checks import Check, Topic, Unanswered
 from gpufleet.model.cloud import Account, Disk
 from gpufleet.model.desired import CloudFleet, Volume
@@ -15,7 +16,7 @@ def region_topics(account: Account, fleets: Sequence[CloudFleet], volumes: Seque
     topics: dict[Topic, object] = {
         "permission": fleets or volumes,
         "image": fleets,
-        "network": fleets,
+        "network": fleets and capabilities(account.backend).networks,
         "identity": any(f.node_identities.get(account.backend, account.node_identity) for f in fleets),
         "kms-key": account.kms_keys and (fleets or volumes),
     }

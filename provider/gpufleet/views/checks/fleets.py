@@ -41,7 +41,12 @@ def silence(supplies: Supplies) -> Unanswered | None:
 def samples_by_price(supplies: Supplies) -> list[Sequence[Sample]]:
     """Returns the samples of each cloud that has any, starting with the cloud that would be tried first."""
     found = (each.samples for each in supplies.values() if isinstance(each, Supply) and each.samples)
-    return sorted(found, key=lambda samples: (bool((first := samples[0].offers[0]).unavailable), first.price))
+
+    def order(samples: Sequence[Sample]) -> tuple[bool, bool, float]:
+        first = samples[0].offers[0]
+        return bool(first.unavailable), first.sold_out, first.price
+
+    return sorted(found, key=order)
 
 
 def offers_check(fleet: CloudFleet, supplies: Supplies) -> Check:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
+from gpufleet.model.backends import capabilities
 from gpufleet.model.checks import Check, Unanswered
 from gpufleet.model.cloud import Limit
 from gpufleet.model.desired import CloudFleet
@@ -35,6 +36,8 @@ def quota_checks(
         room = _Room(fleet, limits, taken)
         minimums[fleet.name] = room.fill(samples_by_price(supplies[fleet.name]), missing).nodes
     for position, fleet in enumerate(fleets):
+        if supplies[fleet.name] and not any(capabilities(name).tells_quotas for name in supplies[fleet.name]):
+            continue
         by_cloud, why = samples_by_price(supplies[fleet.name]), silence(supplies[fleet.name])
         if not by_cloud:
             why = why or Unanswered("not checked, since there is no offer", "Give the fleet an offer first.")
@@ -150,6 +153,8 @@ class _Room:
             return limits, answer
         if any(limit.of_machines for limit in limits):
             return limits, None
+        if not capabilities(offer.backend).tells_quotas:
+            return limits, Unanswered(f"{offer.backend} tells no quotas", "Look them up in its console.")
         return limits, Unanswered(f"the cloud did not tell the quota for {where}", _UNREAD)
 
 
