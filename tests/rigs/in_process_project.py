@@ -19,6 +19,7 @@ from pulumi.runtime import rpc
 from gpufleet.clouds.registry import connect
 from gpufleet.hosts.connect import open_transport
 from gpufleet.resources.support.session import Session
+from pulumi_gpufleet.cli.support.state import State
 from tests.rigs.engine import NAME, PROGRAM, STACK, BaseProject, Outcome
 from tests.rigs.in_process_engine import Operation
 from tests.rigs.reuse import reusing_aws_clients, reusing_rsa_keys
@@ -81,6 +82,18 @@ class InProcessProject(BaseProject):
             for record in self.records
         ]
         return json.loads(json.dumps(resources), object_hook=_encrypted, parse_float=_number)
+
+    @property
+    def deployed(self):
+        """What the CLI reads from the state."""
+
+        def exported(value):
+            return {"plaintext": json.dumps(value["value"])} if rpc.is_rpc_secret(value) else value
+
+        resources = [
+            {"urn": r.urn, "type": r.type, "inputs": r.inputs, "outputs": r.outputs} for r in self.records
+        ]
+        return State({"resources": json.loads(json.dumps(resources), object_hook=exported)}).deployed
 
     def pass_time(self, seconds):
         self.clock.sleep(seconds)

@@ -1,13 +1,11 @@
 """A project on the in-process engine with paper clouds and paper hosts, where an operation is cheapest."""
 
-import json
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from unittest.mock import patch
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from pulumi.runtime import rpc
 
 from gpufleet.archive.store import Archive
 from gpufleet.clouds.errors import AccessDenied
@@ -15,7 +13,6 @@ from gpufleet.hosts.probe import probe_hosts
 from gpufleet.hosts.ssh.keys import openssh_text
 from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.views.status import current_status
-from pulumi_gpufleet.cli.support.state import State
 from tests.rigs.engine import PROGRAM
 from tests.rigs.in_process_project import InProcessProject
 from tests.rigs.memory_cloud import FakeClock
@@ -117,18 +114,6 @@ class PaperStack(InProcessProject):
         """Returns the log of each archived task, by its id."""
         archive, owner = self.archive, self.deployed.job_components[0].inputs.owner
         return {id_: b"".join(archive.log(record)) for id_, record in archive.all_records(owner).items()}
-
-    @property
-    def deployed(self):
-        """What the CLI reads from the state."""
-
-        def exported(value):
-            return {"plaintext": json.dumps(value["value"])} if rpc.is_rpc_secret(value) else value
-
-        resources = [
-            {"urn": r.urn, "type": r.type, "inputs": r.inputs, "outputs": r.outputs} for r in self.records
-        ]
-        return State({"resources": json.loads(json.dumps(resources), object_hook=exported)}).deployed
 
     def live_status(self):
         """Returns the nodes and the outputs that `gpufleet status` would show."""

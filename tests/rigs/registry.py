@@ -28,20 +28,20 @@ def _digest(content):
     return f"sha256:{hashlib.sha256(content).hexdigest()}"
 
 
-def _image(variables):
+def _image(layers, settings):
     """Returns a manifest, and its blobs by digest."""
-    layer = image_layer()
-    root = {"type": "layers", "diff_ids": [_digest(layer)]}
-    config = json.dumps(
-        {"os": "linux", "config": {"Env": ["PATH=/bin", *variables]}, "rootfs": root}
-    ).encode()
+    root = {"type": "layers", "diff_ids": list(map(_digest, layers))}
+    config = json.dumps({"os": "linux", "config": settings, "rootfs": root}).encode()
 
     def descriptor(kind, content):
         return {"mediaType": f"{_OCI}.{kind}", "digest": _digest(content), "size": len(content)}
 
-    parts = {"config": descriptor("config.v1+json", config), "layers": [descriptor("layer.v1.tar", layer)]}
+    parts = {
+        "config": descriptor("config.v1+json", config),
+        "layers": [descriptor("layer.v1.tar", layer) for layer in layers],
+    }
     return json.dumps({"schemaVersion": 2, **parts}).encode(), {
-        _digest(blob): blob for blob in (config, layer)
+        _digest(blob): blob for blob in (config, *layers)
     }
 
 
@@ -62,7 +62,11 @@ class Registry:
 
     def push(self, *variables):
         """Replaces the image by one that has these `NAME=value`."""
-        self.manifest, self.blobs = _image(variables)
+        self.push_layers([image_layer()], Env=["PATH=/bin", *variables])
+
+    def push_layers(self, layers, **settings):
+        """Replaces the image by one of these tars. `settings` are its `Env`, `WorkingDir` and the like."""
+        self.manifest, self.blobs = _image(layers, settings)
 
     def __enter__(self):
         self._exits = ExitStack()

@@ -68,6 +68,7 @@ class PaperFeed:
 
     def refresh(self):
         answer = probe_host(self.destination.route, {}, 1, self._stack.hosts.connect)
+        self.key_changed = not isinstance(answer, ProbeOk) and answer.key_changed
         if not isinstance(answer, ProbeOk):
             self.error = answer.reason
             return

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from gpufleet.shim import pod
+from gpufleet.shim.folder import CONTAINER_LOGIN
 
 # A login gets none of the image's variables, so that they can't harm the shim. Jobs get them from this file.
 _SAVE_IMAGE = """
@@ -26,8 +27,8 @@ print(os.path.realpath(sys.executable))
 _STAY_UP = 'trap "exit 0" TERM INT; while :; do "$@" & wait $!; sleep 1; done'
 
 _BOOT = r"""
-folder=$1 image_file=$2 key=$3 save_image=$4 check_python=$5 stay_up=$6
-shift 6
+folder=$1 image_file=$2 job_login=$3 key=$4 save_image=$5 check_python=$6 stay_up=$7
+shift 7
 fail() { echo "gpufleet: this image can't be a node: $1" >&2; exit 1; }
 has() { command -v "$1" >/dev/null 2>&1; }
 
@@ -79,6 +80,8 @@ ln -sf "$python" "$folder/bin/python3"
 [ -s "$folder/host_key" ] || ssh-keygen -q -t ed25519 -N "" -C "" -f "$folder/host_key"
 # Without PAM, sshd takes a password that starts with ! for a locked account. * matches no password either.
 if grep -qs '^root:!' /etc/shadow; then sed -i 's/^root:![^:]*/root:*/' /etc/shadow; fi
+# The name by which SSH enters a job. Only the server that the shim starts for that admits it.
+grep -q "^$job_login:" /etc/passwd || echo "$job_login:*:0:0::/root:/bin/sh" >>/etc/passwd
 # With SHLVL, bash does not read the image's .bashrc before a command.
 login_path=$folder/bin:$PATH:/usr/local/nvidia/bin:/opt/rocm/bin
 printf 'environment="PATH=%s",environment="SHLVL=1" %s\n' "$login_path" "$key" >"$folder/authorized_keys"
@@ -100,5 +103,5 @@ def boot_command(public_key: str, hidden: Iterable[str] = ()) -> list[str]:
     It installs sshd and Python if they are missing, and admits the key as root on port 22. `hidden` names the
     container's variables that no job may see, such as the cloud's own key and our marks.
     """
-    parts = [pod.FOLDER, pod.IMAGE_FILE, public_key.strip(), _SAVE_IMAGE, _CHECK_PYTHON, _STAY_UP]
-    return ["/bin/sh", "-c", _BOOT, "gpufleet", *parts, *hidden]
+    values = [pod.FOLDER, pod.IMAGE_FILE, CONTAINER_LOGIN, public_key.strip()]
+    return ["/bin/sh", "-c", _BOOT, "gpufleet", *values, _SAVE_IMAGE, _CHECK_PYTHON, _STAY_UP, *hidden]

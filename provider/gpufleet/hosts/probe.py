@@ -18,7 +18,7 @@ def probe_host(
         with connect(route, keyring, timeout) as transport:
             return ProbeOk(ShimClient(transport).observe(), transport.route)
     except (KeyRefused, HostKeyChanged) as error:
-        return ProbeFailed(str(error), locked_out=True)
+        return ProbeFailed(str(error), locked_out=True, key_changed=isinstance(error, HostKeyChanged))
     except HostError as error:
         return ProbeFailed(str(error), broken=not isinstance(error, Unreachable))
 

@@ -9,16 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterator
 
-from . import (
-    commands,
-    container_files,
-    container_options,
-    container_outputs,
-    cuda_driver,
-    logs,
-    ports,
-    processes,
-)
+from . import commands, container_files, container_options, container_outputs, ports, processes
 from .container_images import ImageSource
 from .driver import Driver, spawn
 from .errors import JobError
@@ -31,8 +22,6 @@ if TYPE_CHECKING:
     from .tasks import Task
 
 RESTART_SECONDS = 180
-_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # for an image that sets none
-_BEST_SHELL = "command -v bash >/dev/null && exec bash || exec sh"
 
 
 def _has_started(state: Json) -> bool:
@@ -56,8 +45,7 @@ class ContainerDriver(Driver):
         if self.task.status()["starts"] > 1:
             self.clear()  # the runtime may have been down when the last attempt ended
         runtime, program = self._runtime, self.program
-        if program.get("has_cuda_13") and (warning := cuda_driver.check(self.definition["gpus"])):
-            logs.append(self.task.log, f"gpufleet: {warning}\n".encode())
+        self.check_cuda_driver()
         binds = list(self.binds())
         image = ImageSource(self.task, self.definition, runtime, wait_for_step).get()
         places = container_files.find_places(runtime, self._name, image, program, binds)
@@ -72,15 +60,11 @@ class ContainerDriver(Driver):
 
     def _variables(self, config: Json, places: container_files.Places) -> dict[str, str]:
         of_image = dict(entry.partition("=")[::2] for entry in config.get("Env") or [])
-        own, virtualenv = {"PYTHONUNBUFFERED": "1"}, self.program.get("virtualenv")
-        if virtualenv:
-            own["VIRTUAL_ENV"] = virtualenv
+        own = container_options.python_variables(self.program)
         if self.program["user"] and places.user.name and of_image.get("HOME") == "/root":
             own["HOME"] = places.user.home  # where its files are, and where it may write
         variables = self.variables(own, places.working_dir, places.user.home, container_files.HOSTFILE)
-        path = variables.get("PATH") or of_image.get("PATH") or _USUAL_PATH
-        if virtualenv:
-            path = f"{virtualenv}/bin:{path}"
+        path = container_options.search_path(self.program, variables.get("PATH") or of_image.get("PATH"))
         if self.definition.get("peers"):
             from .peer_client import container_path
 
@@ -172,7 +156,7 @@ class ContainerDriver(Driver):
 
     def exec_argv(self, command: list[str]) -> list[str]:
         terminal = ["--tty"] if os.isatty(0) else []
-        inside = command or ["/bin/sh", "-c", _BEST_SHELL]
+        inside = command or container_options.BEST_SHELL
         return self._runtime.argv("exec", "--interactive", *terminal, self._name, *inside)
 
     def _working_dir(self) -> str | None:

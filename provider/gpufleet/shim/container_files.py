@@ -21,7 +21,7 @@ from .runtime import Runtime
 from .tasks import Task
 
 HOSTFILE = "/etc/gpufleet/hostfile"
-_NO_HOME = "/nonexistent"  # Debian's name for the home of an account that must have none
+NO_HOME = "/nonexistent"  # Debian's name for the home of an account that must have none
 
 
 class Places(NamedTuple):
@@ -49,7 +49,7 @@ def find_places(runtime: Runtime, container: str, image: Json, program: Json, bi
         places = _resolved(container_users.find(runtime, container, name, accounts), config, program, binds)
         wanted = [os.path.dirname(path) for path in [*places.uploads, *(b.target for b in places.binds)]]
         wanted += [places.working_dir, program.get("virtualenv") or "/"]
-        wanted += [] if places.user.home == _NO_HOME else [resolve("~", places.user.home, "/")]
+        wanted += [] if places.user.home == NO_HOME else [resolve("~", places.user.home, "/")]
         return places._replace(new_folders=_missing(runtime, container, wanted, places.binds))
     finally:
         runtime.remove(container)

@@ -1,4 +1,4 @@
-"""The options with which a task's container is created: its share, mounts, privileges and command."""
+"""The options with which a task's container is created: its share, mounts, variables and command."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from .driver import Bind, script
 from .folder import Json
 from .runtime import Runtime
 
+BEST_SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash || exec sh"]
+_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # for an image that sets none
 _SHM = "/dev/shm"
 # As process 1 a shell ignores SIGTERM. With the trap it waits for the running command, and starts no more.
 _TRAP = "trap 'exit 143' TERM; "
@@ -60,6 +62,17 @@ def shared_memory(definition: Json, binds: list[Bind]) -> list[str]:
 def privileges(program: Json) -> list[str]:
     user = [f"--user={program['user']}"] if program["user"] else []
     return user + (["--privileged"] if program["privileged"] else [])
+
+
+def python_variables(program: Json) -> dict[str, str]:
+    virtualenv = program.get("virtualenv")
+    return {"PYTHONUNBUFFERED": "1", **({"VIRTUAL_ENV": virtualenv} if virtualenv else {})}
+
+
+def search_path(program: Json, given: str | None) -> str:
+    """Returns a job's PATH, given the one in its `env` or else its image."""
+    path = given or _USUAL_PATH
+    return f"{program['virtualenv']}/bin:{path}" if program.get("virtualenv") else path
 
 
 def shell(program: Json) -> str | None:

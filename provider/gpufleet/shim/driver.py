@@ -99,9 +99,7 @@ class Driver(ABC):
         """Yields the job's binds with their paths on the host, and prepares those paths."""
         for bind in self.program["binds"]:
             if bind["volume"]:
-                source = volumes.restore(self.task.folder, self.definition["owner"], bind["volume"])
-                if source is None:
-                    raise JobError(f"volume {bind['volume']} is not mounted on this host")
+                source = self.volume_path(bind["volume"])
             else:
                 source = os.path.expanduser(bind["host_path"])
             if not os.path.exists(source):
@@ -115,6 +113,19 @@ class Driver(ABC):
                 if os.path.exists(source):  # or else it is only closed to this user, and may be old
                     logs.append(self.task.log, os.fsencode(f"gpufleet: made {source} on the host\n"))
             yield Bind(source, bind["path"], bind["read_only"])
+
+    def volume_path(self, name: str) -> str:
+        path = volumes.restore(self.task.folder, self.definition["owner"], name)
+        if path is None:
+            raise JobError(f"volume {name} is not mounted on this host")
+        return path
+
+    def check_cuda_driver(self) -> None:
+        """Logs a warning, or raises JobError, if the job's image is known to need a newer driver."""
+        from . import cuda_driver
+
+        if self.program.get("has_cuda_13") and (warning := cuda_driver.check(self.definition["gpus"])):
+            logs.append(self.task.log, f"gpufleet: {warning}\n".encode())
 
     def variables(self, own: dict[str, str], working_dir: str, home: str, hostfile: str) -> dict[str, str]:
         """Returns the job's environment: `own`, then the paths, then its `env`, the later winning.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import commands, kernel, processes
+from . import commands, kernel, pod, processes
 from .inventory import CSV, LIST_SECONDS
 
 WAIT_SECONDS = 300
@@ -29,7 +29,8 @@ def obstacle() -> str:
         if state == "In Progress" or is_refused:
             return f"GPU {index} has the fabric state {state}, and the status {outcome.strip()}"
     # GPUs before the H100 have no such state. A guest that is not given the switches needs no manager.
-    if any(state == "Completed" for state, _, _ in rows) or not _has_switches():
+    # A pod sees its host's switches, and not their manager.
+    if any(state == "Completed" for state, _, _ in rows) or not _has_switches() or pod.is_this_host():
         return ""
     state = commands.run(["systemctl", "is-active", _UNIT]).text.strip()
     return "" if state == "active" else f"{_UNIT} is {state or 'missing'}"

@@ -8,9 +8,9 @@ import shlex
 import sys
 from contextlib import suppress
 
-from . import commands, connections, container_ssh, openssh, processes
+from . import commands, connections, container_ssh, openssh, pod, processes
 from .errors import JobError, Refusal
-from .folder import Folder, Json, digest, load, locked, replace
+from .folder import CONTAINER_LOGIN, Folder, Json, digest, load, locked, replace
 from .reading import require_running
 from .supervisor import driver_of
 from .tasks import Task
@@ -36,7 +36,7 @@ def _server(folder: Folder, owner: str, task_id: str, public_key: str) -> list[s
     commands.adopt_environment(definition["environment"])
     os.chdir("/")  # on this machine we start in the client's folder, and Docker fails in one that is closed
     connections.add(task)
-    if definition["program"]["image"]:
+    if definition["program"]["image"] and not pod.is_this_host():
         container_ssh.install(task)
         return container_ssh.server_argv(task, public_key)
     return _server_on_host(task, definition, public_key)
@@ -63,7 +63,7 @@ def _server_on_host(task: Task, definition: Json, public_key: str) -> list[str]:
     arguments = openssh.arguments(
         str(host_key),
         str(keys),
-        AllowUsers=_own_name(),
+        AllowUsers=CONTAINER_LOGIN if definition["program"]["image"] else _own_name(),
         ForceCommand=f"exec {shlex.join(session)}",
         Subsystem=sftp and f"sftp {sftp}",
         SetEnv="SHLVL=1",  # or else bash would read our ~/.bashrc on the way to the job
@@ -94,7 +94,7 @@ def enter_session(task: Task) -> None:
     passed = {name: os.environ[name] for name in _SESSION_VARIABLES if name in os.environ}
     commands.adopt_environment({**definition["environment"], "TERM": os.environ.get("TERM", "dumb")})
     plan = load(task.launch_file)
-    if plan["give"] and "SSH_AUTH_SOCK" in passed:
+    if plan["user"]["uid"] != os.getuid() and "SSH_AUTH_SOCK" in passed:
         agent = passed["SSH_AUTH_SOCK"]
         os.chmod(os.path.dirname(agent), 0o711)
         commands.run(commands.as_root(["chown", "-h", str(plan["user"]["uid"]), agent]))

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import time
 
-from . import commands, dispatcher_service, fabric, health, kernel, logs, processes, startup
+from . import commands, dispatcher_service, fabric, health, kernel, logs, pod, processes, startup
 from .folder import Folder, Json, load, locked, save
 
 UPGRADE_SECONDS = 600
@@ -62,6 +62,8 @@ class _StartUp:
         return self._finish(error)
 
     def _prepare_system(self) -> None:
+        if pod.is_this_host():
+            return
         if self.status["is_first"]:
             _turn_off_upgrades()
         if self.definition["script"]:  # it may need the network, or a lock that cloud-init holds

@@ -13,7 +13,7 @@ import subprocess
 import time
 from typing import TYPE_CHECKING, Callable, NamedTuple
 
-from . import claim_notes, claims, commands, logs, processes, rules, startup
+from . import claim_notes, claims, commands, logs, pod, processes, rules, startup
 from .alarm import Alarm
 from .driver import Driver
 from .errors import JobError, Refusal
@@ -50,6 +50,10 @@ def driver_of(task: Task, definition: Json) -> Driver:
         from .dev_environments import with_waiting
 
         definition = with_waiting(definition)
+    if pod.is_this_host():
+        from .pod_driver import PodDriver
+
+        return PodDriver(task, definition)
     if definition["program"]["image"]:
         from .container_driver import ContainerDriver
 

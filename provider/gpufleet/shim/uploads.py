@@ -48,13 +48,18 @@ def unpack(archive: Path, destinations: dict[int, str], within: Path) -> None:
             os.chmod(path, entry.mode & 0o777 | 0o700)
             continue
         Path(path).unlink(missing_ok=True)
-        if content is None:
-            os.symlink(entry.linkname, path)
-            continue
-        with open(path, "wb") as file:
-            shutil.copyfileobj(content, file)
-        os.chmod(path, entry.mode & 0o777)
-        os.utime(path, (entry.mtime, entry.mtime))
+        write(path, entry, content)
+
+
+def write(path: str, entry: tarfile.TarInfo, content: IO[bytes] | None) -> None:
+    """Makes an entry's file or link at a path that is free."""
+    if content is None:
+        os.symlink(entry.linkname, path)
+        return
+    with open(path, "wb") as file:
+        shutil.copyfileobj(content, file)
+    os.chmod(path, entry.mode & 0o777)
+    os.utime(path, (entry.mtime, entry.mtime))
 
 
 def repack(archive: Path, destinations: dict[int, str], out: tarfile.TarFile, owner: tuple[int, int]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from pathlib import Path
 
 from . import active, commands, disks, kernel, processes
 from .commands import as_root
@@ -21,8 +22,13 @@ class _Volume:
         self.record = self.path / "volume.json"
         self.point = self.path / "data"
 
+    def given_folder(self) -> str | None:
+        """Returns where the cloud itself has mounted it, as it does in a pod."""
+        folder: str | None = (load(self.record) or {"device": {}})["device"].get("folder")
+        return folder
+
     def mounted(self) -> kernel.Mount | None:
-        return kernel.mount_at(self.point)
+        return kernel.mount_at(Path(self.given_folder() or self.point))
 
     def refuse_if_used(self, action: str, only_writers: bool = False) -> None:
         for task in active.tasks(self.folder, is_locked=False):
@@ -58,17 +64,36 @@ def mount(folder: Folder, wanted: Json) -> None:
     volume = _Volume(folder, wanted["owner"], wanted["volume"])
     if not commands.can_be_root():
         raise Refusal(f"mounting volume {volume.name} needs root or passwordless sudo")
+    if wanted["device"].get("folder"):
+        return _adopt(volume, wanted)
     device = _await_device(wanted)
     volume.path.mkdir(parents=True, exist_ok=True)
     with locked(volume.path):
         if wanted["may_format"] and not volume.mounted() and disks.is_blank(device):
             disks.make_filesystem(device)
-        _apply(volume, wanted, device)
+        return _apply(volume, wanted, device)
+
+
+def _adopt(volume: _Volume, wanted: Json) -> None:
+    """Records a volume that the cloud has mounted, and opens it to every user while it is unused."""
+    path = Path(wanted["device"]["folder"])
+    if not kernel.mount_at(path):  # what a job wrote there would go with the pod
+        raise Refusal(f"the cloud has not mounted volume {volume.name} at {path}")
+    if wanted["read_only"]:
+        raise Refusal(f"volume {volume.name} can't be made read-only on a node that is a container")
+    with suppress(PermissionError):  # a network filesystem may have no modes
+        if not os.listdir(path):
+            path.chmod(0o777)
+    volume.path.mkdir(parents=True, exist_ok=True)
+    with locked(volume.path):
+        save(volume.record, wanted)
 
 
 def restore(folder: Folder, owner: str, name: str) -> str | None:
     """Mounts and grows a known volume as last asked, and returns its path. It never formats."""
     volume = _Volume(folder, owner, name)
+    if given := volume.given_folder():
+        return given if volume.mounted() else None
     wanted = load(volume.record)
     if wanted and not volume.mounted():
         _await_device(wanted)  # without the lock, which an unmount may want meanwhile
@@ -195,6 +220,8 @@ def _grow(volume: _Volume, device: str, mounted: kernel.Mount) -> None:
 
 
 def _unmount(volume: _Volume) -> None:
+    if volume.given_folder():
+        return
     argv = as_root(["umount", str(volume.point)])
     if not processes.wait_until(lambda: not volume.mounted() or commands.run(argv, 600).ok, _BUSY_SECONDS):
         commands.run_or_refuse(argv, f"unmount volume {volume.name}", 600)

@@ -22,7 +22,7 @@ from gpufleet.planning.jobs.plan import nodes_to_probe, plan_jobs
 from gpufleet.planning.jobs.progress import new_runs_of, nodes_in_use, removals
 from gpufleet.planning.nodes import discovery
 from gpufleet.planning.nodes.power import bills_until_released, settings_to_send
-from gpufleet.planning.nodes.status import as_fallen_silent, is_leaving
+from gpufleet.planning.nodes.status import RESTARTED, as_fallen_silent, is_leaving
 from gpufleet.planning.offers.filter import OfferSearch
 from gpufleet.planning.volumes.discovery import with_disk_users
 from gpufleet.text import count_of, format_all_names, format_names
@@ -142,6 +142,8 @@ def files_on_hosts(causes: Sequence[Cause]) -> tuple[str, ...]:
 def is_lost(node: Node) -> bool:
     """Returns whether the node's machine has gone, and neither by gpufleet's doing nor by its own."""
     machine = node.machine
+    if node.reason == RESTARTED:
+        return True
     return bool(machine and (machine.preempted or discovery.has_ended(machine)) and not machine.switched_off)
 
 

@@ -93,6 +93,7 @@ def _node_output(
         "price": node.price,
         "hostname": None if is_unknown(node.hostname or "") else node.hostname,
         "internal_ip": node.internal_ip,
+        **({"ports": dict(node.machine.ports)} if node.machine and node.machine.ports else {}),
         "status": status,
         "reason": reason,
         "reachable": node.reachable,

@@ -1,11 +1,14 @@
-"""Writes what a plan says of the ports that are open on all of a host's addresses."""
+"""Tells where jobs' ports are open, and what a plan says of those on all of a host's addresses."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from gpufleet.model.desired import Job
 from gpufleet.model.job_plan import JobPlan
 from gpufleet.model.members import base_name
+from gpufleet.model.nodes import Node
 from gpufleet.model.tasks import Port, Program
+from gpufleet.model.workloads import sells_containers
 from gpufleet.text import format_names
 from gpufleet.views.notes import of_each
 
@@ -40,6 +43,14 @@ def open_port_notes(jobs: Sequence[Job], plan: JobPlan, programs: Mapping[str, P
         )
     if ways:
         yield f"To close a port, {', or '.join(ways)}. `gpufleet forward` still reaches it."
+
+
+def as_published(port: Port, node: Node | None) -> Port:
+    """Returns a task's port as it is reached. A cloud maps a container's to one of its own choice."""
+    if not (node and node.machine and sells_containers(node.backend)):
+        return port
+    mapped = node.machine.ports.get(str(port.container))
+    return replace(port, host=mapped) if mapped else replace(port, address="127.0.0.1")
 
 
 def _clause(ports: Sequence[Port]) -> str:

@@ -42,6 +42,7 @@ from gpufleet.views.outputs import (
     ranks_with_shares,
     volume_outputs,
 )
+from gpufleet.views.port_notes import as_published
 
 MAY_BE_OFF = "If it has switched itself off, `pulumi up` starts it and archives its runs."
 
@@ -285,7 +286,8 @@ def _job_outputs(job_plan: JobPlan, component: DeployedJobs, probes: Probes) -> 
         why = job_plan.unplaced.get(name)
         if name not in stuck and not (why and why.blocked) and (others := rivals.get(run.ranks[0].place)):
             jobs[name]["reason"] += f"; it takes turns with {format_names(others, 3)}"
-    labels = {node.uid: node.name for node in job_plan.nodes}
+    by_uid = {node.uid: node for node in job_plan.nodes}
+    labels = {uid: node.name for uid, node in by_uid.items()}
     readings = {uid: Readings(report) for uid, report in reports.items()}
     for name, run in job_plan.runs.items():
         jobs[name]["run_seconds"] = run_seconds(run, reports)
@@ -293,7 +295,7 @@ def _job_outputs(job_plan: JobPlan, component: DeployedJobs, probes: Probes) -> 
             placement, host = jobs[name]["placements"][rank], readings.get(allocation.place) or Readings(None)
             in_use = allocation.share.gpus if allocation.state == "running" else ()
             placement["usage"] = host.of_task(inputs.owner, run.task_id(rank), in_use) if in_use else []
-            ports = [vars(port) for port in allocation.ports]
+            ports = [vars(as_published(port, by_uid.get(allocation.place))) for port in allocation.ports]
             placement |= {"node": labels.get(allocation.place, allocation.node)}
             placement |= {"state": allocation.state, "exit_code": allocation.exit_code, "ports": ports}
     return jobs

@@ -7,7 +7,7 @@ from threading import Event, Lock, Thread
 
 from gpufleet.clock import Clock
 from gpufleet.hosts.connect import OpenTransport
-from gpufleet.hosts.errors import HostError
+from gpufleet.hosts.errors import HostError, HostKeyChanged
 from gpufleet.hosts.following import follow_reports
 from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.hosts.streams import reconnecting
@@ -30,6 +30,7 @@ class Feed:
         self.destination, self.closed, self._is_watcher = destination, Event(), is_watcher
         self.probe: ProbeOk | None = None
         self.error = ""
+        self.key_changed = False  # at the last attempt to connect
         self.read_at = self._idle_counted_at = float("-inf")
         self._clock, self._lock, self._refreshing = clock, Lock(), Lock()
         self._transport: Transport | None = None
@@ -66,6 +67,7 @@ class Feed:
     def _follow(self, connect: OpenTransport) -> None:
         errors = reconnecting(lambda: self.destination.connect(connect), self._take, self._clock, self.closed)
         for error in errors:
+            self.key_changed = isinstance(error, HostKeyChanged)
             if error:
                 self._transport, self.error = None, self.error or str(error)
 

@@ -107,7 +107,7 @@ class Observer:
             are_read = self.has_read(self._feeds, self._adopted_at)
             if not (are_read and all(query.answer for query in self._listings.values())):
                 return None
-        hosts = [(feed.probe, feed.error) for feed in self._feeds.values()]
+        hosts = [(feed.probe, feed.error, feed.key_changed) for feed in self._feeds.values()]
         return self._adopted_at, hosts, self._silent(now), [query.answer for query in queries]
 
     def reports(self, now: float) -> Reports:
@@ -116,7 +116,7 @@ class Observer:
         for uid, feed in self._feeds.items():
             is_current = not feed.error and feed.read_at >= self._adopted_at
             probe = feed.probe_at(now) if is_current else None
-            probes[uid] = probe or ProbeFailed(feed.error or _NO_ANSWER)
+            probes[uid] = probe or ProbeFailed(feed.error or _NO_ANSWER, key_changed=feed.key_changed)
         listings = {fleets.owner: self._listing_of(fleets) for fleets in self._deployed.fleet_components}
         return Reports(probes, listings, self._silent(now))
 

@@ -3,6 +3,7 @@
 The first of these that applies decides:
 
 1. A machine that has ended is terminated, and one that was preempted but has not ended yet is terminating.
+   So is a container that has restarted.
 2. A stopped machine stays busy if it was, and is otherwise idle. It is not reachable, and times out only
    where nothing but terminating it ends its bill.
 3. A host that answers is busy if it has an active task, and is otherwise idle.
@@ -14,7 +15,8 @@ The first of these that applies decides:
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from gpufleet.model.cloud import Ref
+from gpufleet.model.backends import capabilities
+from gpufleet.model.cloud import Machine, Ref
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.hardware import Shape
 from gpufleet.model.nodes import Event, Node, NodeStatus, ProbeFailed, ProbeOk, holder
@@ -27,6 +29,7 @@ from gpufleet.shim.version import is_outdated
 from gpufleet.text import natural_key
 
 MAX_EVENTS = 200
+RESTARTED = "its container has restarted with an empty disk, and shows another host key"
 # ECC and firmware take up to this much of the memory that a GPU is sold with.
 USABLE_GPU_MEMORY = 0.85
 
@@ -51,6 +54,8 @@ def update_status(
         cause = SWITCHED_OFF if machine.switched_off else cause
         status: NodeStatus = "terminated" if has_ended(machine) else "terminating"
         return replace(node, status=status, reason=with_detail(cause, machine.reason), reachable=None)
+    if machine and _has_restarted(machine, probe):
+        return replace(node, status="terminating", reason=RESTARTED, reachable=None)
     if machine and node.stopped:
         reason = with_detail("stopped in the cloud, and kept with its disk", machine.reason)
         reason = node.reason if node.unread else reason
@@ -77,6 +82,13 @@ def update_status(
         since = now if node.unreachable_since is None else node.unreachable_since
         return replace(node, reason=reason, reachable=False, unreachable_since=since)
     return node
+
+
+def _has_restarted(machine: Machine, probe: ProbeOk | ProbeFailed | None) -> bool:
+    """Returns whether a container has lost its disk, with its shim and its job. Its host key was there."""
+    return (
+        isinstance(probe, ProbeFailed) and probe.key_changed and capabilities(machine.ref.backend).containers
+    )
 
 
 def apply_report(node: Node, probe: ProbeOk, *, owner: str, version: str) -> Node:
