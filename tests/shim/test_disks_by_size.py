@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpufleet.shim import disks, volumes
 from gpufleet.shim.disks import only_disk_of_size
 from gpufleet.shim.errors import Refusal
 
@@ -50,3 +51,10 @@ def test_neither_of_two_disks_of_one_size_is_taken(tmp_path):
     add(tmp_path, "vdc", "252:32")
     with pytest.raises(Refusal, match="vdb and vdc have 100 GB each"):
         only_disk_of_size(tmp_path, 100, ROOT)
+
+
+def test_a_disk_that_never_appears_is_named_by_its_size(monkeypatch):
+    monkeypatch.setattr(disks, "only_disk_of_size", lambda *_: None)
+    wanted = {"volume": "data", "device": {"serial": None, "links": [], "size_gb": 100}}
+    with pytest.raises(Refusal, match=r"volume data \(one of exactly 100 GB\) did not appear"):
+        volumes._await_device(wanted, 0)

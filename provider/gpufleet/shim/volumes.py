@@ -134,6 +134,7 @@ def _await_device(wanted: Json, seconds: float = DEVICE_SECONDS) -> str:
     device = disks.find(wanted["device"])
     if device is None:
         names = " or ".join(filter(None, [wanted["device"]["serial"], *wanted["device"]["links"]]))
+        names = names or f"one of exactly {wanted['device'].get('size_gb')} GB"
         raise Refusal(f"the disk of volume {wanted['volume']} ({names}) did not appear within {seconds:g} s")
     return device
 
