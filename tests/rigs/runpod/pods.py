@@ -155,7 +155,7 @@ class Pods:
         pod = self._live_pod(pod_id)
         if pod.extra.get("locked"):
             raise Refusal("rule", "pod is locked")
-        self.end_machine(pod)
+        self._finish_termination(pod)  # the API has no state between: it leaves the listings at once
         return Reply(204)
 
     def pod_logs(self, request, pod_id):
