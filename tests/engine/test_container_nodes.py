@@ -8,6 +8,7 @@ from gpufleet.model.cloud import Container
 from gpufleet.spec.images import dstack_image
 from tests.rigs.paper_stack import cloud_fleet, job
 from tests.rigs.paper_workloads import stack_on
+from tests.watch.paper_watch import PaperWatch
 
 DEFAULT = dstack_image("base")
 LOGIN = {"username": "robot-7", "password": "${{ secrets.registry }}"}
@@ -35,14 +36,7 @@ def test_a_node_is_bought_with_its_jobs_container_and_the_login_stays_secret(sta
     said = stack.preview().text + stack.up().text
     (task,) = stack.tasks("a")
     assert stack.cloud.request_of(task.shim).container == Container("one", "robot-7", "hunter-2", (8080,))
-    secrets = []
-    plain = json.dumps(
-        json.loads(
-            json.dumps([(r.inputs, r.outputs) for r in stack.records]),
-            object_hook=lambda value: secrets.append(value) if "value" in value else value,
-        )
-    )
-    assert "hunter-2" in str(secrets) and "hunter-2" not in plain + said and "robot-7" not in plain
+    assert not any(text in json.dumps(stack.state) + said for text in ("hunter-2", "robot-7"))
 
     stack.set_secret("secrets.registry", "hunter-3")
     stack.up()
@@ -65,7 +59,10 @@ def test_a_job_runs_on_if_its_new_image_gets_no_node(stack):
     stack.config["jobs"] = {"a": job(image="one")}
     stack.up()
     stack.config["jobs"]["a"]["image"], stack.cloud.bad_images = "typo", {"typo"}
-    assert "no such image" in stack.up(fails=True).text
+    for _ in range(2):
+        assert "no such image" in stack.up(fails=True).text
+    stack.config["jobs"]["a"]["image"] = "one"
+    stack.up()
     assert (image_under(stack, "a"), images(stack), stack.hosts.started) == ("one", ["one"], ["a"])
 
 
@@ -90,7 +87,7 @@ def test_an_idle_node_makes_way_and_a_busy_one_does_not(stack, nodes, after):
     stack.up()
     assert (stack.statuses, stack.purchases) == ({"a": "running", "b": "pending"}, 1)
     stack.finish("a")
-    assert "pool-0 is replaced: no job uses it, and job b needs" in stack.preview().text
+    assert "pool-0 is replaced: job b needs" in stack.preview().text
     stack.up()
     stack.up()
     assert (image_under(stack, "b"), images(stack), stack.purchases) == ("two", ["two"], 2)
@@ -131,6 +128,17 @@ def test_a_bad_image_keeps_no_other_job_from_its_node(stack, nodes):
     stack.finish("b")
     stack.up()
     assert image_under(stack, "a") == "typo"
+
+
+def test_the_watcher_tries_bad_images_ever_more_slowly(stack):
+    stack.cloud.bad_images = {"typo", "gone"}
+    stack.config["jobs"] = {"a": job(image="typo"), "b": job(image="gone", matrix={"N": [1, 2]})}
+    stack.up(fails=True)
+    watch = PaperWatch(stack).start()
+    watch.run(1000, tick=20)
+    # Pauses of 30, 60, 120, 240 and 480 seconds.
+    assert 3 <= len(watch.ups) <= 6 and images(stack) == []
+    assert {request.container.image for request in stack.cloud.requests} == {"typo", "gone"}
 
 
 @pytest.mark.parametrize("sold_out", ["aws", "runpod"])

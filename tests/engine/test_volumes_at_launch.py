@@ -41,12 +41,30 @@ def test_the_first_up_buys_the_node_with_the_disk_and_destroy_leaves_nothing(sta
     assert (stack.cloud.live(), stack.cloud.volumes) == ([], {})
 
 
+@pytest.mark.parametrize("backend", ["runpod"])
 def test_a_disk_grows_under_its_job_and_is_retained(stack):
     stack.up()
     stack.config["volumes"]["data"] |= {"size": "20GB", "retain": True}
     stack.up()
     stack.destroy()
     assert ([disk.size_gb for disk in stack.cloud.volumes.values()], stack.hosts.started) == ([20], ["a"])
+
+
+@only_single_attach
+@pytest.mark.parametrize("then", ["restarts", "ends"])
+def test_a_disk_grows_once_its_node_is_idle(stack, then):
+    stack.up()
+    stack.config["volumes"]["data"]["size"] = "20GB"
+    assert "Volume data can't grow while pool-0 has it" in stack.up().text
+    assert ([disk.size_gb for disk in stack.cloud.volumes.values()], stack.purchases) == ([10], 1)
+    if then == "ends":
+        stack.finish("a")
+        stack.up()
+    else:
+        stack.config["jobs"]["a"]["revision"] = "2"
+    stack.up()
+    assert ([disk.size_gb for disk in stack.cloud.volumes.values()], stack.purchases) == ([20], 2)
+    assert stack.statuses == {"a": "done" if then == "ends" else "running"}
 
 
 def test_a_registered_disk_is_used_and_never_deleted(stack, backend):
@@ -109,6 +127,8 @@ def test_a_shared_node_is_bought_with_all_of_its_jobs_volumes(stack):
     stack.config["fleets"] = {"pool": cloud_fleet(1, "L4:4", blocks="auto")}
     stack.config["volumes"]["more"] = stack.config["volumes"]["data"]
     stack.config["jobs"]["b"] = job(volumes=["more:/more"])
+    assert "Make one of them 11GB" in stack.preview(fails=True).text
+    stack.config["volumes"]["more"] = {**stack.config["volumes"]["data"], "size": "11GB"}
     stack.up()
     assert disks_under(stack, "a") == disks_under(stack, "b") == ["data", "more"]
 
@@ -131,7 +151,7 @@ def test_dropping_a_volume_replaces_its_idle_holder(stack, retain):
     stack.config["volumes"]["data"]["retain"] = retain
     stack.up()
     stack.config |= {"volumes": {}, "jobs": {"a": job()}}
-    assert "it was bought with volume data, which was dropped" in stack.up().text
+    assert "it has volume data, which was dropped" in stack.up().text
     assert disks_under(stack, "a") == []
     assert [disk.attachments for disk in stack.cloud.volumes.values()] == [()] * retain
 

@@ -33,8 +33,8 @@ class LaunchOnlyCloud(PaperCloud):
         is_shared = capabilities(self.backend).containers
         if not is_shared and any(self.volumes[disk.id].attachments for disk in request.disks):
             raise InUse("the volume is attached to another machine")
-        (machine,) = super()._launch(request)
-        machine = self.vms[machine.ref.id] = replace(machine, workload=request.workload)
+        (machine,) = super()._launch(replace(request, token=f"unique-{len(self.vms)}"))  # it knows no tokens
+        machine = self.vms[machine.ref.id] = replace(machine, token=request.token, workload=request.workload)
         self.bought_with[machine.ref.id] = request
         for disk in (self.volumes[ref.id] for ref in request.disks):
             attached = Attachment(
@@ -47,6 +47,8 @@ class LaunchOnlyCloud(PaperCloud):
         return self.volumes.get(disk_id)
 
     def _grow_disk(self, ref, size_gb):
+        if self.volumes[ref.id].attachments and capabilities(self.backend).volume_rule.known_by_size:
+            raise InUse("the volume can't grow while it is attached")
         self.volumes[ref.id] = replace(self.volumes[ref.id], size_gb=size_gb)
 
     def _retag_disk(self, ref, tags, remove):

@@ -19,6 +19,7 @@ from gpufleet.model.runs import RunRecord
 from gpufleet.model.tasks import HostTasks
 from gpufleet.model.workloads import sells_containers
 from gpufleet.planning.capacity.budget import billed_nodes, cost_at_caps
+from gpufleet.planning.capacity.held_volumes import sizes_to_grow_to
 from gpufleet.planning.capacity.provisioning import may_wait, nodes_after_launch
 from gpufleet.planning.capacity.renames import plan_to_remember
 from gpufleet.planning.capacity.termination import (
@@ -231,6 +232,7 @@ async def _register_launch(
         max_offers=fleet.max_offers,
         timeouts=context.desired.timeouts,
         archive=context.desired.archive,
+        sizes_gb=sizes_to_grow_to([v for v in context.desired.volumes if v.name in volumes], plan.disks),
     )
     opts = child_of(parent, fleets.offers, *fleets.volumes.values())  # so machines are deleted before disks
     payload = _containers_of(order, fleets)

@@ -35,6 +35,10 @@ def takes_volumes_at_launch(backend: str) -> bool:
     return backend in CLOUDS and capabilities(backend).volumes == "at-launch"
 
 
+def knows_volumes_by_size(backend: str) -> bool:
+    return backend in CLOUDS and capabilities(backend).volume_rule.known_by_size
+
+
 def has_workloads(backend: str) -> bool:
     return sells_containers(backend) or takes_volumes_at_launch(backend)
 

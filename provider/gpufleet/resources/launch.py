@@ -43,6 +43,8 @@ class LaunchArgs:
     max_offers: int = 25
     timeouts: Timeouts = Timeouts()
     archive: ArchiveSettings | None = None
+    # By volume, the sizes that the order's disks must grow to once `release_first` has given them up.
+    sizes_gb: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,12 @@ def _buy(session: Session, args: LaunchArgs, keys: Keyring, faults: list[str]) -
             name: _with_jump_checked(session, account, keys, args.timeouts)
             for name, account in accounts.items()
         }
-    for disk in (disk for disk in args.order.disks.values() if not sells_containers(disk.backend)):
-        await_free(session.cloud(args.accounts[disk.backend]), disk, args.timeouts)
+    for name, disk in args.order.disks.items():
+        cloud = session.cloud(args.accounts[disk.backend])
+        if not sells_containers(disk.backend):
+            await_free(cloud, disk, args.timeouts)
+        if name in args.sizes_gb:
+            cloud.grow_disk(disk, args.sizes_gb[name])
     with tracking_launch(session, args.owner, args.accounts) as regions:
         bought = launch(
             args.order,

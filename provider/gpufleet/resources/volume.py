@@ -14,7 +14,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.model import desired
 from gpufleet.model.cloud import Account, Disk, DiskRequest
 from gpufleet.model.job_plan import DiskLocation
-from gpufleet.model.workloads import takes_volumes_at_launch
+from gpufleet.model.workloads import knows_volumes_by_size, takes_volumes_at_launch
 from gpufleet.planning.volumes.protection import (
     drop_error,
     edit_errors,
@@ -57,6 +57,8 @@ class VolumeProvider(Provider[VolumeArgs]):
             else _find_unseen(self.session, old.args, args, made)
         )
         drifted = disk is None or (not volume.volume_id and disk.retained != bool(volume.retain))
+        if disk and knows_volumes_by_size(volume.backend) and not disk.attachments:
+            drifted |= disk.size_gb < (volume.size_gb or 0)
         # The account's own tags are only for what is made beside a new disk, such as its resource group.
         account = replace(old.args.account, tags=args.account.tags)
         return drifted or replace(old.args, account=account, site=args.site, found=args.found) != args
@@ -80,6 +82,8 @@ class VolumeProvider(Provider[VolumeArgs]):
         # A disk that an earlier `up` left or retained has that `up`'s tags.
         if (old.args.tags != args.tags if old else args.found) or disk.retained != bool(volume.retain):
             cloud.retag_disk(disk.ref, args.tags, dropped)
+        if disk.attachments and knows_volumes_by_size(volume.backend):  # it grows once its node is gone
+            return pack(replace(disk, retained=bool(volume.retain), attachments=()))
         # An earlier `up` may have only begun it, and the filesystem must not be grown to the old size.
         if disk.size_gb < volume.size_gb or (old and old.args.volume.size_gb != volume.size_gb):
             cloud.retrying(InUse).grow_disk(disk.ref, volume.size_gb)

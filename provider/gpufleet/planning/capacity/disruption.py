@@ -22,7 +22,8 @@ Where 6, 8 and 9 leave a choice, `_keep_order` makes it. After jobs are placed:
     (`expired_idle_nodes`).
 11. It is one of the user's own hosts, and is no longer listed (`removed_hosts`). No other reason applies to
     those.
-12. No job uses it, and it was bought with a container or volumes that stand in the way (making_way.py).
+12. No job uses it, and it was bought with a container or volumes that stand in the way (making_way.py,
+    and before jobs are placed, held_volumes.py).
 
 Reasons 2, 3 and 5 to 8 remove a busy node too, and so does 4 when the cloud reports it impaired or stopped.
 Nothing else removes a node: not an old one's failed health check, another stop, or a new price or stock.

@@ -25,7 +25,15 @@ from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
 from gpufleet.model.orders import Order
 from gpufleet.model.placement import Problem, Solution, Unplaced
-from gpufleet.planning.capacity import edits, making_way, outages, provisioning, waiting
+from gpufleet.planning.capacity import (
+    edits,
+    held_volumes,
+    making_way,
+    outages,
+    provisioning,
+    undelivered,
+    waiting,
+)
 from gpufleet.planning.capacity.budget import check_budget, cost_at_caps
 from gpufleet.planning.capacity.disruption import expired_idle_nodes, mark_for_removal, removed_hosts
 from gpufleet.planning.capacity.drift import drift_errors, drift_warnings, with_ordered_settings
@@ -109,7 +117,7 @@ def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
     previous = replace(
         previous,
         failures=failures_after(desired, previous.failures, nodes),
-        undelivered_containers=making_way.undelivered_containers(inputs, nodes),
+        undelivered_containers=undelivered.undelivered_containers(inputs, nodes),
     )
     inputs = replace(inputs, observation=observation, previous=previous)
     search = without_failed_offers(search, previous.failures)
@@ -117,9 +125,11 @@ def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
     marked = mark_for_removal(inputs, runs, progress)
     held = waiting.fleets_with_no_successors_yet(desired, marked, search)
     nodes = mark_for_removal(inputs, runs, progress, held) if held else marked
-    nodes, held_disks = making_way.without_dropped_volumes(inputs, nodes)
+    nodes = held_volumes.without_unused_holders(inputs, nodes)
     cut_off = drift_errors(nodes, desired, inputs.desired_before)
-    _raise_errors([*host_errors(nodes, observation.probes), *cut_off, *held_disks])
+    _raise_errors(
+        [*host_errors(nodes, observation.probes), *cut_off, *held_volumes.deletion_errors(inputs, nodes)]
+    )
 
     plan = with_ordered_settings(
         _plan_around_faults(inputs, nodes, progress, lost, search), desired, previous
@@ -143,6 +153,7 @@ def plan_capacity(inputs: CapacityInputs, search: SearchOffers) -> CapacityPlan:
             *warnings,
             *drift_warnings(desired, plan.nodes),
             *reservation_rule_warnings(desired),
+            *held_volumes.growth_warnings(inputs, plan.nodes),
         ),
         notes=(*notes, *repricing_notes(inputs, plan.nodes), *cap_notes(plan, desired)),
     )
@@ -264,11 +275,11 @@ def _place_jobs(
 
     def solve_buying_if_needed(problem: Problem) -> _Solved:
         solved = solve_once(problem)
-        last = making_way.jobs_to_go_last(problem.jobs, inputs.previous.undelivered_containers)
+        last = undelivered.jobs_to_go_last(problem.jobs, inputs.previous.undelivered_containers)
         if not (last and solved[0].unplaced.keys() - last):
             return solved
         others = solve_once(replace(problem, jobs=tuple(j for j in problem.jobs if j.name not in last)))
-        first = making_way.with_others_first(solved[0], others[0], last)
+        first = undelivered.with_others_first(solved[0], others[0], last)
         return (first, *others[1:]) if first else solved
 
     solution, warnings, awaited = solve_buying_if_needed(problem)
@@ -307,6 +318,8 @@ def _build_plan(
         provisioning.planned_node(purchase, fleets[purchase.fleet], draft.needs.get(purchase.name, Needs()))
         for purchase in solution.purchases
     ]
+    for node in planned:
+        held_volumes.check_sizes_differ(node, desired.volumes, inputs.observation.disks)
     removed = removed_hosts(previous, nodes)
     orders = _orders(draft, nodes, progress)
     volumes = outages.tracked_volumes(inputs)
