@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpufleet.model.backends import capabilities
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import DesiredState
@@ -12,11 +13,12 @@ from gpufleet.text import format_all_names, format_names
 
 
 def open_ssh_notes(desired: DesiredState, nodes: Sequence[Node]) -> Iterator[str]:
-    """Yields a note for each backend whose nodes anyone can reach by SSH."""
+    """Yields a note for each backend that takes `ssh_cidrs`, and whose nodes anyone can reach by SSH."""
     for account in desired.accounts:
         admits_all = account.ssh_cidrs is None or any(cidr.endswith("/0") for cidr in account.ssh_cidrs)
         its_nodes = (node for node in nodes if node.backend == account.backend)
-        if admits_all and any(_is_public_behind_our_firewall(node, account) for node in its_nodes):
+        is_open = admits_all and any(_is_public_behind_our_firewall(node, account) for node in its_nodes)
+        if is_open and capabilities(account.backend).networks:
             yield (
                 f"SSH is open to the world on {account.backend}, for logins by key. "
                 f"Narrow it with backends.{account.backend}.ssh_cidrs."
