@@ -13,13 +13,13 @@ def container_mismatch(job: Job, candidate: Candidate) -> Mismatch | None:
     """Returns why the job can't run on a candidate that is a container, or None."""
     if job.vm_only:
         return Mismatch("container", f"are on a cloud whose containers cannot {job.vm_only}")
-    workload = candidate.host and candidate.host.workload
+    workload = candidate.host.workload if candidate.host else None
     return _OTHER_CONTAINER if workload and workload.container != job.container_digest else None
 
 
 def lacks_volume(candidate: Candidate, name: str) -> bool:
     """Returns whether the candidate is a host that was bought without the volume, and can't get it now."""
-    workload = candidate.host and candidate.host.workload
+    workload = candidate.host.workload if candidate.host else None
     return workload is not None and name not in workload.volumes
 
 

@@ -36,7 +36,11 @@ def after_try(backoffs: Backoffs, now: float) -> Backoffs:
 
 
 def due_causes(causes: Iterable[Cause], backoffs: Backoffs, now: float) -> list[Cause]:
-    return [cause for cause in causes if now >= backoffs[cause].until]
+    """Returns the causes to try now.
+
+    One that awaits a container goes by its fleet's `buy`, since jobs with bad images take turns at that.
+    """
+    return [cause for cause in causes if now >= backoffs[cause].until and not cause.awaits_container]
 
 
 def _longer(backoff: Backoff, now: float) -> Backoff:

@@ -60,6 +60,7 @@ class Cause:
     detail: str = field(default="", compare=False)
     files: str = field(default="", compare=False)  # the digest of the uploads of a job's new run
     needs_upload: bool = field(default=False, compare=False)  # one of that run's hosts lacks those
+    awaits_container: bool = field(default=False, compare=False)  # it is on one that has yet to be bought
 
 
 @dataclass(frozen=True)
@@ -331,10 +332,13 @@ def _job_plan(
 def _job_causes(deployed: Deployed, jobs: DeployedJobs, plan: JobPlan, probes: Probes) -> Iterator[Cause]:
     uploads = {node.uid: report.uploads for node in plan.nodes if (report := report_of(node, probes))}
     new_runs = new_runs_of(plan)
+    to_buy = {n.uid for n in plan.nodes if n.workload and n.workload.container and not n.machine}
     for job, change in plan.changes.items():
         if change in (*STARTS, "queue", "move", "dequeue"):
             cause = Cause("start" if change in STARTS else "queue", deployed.label("job", jobs, job))
-            if (run := new_runs.get(job)) and run.files:
+            if (run := new_runs.get(job)) and run.ranks[0].place in to_buy:
+                cause = replace(cause, awaits_container=True)
+            if run and run.files:
                 is_lacking = any(run.files not in uploads.get(each.place, ()) for each in run.ranks)
                 cause = replace(cause, files=run.files, needs_upload=is_lacking)
             yield cause
@@ -347,4 +351,5 @@ def _job_causes(deployed: Deployed, jobs: DeployedJobs, plan: JobPlan, probes: P
             found = deployed.find_node(jobs, node.uid, node.name)
             yield Cause("stop", found[1].name if found else node.name, node.uid)
     for mount in (*plan.releases, *(mount for mount in plan.mounts if not mount.ready)):
-        yield Cause("volume", deployed.label("volume", jobs, mount.volume), mount.place)
+        label = deployed.label("volume", jobs, mount.volume)
+        yield Cause("volume", label, mount.place, awaits_container=mount.place in to_buy)
