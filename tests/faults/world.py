@@ -1,8 +1,13 @@
-"""A stack with a cluster, a volume and jobs on one emulated cloud, and what must hold of it."""
+"""A stack on one emulated cloud, and what must hold of it.
 
+It has two nodes with jobs, and a cluster and a volume where the cloud has those.
+"""
+
+import re
 from contextlib import contextmanager
 from random import Random
 
+from gpufleet.model.backends import capabilities
 from tests.rigs.in_process_project import InProcessProject, SkippingClock
 from tests.rigs.paper_hosts import PaperHosts
 
@@ -18,7 +23,7 @@ class World:
         rig.reset()
         rig.hidden_polls, rig.boot_polls, rig.terminate_polls = (random.choice([0, 0, 2]) for _ in range(3))
         self.rig, self.clock = rig, SkippingClock(self._count_as_listing)
-        rig.clock = self.clock
+        rig.clock, self.capabilities = self.clock, capabilities(rig.backend)
         self.hosts = PaperHosts(rig, self.clock)
         config = {
             "backends": {rig.backend: {**rig.backend_config(), "regions": [rig.region]}},
@@ -31,16 +36,22 @@ class World:
         self.text = ""  # of the last operation
 
     def _declared(self):
-        rig = self.rig
-        fleet = {"nodes": NODES, "placement": "cluster", "blocks": "auto", "resources": {"gpu": "H100:8"}}
-        return {
-            "fleets": {"train": fleet},
-            "volumes": {"data": {"backend": rig.backend, "region": rig.region, "size": "20GB"}},
-            "jobs": {
-                "keeper": {"commands": ["keep"], "resources": {"gpu": 4}, "volumes": ["data:/data"]},
-                "other": {"commands": ["train"], "resources": {"gpu": 8}},
-            },
-        }
+        rig, able = self.rig, self.capabilities
+        fleet = {"nodes": NODES, "blocks": "auto", "resources": {"gpu": f"{rig.cluster_type.gpu_name}:8"}}
+        keeper = {"commands": ["keep"], "resources": {"gpu": 4}}
+        other = {"commands": ["train"], "resources": {"gpu": 8}}
+        volumes = {}
+        if able.clusters:
+            fleet["placement"] = "cluster"
+        if able.volumes:
+            volumes["data"] = {"backend": rig.backend, "region": rig.region, "size": "20GB"}
+            keeper["volumes"] = ["data:/data"]
+        if able.containers:
+            del fleet["blocks"]
+            keeper["resources"]["gpu"] = 8
+            keeper["image"] = other["image"] = rig.container_image
+            other["registry_auth"] = {"username": "reader", "password": "of-the-registry"}
+        return {"fleets": {"train": fleet}, "volumes": volumes, "jobs": {"keeper": keeper, "other": other}}
 
     def _count_as_listing(self):
         """Counts a pause as a listing, since the emulator counts its delays in those."""
@@ -84,6 +95,8 @@ class World:
 
         def strikes(call):
             key = call.action, repr(call.params)
+            if call.op == "launch" and not self.capabilities.tokens:  # its next try has other marks
+                key = call.action, re.search(r"(?P<slot>\d+):[0-9a-f]{32}:", repr(call.params))["slot"]
             first = call.changing and key not in struck
             if first:
                 struck.add(key)
@@ -94,13 +107,16 @@ class World:
 
     def assert_converged(self):
         rig = self.rig
-        (group,), (disk,) = rig.groups(), rig.disks()
-        assert [(m.state, m.group, m.zone) for m in rig.machines()] == [
-            ("running", group.id, disk.zone)
-        ] * NODES
+        assert [machine.state for machine in rig.machines()] == ["running"] * NODES
         running = self.hosts.running()
         assert sorted(job for _, job in running) == JOBS
-        assert list(disk.attachments) == [machine for machine, job in running if job == "keeper"]
+        if self.capabilities.clusters:
+            (group,) = rig.groups()
+            assert {machine.group for machine in rig.machines()} == {group.id}
+        if self.capabilities.volumes:
+            (disk,) = rig.disks()
+            assert {machine.zone for machine in rig.machines()} == {disk.zone}
+            assert list(disk.attachments) == [machine for machine, job in running if job == "keeper"]
         owned = " ".join(r.outputs["__args"] for r in self.project.records if r.name.startswith("Instance"))
         assert all(machine.id in owned for machine in rig.machines())
 

@@ -158,7 +158,7 @@ def test_a_startup_script_reaches_cloud_init_as_it_was_written(rig, user):
     )
 
 
-def test_a_fleets_tags_beat_the_backends_and_a_long_name_is_cut(rig, user):
+def test_a_machine_has_the_backends_tags_and_the_requests_and_a_long_name_is_cut(rig, user):
     user.cloud = rig.connect(tags={"team": "all", "cost": "7"})
     user.launch(fleet="f" * 63, tags={"team": "ml"})
     assert rig.machines()[0].tags.items() >= {"team": "ml", "cost": "7"}.items()
