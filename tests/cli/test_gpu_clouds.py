@@ -196,13 +196,17 @@ def test_the_watcher_releases_an_idle_node_and_costs_counts_its_hours(rig, stack
     assert hours == pytest.approx([2, 1], abs=0.1) and not usage.warnings
 
 
-@pytest.mark.parametrize("rig", ["verda"], indirect=True)
-def test_a_node_that_has_stopped_and_still_bills_is_replaced_after_a_warning(rig, stack):
+@pytest.mark.parametrize(
+    ("rig", "warning"),
+    [("verda", "but costs $0.90/h until it is terminated"), ("runpod", "which wipes a container")],
+    indirect=["rig"],
+)
+def test_a_node_that_has_stopped_to_no_purpose_is_replaced_after_a_warning(rig, stack, warning):
     stack.config["timeouts"] = {"unreachable": "10m"}
     stack.up()
     (machine,) = rig.machines()
-    rig.power_off_from_guest(machine.id)
-    assert "has stopped, but costs $0.90/h until it is terminated" in " ".join(stack.preview().text.split())
+    rig.stop(machine.id)
+    assert f"pool-0 has stopped, {warning}" in " ".join(stack.preview().text.split())
     watch = Watch(stack).start()
     watch.run(9 * 60, tick=60)
     assert [each.id for each in rig.machines()] == [machine.id] and len(watch.ups) == 1

@@ -21,7 +21,7 @@ from gpufleet.planning.capacity.waiting import wait_reasons
 from gpufleet.planning.jobs.plan import nodes_to_probe, plan_jobs
 from gpufleet.planning.jobs.progress import new_runs_of, nodes_in_use, removals
 from gpufleet.planning.nodes import discovery
-from gpufleet.planning.nodes.power import bills_until_released, settings_to_send
+from gpufleet.planning.nodes.power import is_stopped_in_vain, settings_to_send
 from gpufleet.planning.nodes.status import RESTARTED, as_fallen_silent, is_leaving
 from gpufleet.planning.offers.filter import OfferSearch
 from gpufleet.planning.volumes.discovery import with_disk_users
@@ -249,7 +249,7 @@ def _node_causes(
             yield cause("lost" if is_lost(node) else "release", node, node.reason)
         elif before is None:
             yield cause("fault", node, "an `up` that was cut short bought it")
-        elif bills_until_released(node):
+        elif is_stopped_in_vain(node):
             yield from [cause("silent", node)] * (before.unreachable_since is None)
         elif node.still_billed:
             yield cause("billed", node)

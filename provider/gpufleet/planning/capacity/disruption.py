@@ -7,7 +7,7 @@ A node is removed for the first of these reasons that applies. Before jobs are p
 2. Its fleet was removed.
 3. Its backend or region is no longer in `gpufleet:backends`.
 4. It has been unreachable for `timeouts.unreachable`, and the cloud reports it impaired, or it has stopped
-   and bills until it is terminated, or it has no job while other cloud nodes answer. Or it is new and
+   to no purpose (nodes/power.py), or it has no job while other cloud nodes answer. Or it is new and
    unhealthy, and nobody uses it (failures.py). Or it is drained and empty (draining.py).
 5. It no longer meets its fleet's spec, as `spec_mismatch` in offers/filter.py defines that. Or it is
    outdated, and its fleet's `on_drift` replaces it now (drift.py).
@@ -49,7 +49,7 @@ from gpufleet.planning.capacity.provisioning import FleetDemand
 from gpufleet.planning.capacity.regions import is_configured
 from gpufleet.planning.jobs.runs import jobs_by_uid
 from gpufleet.planning.nodes.discovery import sort_nodes
-from gpufleet.planning.nodes.power import bills_until_released
+from gpufleet.planning.nodes.power import is_stopped_in_vain
 from gpufleet.planning.nodes.status import is_leaving
 from gpufleet.planning.offers.filter import spec_mismatch
 from gpufleet.text import format_duration
@@ -169,8 +169,8 @@ def _unreachable(nodes: Sequence[Node], inputs: CapacityInputs) -> Reasons:
     for node in nodes:
         if node.unreachable_since is None or inputs.now - node.unreachable_since < timeout:
             continue
-        if bills_until_released(node):
-            reasons[node.uid] = f"stopped for over {format_duration(timeout)}, and still billed"
+        if is_stopped_in_vain(node):
+            reasons[node.uid] = f"stopped in the cloud for over {format_duration(timeout)}"
         elif node.ref in observation.impaired:
             reasons[node.uid] = f"{too_long}, and the cloud reports it impaired"
         # Without both of these, the trouble may lie in the deployer's own network.

@@ -9,7 +9,7 @@ from gpufleet.model.runs import Run
 from gpufleet.planning.capacity.termination import nodes_released_first
 from gpufleet.planning.capacity.workloads import held_volumes
 from gpufleet.planning.jobs.runs import jobs_by_uid
-from gpufleet.planning.nodes.power import bills_until_released
+from gpufleet.planning.nodes.power import is_stopped_in_vain
 from gpufleet.planning.nodes.status import is_unreachable
 from gpufleet.text import dollars, format_all_names
 
@@ -82,9 +82,10 @@ def _node_warnings(nodes: Sequence[Node]) -> Iterator[str]:
             continue  # a fault says so
         if node.power_off_error and node.settings and node.settings.power_off:
             yield f"{node.name} could not switch itself off: {node.power_off_error}"
-        if bills_until_released(node):
+        if is_stopped_in_vain(node):
+            cost = f"but costs {dollars(node.price)} until it is terminated"
             yield (
-                f"{node.name} has stopped, but costs {dollars(node.price)} until it is terminated. "
+                f"{node.name} has stopped, {cost if node.still_billed else 'which wipes a container'}. "
                 "Unless you start it in the cloud's console, an update releases it with its root disk after "
                 "`timeouts.unreachable`."
             )

@@ -65,9 +65,11 @@ def _cloud_stops(node: Node) -> bool:
     return capabilities(node.backend).switches_off
 
 
-def bills_until_released(node: Node) -> bool:
-    """Returns whether the node has stopped, in a cloud where only terminating it ends its bill."""
-    return node.still_billed and not _cloud_stops(node)
+def is_stopped_in_vain(node: Node) -> bool:
+    """Returns whether the node has stopped, and either bills until it is terminated or has lost its disk."""
+    if not node.stopped or _cloud_stops(node):
+        return False
+    return node.still_billed or capabilities(node.backend).containers
 
 
 def _is_tpu(node: Node) -> bool:

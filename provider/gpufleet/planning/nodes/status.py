@@ -5,7 +5,7 @@ The first of these that applies decides:
 1. A machine that has ended is terminated, and one that was preempted but has not ended yet is terminating.
    So is a container that has restarted.
 2. A stopped machine stays busy if it was, and is otherwise idle. It is not reachable, and times out only
-   where nothing but terminating it ends its bill.
+   if it bills until it is terminated, or is a container and so has lost its disk.
 3. A host that answers is busy if it has an active task, and is otherwise idle.
 4. A machine with no shim is provisioning until it runs, and then idle.
 5. A machine that has never answered is provisioning until its time to boot has passed (booting.py).
@@ -23,7 +23,7 @@ from gpufleet.model.nodes import Event, Node, NodeStatus, ProbeFailed, ProbeOk, 
 from gpufleet.model.tasks import HostReport
 from gpufleet.planning.nodes.booting import boot_seconds
 from gpufleet.planning.nodes.discovery import has_ended
-from gpufleet.planning.nodes.power import SWITCHED_OFF, bills_until_released
+from gpufleet.planning.nodes.power import SWITCHED_OFF, is_stopped_in_vain
 from gpufleet.planning.nodes.routes import is_pinned, with_pinned_key
 from gpufleet.shim.version import is_outdated
 from gpufleet.text import natural_key
@@ -61,8 +61,9 @@ def update_status(
         reason = node.reason if node.unread else reason
         status = "busy" if node.status == "busy" else "idle"
         stopped_since = None
-        if bills_until_released(node):
-            reason = with_detail("stopped in the cloud, and still billed", machine.reason)
+        if is_stopped_in_vain(node):
+            state = "is still billed" if node.still_billed else "has lost its disk"
+            reason = with_detail(f"stopped in the cloud, and {state}", machine.reason)
             stopped_since = now if node.unreachable_since is None else node.unreachable_since
         return replace(node, status=status, reason=reason, reachable=False, unreachable_since=stopped_since)
     if isinstance(probe, ProbeOk):
