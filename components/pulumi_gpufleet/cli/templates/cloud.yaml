@@ -5,7 +5,7 @@ config:
     # gcp: {project: my-project, regions: [us-central1]}
     # azure: {subscription_id: 00000000-0000-0000-0000-000000000000, regions: [eastus]}
     # lambda: {}
-    # runpod: {}  # its jobs need an `image`
+    # runpod: {}
     # verda: {}
   gpufleet:budget: 5  # dollars an hour, for the whole stack
   gpufleet:fleets:
