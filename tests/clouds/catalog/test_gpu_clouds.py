@@ -135,6 +135,8 @@ def test_one_price_for_every_number_of_gpus_gets_a_warning(folder):
         ({"filters": Filters(spot_policy="spot")}, {"aws", "verda"}, "no spot machines"),
         ({"shim": False}, {"aws", "lambda", "verda"}, "no machines for `shim: false`"),
         ({"images": {"*": "mine"}}, {"aws", "lambda", "verda"}, "no machine images"),
+        ({"images": {"eu-ro-1": "mine"}}, {"aws", "lambda", "verda"}, "no machine images (runpod)"),
+        ({"tags": {"team": "a"}}, {"aws", "lambda", "verda"}, "no tags (runpod)"),
         ({}, {"aws", "lambda", "verda", "runpod"}, "no spot machines (runpod)"),
     ],
 )  # fmt: skip

@@ -19,6 +19,7 @@ from gpufleet.model.desired import CloudFleet
 from gpufleet.model.hardware import Shape
 from gpufleet.model.offers import Offer
 from gpufleet.model.requirements import Filters
+from gpufleet.model.workloads import blocks_on
 from gpufleet.planning.offers.images import default_image
 from gpufleet.planning.offers.prices import priced
 from gpufleet.scheduler.blocks import divisible
@@ -118,10 +119,12 @@ def capability_step(fleet: CloudFleet) -> Step:
             "clusters": fleet.cluster and not can.clusters,
             "reservations": filters.reservations and not can.reservations,
             "availability zones": filters.zones and not can.zones,
+            "tags": fleet.tags and not can.tags,
+            "machines for `shim: false`": can.containers and not fleet.shim,
             "spot machines": (spot or filters.spot_policy == "spot") and not can.spot,
         }
         thing = next((thing for thing, is_lacking in lacks.items() if is_lacking), None)
-        return Mismatch("backend", f"are on a cloud that has no {thing}", found=backend) if thing else None
+        return _lacking(backend, thing) if thing else None
 
     return lambda offer: lack(offer.backend, offer.spot) or offer
 
@@ -227,7 +230,7 @@ def spec_mismatch(fleet: CloudFleet, offer: Offer, machine: Machine) -> str | No
     # An image can force a larger disk than was ordered, and a new node would get the same.
     if machine.disk_gb and (shape.disk_gb is None or shape.disk_gb not in fleet.requirements.disk_gb):
         shape = replace(shape, disk_gb=machine.disk_gb)
-    mismatch = _shape_mismatch(fleet, shape) or _filter_mismatch(fleet.filters, offer, machine)
+    mismatch = _shape_mismatch(fleet, shape, offer.backend) or _filter_mismatch(fleet.filters, offer, machine)
     if mismatch is None:
         ungrouped = fleet.cluster and machine.group is None and takes_group(offer)
         return "it is in no placement group, and cannot join one" if ungrouped else None
@@ -253,13 +256,17 @@ def describe_offer(offer: Offer, zone: str = "") -> str:
     return f"{offer.backend} {where} {offer.instance_type} ({', '.join(filter(None, details))})"
 
 
+def _lacking(backend: str, thing: str) -> Mismatch:
+    return Mismatch("backend", f"are on a cloud that has no {thing}", found=backend)
+
+
 def _reject_reservation_only(offer: Offer) -> Offer | Mismatch:
     return _RESERVATION_ONLY if offer.reservation_only and not offer.reservation else offer
 
 
-def _shape_mismatch(fleet: CloudFleet, shape: Shape) -> Mismatch | None:
+def _shape_mismatch(fleet: CloudFleet, shape: Shape, backend: str) -> Mismatch | None:
     mismatch = shape_mismatch(fleet.requirements, shape)
-    if mismatch or divisible(shape, fleet.blocks):
+    if mismatch or divisible(shape, blocks_on(backend, fleet.blocks)):
         return mismatch
     return Mismatch("blocks", f"cannot be split into {fleet.blocks} equal blocks")
 
@@ -267,12 +274,12 @@ def _shape_mismatch(fleet: CloudFleet, shape: Shape) -> Mismatch | None:
 def _resources_step(fleet: CloudFleet) -> Step:
     """Returns the step that rejects shapes which don't suit the fleet's resources or blocks."""
     # A catalog's rows share a few hundred shapes, and hashing one costs as much as checking it.
-    verdicts: dict[int, tuple[Shape, Mismatch | None]] = {}
+    verdicts: dict[tuple[int, str], tuple[Shape, Mismatch | None]] = {}
 
     def step(offer: Offer) -> Offer | Mismatch:
-        if id(offer.shape) not in verdicts:
-            verdicts[id(offer.shape)] = offer.shape, _shape_mismatch(fleet, offer.shape)
-        return verdicts[id(offer.shape)][1] or offer
+        if (key := (id(offer.shape), offer.backend)) not in verdicts:
+            verdicts[key] = offer.shape, _shape_mismatch(fleet, offer.shape, offer.backend)
+        return verdicts[key][1] or offer
 
     return step
 
@@ -318,8 +325,11 @@ def _reject_without_subnet(account: Account, offer: Offer) -> Offer | Mismatch:
 
 
 def _reject_without_image(account: Account, fleet: CloudFleet, offer: Offer) -> Offer | Mismatch:
-    """Rejects an offer whose GPUs no default image can drive, unless the user names an image."""
-    found = account.image(offer.region, fleet.images) or default_image(offer)
+    """Rejects an offer whose GPUs no default image can drive, unless the user names an image that it takes."""
+    named = account.image(offer.region, fleet.images)
+    if named and capabilities(offer.backend).containers:
+        return _lacking(offer.backend, "machine images")
+    found = named or default_image(offer)
     return found if isinstance(found, Mismatch) else offer
 
 
