@@ -98,12 +98,6 @@ class ContainerHosts:
         """Returns what a script prints in the pod."""
         return self.docker.run("exec", pod_id, "/bin/sh", "-c", script)
 
-    def restart(self, pod_id):
-        """Starts the pod again on a new disk, as Runpod does."""
-        self._remove(pod_id)
-        self._start(self.rig.machine_by_id[pod_id])
-        self.await_boots()
-
     def _start(self, pod):
         self._boots[pod.id] = self._pool.submit(self._boot, pod)
 
