@@ -130,6 +130,13 @@ def test_a_bad_image_keeps_no_other_job_from_its_node(stack, nodes):
     assert image_under(stack, "a") == "typo"
 
 
+def test_a_fleet_that_gets_only_some_of_its_containers_keeps_them_and_fails(stack):
+    stack.config["fleets"], stack.cloud.capacity = {"pool": cloud_fleet(2)}, {"": 1}
+    stack.config["jobs"] = {"a": job(image="one"), "b": job(image="two")}
+    assert "Fleet pool has 1 of the 2 nodes that it needs" in stack.up(fails=True).text
+    assert sorted(stack.statuses.values()) == ["pending", "running"]
+
+
 def test_the_watcher_tries_bad_images_ever_more_slowly(stack):
     stack.cloud.bad_images = {"typo", "gone"}
     stack.config["jobs"] = {"a": job(image="typo"), "b": job(image="gone", matrix={"N": [1, 2]})}

@@ -256,6 +256,9 @@ async def _register_launch(
     billed = list(nodes)
     if len(nodes) < len(kept) + len(planned):
         fleets.short.add(fleet.name)
+        if not failed and len(nodes) < fleet.min <= len(kept) + len(planned):  # its order had several images
+            text = f"Fleet {fleet.name} has {len(nodes)} of the {fleet.min} nodes that it needs."
+            context.faults.add(context.root, text)
         billed += [n for n in awaiting_successors(plan.leaving, [fleet.name]) if n.uid not in fleets.ended]
     if budget.remaining is not None:
         budget.remaining -= cost_at_caps(billed) - cost_at_caps((*kept, *planned))
