@@ -325,7 +325,7 @@ def _reject_without_subnet(account: Account, offer: Offer) -> Offer | Mismatch:
 
 
 def _reject_without_image(account: Account, fleet: CloudFleet, offer: Offer) -> Offer | Mismatch:
-    """Rejects an offer whose GPUs no default image can drive, unless the user names an image that it takes."""
+    """Rejects an offer whose GPUs no default image can drive, unless the user names a usable image."""
     named = account.image(offer.region, fleet.images)
     if named and capabilities(offer.backend).containers:
         return _lacking(offer.backend, "machine images")
