@@ -10,9 +10,11 @@ from dataclasses import replace
 import pulumi
 import pytest
 
+from gpufleet.clouds.marks import marked_machine, marks_of
+from gpufleet.convert.containers import digest_of_container
 from gpufleet.hosts import task_ssh, uploads
 from gpufleet.model.access import Hop, Route, stack_key
-from gpufleet.model.cloud import Machine, Ref
+from gpufleet.model.cloud import Container, LaunchRequest, Machine, Ref
 from gpufleet.model.hardware import Gpu, Shape
 from gpufleet.model.members import member_name
 from gpufleet.model.nodes import Node, holder
@@ -21,6 +23,7 @@ from gpufleet.model.orders import Order
 from gpufleet.model.repos import commit_in, digest_with_commit
 from gpufleet.model.runs import Allocation, Run
 from gpufleet.model.tasks import Share, Upload
+from gpufleet.model.workloads import Workload
 from gpufleet.planning.capacity.failover import Attempt, LaunchCandidate
 from gpufleet.planning.jobs.tasks import task_labels
 from gpufleet.shim import claims, drain, service
@@ -131,6 +134,25 @@ def test_the_command_and_login_that_ssh_configurations_hold(tmp_path):
         assert subprocess.run(argv, input=b"", capture_output=True).stdout.startswith(b"SSH-2.0-")
         (admitted,) = host.task_folder("box-7-0").glob("ssh/keys-*")
         assert admitted.read_text() == "ssh-ed25519 AAAA\n"
+
+
+def test_the_marks_of_a_machine_and_the_digest_of_its_workload():
+    workload = Workload(digest_of_container(Container("team/trainer:1", "me", "any", (8000,))), ("a", "b"))
+    offer = Offer("verda", "FIN-01", "CPU.4V", Shape(4, 16384, disk_gb=100), 1.0)
+    tags = {"gpufleet-stack": "lab-dev"}
+    request = LaunchRequest(OWNER, "pool", (3,), "f" * 32, offer, "", "", tags, workload=workload.digest)
+    marks = {
+        "gpufleet-owner": OWNER,
+        "gpufleet-fleet": "pool",
+        "gpufleet-stack": "lab-dev",
+        "gpufleet-launch": f"3:{'f' * 32}:7a66d7a275:1800000000:100:fcd467e8f21eb7c5:root",
+    }
+    assert marks_of(request, "root", 1800000000.5) == marks
+    ref = Ref("verda", "FIN-01", "", "id")
+    assert marked_machine(ref, marks, instance_type="CPU.4V", state="running") == Machine(
+        ref, OWNER, "pool", 3, "f" * 32, "CPU.4V", offer.key, "running", "root", 1800000000,
+        disk_gb=100, stack="lab-dev", workload=workload.digest,
+    )  # fmt: skip
 
 
 def test_the_shims_unit_folder_and_container_names():

@@ -8,7 +8,6 @@ A name is a protocol that the adapter has, or a capability that is set. A keywor
 from functools import cache
 
 from gpufleet.clouds import protocol
-from gpufleet.clouds.defaults import provides
 from gpufleet.model.backends import capabilities
 from tests.rigs.cloud import rig_class
 
@@ -30,5 +29,5 @@ def has(backend, *names, **values):
 @cache
 def protocols(backend):
     """Returns the names of the protocols of which the adapter has any call."""
-    cloud = rig_class(backend)().connect()
-    return {name for name, calls in PROTOCOLS.items() if any(provides(cloud, call) for call in calls)}
+    adapter = rig_class(backend)().connect()._adapter
+    return {name for name, calls in PROTOCOLS.items() if any(hasattr(adapter, call) for call in calls)}

@@ -22,11 +22,6 @@ def with_defaults(adapter: Adapter, backend: str) -> Cloud:
     return cast(Cloud, _WithDefaults(adapter, backend))
 
 
-def provides(cloud: Cloud, call: str) -> bool:
-    """Returns whether the cloud's own adapter has the call."""
-    return hasattr(cloud._adapter if isinstance(cloud, _WithDefaults) else cloud, call)
-
-
 class _WithDefaults:
     def __init__(self, adapter: Adapter, backend: str) -> None:
         self._adapter, self._backend = adapter, backend

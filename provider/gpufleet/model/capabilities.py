@@ -64,41 +64,46 @@ class Capabilities:
     catalog_zones: bool = False  # the catalog's locations are zones
     catalog_locations: str = ".+"  # a pattern for the locations that the adapter buys in
     catalog_gb_per_gib: float = 1  # what the catalog multiplies the GiB of memory and disks by
+
+    # What users write and read.
+    title: str = ""  # its name in a sentence
+    aliases: tuple[str, ...] = ()  # other spellings of its name
+    options: tuple[tuple[str, Option], ...] = ()  # by key
+    credentials: str = "the cloud SDK's usual chain"  # the variables and files that they come from
+    sdk: str = ""  # a module that the extra of its name installs, if it needs one
     # How it spells its regions, which users may then write in any case. With None they write lower case.
     region_case: Literal["lower", "upper"] | None = None
-    live_stock: bool = False  # `availability` tells what is sold out
-    tells_quotas: bool = False  # its adapter has `limits`
-    tells_host_keys: bool = False  # and `host_keys`
-    aliases: tuple[str, ...] = ()  # other spellings of its name
+
+    # What it sells.
     zones: bool = False
     numbered_zones: bool = False  # each region has zones 1, 2 and so on, and not zones named after it
     spot: bool = False
     spot_caps: bool = False  # it takes the most that a spot machine may cost
+    clusters: bool = False
+    reservations: bool = False
+    reservation_prefix: str = ""  # how all of its reservations' ids start, and no other cloud's
     fixed_disks: bool = False  # the type decides the size of the root disk
     containers: bool = False  # a machine is a container, bought for one image
+    volumes: Literal["attached", "at-launch"] | None = None
+    volume_rule: VolumeRule = VolumeRule()  # with `volumes`
+    live_stock: bool = False  # `availability` tells what is sold out
+    tells_quotas: bool = False  # its adapter has `limits`
+
+    # How it launches.
     tokens: bool = False  # repeating a launch with its token buys nothing more
     launch_seconds: float = 0  # the least time between two launches
     extra_boot_seconds: int = 0  # what its machines get on top of `timeouts.boot`
     host_keys: float = 0  # it tells new machines' host keys, and is asked in launches of up to this many
-    tags: TagRule | None = None  # None where it has no tags
-    volumes: Literal["attached", "at-launch"] | None = None
-    clusters: bool = False
-    reservations: bool = False
-    reservation_prefix: str = ""  # how all of its reservations' ids start, and no other cloud's
-    networks: bool = False  # it takes `network`, `public_ips` and `ssh_cidrs`
-    switches_off: bool = False  # a machine can end its own bill
-    deallocates: bool = False  # to do that, a machine needs an identity with which to ask its cloud
-    stops_spot: bool = True  # a spot machine that switches off keeps its disk
-    bucket_scheme: str = ""  # how the URLs start of the buckets that a machine's identity can reach
-    title: str = ""  # its name in a sentence
-    sdk: str = ""  # a module that the extra of its name installs, if it needs one
-    credentials: str = "the cloud SDK's usual chain"  # the variables and files that they come from
-    public_route: bool = (
-        False  # a managed network has the route for public addresses only while it gives them
-    )
     default_images: bool = False  # its module `default_images` says which image drives which GPU
-    default_network: bool = True  # with `networks`: an account has one from the start
+    tags: TagRule | None = None  # None where it has no tags
     identity: IdentityRule | None = None  # None where nodes can have none
     kms_key: KmsKeyRule | None = None  # None where disks can't have the user's key
-    volume_rule: VolumeRule = VolumeRule()  # with `volumes`
-    options: tuple[tuple[str, Option], ...] = ()  # by key
+    networks: bool = False  # it takes `network`, `public_ips` and `ssh_cidrs`
+    default_network: bool = True  # with `networks`: an account has one from the start
+    public_route: bool = False  # a managed network has a public route only while it gives public addresses
+
+    # What a machine can do by itself.
+    switches_off: bool = False  # it can end its own bill
+    deallocates: bool = False  # to do that, it needs an identity with which to ask its cloud
+    stops_spot: bool = True  # a spot machine that switches off keeps its disk
+    bucket_scheme: str = ""  # how the URLs start of the buckets that its identity can reach

@@ -92,7 +92,7 @@ class CloudCheckup:
 
     def _unverified(self) -> dict[str, Node]:
         """Returns the nodes whose pinned host key their cloud did not confirm at launch, by name."""
-        if not capabilities(self._account.backend).tells_host_keys:
+        if not capabilities(self._account.backend).host_keys:
             return {}
         here = (node for node in self._nodes if node.backend == self._account.backend)
         hops = ((node, node.route and node.route.target) for node in here)

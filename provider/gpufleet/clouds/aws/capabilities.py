@@ -9,7 +9,6 @@ CAPABILITIES = Capabilities(
     spot_caps=True,
     tokens=True,
     tells_quotas=True,
-    tells_host_keys=True,
     host_keys=8,  # each takes a call, and a launch of any size must make few
     volumes="attached",
     clusters=True,

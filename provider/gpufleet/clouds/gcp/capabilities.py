@@ -12,7 +12,6 @@ CAPABILITIES = Capabilities(
     spot=True,
     tokens=True,
     tells_quotas=True,
-    tells_host_keys=True,
     host_keys=math.inf,
     volumes="attached",
     clusters=True,

@@ -40,13 +40,11 @@ def buy_one_by_one(
             progress = f"{done} of {len(slots)} bought, about {seconds:.0f} s to go" if done else "waiting"
             state.log_once(f"{state.order.fleet}: {backend} takes one launch in {interval:g} s; {progress}")
         single = Attempt.of({slot: wanted[slot]})
-        machine = _create(state, request_of(single), limit)
-        if machine is None and slot not in state.asked_twice:
+        while not (made := _create(state, request_of(single), limit)):
+            if slot in state.asked_twice:
+                raise NoCapacity("no answer, and no machine appeared")
             state.asked_twice.add(slot)
-            machine = _create(state, request_of(single), limit)
-        if machine is None:
-            raise NoCapacity("no answer, and no machine appeared")
-        state.hold(machine, wanted[slot])
+        state.hold(made, wanted[slot])
 
 
 def _create(state: LaunchState, request: LaunchRequest, limit: RateLimit) -> Machine | None:
