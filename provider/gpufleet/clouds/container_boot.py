@@ -39,10 +39,10 @@ export PATH=/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/sbin:/usr/local/bin
 
 add() {
     if has apt-get; then
-        # One broken source fails the update, though the others will do. In runlevel 1 no service starts.
+        # One broken source fails the update, though the others will do.
         [ -n "$updated" ] || apt-get -qq -o Acquire::Retries=3 update
         updated=yes
-        DEBIAN_FRONTEND=noninteractive RUNLEVEL=1 apt-get -qq -o Acquire::Retries=3 \
+        DEBIAN_FRONTEND=noninteractive apt-get -qq -o Acquire::Retries=3 \
             -o Dpkg::Options::=--force-confold install --no-install-recommends "$1"
     elif has dnf; then dnf install -y "$1"
     elif has microdnf; then microdnf install -y "$1"
