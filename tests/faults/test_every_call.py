@@ -177,3 +177,16 @@ def test_a_machine_that_fails_late_leaves_nothing_and_the_next_up_replaces_it(ne
     assert len(world.rig.calls_to("launch")) > NODES
     assert world.destroy() is None
     world.assert_empty()
+
+
+@pytest.mark.needs(volumes="at-launch")
+def test_a_destroy_ends_the_unlisted_machine_that_a_killed_up_bought_with_a_volume(new_world):
+    world = new_world(SEED)
+    world.rig.hidden_polls = 12
+    with world.disturbed("crash", NODES, "launch"):
+        world.up()
+    [holder] = world.rig.disks()[0].attachments
+    assert not world.rig.visible(world.rig.machine_by_id[holder])
+
+    assert world.destroy() is None
+    world.assert_empty()

@@ -69,17 +69,17 @@ class World:
         return outcome.text[outcome.text.index("error: ") :] if outcome.status else None
 
     @contextmanager
-    def disturbed(self, kind, number):
+    def disturbed(self, kind, number, op=None):
         """Gives a function that tells whether the run got as far as the fault.
 
         "crash" kills the run just after that changing call took effect, and "unrecorded" just after that
-        step of the engine did. The other kinds are the emulator's.
+        step of the engine did. The other kinds are the emulator's. With `op`, only calls of that name count.
         """
         if kind == "unrecorded":
             self.project.applied = []
             struck = lambda: len(self.project.applied) >= number  # noqa: E731
         else:
-            fault = self.rig.inject("lose" if kind == "crash" else kind, nth_change=number)
+            fault = self.rig.inject("lose" if kind == "crash" else kind, op, nth_change=number)
             struck = lambda: fault.hits > 0  # noqa: E731
         if kind in ("crash", "unrecorded"):
             # A thread cannot be killed, so whatever the run still tries is refused.

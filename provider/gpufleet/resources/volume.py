@@ -6,13 +6,15 @@ planning/volumes/protection.py decides what is refused and what a delete does.
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from gpufleet.clock import wait_until
 from gpufleet.clouds import teardown
 from gpufleet.clouds.disks import delete_disk
 from gpufleet.clouds.errors import InUse
+from gpufleet.clouds.launch.state import VISIBLE_SECONDS
 from gpufleet.clouds.protocol import Storage
 from gpufleet.errors import GpufleetError
 from gpufleet.model import desired
-from gpufleet.model.cloud import Account, Disk, DiskRequest
+from gpufleet.model.cloud import Account, Disk, DiskRequest, Ref
 from gpufleet.model.job_plan import DiskLocation
 from gpufleet.model.workloads import knows_volumes_by_size, takes_volumes_at_launch
 from gpufleet.planning.volumes.protection import (
@@ -126,14 +128,27 @@ def _find_unseen(session: Session, old: VolumeArgs, new: VolumeArgs, made: Disk)
 
 def _delete(session: Session, args: VolumeArgs, disk: Disk) -> None:
     cloud = session.cloud(args.account)
-    # An interrupted `up` attached it, or its node is unreachable or has yet to end.
-    refs = [a.machine for a in disk.attachments if session.find_machine(args.account, args.owner, a.machine)]
-    if takes_volumes_at_launch(disk.ref.backend):
+
+    def holders(found: Disk | None) -> list[Ref]:
+        """Returns our machines that have it, such as an interrupted `up`'s or one that has yet to end."""
+        refs = [attachment.machine for attachment in found.attachments] if found else []
+        return [ref for ref in refs if session.find_machine(args.account, args.owner, ref)]
+
+    def goes_with_its_machines() -> bool:
+        refs = holders(cloud.find_disk(disk.ref.region, disk.ref.id))
         going = {ref: ref.id for ref in refs if ref not in session.declared.machines}
         teardown.terminate(cloud, going, args.timeouts, True, args.owner)
-    else:
-        for ref in refs:
+        try:
+            cloud.delete_disk(disk.ref)
+        except InUse:  # a machine has it from its launch, and may not be listed yet
+            return False
+        return True
+
+    if not takes_volumes_at_launch(disk.ref.backend):
+        for ref in holders(disk):
             cloud.retrying(InUse).detach(disk.ref, ref, True)  # force can't harm a deleted disk
+    elif wait_until(goes_with_its_machines, cloud.clock, VISIBLE_SECONDS):
+        return
     delete_disk(cloud, disk.ref, args.timeouts)
 
 
