@@ -1,5 +1,8 @@
 """Cloud errors, named for the caller's next move. Adapters translate their SDK's errors once."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from gpufleet.errors import GpufleetError
 
 
@@ -37,3 +40,12 @@ class InUse(CloudError):
 
 class AccessDenied(CloudError):
     """The login or a permission is missing, and the message says which and where. Stop at once."""
+
+
+@contextmanager
+def before_purchase() -> Iterator[None]:
+    """Wraps the calls that a launch makes before it asks for a machine. After those, it is safe to repeat."""
+    try:
+        yield
+    except OutcomeUnknown as error:
+        raise Throttled(str(error)) from error

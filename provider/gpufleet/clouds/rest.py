@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import requests
@@ -20,8 +20,10 @@ READ_SECONDS = 60
 MAX_PAGES = 1000
 QUIET_SECONDS = 2
 STREAM_SECONDS = 5
+RECENT_SECONDS = 10
 
 Query = Mapping[str, str | int]
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,22 @@ class _Read:
     lock: threading.Lock = field(default_factory=threading.Lock)
     sent: int = 0  # a tick of its client
     reply: Reply | None = None
+
+
+class Recent:
+    """Remembers what is the same for all regions, such as the stock. It is thread-safe."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._lock = clock, threading.Lock()
+        self._known: dict[str, tuple[float, Any]] = {}
+
+    def get(self, key: str, read: Callable[[], _T], seconds: float = RECENT_SECONDS) -> _T:
+        """Returns what `read` gave for this key within the last `seconds`, or else calls it."""
+        with self._lock:
+            if key not in self._known or self._clock.now() - self._known[key][0] >= seconds:
+                value = read()
+                self._known[key] = self._clock.now(), value
+            return cast(_T, self._known[key][1])
 
 
 class RestClient:

@@ -5,9 +5,10 @@ from contextlib import suppress
 
 from gpufleet.clock import Clock
 from gpufleet.clouds.cloud_config import cloud_config, run_at_each_boot
-from gpufleet.clouds.errors import AccessDenied, CloudError, OfferRefused, OutcomeUnknown, Throttled
+from gpufleet.clouds.errors import CloudError, OfferRefused, before_purchase
 from gpufleet.clouds.lambdalabs import keys
 from gpufleet.clouds.lambdalabs.api import LOGIN_FIX, Api, Json, NotFound
+from gpufleet.clouds.login_check import TRY_AGAIN, login_check
 from gpufleet.clouds.marks import marked_machine, marks_of
 from gpufleet.clouds.protocol import Adapter, AuxResources, Health, RegionChecks, Retagging
 from gpufleet.model.checks import Check
@@ -63,12 +64,10 @@ class LambdaAdapter(Adapter, AuxResources, Health, Retagging, RegionChecks):
         if request.startup_script:
             body["user_data"] = cloud_config(run_at_each_boot(request.startup_script)).decode()
         with keys.LOCK:
-            try:
+            with before_purchase():
                 if request.image:
                     body["image"] = self._image(request)
                 body["ssh_key_names"] = [keys.ensure_key(self._api, request)]
-            except OutcomeUnknown as error:
-                raise Throttled(str(error)) from error  # no machine was asked for, so repeating is safe
             (machine_id,) = self._api.call("POST", "/instance-operations/launch", body)["instance_ids"]
         ref = Ref("lambda", offer.region, "", machine_id)
         machine = marked_machine(ref, marks, instance_type=offer.instance_type, state="pending")
@@ -90,15 +89,11 @@ class LambdaAdapter(Adapter, AuxResources, Health, Retagging, RegionChecks):
                     self.terminate([ref])
 
     def check_login(self) -> Check:
-        try:
+        def log_in() -> str:
             self._api.instances()
-        except AccessDenied as error:
-            return Check(
-                "login", "credentials", "failed", str(error).removesuffix(f" {LOGIN_FIX}"), LOGIN_FIX
-            )
-        except CloudError as error:
-            return Check("login", "credentials", "unknown", str(error), "Run this again.")
-        return Check("login", "credentials", "passed", "Lambda accepts the API key")
+            return "Lambda accepts the API key"
+
+        return login_check(log_in, LOGIN_FIX)
 
     def aux_resources(self, region: str, owner: str | None) -> list[AuxResource]:
         return keys.list_keys(self._api, region, owner)
@@ -133,7 +128,7 @@ class LambdaAdapter(Adapter, AuxResources, Health, Retagging, RegionChecks):
         except (NotFound, OfferRefused) as error:
             return Check("image", request.image, "failed", str(error), "Change `image`, or remove it.")
         except CloudError as error:
-            return Check("image", request.image, "unknown", str(error), "Run this again.")
+            return Check("image", request.image, "unknown", str(error), TRY_AGAIN)
         return Check("image", request.image, "passed")
 
     def _image(self, request: LaunchRequest) -> Json:

@@ -7,12 +7,11 @@ from typing import Any
 
 from gpufleet.clock import Clock
 from gpufleet.clouds.errors import AccessDenied, CloudError, InUse, NoCapacity, NoQuota, OutcomeUnknown
-from gpufleet.clouds.rest import Reply, RestClient
+from gpufleet.clouds.rest import Recent, Reply, RestClient
 
 URL = "https://cloud.lambda.ai/api/v1"
 KEY_FILE = "~/.lambda_cloud/lambda_keys"
 LOGIN_FIX = f"Set LAMBDA_API_KEY to an API key from Lambda's console, or put `api_key = KEY` in {KEY_FILE}."
-FRESH_SECONDS = 10
 
 Json = dict[str, Any]
 
@@ -35,8 +34,7 @@ class Api:
     def __init__(self, clock: Clock) -> None:
         url = os.environ.get("LAMBDA_API_BASE_URL") or URL
         self._client = RestClient("lambda", url, clock, _login, _error_of, interval=1)
-        self._clock = clock
-        self._recent: dict[str, tuple[float, Any]] = {}
+        self._recent = Recent(clock)
 
     def call(self, method: str, path: str, body: Json | None = None, allow: tuple[int, ...] = ()) -> Any:
         """Returns the reply's data, or None for a refusal whose status is in `allow`."""
@@ -45,10 +43,7 @@ class Api:
 
     def recent(self, path: str) -> Any:
         """Reads something that all regions ask for, such as the stock, at most once in a few seconds."""
-        if path not in self._recent or self._clock.now() - self._recent[path][0] > FRESH_SECONDS:
-            data = self.call("GET", path)
-            self._recent[path] = self._clock.now(), data
-        return self._recent[path][1]
+        return self._recent.get(path, lambda: self.call("GET", path))
 
     def instances(self) -> list[Json]:
         """Returns the instances of all regions."""

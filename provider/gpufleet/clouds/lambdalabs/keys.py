@@ -1,9 +1,8 @@
 """The account's SSH keys. A launch must name one, so each stack has one for each region that it uses."""
 
-import hashlib
-import re
 import threading
 
+from gpufleet.clouds.aux_names import aux_name, aux_owner
 from gpufleet.clouds.errors import InUse
 from gpufleet.clouds.lambdalabs.api import Api
 from gpufleet.model.cloud import AuxResource, LaunchRequest, Ref
@@ -11,14 +10,11 @@ from gpufleet.model.cloud import AuxResource, LaunchRequest, Ref
 # Held from looking for a key until it is used or deleted. Two creates at once can make two keys of one name.
 LOCK = threading.Lock()
 
-_NAME = re.compile(r"gpufleet-(?P<owner>[0-9a-f]{12})-(?P<region>.+)-[0-9a-f]{8}")
-
 
 def ensure_key(api: Api, request: LaunchRequest) -> str:
     """Returns the name of the request's key, which it adds if the account lacks it."""
     public_key = request.public_key.strip()
-    digest = hashlib.sha256(public_key.encode()).hexdigest()[:8]
-    name = f"gpufleet-{request.owner}-{request.offer.region}-{digest}"
+    name = aux_name(request.owner, request.offer.region, public_key)
     found = [key for key in api.call("GET", "/ssh-keys") if key["name"] == name]
     if not found:
         api.call("POST", "/ssh-keys", {"name": name, "public_key": public_key})
@@ -30,10 +26,9 @@ def ensure_key(api: Api, request: LaunchRequest) -> str:
 def list_keys(api: Api, region: str, owner: str | None) -> list[AuxResource]:
     """Returns the keys that the owner's launches, or anyone's, have made for the region."""
     ours = [
-        (key, name["owner"])
+        (key, whose)
         for key in api.call("GET", "/ssh-keys")
-        if (name := _NAME.fullmatch(key["name"])) and name["region"] == region
-        if owner in (None, name["owner"])
+        if (whose := aux_owner(key["name"], region)) and owner in (None, whose)
     ]
     instances = api.instances() if ours else []
     used = {name for each in instances if each["status"] != "terminated" for name in each["ssh_key_names"]}

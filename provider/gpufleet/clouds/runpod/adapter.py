@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from gpufleet.clock import SYSTEM_CLOCK, Clock
-from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown, Throttled
+from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown, Throttled, before_purchase
+from gpufleet.clouds.login_check import login_check
 from gpufleet.clouds.protocol import Adapter, AuxResources
 from gpufleet.clouds.runpod.api import Api, Row, path_of
 from gpufleet.clouds.runpod.bad_images import BadImages
@@ -33,10 +34,8 @@ class RunpodCloud(RunpodStorage, Adapter, AuxResources):
             raise CloudError(f"A pod of fleet {request.fleet} needs an image. Give its job an `image`.")
         registry = None
         if container.password:
-            try:
+            with before_purchase():
                 registry = self._logins.ensure(request.owner, request.offer.region, container)
-            except OutcomeUnknown as error:  # no pod was asked for, so the launch is safe to repeat
-                raise Throttled(str(error)) from error
         body = pod_body(request, container, registry, self.api.clock.now())
         reply = self.api.change("POST", "/pods", body, allow=REFUSALS)
         if reply.status in REFUSALS:
@@ -70,14 +69,11 @@ class RunpodCloud(RunpodStorage, Adapter, AuxResources):
             raise errors[0]
 
     def check_login(self) -> Check:
-        try:
+        def log_in() -> str:
             self.api.pods()
-        except AccessDenied as error:
-            fix = "Make an API key with read and write access in Runpod's console."
-            return Check("login", "credentials", "failed", str(error), fix)
-        except CloudError as error:
-            return Check("login", "credentials", "unknown", str(error), "Run this again once Runpod answers.")
-        return Check("login", "credentials", "passed", f"the API key in {self.api.login[1]}")
+            return f"the API key in {self.api.login[1]}"
+
+        return login_check(log_in, "Make an API key with read and write access in Runpod's console.")
 
     def aux_resources(self, region: str, owner: str | None) -> list[AuxResource]:
         return self._logins.listed(region, owner) + self._drafts(region, owner)

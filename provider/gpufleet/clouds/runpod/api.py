@@ -10,12 +10,11 @@ from urllib.parse import quote
 
 from gpufleet.clock import Clock
 from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown
-from gpufleet.clouds.rest import Query, Reply, RestClient
+from gpufleet.clouds.rest import Query, Recent, Reply, RestClient
 from gpufleet.clouds.runpod.credentials import find_key
 
 BACKEND = "runpod"
 SHARED_SECONDS = 2  # for how long one region's listing also serves the others
-CATALOG_SECONDS = 10
 
 Row = dict[str, Any]
 
@@ -37,6 +36,7 @@ class Api:
         # The quota depends on the account, and the replies' headers tell it, so there is no fixed interval.
         self.rest = RestClient(BACKEND, f"{url.rstrip('/')}/v2", clock, self._headers, self.error_of)
         self._listings: dict[str, _Listing] = {}
+        self._catalog = Recent(clock)
         self._changes, self._lock = 0, threading.Lock()
 
     @cached_property
@@ -70,7 +70,8 @@ class Api:
                 and last.changes == self._changes
                 and self.clock.now() - last.read_at < SHARED_SECONDS
             ):
-                last = self._read(collection, key, {})
+                changes, rows = self._changes, self._read(collection, key, {})
+                last = self._listings[collection] = _Listing(rows, self.clock.now(), changes)
             last.regions.add(region)
             return last.rows
 
@@ -80,11 +81,7 @@ class Api:
 
     def catalog(self, name: str, key: str, query: Query) -> list[Row]:
         """Returns a part of the catalog, as it was at most a few seconds ago."""
-        with self._lock:
-            last = self._listings.get(_cache_key(f"catalog/{name}", query))
-            if not last or self.clock.now() - last.read_at >= CATALOG_SECONDS:
-                last = self._read(f"catalog/{name}", key, query)
-            return last.rows
+        return self._catalog.get(f"{name} {query}", lambda: self._read(f"catalog/{name}", key, query))
 
     def error_of(self, request: str, reply: Reply) -> CloudError:
         """Returns the error for a refusal that means the same for any request."""
@@ -97,15 +94,14 @@ class Api:
             return AccessDenied(f"{said} The API key in {self.login[1]} needs read and write access.")
         return (OutcomeUnknown if reply.status >= 500 else CloudError)(said)
 
-    def _read(self, collection: str, key: str, query: Query) -> _Listing:
-        changes, rows = self._changes, []
+    def _read(self, collection: str, key: str, query: Query) -> list[Row]:
+        rows = []
         for page in self.rest.pages(f"/{collection}", query, _next_page):
             # Taking any other reply for an empty list would take the account's pods for gone.
             if not (isinstance(page, dict) and isinstance(page.get(key), list)):
                 raise OutcomeUnknown(f"{BACKEND} answered GET /{collection} with no list of {key}.")
             rows += page[key]
-        listing = self._listings[_cache_key(collection, query)] = _Listing(rows, self.clock.now(), changes)
-        return listing
+        return rows
 
     def _headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.login[0]}"}
@@ -121,10 +117,6 @@ def detail_of(reply: Reply) -> str:
     body = reply.body
     parts = [body.get("detail", ""), *(body.get("errors") or [])] if isinstance(body, dict) else [body]
     return re.sub(r"\s+", " ", " ".join(map(str, parts)))[:300].strip(" .")
-
-
-def _cache_key(collection: str, query: Query) -> str:
-    return " ".join([collection, *map(str, query.values())])
 
 
 def _next_page(page: Any) -> Query | None:

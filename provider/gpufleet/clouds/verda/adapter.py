@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from gpufleet.clock import Clock
-from gpufleet.clouds.errors import AccessDenied, CloudError, OfferRefused
+from gpufleet.clouds.errors import CloudError, OfferRefused
+from gpufleet.clouds.login_check import TRY_AGAIN, login_check
 from gpufleet.clouds.protocol import Adapter, AuxResources, Identity, RegionChecks, Retagging, Storage
 from gpufleet.clouds.verda import aux_resources, instances, storage
 from gpufleet.clouds.verda.api import Api
@@ -13,8 +14,6 @@ from gpufleet.clouds.verda.tags import change_tags
 from gpufleet.model.checks import Check
 from gpufleet.model.cloud import Account, AuxResource, Disk, DiskRequest, LaunchRequest, Machine, Ref
 from gpufleet.model.offers import Offer
-
-_TRY_AGAIN = "Run this again once Verda answers."
 
 
 class VerdaCloud(Adapter, Identity, AuxResources, Retagging, Storage, RegionChecks):
@@ -77,14 +76,12 @@ class VerdaCloud(Adapter, Identity, AuxResources, Retagging, Storage, RegionChec
         storage.delete_disk(self._api, ref)
 
     def check_login(self) -> Check:
-        try:
+        def log_in() -> str:
             balance, project = self._api.find("/balance") or {}, self._api.project()
-        except AccessDenied as error:
-            return Check("login", "credentials", "failed", str(error), "Log in, and run this again.")
-        except CloudError as error:
-            return Check("login", "credentials", "unknown", str(error), _TRY_AGAIN)
-        amount = f"{balance.get('amount', 'unknown')} {balance.get('currency', '').upper()}".strip()
-        return Check("login", "credentials", "passed", f"project {project or 'unknown'}, balance {amount}")
+            amount = f"{balance.get('amount', 'unknown')} {balance.get('currency', '').upper()}".strip()
+            return f"project {project or 'unknown'}, balance {amount}"
+
+        return login_check(log_in, "Log in, and run this again.")
 
     def check_region(
         self, region: str, launches: Sequence[LaunchRequest], disks: Sequence[DiskRequest]
@@ -99,7 +96,7 @@ class VerdaCloud(Adapter, Identity, AuxResources, Retagging, Storage, RegionChec
         except OfferRefused as error:
             return Check("image", instance_type, "failed", str(error), "Change `image` or `instance_types`.")
         except CloudError as error:
-            return Check("image", instance_type, "unknown", str(error), _TRY_AGAIN)
+            return Check("image", instance_type, "unknown", str(error), TRY_AGAIN)
 
 
 def connect(account: Account, clock: Clock) -> VerdaCloud:

@@ -3,11 +3,10 @@
 None of these can have tags, so each is recognised by its name.
 """
 
-import hashlib
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from gpufleet.clouds.aux_names import aux_name, aux_owner
 from gpufleet.clouds.errors import InUse
 from gpufleet.clouds.verda.api import Api, Json, NotFound, ref_of
 from gpufleet.clouds.verda.instances import machine_of, present_instances
@@ -17,18 +16,17 @@ from gpufleet.model.cloud import AuxResource, LaunchRequest
 KEY, SCRIPT, OS_DISK = "SSH key", "startup script", "OS disk"
 _PATHS = {KEY: "/ssh-keys", SCRIPT: "/scripts"}
 _FIELDS = {KEY: "key", SCRIPT: "script"}
-_NAME = re.compile(r"gpufleet-(?P<owner>[0-9a-f]{12})-(?P<region>.+)-[0-9a-f]{8}")
 
 
 def find_or_create(api: Api, kind: str, request: LaunchRequest, text: str) -> str:
     """Returns the id of the owner's key or script with this text in the request's region."""
-    name = _name(request.owner, request.offer.region, text)
+    name = aux_name(request.owner, request.offer.region, text)
     found = next((row["id"] for row in api.rows(_PATHS[kind]) if row["name"] == name), None)
     return found or api.create(_PATHS[kind], {"name": name, _FIELDS[kind]: text})
 
 
 def os_disk_name(owner: str, region: str, token: str, slot: int) -> str:
-    return _name(owner, region, f"{token}/{slot}")
+    return aux_name(owner, region, f"{token}/{slot}")
 
 
 def aux_resources(api: Api, region: str, owner: str | None) -> list[AuxResource]:
@@ -56,14 +54,8 @@ def delete_aux_resource(api: Api, resource: AuxResource) -> None:
                 api.call("DELETE", f"{_PATHS[kind]}/{ref.id}")
 
 
-def _name(owner: str, region: str, content: str) -> str:
-    return f"gpufleet-{owner}-{region}-{hashlib.sha256(content.encode()).hexdigest()[:8]}"
-
-
 def _owner(row: Json, region: str) -> str:
-    """Returns the owner that a thing's name gives, or "" unless gpufleet made it for this region."""
-    match = _NAME.fullmatch(row.get("name") or "")
-    return match["owner"] if match and match["region"] == region else ""
+    return aux_owner(row.get("name") or "", region)
 
 
 def _rows(api: Api, kind: str, region: str, owner: str | None) -> list[Json]:

@@ -2,7 +2,7 @@
 
 import threading
 
-from gpufleet.clouds.errors import OutcomeUnknown, Throttled
+from gpufleet.clouds.errors import before_purchase
 from gpufleet.clouds.marks import marked_machine, marks_of
 from gpufleet.clouds.verda.api import Api, Json, ref_of
 from gpufleet.clouds.verda.aux_resources import KEY, SCRIPT, find_or_create, os_disk_name
@@ -21,10 +21,8 @@ class Launches:
 
     def launch(self, request: LaunchRequest) -> Machine:
         api, offer = self._api, request.offer
-        try:
+        with before_purchase():
             spec = self._prepare(request)
-        except OutcomeUnknown as error:  # no machine was asked for yet, so the launcher can simply try again
-            raise Throttled(str(error)) from error
         marks = marks_of(request, api.account.user or "root", api.clock.now())
         made = api.create(
             "/instances", spec | {"tags": tag_list({**api.account.tags, **request.tags, **marks})}

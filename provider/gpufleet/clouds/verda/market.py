@@ -1,15 +1,13 @@
 """What Verda sells: its locations, its stock, and the image for each instance type."""
 
 import re
-import threading
 from collections.abc import Sequence
 
 from gpufleet.clouds.errors import OfferRefused
-from gpufleet.clouds.rest import Query
+from gpufleet.clouds.rest import RECENT_SECONDS, Query, Recent
 from gpufleet.clouds.verda.api import Api, Json
 from gpufleet.model.offers import Offer
 
-_STOCK_SECONDS = 10
 _STEADY_SECONDS = 3600
 # Names have two forms: 24.04.cuda12.9.docker and ubuntu-24.04-cuda-12.8-open-docker.
 _DOCKER_IMAGE = re.compile(r"(?:ubuntu-)?(\d\d)\.04[.-]cuda-?(\d+)\.(\d+)(?:-open)?[.-]docker")
@@ -19,8 +17,7 @@ class Market:
     """Reads what is the same for the whole account, and remembers it for as long as it holds."""
 
     def __init__(self, api: Api) -> None:
-        self._api, self._lock = api, threading.Lock()
-        self._known: dict[str, tuple[float, list[Json]]] = {}
+        self._api, self._recent = api, Recent(api.clock)
 
     def regions(self) -> list[str]:
         return [location["code"] for location in self._rows("/locations", {}, _STEADY_SECONDS)]
@@ -48,12 +45,8 @@ class Market:
     def _stock(self, region: str, spot: bool) -> set[str]:
         # Verda's own SDKs differ on this parameter's name.
         query = dict.fromkeys(("is_spot", "isSpot"), str(spot).lower())
-        rows = self._rows("/instance-availability", query, _STOCK_SECONDS)
+        rows = self._rows("/instance-availability", query, RECENT_SECONDS)
         return {name for row in rows if row["location_code"] == region for name in row["availabilities"]}
 
     def _rows(self, path: str, query: Query, seconds: float) -> list[Json]:
-        key, clock = f"{path} {query}", self._api.clock
-        with self._lock:
-            if key not in self._known or clock.now() >= self._known[key][0] + seconds:
-                self._known[key] = clock.now(), self._api.rows(path, query)
-            return self._known[key][1]
+        return self._recent.get(f"{path} {query}", lambda: self._api.rows(path, query), seconds)
