@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.rigs.abilities import has
 from tests.rigs.containers import Docker, Podman
+from tests.rigs.host_python import host_python, with_compiled_shim
 from tests.rigs.registry import Registry
 from tests.rigs.sshd import NO_DOCKER_DAEMON
 
@@ -40,6 +41,8 @@ os.environ.update(
     XDG_STATE_HOME=tempfile.mkdtemp(prefix="gpufleet-state-"),  # where the archive is by default
 )
 atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
+if not os.environ.get("SHIM_PYTHON"):  # xdist's workers inherit it
+    os.environ["SHIM_PYTHON"] = str(with_compiled_shim(host_python()))
 
 # A shell's background job ignores SIGINT and SIGQUIT, and `nohup` ignores SIGHUP. Child processes inherit
 # that, and a blocked signal too, but not a handler. So with handlers they start as they do in a terminal.

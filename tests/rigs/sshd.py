@@ -6,7 +6,6 @@ import shlex
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -14,9 +13,9 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from gpufleet.model.access import Hop, Route
+from tests.rigs.host_python import SYSTEM_PATH, host_python
 from tests.rigs.processes import end, families, wait_until
 
-SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 NO_DOCKER_DAEMON = {"DOCKER_HOST": "unix:///nonexistent/docker.sock"}  # keeps a host off this machine's own
 BASIC_TOOLS = ("sh", "bash", "cat", "chmod", "env", "id", "ls", "mkdir", "mv", "rm", "sleep", "true", "uname")
 PLAIN_USER, PLAIN_UID = "plain", 61234
@@ -108,7 +107,7 @@ class SshHost(Reachable):
         self.authorized_keys = self.home / ".ssh/authorized_keys"
         self.key_file, self.log = self.folder / "client_key", self.folder / "sshd.log"
         self.host_key = new_key(self.folder / "host_key")
-        path = f"{self.bin}:{SYSTEM_PATH}" if python else str(self.bin)
+        path = f"{self.bin}:{host_python().parent}:{SYSTEM_PATH}" if python else str(self.bin)
         self.env = {"HOME": str(self.home), "PATH": path, **NO_DOCKER_DAEMON, **(env or {})}
         self._populate(python)
 
@@ -122,8 +121,6 @@ class SshHost(Reachable):
         if not python:
             for tool in BASIC_TOOLS:
                 (self.bin / tool).symlink_to(shutil.which(tool, path=SYSTEM_PATH))
-        elif not shutil.which("python3", path=self.env["PATH"]):
-            (self.bin / "python3").symlink_to(Path(sys.executable).resolve())
         if self._unprivileged:
             self._files.chmod(0o755)
             for path in (self.home, *self.home.rglob("*")):

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,6 +15,7 @@ from gpufleet.hosts.shim_client import ShimClient
 from gpufleet.hosts.transport import LocalTransport
 from gpufleet.model.queues import Block, Layout, Queue, QueueEntry, ShareRequest, TaskArray
 from gpufleet.model.tasks import Program, Share, Task
+from tests.rigs.host_python import host_python
 from tests.rigs.processes import end, families, wait_until
 from tests.rigs.sshd import NO_DOCKER_DAEMON, SYSTEM_PATH
 
@@ -23,8 +23,6 @@ OWNER = "stack-a"
 HOLDER = f"{OWNER}/node"
 NOTE = "echo $NAME >> ~/starts"
 HOLD = "until [ -e ~/go-$NAME ]; do sleep 0.02; done"
-# A host's own Python, which starts sooner than most that are built from source. SHIM_PYTHON names another.
-PYTHON = os.environ.get("SHIM_PYTHON") or shutil.which("python3", path=SYSTEM_PATH) or sys.executable
 
 
 def task(
@@ -122,12 +120,12 @@ def variant(host, **changes):
 
 
 class LocalHost(Driver):
-    def __init__(self, folder, env=None, python=PYTHON):
+    def __init__(self, folder, env=None):
         self.home, self.bin = folder / "home", folder / "bin"
         self.state = self.home / ".gpufleet"
         self.home.mkdir(parents=True)
         self.bin.mkdir()
-        (self.bin / "python3").symlink_to(Path(python).resolve())
+        (self.bin / "python3").symlink_to(host_python())
         self.add_tool("systemctl", "exit 1")  # keeps the shim off this machine's own systemd
         self.transport = LocalTransport(
             {"HOME": str(self.home), "PATH": f"{self.bin}:{SYSTEM_PATH}", **NO_DOCKER_DAEMON, **(env or {})}

@@ -10,7 +10,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from tests.shim.hosts import PYTHON, LocalHost
+from tests.rigs.host_python import host_python
+from tests.shim.hosts import LocalHost
 
 NOBODY = pwd.getpwnam("nobody").pw_uid
 
@@ -34,7 +35,7 @@ class Machine:
             f"mount --bind {self.var_tmp} /var/tmp",
             "{ [ ! -d /run/systemd ] || mount -t tmpfs none /run/systemd; }",
             *steps,
-            f'exec setpriv --reuid={uid} --regid={uid} --clear-groups {PYTHON} "$@"',
+            f'exec setpriv --reuid={uid} --regid={uid} --clear-groups {host_python()} "$@"',
         )
         (host.bin / "python3").unlink()
         host.add_tool("python3", f'exec unshare --mount sh -c {shlex.quote(" && ".join(steps))} sh "$@"')
