@@ -22,7 +22,8 @@ if _LONG:
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_no_job_reruns_without_cause_and_every_stack_converges(mode):
+def test_no_job_reruns_without_cause_and_every_stack_converges(mode, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # which `make test` has in memory
     if story := first_failure(stories(mode), EXAMPLES):
         story = shortest(story)
         pytest.fail(f"{play(story)}\nTo see it again: play({story!r})", pytrace=False)

@@ -18,6 +18,7 @@ It takes one step at a time, as `--parallel 1` does. It has no `--target`, no pl
 import asyncio
 import base64
 import contextvars
+import functools
 import json
 import pickle
 import re
@@ -30,6 +31,8 @@ from unittest.mock import patch
 import dill
 import pulumi
 from google.protobuf.json_format import MessageToDict
+from pulumi.dynamic import dynamic
+from pulumi.dynamic.dynamic import serialize_provider
 from pulumi.runtime import rpc
 from pulumi.runtime.mocks import MockMonitor
 from pulumi.runtime.proto import engine_pb2
@@ -297,12 +300,25 @@ def _run_to_end(program):
 
 @contextmanager
 def _sdk_for_one_run():
-    """Undoes the SDK's wrapping of pickle for each resource, and stops it reading our deep stack."""
+    """Undoes the SDK's wrapping of pickle for each resource, and spares it work that nobody would see."""
     with (
         patch.object(pickle._Pickler, "_batch_setitems", pickle._Pickler._batch_setitems),
         patch("pulumi.runtime.resource._get_stack_trace", StackTrace, create=True),
+        patch.object(pulumi.log, "debug", lambda *_, **__: None),
+        patch.object(dynamic, "serialize_provider", _serialized),
     ):
         yield
+
+
+def _serialized(provider):
+    """Returns a provider's pickle. Ours have no state, so each of their classes has just one."""
+    is_ours = type(provider).__module__.startswith("gpufleet.") and not vars(provider)
+    return _serialized_instance(type(provider)) if is_ours else serialize_provider(provider)
+
+
+@functools.cache
+def _serialized_instance(kind):
+    return serialize_provider(kind())
 
 
 def _matches(pattern, urn):

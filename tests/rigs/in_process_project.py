@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import runpy
+import sys
 import time
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr
 from random import Random
@@ -20,9 +21,10 @@ from gpufleet.clouds.registry import connect
 from gpufleet.hosts.connect import open_transport
 from gpufleet.resources.support.session import Session
 from pulumi_gpufleet.cli.support.state import State
+from pulumi_gpufleet.wiring import digests
 from tests.rigs.engine import NAME, PROGRAM, STACK, BaseProject, Outcome
 from tests.rigs.in_process_engine import Operation
-from tests.rigs.reuse import reusing_aws_clients, reusing_rsa_keys
+from tests.rigs.reuse import reusing_aws_clients, reusing_records, reusing_rsa_keys
 
 # A filter for pytest. The warning comes when garbage is collected, which may be in a later test.
 LEFT_BY_FAILED_PROGRAMS = "ignore:coroutine .*constant' was never awaited"
@@ -158,12 +160,27 @@ class InProcessProject(BaseProject):
             stack.enter_context(patch.dict(os.environ, env, clear=True))
             stack.enter_context(reusing_rsa_keys())
             stack.enter_context(reusing_aws_clients())
+            stack.enter_context(reusing_records())
+            stack.enter_context(patch.object(digests, "sys", _program_sys()))
             stack.enter_context(patch.object(logging.getLogger("gpufleet"), "handlers", [logging.lastResort]))
             stack.callback(os.chdir, os.getcwd())
             os.chdir(self.root)
             stack.callback(gc.enable)
             gc.disable()  # one search afterwards costs less than many meanwhile
             yield stack.enter_context(redirect_stderr(io.StringIO()))
+
+
+@functools.cache
+def _program_sys():
+    """Returns a `sys` without the thousands of modules that the tests loaded before their first operation."""
+    of_tests = frozenset(sys.modules)
+
+    class Sys:
+        @property
+        def modules(self):
+            return {name: sys.modules.get(name) for name in set(sys.modules) - of_tests}
+
+    return Sys()
 
 
 def _digest(value):

@@ -64,6 +64,8 @@ class PaperStack(InProcessProject):
         )
         # Each variable is set and unset at every operation.
         self.env = {name: self.env[name] for name in ("HOME", "XDG_STATE_HOME")}
+        self._scratch = self.folder / "tmp"  # each step writes a file, and tests' folders may be in memory
+        self._scratch.mkdir(exist_ok=True)
         (self.root / "key").write_text(openssh_text(Ed25519PrivateKey.generate()))
         for cloud in self.clouds.values():
             cloud.write_catalog(self.folder)
@@ -138,7 +140,8 @@ class PaperStack(InProcessProject):
     def _operate(self, command, *flags):
         has_bucket = self.config.get("archive") == self.bucket.location
         bucket = self.bucket.in_place_of_real_ones() if has_bucket else nullcontext()
-        with patch("gpufleet.parallel.ThreadPoolExecutor", _OneAtATime), bucket:
+        scratch = patch("tempfile.tempdir", str(self._scratch))
+        with patch("gpufleet.parallel.ThreadPoolExecutor", _OneAtATime), bucket, scratch:
             return super()._operate(command, *flags)
 
 

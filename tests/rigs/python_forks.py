@@ -10,6 +10,13 @@ import os
 import sys
 
 _STREAMS = (0, 1, 2)
+_IMPORTED = (
+    "paramiko",
+    "botocore.session",
+    "semver",
+    "gpufleet.clouds.aws.adapter",
+    "pulumi_gpufleet.stack_config",
+)
 # How the names of the largest stored records end. Any other's schema is built by the fork that needs it.
 _STORED = ("Args", "Result", "Plan", "Remembered", "MayBeOff", "DesiredState", "HostReport")
 
@@ -66,13 +73,16 @@ def _warm_up():
     import pkgutil
     import threading
 
+    import pulumi
+
     from gpufleet import resources
     from gpufleet.model import codec
     from gpufleet.spec import parse_stack
 
     open_files = os.listdir("/proc/self/fd")
-    for name in ("paramiko", "botocore.session", "semver", "gpufleet.convert", "gpufleet.views.plan_report"):
+    for name in _IMPORTED:
         importlib.import_module(name)
+    pulumi.log.debug = lambda *_, **__: None  # each is a call to the engine, which shows none of them
     parse_stack({"fleets": {"a": {"local": True}}, "jobs": {"a": {"commands": ["true"]}}}, "/")
     for module in pkgutil.iter_modules(resources.__path__, "gpufleet.resources."):
         for name, value in vars(importlib.import_module(module.name)).items():
