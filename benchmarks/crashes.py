@@ -70,7 +70,7 @@ def _fleets(backend: str) -> dict[str, dict[str, Any]]:
 def _stack(rig: CloudRig) -> Iterator[Project]:
     rig.reset()
     rig.raise_quotas().hidden_polls = 1
-    volumes = {"data": {"backend": rig.backend, "region": rig.region, "size": "20GB"}}
+    volumes = {"data": {"backend": rig.backend, "region": rig.region, "size": "50GB"}}
     with scratch() as folder, ExitStack() as hosts:
         if capabilities(rig.backend).containers:  # such a node always gets a shim
             hosts.enter_context(CloudHosts(rig, folder / "machines"))

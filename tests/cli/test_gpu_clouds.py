@@ -216,6 +216,23 @@ def test_a_node_that_has_stopped_to_no_purpose_is_replaced_after_a_warning(rig, 
     assert not rig.calls_to("stop") and not rig.calls_to("start")
 
 
+@pytest.mark.parametrize("rig", ["verda"], indirect=True)
+def test_a_silent_node_that_its_user_shuts_down_has_the_whole_timeout_to_be_started(rig, stack):
+    stack.config["timeouts"] = {"unreachable": "10m"}
+    stack.up()
+    stack.up()  # the first plan that sees the node
+    (machine,) = rig.machines()
+    stack.hosts.shims[machine].silent = True
+    stack.up(fails=True)
+    stack.pass_time(HOUR)
+    rig.stop(machine.id)
+    watch = Watch(stack).start()
+    watch.run(9 * 60, tick=60)
+    assert rig.machines() == [machine]
+    watch.run(4 * 60, tick=60)
+    assert machine not in rig.machines()
+
+
 def test_doctor_asks_nothing_of_what_the_cloud_lacks(rig, stack):
     stack.up()
     changes = len(rig.changes())
@@ -227,6 +244,29 @@ def test_doctor_asks_nothing_of_what_the_cloud_lacks(rig, stack):
     report = doctor(stack)
     assert report.having("failed") == {(rig.backend, "login")}
     assert not {"quota", "network", "host-key"} & {check.topic for check in report.checks}
+
+
+def search_orphans(stack, monkeypatch):
+    monkeypatch.setattr("pulumi_gpufleet.cli.support.orphan_search.Session", lambda: session_of(stack))
+    pulumi = SimpleNamespace(
+        export=lambda: export_of(stack), project=lambda: {"main": stack.root}, check_unlocked=lambda _: None
+    )
+    return OrphanSearch(pulumi, None, None, False)
+
+
+@pytest.mark.parametrize("rig", ["verda"], indirect=True)
+def test_orphans_deletes_an_os_disk_that_outlived_its_machine_and_no_other_disk(rig, stack, monkeypatch):
+    stack.up()
+    rig.add_disk(100)
+    owner = State(export_of(stack)).deployed.fleet_components[0].owner
+    user = CloudUser(rig, rig.connect())
+    for whose in (STRANGER, owner):
+        rig.vanish(user.boot(owner=whose, fleet="lost")[0].ref.id)
+    *spared, stray = rig.os_disks()
+    search = search_orphans(stack, monkeypatch)
+    assert [each.ref.id for each in search.orphans() if kind_of(each) == "OS disk"] == [stray.id]
+    search.delete(search.orphans())
+    assert (search.errors, rig.os_disks(), len(rig.disks())) == ([], spared, 1)
 
 
 def test_orphans_finds_and_deletes_machines_with_all_that_they_were_launched_with(rig, stack, monkeypatch):
@@ -241,11 +281,7 @@ def test_orphans_finds_and_deletes_machines_with_all_that_they_were_launched_wit
     spared = {thing.id for thing in rig.everything()}
     user.boot(owner=owner, **extras)
     assert ours < spared < {thing.id for thing in rig.everything()}
-    monkeypatch.setattr("pulumi_gpufleet.cli.support.orphan_search.Session", lambda: session_of(stack))
-    pulumi = SimpleNamespace(
-        export=lambda: export_of(stack), project=lambda: {"main": stack.root}, check_unlocked=lambda _: None
-    )
-    search = OrphanSearch(pulumi, None, None, False)
+    search = search_orphans(stack, monkeypatch)
     (machine,) = search.orphans()
     assert search.price_of(machine) == rig.gpu_type.price
     deleted = search.delete([machine])

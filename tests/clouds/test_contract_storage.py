@@ -17,12 +17,12 @@ pytestmark = pytest.mark.needs("Storage")
 def test_a_disk_is_made_once_for_each_owner_and_name(rig, cloud, user):
     rule = user.capabilities.volume_rule
     tags = {"team": "ml"} if rule.tags else {}
-    disk = user.disk(size_gb=20, tags={**tags, RETAIN_TAG: "true"})
-    assert (disk.owner, disk.name, disk.size_gb, disk.ref.zone) == (OWNER, "data", 20, rig.zones[0])
+    disk = user.disk(size_gb=60, tags={**tags, RETAIN_TAG: "true"})
+    assert (disk.owner, disk.name, disk.size_gb, disk.ref.zone) == (OWNER, "data", 60, rig.zones[0])
     assert disk.retained and disk.type
     assert (disk.encrypted and not disk.multi_attach) or not (rule.encryption or rule.multi_attach)
     assert rig.disks()[0].tags.items() >= tags.items()
-    assert user.disk(size_gb=20, zone=rig.zones[-1]) == disk == cloud.find_disk(rig.region, disk.ref.id)
+    assert user.disk(size_gb=60, zone=rig.zones[-1]) == disk == cloud.find_disk(rig.region, disk.ref.id)
     theirs = user.disk(owner=STRANGER)
     assert cloud.disks(rig.region, OWNER) == [disk]
     assert set(cloud.disks(rig.region, None)) == {disk, theirs} and cloud.disks(rig.regions[1], None) == []
@@ -47,9 +47,9 @@ def test_a_deleted_disk_is_gone_and_its_name_is_free(rig, cloud, user):
 def test_a_disk_grows_in_place_and_never_shrinks(rig, cloud, user):
     disk, resized = user.disk(), []
     rig.on_resize = lambda disk_id, size: resized.append((disk_id, size))
-    for size in (30, 30, 20):
+    for size in (70, 70, 60):
         cloud.grow_disk(disk.ref, size)
-    assert resized == [(disk.ref.id, 30)] and cloud.find_disk(rig.region, disk.ref.id).size_gb == 30
+    assert resized == [(disk.ref.id, 70)] and cloud.find_disk(rig.region, disk.ref.id).size_gb == 70
 
 
 def test_retagging_a_disk_leaves_other_tags_alone(rig, cloud, user):

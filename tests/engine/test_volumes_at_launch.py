@@ -21,7 +21,7 @@ def stack(backend, tmp_path):
     stack = stack_on(backend, tmp_path)
     stack.config |= {
         "fleets": {"pool": cloud_fleet(1)},
-        "volumes": {"data": {"backend": backend, "region": stack.cloud.region, "size": "10GB"}},
+        "volumes": {"data": {"backend": backend, "region": stack.cloud.region, "size": "50GB"}},
         "jobs": {"a": job(volumes=DATA)},
     }
     return stack
@@ -44,26 +44,26 @@ def test_the_first_up_buys_the_node_with_the_disk_and_destroy_leaves_nothing(sta
 @pytest.mark.parametrize("backend", ["runpod"])
 def test_a_disk_grows_under_its_job_and_is_retained(stack):
     stack.up()
-    stack.config["volumes"]["data"] |= {"size": "20GB", "retain": True}
+    stack.config["volumes"]["data"] |= {"size": "60GB", "retain": True}
     stack.up()
     stack.destroy()
-    assert ([disk.size_gb for disk in stack.cloud.volumes.values()], stack.hosts.started) == ([20], ["a"])
+    assert ([disk.size_gb for disk in stack.cloud.volumes.values()], stack.hosts.started) == ([60], ["a"])
 
 
 @only_single_attach
 @pytest.mark.parametrize("then", ["restarts", "ends"])
 def test_a_disk_grows_once_its_node_is_idle(stack, then):
     stack.up()
-    stack.config["volumes"]["data"]["size"] = "20GB"
+    stack.config["volumes"]["data"]["size"] = "60GB"
     assert "Volume data can't grow while pool-0 has it" in stack.up().text
-    assert ([disk.size_gb for disk in stack.cloud.volumes.values()], stack.purchases) == ([10], 1)
+    assert ([disk.size_gb for disk in stack.cloud.volumes.values()], stack.purchases) == ([50], 1)
     if then == "ends":
         stack.finish("a")
         stack.up()
     else:
         stack.config["jobs"]["a"]["revision"] = "2"
     stack.up()
-    assert ([disk.size_gb for disk in stack.cloud.volumes.values()], stack.purchases) == ([20], 2)
+    assert ([disk.size_gb for disk in stack.cloud.volumes.values()], stack.purchases) == ([60], 2)
     assert stack.statuses == {"a": "done" if then == "ends" else "running"}
 
 
@@ -127,8 +127,8 @@ def test_a_shared_node_is_bought_with_all_of_its_jobs_volumes(stack):
     stack.config["fleets"] = {"pool": cloud_fleet(1, "L4:4", blocks="auto")}
     stack.config["volumes"]["more"] = stack.config["volumes"]["data"]
     stack.config["jobs"]["b"] = job(volumes=["more:/more"])
-    assert "Make one of them 11GB" in stack.preview(fails=True).text
-    stack.config["volumes"]["more"] = {**stack.config["volumes"]["data"], "size": "11GB"}
+    assert "Make one of them 51GB" in stack.preview(fails=True).text
+    stack.config["volumes"]["more"] = {**stack.config["volumes"]["data"], "size": "51GB"}
     stack.up()
     assert disks_under(stack, "a") == disks_under(stack, "b") == ["data", "more"]
 

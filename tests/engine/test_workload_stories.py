@@ -32,7 +32,7 @@ class Story:
         nodes, blocks = random.choice([1, 2, "0..1", "0..2", "1..3"]), random.choice([1, "auto"])
         stack.config |= {
             "fleets": {"pool": cloud_fleet(nodes, random.choice(["L4:1", "L4:4"]), blocks=blocks)},
-            "volumes": {"x": {**volume, "size": "10GB"}, "y": {**volume, "size": "11GB"}},
+            "volumes": {"x": {**volume, "size": "50GB"}, "y": {**volume, "size": "51GB"}},
             "jobs": {name: self.random_job(name) for name in "abcd"},
         }
         stack.cloud.on_terminate = self.check_it_is_idle

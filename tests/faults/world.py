@@ -44,7 +44,7 @@ class World:
         if able.clusters:
             fleet["placement"] = "cluster"
         if able.volumes:
-            volumes["data"] = {"backend": rig.backend, "region": rig.region, "size": "20GB"}
+            volumes["data"] = {"backend": rig.backend, "region": rig.region, "size": "50GB"}
             keeper["volumes"] = ["data:/data"]
         if able.containers:
             del fleet["blocks"]

@@ -75,7 +75,8 @@ class CloudUser:
         return {"offer": offer, "zone": zone, "cluster": True, "group": group.ref}
 
     def disk(self, name="data", **changes):
-        defaults = {"owner": OWNER, "region": self.rig.region, "zone": self.rig.zones[0], "size_gb": 10}
+        size = max(10, capabilities(self.rig.backend).volume_rule.min_gb)
+        defaults = {"owner": OWNER, "region": self.rig.region, "zone": self.rig.zones[0], "size_gb": size}
         return self.cloud.create_disk(DiskRequest(name=name, **defaults | changes))
 
     def attachments(self, disk):

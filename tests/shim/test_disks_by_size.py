@@ -1,5 +1,7 @@
 """Finding a volume's disk by its size, in a made-up /sys/block."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from gpufleet.shim import disks, volumes
@@ -51,6 +53,24 @@ def test_neither_of_two_disks_of_one_size_is_taken(tmp_path):
     add(tmp_path, "vdc", "252:32")
     with pytest.raises(Refusal, match="vdb and vdc have 100 GB each"):
         only_disk_of_size(tmp_path, 100, ROOT)
+
+
+def test_after_a_boot_a_disk_that_has_grown_to_a_volumes_size_is_not_mounted_in_its_place(
+    tmp_path, monkeypatch
+):
+    found, mounts = {"TYPE": "ext4", "UUID": "first"}, []
+    monkeypatch.setattr(volumes.commands, "can_be_root", lambda: True)
+    monkeypatch.setattr(volumes, "_mount", lambda *what: mounts.append(what))
+    for name, answer in {"find": "a disk", "partitions": [], "signatures": found, "size": 1}.items():
+        monkeypatch.setattr(disks, name, lambda _, answer=answer: answer)
+    folder = SimpleNamespace(volumes=tmp_path, require_settings=dict)
+    wanted = {"owner": "o", "volume": "v", "device": {"size_gb": 50}, "may_format": False, "read_only": False}
+    volumes.mount(folder, wanted)
+    assert volumes.restore(folder, "o", "v") and len(mounts) == 2
+    found["UUID"] = "second"
+    with pytest.raises(Refusal, match="another filesystem"):
+        volumes.restore(folder, "o", "v")
+    assert len(mounts) == 2
 
 
 def test_a_disk_that_never_appears_is_named_by_its_size(monkeypatch):

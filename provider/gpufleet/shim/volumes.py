@@ -144,6 +144,8 @@ def _apply(volume: _Volume, wanted: Json, disk: str) -> None:
     earlier = load(volume.record) or {}
     partitions = disks.partitions(disk)
     device = partitions[0] if len(partitions) == 1 else disk
+    if wanted["device"].get("size_gb"):
+        wanted = _with_filesystem(volume, wanted, device)
     mounted = volume.mounted()
     moved = mounted and not mounted.device.startswith("0:") and mounted.device != disks.number(device)
     if mounted and (moved or ("norecovery" in mounted.options and not wanted["read_only"])):
@@ -164,6 +166,20 @@ def _apply(volume: _Volume, wanted: Json, disk: str) -> None:
         record["sectors"] = _make_usable(volume, record, device)
     if record != load(volume.record):
         save(volume.record, record)
+
+
+def _with_filesystem(volume: _Volume, wanted: Json, device: str) -> Json:
+    """Adds the filesystem's UUID to a request, and checks it in a record.
+
+    Disks can be resized while the host is off, so a recorded size may have become another volume's.
+    """
+    found = disks.signatures(device).get("UUID")
+    if wanted.get("filesystem", found) != found:
+        raise Refusal(
+            f"{device} has the size that volume {volume.name} had, but another filesystem, so it was not "
+            "mounted. If you resized the volume, set its `size` and run `pulumi up`"
+        )
+    return {**wanted, "filesystem": found}
 
 
 def _options(volume: _Volume, device: str, read_only: bool) -> str:

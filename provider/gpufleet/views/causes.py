@@ -250,7 +250,7 @@ def _node_causes(
         elif before is None:
             yield cause("fault", node, "an `up` that was cut short bought it")
         elif is_stopped_in_vain(node):
-            yield from [cause("silent", node)] * (before.unreachable_since is None)
+            yield from [cause("silent", node)] * (before.unreachable_since != node.unreachable_since)
         elif node.still_billed:
             yield cause("billed", node)
         elif before.reachable is False and (node.reachable or (before.stopped and not node.stopped)):

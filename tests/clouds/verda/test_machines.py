@@ -165,6 +165,16 @@ def test_a_machine_that_tells_no_os_disk_yet_keeps_its_volume_and_its_os_disk_is
     assert [thing.id for thing in rig.everything()] == [volume.ref.id]
 
 
+def test_an_os_disk_that_is_listed_before_its_machine_is_no_stray(rig, cloud, user):
+    rig.hidden_polls = 100
+    user.launch()
+    rig.os_disks()[0].extra |= {"machine": None, "ready_at": rig.clock.now() + 60}
+    disk = cloud.aux_resources(rig.region, OWNER)[0]
+    assert (cloud.machines(rig.region, OWNER), disk.kind, disk.in_use) == ([], "OS disk", True)
+    with pytest.raises(InUse):
+        cloud.delete_aux_resource(disk)
+
+
 def test_only_an_os_disk_that_gpufleet_named_is_swept(rig, cloud, user):
     user.boot(2)
     copied, _ = rig.os_disks()
@@ -204,10 +214,12 @@ def test_a_machine_that_fails_late_is_not_taken_for_gone(rig, cloud, user, failu
     assert rig.everything() == []
 
 
-def test_a_machine_that_is_shut_down_bills_on(rig, user):
-    [machine] = user.boot()
+def test_a_machine_that_is_shut_down_bills_on_and_leaves_its_os_disk_in_the_trash(rig, cloud, user):
+    [machine], [disk] = user.boot(), rig.os_disks()
     rig.power_off_from_guest(machine.ref.id)
     assert [(each.state, each.is_billed) for each in user.live()] == [("stopped", True)]
+    sweep_all(rig, cloud)
+    assert rig.everything() == [disk] == list(rig.trash.values())
 
 
 def test_a_status_of_unknown_does_not_end_a_running_machine(rig, user):

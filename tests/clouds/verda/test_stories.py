@@ -72,3 +72,23 @@ def test_a_machine_that_fails_late_goes_with_its_os_disk_and_key_and_the_job_run
     assert project.jobs["train"]["status"] == "running"
     project.destroy()
     assert rig.everything() == []
+
+
+def test_the_next_up_deletes_an_os_disk_that_outlived_its_machine_and_no_other_disk(rig, project):
+    project.up()
+    [stray], own = rig.os_disks(), rig.add_disk(100)
+    rig.vanish(rig.machines()[0].id)
+    assert rig.os_disks() == [stray]
+    project.pass_time(600)
+    project.up()
+    assert [disk.extra["machine"] for disk in rig.os_disks()] == [rig.machines()[0].id]
+    assert rig.disks() == [own]
+
+
+def test_no_os_disk_is_left_by_a_delete_whose_reply_is_lost(rig, project):
+    project.up()
+    rig.inject("lose", "terminate")
+    project.config["jobs"] = {}
+    project.config["fleets"]["pool"]["nodes"] = 0
+    project.up()
+    assert rig.everything() == []

@@ -4,7 +4,9 @@ import pytest
 
 from gpufleet.clouds.errors import CloudError, InUse, OutcomeUnknown, Throttled
 from gpufleet.clouds.retry import with_retries
+from gpufleet.errors import GpufleetError
 from gpufleet.model.cloud import Device
+from gpufleet.planning.volumes.discovery import tagged_disk
 from tests.rigs.cloud_user import OWNER
 
 
@@ -34,13 +36,23 @@ def test_the_volume_of_an_interrupted_create_is_kept_and_the_second_is_deleted(r
     assert user.disk().ref.id == first and [made.id for made in rig.everything()] == [first]
 
 
-def test_of_two_volumes_with_one_name_the_older_stays_the_stacks(rig, cloud, user):
-    first = interrupted_create(rig, user)
+def test_neither_of_two_volumes_with_one_name_is_taken_for_the_stacks(rig, cloud, user):
+    interrupted_create(rig, user)
     rig.inject("fail", "delete_disk")
     with pytest.raises(OutcomeUnknown):
         user.disk()
-    assert [disk.ref.id for disk in (user.disk(), *cloud.disks(rig.region, OWNER))] == [first] * 2
-    assert len(cloud.disks(rig.region, None)) == 2
+    with pytest.raises(GpufleetError, match="each carry its tags"):
+        tagged_disk("data", cloud.disks(rig.region, OWNER))
+
+
+def test_an_os_disk_can_be_a_users_volume_only_under_a_name_that_no_sweep_takes(rig, cloud, user):
+    [machine] = user.boot()
+    rig.vanish(machine.ref.id)
+    [kept] = rig.os_disks()
+    with pytest.raises(CloudError, match="Rename it"):
+        cloud.find_disk(rig.region, kept.id)
+    kept.extra["name"] = "rescued"
+    assert cloud.find_disk(rig.region, kept.id).owner is None
 
 
 def test_a_clone_with_a_volumes_tags_is_not_the_stacks(rig, cloud, user):
@@ -63,7 +75,7 @@ def test_a_launch_attaches_volumes_that_the_guest_knows_by_size(user):
 
 
 def test_no_machine_is_bought_for_volumes_that_its_guest_could_not_use(rig, cloud, user):
-    with pytest.raises(CloudError, match=r"a and b both have 10GB.*Make one 11GB"):
+    with pytest.raises(CloudError, match=r"a and b both have 50GB.*Make one 51GB"):
         user.launch(disks=(user.disk("a").ref, user.disk("b").ref))
     shared = cloud.find_disk(rig.region, rig.add_disk(type="NVMe_Shared").id)
     with pytest.raises(CloudError, match="of type NVMe_Shared"):
@@ -89,9 +101,9 @@ def test_a_volume_is_neither_grown_nor_deleted_while_even_a_stopped_machine_has_
     [machine] = user.boot(disks=(disk.ref,))
     rig.stop(machine.ref.id)
     with pytest.raises(InUse, match="only while no machine has it"):
-        cloud.grow_disk(disk.ref, 20)
+        cloud.grow_disk(disk.ref, 60)
     with pytest.raises(InUse):
         cloud.delete_disk(disk.ref)
     cloud.terminate([machine.ref])
-    cloud.grow_disk(disk.ref, 20)
-    assert [made.size_gb for made in rig.disks()] == [20]
+    cloud.grow_disk(disk.ref, 60)
+    assert [made.size_gb for made in rig.disks()] == [60]

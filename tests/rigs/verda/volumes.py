@@ -10,9 +10,8 @@ from tests.rigs.verda.wire import parse_tags, render_tags, require, timestamp
 class Volumes:
     def create_volume(self, body):
         require(body["type"] in ("NVMe", "HDD", "NVMe_Shared"), "Invalid volume type")
-        require(
-            body["location_code"] in self.regions and body["name"] and body["size"] >= 1, "Invalid volume"
-        )
+        require(body["location_code"] in self.regions and body["name"], "Invalid volume")
+        require(body["size"] >= 50, "Specified storage size is too low")
         tags = parse_tags(body.get("tags"))
         if self.balance <= 0:
             raise Refusal("no-funds")

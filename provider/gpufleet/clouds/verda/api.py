@@ -16,7 +16,7 @@ from gpufleet.clouds.errors import (
     OfferRefused,
     OutcomeUnknown,
 )
-from gpufleet.clouds.rest import Query, Reply, RestClient
+from gpufleet.clouds.rest import Query, Reply, RestClient, rows_of
 from gpufleet.clouds.verda.credentials import find_credentials
 from gpufleet.model.cloud import Account, Ref
 
@@ -56,11 +56,9 @@ class Api:
             return self._connected().call(method, path, body, query).body
 
     def rows(self, path: str, query: Query | None = None) -> list[Json]:
-        """Returns a listing. Any other answer, such as a web page, must not pass for an empty one."""
-        rows = self.call("GET", path, query=query)
-        if not isinstance(rows, list):
-            raise OutcomeUnknown(f"verda answered GET {path} with something other than a list")
-        return rows
+        """Returns a listing."""
+        fields = ("id", "status", "location") if path == "/instances" else ()
+        return rows_of("verda", path, self.call("GET", path, query=query), *fields)
 
     def find(self, path: str) -> Json | None:
         """Returns one thing, or None if it is gone."""

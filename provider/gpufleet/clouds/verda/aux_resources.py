@@ -46,7 +46,7 @@ def delete_aux_resource(api: Api, resource: AuxResource) -> None:
         if row["id"] != ref.id:
             continue
         if _is_in_use(kind, row, set(_held(api))):
-            raise InUse(f"verda's {kind} {row['name']} is in use by a machine")
+            raise InUse(f"verda's {kind} {row['name']} is in use")
         if kind == OS_DISK:
             delete_volume(api, ref.id)
         else:
@@ -76,5 +76,6 @@ def _held(api: Api) -> Iterator[str | None]:
 
 
 def _is_in_use(kind: str, row: Json, held: set[str | None]) -> bool:
-    is_attached = kind == OS_DISK and row["status"] in ("attaching", "attached", "detaching")
-    return is_attached or not held.isdisjoint((row["id"], row["name"]))
+    # An OS disk in any other state may be a machine's that is not listed yet, or is being cloned.
+    is_busy = kind == OS_DISK and row["status"] != "detached"
+    return is_busy or not held.isdisjoint((row["id"], row["name"]))

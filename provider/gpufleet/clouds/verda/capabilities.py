@@ -16,7 +16,7 @@ CAPABILITIES = Capabilities(
         count=6,
     ),
     volumes="at-launch",
-    volume_rule=VolumeRule(types=("NVMe", "HDD"), tags=True, known_by_size=True),
+    volume_rule=VolumeRule(min_gb=50, types=("NVMe", "HDD"), tags=True, known_by_size=True),
     title="Verda",
     credentials="VERDA_CLIENT_ID and VERDA_CLIENT_SECRET, or else ~/.verda/credentials",
 )

@@ -83,7 +83,9 @@ def _is_ending(instance: Json) -> bool:
 def _delete(api: Api, instance: Json) -> None:
     # Only the volumes that are named here are deleted, and the others are detached.
     os_disks = [instance["os_volume_id"]] if instance.get("os_volume_id") else []
-    action = {"action": "delete", "id": [instance["id"]], "volume_ids": os_disks, "delete_permanently": True}
+    action = {"action": "delete", "id": [instance["id"]], "volume_ids": os_disks}
+    # The runs on a machine that is shut down could not be archived. The trash keeps its disk for 96 hours.
+    action["delete_permanently"] = instance["status"] != "offline"
     results = api.call("PUT", "/instances", action)
     for result in results if isinstance(results, list) else ():
         if result["status"] != "success":  # the reply's own status is then 207

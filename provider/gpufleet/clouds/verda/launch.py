@@ -6,12 +6,11 @@ from gpufleet.clouds.errors import before_purchase
 from gpufleet.clouds.marks import marked_machine, marks_of
 from gpufleet.clouds.verda.api import Api, Json, ref_of
 from gpufleet.clouds.verda.aux_resources import KEY, SCRIPT, find_or_create, os_disk_name
+from gpufleet.clouds.verda.capabilities import CAPABILITIES
 from gpufleet.clouds.verda.market import Market
 from gpufleet.clouds.verda.storage import check_launchable
 from gpufleet.clouds.verda.tags import tag_list
 from gpufleet.model.cloud import LaunchRequest, Machine
-
-_LEAST_OS_DISK_GB = 50
 
 
 class Launches:
@@ -43,7 +42,7 @@ class Launches:
         check_launchable(api, request.disks)
         os_disk = {
             "name": os_disk_name(request.owner, offer.region, request.token, slot),
-            "size": max(offer.shape.disk_gb or 0, _LEAST_OS_DISK_GB),
+            "size": max(offer.shape.disk_gb or 0, CAPABILITIES.volume_rule.min_gb),
         }
         if offer.spot:  # Verda refuses this on demand
             os_disk["on_spot_discontinue"] = "delete_permanently"

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Literal
 
 from gpufleet.clock import wait_until
+from gpufleet.clouds.aux_names import aux_owner
 from gpufleet.clouds.errors import CloudError, InUse, OutcomeUnknown, Throttled
 from gpufleet.clouds.verda.api import ID, Api, Json, NotFound, ref_of
 from gpufleet.clouds.verda.tags import tag_list, tags_of
@@ -37,7 +38,7 @@ def present_volumes(api: Api, region: str) -> list[Json]:
 
 
 def create_disk(api: Api, request: DiskRequest) -> Disk:
-    """Makes the volume unless it is listed. Of two with one name, the older is the volume."""
+    """Makes the volume unless it is listed. It takes its own back if an older one then shows up."""
     named: list[Json] = []
 
     def is_listed(volume_id: str | None = None) -> bool:
@@ -73,20 +74,20 @@ def create_disk(api: Api, request: DiskRequest) -> Disk:
 
 
 def disks(api: Api, region: str, owner: str | None) -> list[Disk]:
-    """Returns anyone's volumes, or one owner's. An owner has only the oldest of each name."""
-    made = [disk for disk in map(_disk_of, present_volumes(api, region)) if disk.owner]
-    if owner is None:
-        return made
-    by_name: dict[str | None, Disk] = {}
-    for disk in made:
-        if disk.owner == owner:
-            by_name.setdefault(disk.name, disk)
-    return list(by_name.values())
+    made = map(_disk_of, present_volumes(api, region))
+    return [disk for disk in made if disk.owner and owner in (None, disk.owner)]
 
 
 def find_disk(api: Api, region: str, disk_id: str) -> Disk | None:
     row = api.find(f"/volumes/{disk_id}") if ID.fullmatch(disk_id) else None
-    return _disk_of(row) if row and row["location"] == region and row["status"] not in _GONE else None
+    if not row or row["location"] != region or row["status"] in _GONE:
+        return None
+    if row["is_os_volume"] and aux_owner(row["name"], region):
+        raise CloudError(
+            f"verda's volume {disk_id} is the OS disk {row['name']}, and gpufleet deletes a disk with such a "
+            "name once no machine has it. Rename it in Verda's console."
+        )
+    return _disk_of(row)
 
 
 def grow_disk(api: Api, ref: Ref, size_gb: int) -> None:

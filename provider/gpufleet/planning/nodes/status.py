@@ -64,7 +64,8 @@ def update_status(
         if is_stopped_in_vain(node):
             state = "is still billed" if node.still_billed else "has lost its disk"
             reason = with_detail(f"stopped in the cloud, and {state}", machine.reason)
-            stopped_since = now if node.unreachable_since is None else node.unreachable_since
+            # The time for which it was silent before it stopped does not count.
+            stopped_since = (node.was_stopped and node.unreachable_since) or now
         return replace(node, status=status, reason=reason, reachable=False, unreachable_since=stopped_since)
     if isinstance(probe, ProbeOk):
         answered = apply_report(node, probe, owner=owner, version=version)
