@@ -130,6 +130,15 @@ def test_a_bad_image_keeps_no_other_job_from_its_node(stack, nodes):
     assert image_under(stack, "a") == "typo"
 
 
+def test_a_job_whose_offers_were_sold_out_keeps_its_priority(stack):
+    stack.config["fleets"], stack.cloud.sold_out = {"pool": cloud_fleet("0..1")}, {"L4"}
+    stack.config["jobs"] = {"urgent": job(image="one", priority=1), "other": job(image="two")}
+    stack.up()
+    stack.cloud.sold_out = set()
+    stack.up()
+    assert stack.hosts.started == ["urgent"]
+
+
 def test_a_fleet_that_gets_only_some_of_its_containers_keeps_them_and_fails(stack):
     stack.config["fleets"], stack.cloud.capacity = {"pool": cloud_fleet(2)}, {"": 1}
     stack.config["jobs"] = {"a": job(image="one"), "b": job(image="two")}
@@ -169,6 +178,7 @@ def test_a_launch_fails_over_between_vms_and_containers(tmp_path, sold_out):
         ({"volumes": ["/host:/data"]}, "mount a host's folder"),
         ({"volumes": ["x:/x:ro"]}, "mount a volume read-only"),
         ({"volumes": ["x:/x", "y:/y"]}, "mount more than one volume"),
+        ({"ports": ["2222:22"]}, "listen on port 22"),
         ({"commands": []}, "run the image's own command"),
     ],
 )

@@ -53,6 +53,7 @@ def why_vm_only(job: JobSpec) -> str:
         "mount a host's folder": any(mount.instance_path and not mount.optional for mount in job.volumes),
         "mount more than one volume": len(volumes) > 1,
         "mount a volume read-only": any(mount.read_only for mount in volumes),
+        "listen on port 22, which their own SSH server has": any(p.container_port == 22 for p in job.ports),
         "run the image's own command: write `commands` or `entrypoint`": not (
             job.to_run or job.entrypoint or job.is_dev_environment
         ),

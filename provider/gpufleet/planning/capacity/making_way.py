@@ -5,7 +5,8 @@ the budget, or a volume that it holds. No more go than it takes.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from gpufleet.model.nodes import Node, report_of
 from gpufleet.model.placement import Problem, Solution
@@ -17,8 +18,13 @@ from gpufleet.planning.jobs.runs import jobs_by_uid
 from gpufleet.scheduler.workloads import may_make_way
 from gpufleet.text import format_names, group_names
 
-# The solution and its new nodes' needs, if these nodes were marked to go.
-Trial = Callable[[Mapping[str, Node]], tuple[Solution, Mapping[str, Needs]]]
+
+@dataclass(frozen=True)
+class Outcome:
+    """What would be placed and bought if some nodes went."""
+
+    solution: Solution
+    needs: Mapping[str, Needs]  # by new node
 
 
 def nodes_making_way(
@@ -27,63 +33,66 @@ def nodes_making_way(
     state: Reconciliation,
     problem: Problem,
     solution: Solution,
-    trial: Trial,
+    trial: Callable[[Sequence[Node]], Outcome],
 ) -> dict[str, Node]:
-    """Returns those of `nodes` that go for the jobs which `solution` leaves waiting, marked, by uid."""
+    """Returns those of `nodes` that go for the jobs which `solution` leaves waiting, marked, by uid.
+
+    It tries the plan without all that might go, and then spares each one that makes no difference.
+    """
     if not (solution.unplaced and any(node.workload for node in nodes)):
         return {}
-    jobs = {job.name: job for job in state.waiting}
-    unplaced = {jobs[name].needs: jobs[name] for name in solution.unplaced}.values()
+    priorities = {job.name: job.priority for job in state.waiting}
+
+    def worth(each: Solution) -> list[int]:
+        return sorted((priorities[name] for name in each.placements), reverse=True)
+
+    going, best = _candidates(inputs, nodes, state, problem, solution), None
+    while going and not best:
+        try:
+            best = trial(going)
+        except CannotBuy as error:  # those fleets could not replace their nodes
+            others = [node for node in going if node.fleet not in error.fleets]
+            going = others if len(others) < len(going) else []
+    if not best or worth(best.solution) <= worth(solution):
+        return {}
+    for node in tuple(going):
+        fewer = [other for other in going if other is not node]
+        with suppress(CannotBuy):
+            if fewer and worth((outcome := trial(fewer)).solution) >= worth(best.solution):
+                going, best = fewer, outcome
+    if any(_is_bought_again(node, best) for node in going):
+        return {}
+    helped = (name for name in best.solution.placements if name not in solution.placements)
+    reason = f"job {format_names(group_names(helped))} needs a node with another container or volumes"
+    return {node.uid: as_replaced(node, reason) for node in going}
+
+
+def _candidates(
+    inputs: CapacityInputs, nodes: Sequence[Node], state: Reconciliation, problem: Problem, solution: Solution
+) -> list[Node]:
+    """Returns the nodes that might go. First come those to spare: for a blocked job, and then by price."""
+    unplaced = {job.needs: job for job in state.waiting if job.name in solution.unplaced}.values()
     volumes = {volume.name: volume for volume in problem.volumes}
     taken = {rank.node for ranks in solution.placements.values() for rank in ranks}
     taken |= {node for job, node in state.queued_on.items() if job in solution.unplaced}
-    going = {
-        node.uid: as_replaced(node, "")
+    later = {job.container_digest for job in inputs.desired.jobs if job.name in state.held_back}
+    found = (
+        node
         for node in unused_nodes(inputs, nodes, state)
         if node.name not in taken
         if any(may_make_way(node.workload, job, volumes, node.backend) for job in unplaced)
-    }
-
-    def worth(each: Solution) -> list[int]:
-        return sorted((jobs[name].priority for name in each.placements), reverse=True)
-
-    best, needs = solution, dict[str, Needs]()
-    while going and best is solution:
-        try:
-            best, found = trial(going)
-            needs = dict(found)
-        except CannotBuy as error:
-            rest = {uid: node for uid, node in going.items() if node.fleet not in error.fleets}
-            going = rest if len(rest) < len(going) else {}
-    if worth(best) <= worth(solution):
-        return {}
-    # Those that a blocked job will need are the first to be spared, and then the cheapest.
-    later = {job.container_digest for job in inputs.desired.jobs if job.name in state.held_back}
-    for node in sorted(
-        going.values(), key=lambda n: (n.workload and n.workload.container not in later, n.price)
-    ):
-        if fewer := {uid: other for uid, other in going.items() if uid != node.uid}:
-            try:
-                other, found = trial(fewer)
-            except CannotBuy:
-                continue
-            if worth(other) >= worth(best):
-                going, best, needs = fewer, other, dict(found)
-    if any(_is_bought_again(node, best, needs) for node in going.values()):
-        return {}
-    names = format_names(group_names(name for name in best.placements if name not in solution.placements))
-    reason = f"job {names} needs a node with another container or volumes"
-    return {uid: replace(node, reason=reason) for uid, node in going.items()}
+    )
+    return sorted(found, key=lambda n: (n.workload and n.workload.container not in later, n.price))
 
 
-def _is_bought_again(node: Node, solution: Solution, needs: Mapping[str, Needs]) -> bool:
+def _is_bought_again(node: Node, outcome: Outcome) -> bool:
     """Returns whether the node is new, and its like would be bought. That might go on for ever."""
     assert node.machine and node.offer
     return node.is_new and any(
         (each.fleet, each.offer.in_any_zone) == (node.fleet, node.offer.in_any_zone)
         and (each.offer.shape.disk_gb or 0) <= (node.offer.shape.disk_gb or 0)
-        and needs.get(each.name, Needs()).workload(each.offer).digest == node.machine.workload
-        for each in solution.purchases
+        and outcome.needs.get(each.name, Needs()).workload(each.offer).digest == node.machine.workload
+        for each in outcome.solution.purchases
     )
 
 

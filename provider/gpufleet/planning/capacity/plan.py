@@ -79,8 +79,6 @@ from gpufleet.planning.volumes.protection import lost_disks, missing_disk_error,
 from gpufleet.planning.volumes.zones import spare_zones
 from gpufleet.scheduler.solve import unschedulable_jobs
 
-_Solved = tuple[Solution, list[str], dict[str, Offer]]  # with the `warnings` and `awaited` of its draft
-
 
 @dataclass(frozen=True)
 class _Draft:
@@ -205,9 +203,10 @@ def _nodes_in_the_way(
 ) -> dict[str, Node]:
     """Returns the nodes that make way for the draft's waiting jobs, in the fleets that may buy for jobs."""
 
-    def trial(going: Mapping[str, Node]) -> tuple[Solution, dict[str, Needs]]:
-        other = place([going.get(node.uid, node) for node in nodes])
-        return other.solution, other.needs
+    def trial(going: Sequence[Node]) -> making_way.Outcome:
+        marked = {node.uid: making_way.as_replaced(node, "") for node in going}
+        other = place([marked.get(node.uid, node) for node in nodes])
+        return making_way.Outcome(other.solution, other.needs)
 
     staying = {node.uid for node in nodes if not is_leaving(node)}
     kept = [n for d in draft.demands if d.grows and not d.blocked for n in d.kept if n.uid in staying]
@@ -269,18 +268,10 @@ def _place_jobs(
     )
     freed = freed_machines(nodes)
 
-    def solve_once(problem: Problem) -> _Solved:
+    def solve_buying_if_needed(problem: Problem) -> tuple[Solution, list[str], dict[str, Offer]]:
+        problem = undelivered.with_undelivered_last(problem, inputs.previous.undelivered_containers)
         solution = solve_without_buying(problem, demands)
         return (solution, [], {}) if solution else solve_with_offers(problem, demands, freed, search, inputs)
-
-    def solve_buying_if_needed(problem: Problem) -> _Solved:
-        solved = solve_once(problem)
-        last = undelivered.jobs_to_go_last(problem.jobs, inputs.previous.undelivered_containers)
-        if not (last and solved[0].unplaced.keys() - last):
-            return solved
-        others = solve_once(replace(problem, jobs=tuple(j for j in problem.jobs if j.name not in last)))
-        first = undelivered.with_others_first(solved[0], others[0], last)
-        return (first, *others[1:]) if first else solved
 
     solution, warnings, awaited = solve_buying_if_needed(problem)
     if priorities := dealer.hosts_to_keep(solution.placements):

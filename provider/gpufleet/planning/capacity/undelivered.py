@@ -1,16 +1,17 @@
-"""Puts last the jobs whose containers earlier orders didn't get, so that a bad image starves no other."""
+"""Puts the jobs whose containers earlier orders didn't get behind the others of their priority.
+
+So a bad image does not starve those. No plan learns why a container did not come, and it may only have been
+sold out, so a job never yields to one of a lower priority.
+"""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node
-from gpufleet.model.placement import Solution, Unplaced
+from gpufleet.model.placement import Problem
 from gpufleet.planning.capacity.inputs import CapacityInputs
 from gpufleet.planning.nodes.status import is_leaving
-
-_GOES_LAST = Unplaced("pending", "the last `up` got no container with its image, so other jobs go first")
 
 
 def undelivered_containers(inputs: CapacityInputs, nodes: Sequence[Node]) -> dict[str, int]:
@@ -31,16 +32,15 @@ def undelivered_containers(inputs: CapacityInputs, nodes: Sequence[Node]) -> dic
     return {digest: count for digest, count in sorted(counts.items()) if digest in wanted}
 
 
-def jobs_to_go_last(jobs: Sequence[Job], undelivered: Mapping[str, int]) -> set[str]:
-    """Returns the jobs whose containers were asked for in vain more often than another job's."""
-    counts = {job.name: undelivered.get(job.container_digest, 0) for job in jobs} if undelivered else {}
-    least = min(counts.values(), default=0)
-    return {name for name, count in counts.items() if count > least}
-
-
-def with_others_first(solution: Solution, others: Solution, last: Collection[str]) -> Solution | None:
-    """Returns `others`, which lacks the jobs that go last, if those took room from the rest in `solution`."""
-    if len(others.placements) <= len(solution.placements.keys() - {*last}):
-        return None
-    waiting = {job: solution.unplaced.get(job, _GOES_LAST) for job in sorted(last)}
-    return replace(others, unplaced=others.unplaced | waiting, optimal=False)
+def with_undelivered_last(problem: Problem, undelivered: Mapping[str, int]) -> Problem:
+    """Returns the problem with each priority split into steps, one for each order in vain."""
+    if not undelivered:
+        return problem
+    most = max(undelivered.values())
+    steps = most + 1
+    jobs = (
+        replace(job, priority=job.priority * steps + most - undelivered.get(job.container_digest, 0))
+        for job in problem.jobs
+    )
+    hosts = (replace(host, kept_for=host.kept_for * steps) for host in problem.hosts)
+    return replace(problem, jobs=tuple(jobs), hosts=tuple(hosts))

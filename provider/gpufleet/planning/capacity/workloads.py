@@ -5,6 +5,7 @@ job that is blocked, or else with the default image. Where volumes come only wit
 those of all its planned jobs.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from gpufleet.model.desired import Job
 from gpufleet.model.nodes import Node
 from gpufleet.model.offers import Offer
 from gpufleet.model.orders import Order
-from gpufleet.model.placement import Purchase, Solution, VolumeState
+from gpufleet.model.placement import Solution, VolumeState
 from gpufleet.model.workloads import (
     CONTAINER_DIGITS,
     Workload,
@@ -49,29 +50,43 @@ def needs_of_purchases(
     states = {volume.name: volume for volume in volumes if takes_volumes_at_launch(volume.backend)}
     if not (states or default_container):
         return {}
-    containers: dict[str, str] = {}
-    mounts: dict[str, set[tuple[Region, str]]] = {}
+    containers = _containers(solution, waiting, blocked, default_container)
+    mounts = _mounts(solution, waiting, states)
+    needs = {p.name: Needs(containers.get(p.name, ""), frozenset(mounts[p.name])) for p in solution.purchases}
+    return {name: each for name, each in needs.items() if each != Needs()}
+
+
+def _containers(
+    solution: Solution, waiting: Sequence[Job], blocked: Sequence[Job], default: str
+) -> dict[str, str]:
+    """Returns the container of each new node that may turn out to be one, by its name."""
+    planned = {rank.node: job for job in waiting for rank in solution.placements.get(job.name, ())}
+    later = [job for job in blocked if not (job.vm_only or job.volumes)]
+    containers = {}
+    for purchase in solution.purchases:
+        if any(sells_containers(offer.backend) for offer in (purchase.offer, *purchase.fallbacks)):
+            suited = (job for job in later if job.fleets is None or purchase.fleet in job.fleets)
+            job = planned.get(purchase.name) or next(suited, None)
+            containers[purchase.name] = job.container_digest if job else default
+            later = [other for other in later if other is not job]
+    return containers
+
+
+def _mounts(
+    solution: Solution, waiting: Sequence[Job], volumes: Mapping[str, VolumeState]
+) -> defaultdict[str, set[tuple[Region, str]]]:
+    """Returns those of `volumes` that each node's planned jobs mount, in each region that it may land in."""
+    mounts = defaultdict[str, set[tuple[Region, str]]](set)
     for job in waiting:
         for rank, placement in enumerate(solution.placements.get(job.name, ())):
-            containers[placement.node] = job.container_digest
             for use, chosen in zip(job.volumes, placement.volumes, strict=True):
                 # After a failover to another region, the job mounts its first free alternative there.
-                free = [name for name in use.by_rank[rank] if name in states and not states[name].writer]
-                names = [*reversed(free), *([chosen] if chosen in states else [])]
-                by_region = {(states[name].backend, states[name].region): name for name in names}
-                mounts.setdefault(placement.node, set()).update(by_region.items())
-    later = [job for job in blocked if not (job.vm_only or job.volumes)]
-
-    def container_of(purchase: Purchase) -> str:
-        if not any(sells_containers(offer.backend) for offer in (purchase.offer, *purchase.fallbacks)):
-            return ""
-        if purchase.name in containers:
-            return containers[purchase.name]
-        job = next((job for job in later if job.fleets is None or purchase.fleet in job.fleets), None)
-        return later.pop(later.index(job)).container_digest if job else default_container
-
-    needs = {p.name: Needs(container_of(p), frozenset(mounts.get(p.name, ()))) for p in solution.purchases}
-    return {name: each for name, each in needs.items() if each != Needs()}
+                free = (name for name in use.by_rank[rank] if name in volumes and not volumes[name].writer)
+                by_region: dict[Region, str] = {}
+                for volume in filter(None, map(volumes.get, (chosen, *free))):
+                    by_region.setdefault((volume.backend, volume.region), volume.name)
+                mounts[placement.node].update(by_region.items())
+    return mounts
 
 
 def ordered_workloads(order: Order) -> Iterator[Workload]:
