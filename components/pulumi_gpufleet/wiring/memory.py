@@ -55,6 +55,7 @@ class Memory:
         self.digests: Digests | None = None
         self.fleets = CapacityPlan()  # the part of the capacity plan that must outlive `--replace`
         self.may_be_off = MayBeOff()
+        self.was_interrupted = False  # the update before this one never saved its roster
         self.commits: dict[str, ChosenCommit] = {}  # to save with the job plan
         self.pinned_routes: dict[str, Route] = {}  # of its cloud nodes, by uid
 
@@ -101,6 +102,7 @@ class Memory:
     async def begin_update(self, digests: Digests) -> None:
         """Saves that an update has begun, which may make resources that the saved roster lacks."""
         slot, last = await self._open_update_slot()
+        self.was_interrupted = last > self._roster.update
         self._update = max(last, self._roster.update) + 1
         self.digests = digests
         saved = {SAVED_UPDATE: str(self._update), SAVED_DIGESTS: pulumi.Output.secret(pack(digests))}

@@ -102,7 +102,10 @@ async def register_offers(context: Context, record: RunRecord | None) -> Registe
     args = OffersArgs(context.owner, desired, context.env_fingerprints, catalog)
     opts = child_of(context.root, context.claim, *context.sources)
     woken, memory = await register_wake(context), context.memory
-    given = Remembered(record, memory.fleets, woken, memory.routes, release_idle, context.files.repos)
+    interrupted = memory.was_interrupted and not pulumi.runtime.is_dry_run()
+    given = Remembered(
+        record, memory.fleets, woken, memory.routes, release_idle, context.files.repos, interrupted
+    )
     offers = Offers(context.name, args, opts, keys=context.keyring, given=given)
     plan = await offers.answer(CapacityPlan)
     context.memory.fleets = plan_to_remember(plan)

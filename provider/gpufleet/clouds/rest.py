@@ -43,6 +43,15 @@ class _Read:
     reply: Reply | None = None
 
 
+def rows_of(backend: str, path: str, rows: Any, *fields: str) -> list[dict[str, Any]]:
+    """Returns a listing's rows, which all have these fields. No other reply may pass for an empty listing."""
+    if not (
+        isinstance(rows, list) and all(isinstance(row, dict) and row.keys() >= {*fields} for row in rows)
+    ):
+        raise OutcomeUnknown(f"{backend} answered GET {path} with something other than a list of its items.")
+    return rows
+
+
 class Recent:
     """Remembers what is the same for all regions, such as the stock. It is thread-safe."""
 

@@ -44,7 +44,7 @@ class Order:
     node_identities: dict[str, str] = field(default_factory=dict)  # the fleet's own, by backend
     images: dict[str, str] = field(default_factory=dict)  # the fleet's own
     startup_script: str | None = None  # likewise
-    # It repeats an unfinished order with other spot offers, caps or stock, and so with other tokens.
+    # It repeats an unfinished order with other spot offers or caps, and so with other tokens.
     spot_moved: bool = False
     disks: dict[str, Ref] = field(default_factory=dict)  # of its workloads' volumes, once those are made
     # By digest. They hold secrets, so a Launch adds them only as it buys.

@@ -30,6 +30,7 @@ class InstanceProvider(Provider[InstanceArgs]):
     def remove(self, old: Props[InstanceArgs]) -> None:
         args = old.args
         assert args.machine
+        self.session.deleted_nodes.add((args.owner, args.node, args.machine))
         if args.machine in self.session.declared.machines or args.machine in self.session.terminated:
             return
         cloud = self.session.cloud(args.account)

@@ -52,6 +52,7 @@ from gpufleet.resources.support.outages import Outages
 from gpufleet.resources.support.regions import find_regions_in_use, prune_regions, with_account_ids
 from gpufleet.resources.support.reserved_slots import read_reservations
 from gpufleet.resources.support.session import Session
+from gpufleet.resources.support.tokenless import await_purchases
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Remembered:
     routes: dict[str, Route] = field(default_factory=dict)
     release_idle: bool = False  # likewise, so it is not among the stored `wants`
     repos: dict[str, RemoteRepo] = field(default_factory=dict)  # by base name, each with its commit as `hash`
+    interrupted: bool = False  # the last update was, and this is no preview
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class OffersProvider(Provider[OffersArgs]):
         previous = (
             old.need("decision", CapacityPlan) if old else _plan_before_first(session, args, saved.plan)
         )
+        if saved.interrupted:
+            await_purchases(session, previous, args.owner)
         previous = with_saved_failures(previous, saved.plan)
         names = new_fleet_names(desired, previous)
         previous, before = renamed_plan(previous, desired, names), renamed_state(before, names)
@@ -234,8 +238,9 @@ class OffersProvider(Provider[OffersArgs]):
 
     def remove(self, old: Props[OffersArgs]) -> None:
         if old.args.owner not in self.session.declared.owners:
-            territories = old.need("decision", CapacityPlan).territories
-            self._in_each_region(sweep, (*territories, *_last_result(old).unswept), old.args)
+            plan = old.need("decision", CapacityPlan)
+            await_purchases(self.session, plan, old.args.owner)
+            self._in_each_region(sweep, (*plan.territories, *_last_result(old).unswept), old.args)
 
     def _in_each_region(
         self,

@@ -24,8 +24,8 @@ def lines():
 
 @pytest.fixture
 def buy(rig, lines):
-    def buy(count=1, regions=rig.regions):
-        offers = tuple(rig.offer(region=region, zones=("",)) for region in regions)
+    def buy(count=1, regions=rig.regions, types=(rig.gpu_type,)):
+        offers = tuple(rig.offer(kind, region, zones=("",)) for kind in types for region in regions)
         bought = launch(
             Order("train", (Batch(tuple(range(count)), offers),), count, shim=False),
             owner=OWNER,
@@ -106,6 +106,34 @@ def test_a_killed_runs_machine_in_another_region_is_terminated_if_it_shows_later
     left, visible = left_by_a_killed_run(rig, rig.regions[1]), rig.visible
     monkeypatch.setattr(rig, "visible", lambda machine: len(rig.machine_by_id) > 1 and visible(machine))
     assert buy()[0].machine.ref != left.ref
+
+
+def test_a_long_batch_is_not_given_up_on_its_first_listing(rig, buy):
+    rig.raise_quotas()
+    buy(12)
+    assert len(rig.calls_to("launch")) == 12
+
+
+def test_a_cloud_that_answers_no_launch_is_asked_only_a_few_times(rig, buy, lines):
+    rig.inject("fail", "launch", times=None)
+    with pytest.raises(NoCapacity, match="lambda is passed over"):
+        buy(types=rig.types.values())
+    assert len(rig.calls_to("launch")) == 3
+    assert any("its machine may yet appear" in line for line in lines)
+
+
+def test_a_cloud_that_fails_before_the_purchase_counts_as_sold_out(rig, buy):
+    rig.inject("fail", "helpers", times=None)
+    with pytest.raises(NoCapacity, match="GET /ssh-keys") as raised:
+        buy()
+    assert str(raised.value).count("GET /ssh-keys") == 1
+
+
+def test_good_nodes_outlast_a_failed_search_for_duplicates(rig, buy, lines):
+    rig.hidden_polls = 0
+    rig.inject("fail", "machines", skip=3, times=None)
+    buy(regions=[rig.region])
+    assert "could not look for duplicate machines" in lines[-1]
 
 
 def test_a_denial_half_way_gives_back_what_was_bought_though_it_is_not_listed_yet(rig, buy):

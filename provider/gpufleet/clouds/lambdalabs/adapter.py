@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from gpufleet.clock import Clock
 from gpufleet.clouds.cloud_config import cloud_config, run_at_each_boot
-from gpufleet.clouds.errors import CloudError, OfferRefused, before_purchase
+from gpufleet.clouds.errors import CloudError, OfferRefused, OutcomeUnknown, before_purchase
 from gpufleet.clouds.lambdalabs import keys
 from gpufleet.clouds.lambdalabs.api import LOGIN_FIX, Api, Json, NotFound
 from gpufleet.clouds.login_check import TRY_AGAIN, login_check
@@ -68,8 +68,10 @@ class LambdaAdapter(Adapter, AuxResources, Health, Retagging, RegionChecks):
                 if request.image:
                     body["image"] = self._image(request)
                 body["ssh_key_names"] = [keys.ensure_key(self._api, request)]
-            (machine_id,) = self._api.call("POST", "/instance-operations/launch", body)["instance_ids"]
-        ref = Ref("lambda", offer.region, "", machine_id)
+            made = self._api.call("POST", "/instance-operations/launch", body)
+        if not (isinstance(made, dict) and made.get("instance_ids")):
+            raise OutcomeUnknown("lambda accepted a launch, and answered with no instance.")
+        ref = Ref("lambda", offer.region, "", made["instance_ids"][0])
         machine = marked_machine(ref, marks, instance_type=offer.instance_type, state="pending")
         assert machine
         return [machine]

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpufleet.clock import Clock
 from gpufleet.clouds.errors import AccessDenied, CloudError, InUse, NoCapacity, NoQuota, OutcomeUnknown
-from gpufleet.clouds.rest import Recent, Reply, RestClient
+from gpufleet.clouds.rest import Recent, Reply, RestClient, rows_of
 
 URL = "https://cloud.lambda.ai/api/v1"
 KEY_FILE = "~/.lambda_cloud/lambda_keys"
@@ -23,6 +23,7 @@ class NotFound(CloudError):
 _ERRORS: dict[str, type[CloudError]] = {
     "instance-operations/launch/insufficient-capacity": NoCapacity,
     "global/quota-exceeded": NoQuota,
+    "global/invalid-address": NoQuota,  # for billing, so only launches fail
     "global/object-does-not-exist": NotFound,
     "ssh-keys/key-in-use": InUse,
 }
@@ -51,7 +52,9 @@ class Api:
         def following(body: Json) -> dict[str, str] | None:
             return {"page_token": body["page_token"]} if body.get("page_token") else None
 
-        return [each for body in self._client.pages("/instances", {}, following) for each in _data(body)]
+        fields = "id", "status", "region", "instance_type"
+        pages = map(_data, self._client.pages("/instances", {}, following))
+        return [each for page in pages for each in rows_of("lambda", "/instances", page, *fields)]
 
 
 def _data(body: Any) -> Any:
@@ -89,4 +92,4 @@ def _error_of(request: str, reply: Reply) -> CloudError | None:
     )
     if reply.status >= 500 or code.startswith("provider/"):  # one of Lambda's own suppliers has failed
         return OutcomeUnknown(said)
-    return (AccessDenied if reply.status in (401, 403) else _ERRORS.get(code, CloudError))(said)
+    return _ERRORS.get(code, AccessDenied if reply.status in (401, 403) else CloudError)(said)

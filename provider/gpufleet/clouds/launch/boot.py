@@ -133,12 +133,12 @@ def _loss_of(node: PendingNode, now: float) -> Loss | None:
     if machine.preempted or machine.state not in ("pending", "running"):
         fate = "preempted" if machine.preempted else "stopped" if machine.state == "stopped" else "terminated"
         return f"{fate} while booting{f' ({machine.reason})' if machine.reason else ''}", "no-capacity"
-    if not node.was_listed:
-        return (
-            ("accepted, but never appeared", "no-capacity") if now - node.since > NEVER_SEEN_SECONDS else None
-        )
-    has_vanished = node.missed_since is not None and now - node.missed_since > VISIBLE_SECONDS
-    return ("vanished while booting", "no-capacity") if has_vanished else None
+    # One listing is too little, and a long batch can be older than any limit before its first.
+    if node.missed_since is None or now - node.missed_since <= VISIBLE_SECONDS:
+        return None
+    if node.was_listed:
+        return "vanished while booting", "no-capacity"
+    return ("accepted, but never appeared", "no-capacity") if now - node.since > NEVER_SEEN_SECONDS else None
 
 
 def _finish_boots(state: LaunchState, nodes: list[PendingNode]) -> dict[int, Loss]:

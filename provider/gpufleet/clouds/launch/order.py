@@ -6,7 +6,7 @@ planning/capacity/failover.py chooses what to try next. This is the loop that tr
 from collections.abc import Callable, Mapping, Sequence
 
 from gpufleet.clock import Clock
-from gpufleet.clouds.errors import AccessDenied, CloudError, NoCapacity
+from gpufleet.clouds.errors import AccessDenied, CloudError, NoCapacity, OutcomeUnknown, Throttled
 from gpufleet.clouds.launch.acquire import Launcher
 from gpufleet.clouds.launch.boot import wait_for_boots
 from gpufleet.clouds.launch.host_keys import HostKeyChecks
@@ -19,6 +19,7 @@ from gpufleet.clouds.launch.rollback import (
 from gpufleet.clouds.launch.state import CloudRegion, LaunchState, Probe
 from gpufleet.clouds.retry import RetryingCloud
 from gpufleet.errors import GpufleetError
+from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import Timeouts
 from gpufleet.model.orders import LaunchedNode, Order
@@ -127,8 +128,13 @@ def _fill(state: LaunchState, candidates: Sequence[LaunchCandidate]) -> None:
         _start_over(state, candidates)
     if len(state.nodes) < order.required:
         raise _TooFewNodes
-    if state.unconfirmed_tokens or tokenless_regions(state):
+    if any(capabilities(backend).tokens for backend, _ in state.unconfirmed_tokens.values()):
         terminate_untracked(state)
+    elif tokenless_regions(state):
+        try:
+            terminate_untracked(state)
+        except (OutcomeUnknown, Throttled) as error:  # no reason to lose good nodes
+            state.log(f"warning: could not look for duplicate machines, so run `pulumi up` again: {error}")
 
 
 def _try_everywhere(state: LaunchState, launcher: Launcher, candidates: Sequence[LaunchCandidate]) -> None:

@@ -68,8 +68,12 @@ def terminate_untracked(state: LaunchState) -> None:
         listed = state.list_machines(state.unconfirmed_tokens.values())
         return state.unconfirmed_tokens.keys() <= {machine.token for machine in listed}
 
-    if state.unconfirmed_tokens:
-        wait_until(appeared, state.clock, VISIBLE_SECONDS)
+    if state.unconfirmed_tokens and not wait_until(appeared, state.clock, VISIBLE_SECONDS):
+        for backend, region in sorted(tokenless_regions(state) & {*state.unconfirmed_tokens.values()}):
+            state.log_once(
+                f"warning: a launch in {backend} {region} had no known outcome, and its machine may yet "
+                "appear. Run `pulumi up` or `gpufleet orphans` in a few minutes."
+            )
     untracked = state.untracked(state.list_machines(state.touched | tokenless_regions(state)))
     terminate_machines(state, [machine for machine in untracked if machine.ref.id not in state.stuck])
 

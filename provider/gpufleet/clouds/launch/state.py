@@ -101,6 +101,10 @@ class LaunchState:
         """Skips the other zones of their offers."""
         self.tried |= in_all_zones(self.order, candidates)
 
+    def skip_backend(self, backend: str) -> None:
+        """Skips all of a cloud's offers."""
+        self.tried |= {each for each in launch_candidates(self.order) if each.offer.backend == backend}
+
     def fail(self, candidate: LaunchCandidate, cause: str, event: RetryEvent, nodes: str = "") -> None:
         """Records why a candidate failed, and tells the user. `nodes` names those that it was tried for."""
         self.failures[f"{candidate}: {cause}"] += 1

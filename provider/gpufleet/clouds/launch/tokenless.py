@@ -6,12 +6,13 @@
    Only then does its slot get one more call, with another token.
 4. A machine that shows later still is a duplicate. The launch terminates those that it sees before it
    returns, and the next plan any others.
+5. A cloud that can't be asked, or that leaves a few calls with no known outcome, is passed over.
 """
 
 from collections.abc import Callable
 
 from gpufleet.clock import wait_until
-from gpufleet.clouds.errors import CloudError, NoCapacity, OutcomeUnknown
+from gpufleet.clouds.errors import CloudError, NoCapacity, OutcomeUnknown, Throttled
 from gpufleet.clouds.launch.state import THROTTLE_SECONDS, VISIBLE_SECONDS, LaunchState
 from gpufleet.clouds.rate_limit import RateLimit
 from gpufleet.clouds.retry import retry_throttled
@@ -19,11 +20,21 @@ from gpufleet.model.backends import capabilities
 from gpufleet.model.cloud import LaunchRequest, Machine
 from gpufleet.planning.capacity.failover import Attempt, LaunchProgress, candidate_to_adopt
 
+MAX_UNKNOWN_OUTCOMES = 3  # on one cloud, since each may yet make a machine
+
 
 def buy_one_by_one(
     state: LaunchState, attempt: Attempt, request_of: Callable[[Attempt], LaunchRequest]
 ) -> None:
     """Holds a machine for each of the attempt's slots in turn. `request_of` gives a new token each time."""
+    try:
+        _buy(state, attempt, request_of)
+    except (OutcomeUnknown, Throttled) as error:
+        state.skip_backend(attempt.candidate.offer.backend)
+        raise NoCapacity(str(error)) from error
+
+
+def _buy(state: LaunchState, attempt: Attempt, request_of: Callable[[Attempt], LaunchRequest]) -> None:
     backend, region = attempt.candidate.offer.backend, attempt.candidate.offer.region
     interval = capabilities(backend).launch_seconds
     limit = RateLimit(f"{backend} launches", interval, state.clock)
@@ -41,6 +52,8 @@ def buy_one_by_one(
             state.log_once(f"{state.order.fleet}: {backend} takes one launch in {interval:g} s; {progress}")
         single = Attempt.of({slot: wanted[slot]})
         while not (made := _create(state, request_of(single), limit)):
+            if [name for name, _ in state.unconfirmed_tokens.values()].count(backend) >= MAX_UNKNOWN_OUTCOMES:
+                raise OutcomeUnknown(f"no answer, and no machine appeared, so {backend} is passed over")
             if slot in state.asked_twice:
                 raise NoCapacity("no answer, and no machine appeared")
             state.asked_twice.add(slot)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from gpufleet.clock import Clock
 from gpufleet.clouds.errors import AccessDenied, CloudError, OutcomeUnknown
-from gpufleet.clouds.rest import Query, Recent, Reply, RestClient
+from gpufleet.clouds.rest import Query, Recent, Reply, RestClient, rows_of
 from gpufleet.clouds.runpod.credentials import find_key
 
 BACKEND = "runpod"
@@ -97,10 +97,8 @@ class Api:
     def _read(self, collection: str, key: str, query: Query) -> list[Row]:
         rows = []
         for page in self.rest.pages(f"/{collection}", query, _next_page):
-            # Taking any other reply for an empty list would take the account's pods for gone.
-            if not (isinstance(page, dict) and isinstance(page.get(key), list)):
-                raise OutcomeUnknown(f"{BACKEND} answered GET /{collection} with no list of {key}.")
-            rows += page[key]
+            listed = page.get(key) if isinstance(page, dict) else None
+            rows += rows_of(BACKEND, f"/{collection}", listed, "id")
         return rows
 
     def _headers(self) -> dict[str, str]:
@@ -121,4 +119,6 @@ def detail_of(reply: Reply) -> str:
 
 def _next_page(page: Any) -> Query | None:
     paging = page.get("pagination") or {}
+    if paging.get("hasNextPage") and not paging.get("nextCursor"):
+        raise OutcomeUnknown(f"{BACKEND} sent part of a listing, and no cursor for the rest.")
     return {"cursor": paging["nextCursor"]} if paging.get("hasNextPage") else None

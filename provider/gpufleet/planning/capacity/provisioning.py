@@ -209,17 +209,8 @@ def with_moves_marked(orders: Mapping[str, Order], previous: Mapping[str, Order]
     def spot(order: Order) -> list[object]:
         return [(o.in_any_zone, o.zones, o.cap) for batch in order.batches for o in batch.offers if o.spot]
 
-    def stock_moved(last: Order, order: Order) -> bool:
-        first, second = (
-            [offer for batch in each.batches for offer in batch.offers] for each in (last, order)
-        )
-        is_told = any(offer.in_stock is not None for offer in first + second)
-        return is_told and [o.in_any_zone for o in first] not in ([], [o.in_any_zone for o in second])
-
     def has_moved(order: Order, last: Order | None) -> bool:
-        if not (last and last.generation == order.generation):
-            return False
-        return spot(last) not in ([], spot(order)) or stock_moved(last, order)
+        return bool(last and last.generation == order.generation and spot(last) not in ([], spot(order)))
 
     return {name: replace(o, spot_moved=has_moved(o, previous.get(name))) for name, o in orders.items()}
 

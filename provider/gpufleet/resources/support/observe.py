@@ -10,6 +10,7 @@ from gpufleet.model.capacity import CapacityPlan, Observation
 from gpufleet.model.cloud import Account, Disk, Machine, Ref
 from gpufleet.model.desired import DesiredState, Volume
 from gpufleet.model.nodes import Node, ProbeFailed, Probes
+from gpufleet.model.workloads import sells_containers
 from gpufleet.parallel import in_parallel
 from gpufleet.planning.capacity.regions import regions_of
 from gpufleet.planning.nodes import discovery
@@ -18,6 +19,7 @@ from gpufleet.planning.volumes.discovery import can_be_looked_up, tagged_disk, w
 from gpufleet.resources.support.base import log
 from gpufleet.resources.support.outages import Outages
 from gpufleet.resources.support.session import Session
+from gpufleet.resources.support.tokenless import check_unlisted
 
 
 def observe(
@@ -47,7 +49,13 @@ def observe(
     machines = [machine for machine in machines if machine.ref.backend not in outages]
     machines += [node.machine for node in previous.nodes if node.machine and node.backend in outages]
     for node in discovery.cloud_nodes(desired, accounts, machines, previous, find_offer, before.cloud_fleets):
-        nodes.append(replace(node, route=with_earlier_pin(node.route, routes.get(node.uid))))
+        earlier = routes.get(node.uid)
+        # A listing can lack a container's ports, which stay the same for as long as it runs.
+        route = node.route or (earlier if sells_containers(node.backend) else None)
+        nodes.append(replace(node, route=with_earlier_pin(route, earlier)))
+    seen = {node.uid for node in nodes} | {Node(m.name, m.fleet, machine=m).uid for m in machines}
+    unlisted = {uid: route for uid, route in routes.items() if uid not in seen}
+    check_unlisted(session, unlisted, accounts.keys() - outages.keys(), keys, desired.timeouts.connect)
     unknown = discovery.unknown_uids(desired, nodes) | {node.uid for node in nodes if node.backend in outages}
     to_probe = [node for node in nodes if node.uid not in unknown and discovery.should_probe(node)]
     probes: Probes = {}

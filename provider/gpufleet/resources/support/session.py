@@ -102,6 +102,7 @@ class Session:
         self.salts: dict[str, str] = {}  # by owner, as each Claim's `check` found it
         self.confirmed_gone: set[str] = set()  # uids of nodes that are neither listed nor reachable
         self.terminated: set[Ref] = set()  # by this operation, ahead of their Instances
+        self.deleted_nodes: set[tuple[str, str, Ref]] = set()  # each Instance's owner, node and machine
         self._shared = SharedSets(operation) if operation and os.name == "posix" else None
         self._connect = connect
         self._lock = threading.Lock()
