@@ -10,6 +10,8 @@ from gpufleet.clouds import rest
     [
         ("fail_pull", "toomanyrequests: unauthorized users have reached their pull rate limit"),
         ("fail_pull", "context deadline exceeded"),
+        ("fail_pull", "open /var/lib/docker/tmp/GetImageBlob1: permission denied"),
+        ("fail_start", 'exec: "nvidia-container-runtime-hook": executable file not found in $PATH'),
         ("fail_start", "nvidia-container-cli: initialization error: driver not found"),
     ],
 )
@@ -18,6 +20,19 @@ def test_a_hosts_or_a_registrys_trouble_is_not_the_images(rig, user, fail, error
     user.launch()
     assert [(m.state, m.misconfigured) for m in user.live()] == [("pending", False)]
     assert len(rig.calls_to("GET /pods/ID/logs")) == 1
+
+
+def test_a_failure_that_the_pod_has_got_over_is_not_the_images(rig, user):
+    user.launch()
+    [pod] = rig.machines()
+    rig.fail_pull(pod.id, "unauthorized: authentication required")
+    rig.hang(pod.id)
+    assert not user.live()[0].misconfigured
+
+    rig.keep_exiting(pod.id, "E: Failed to fetch")
+    pod.extra["logs"]["container"].append("Server listening on 0.0.0.0 port 22.")
+    rig.clock.sleep(60)
+    assert not user.live()[0].misconfigured
 
 
 def test_logs_are_read_for_one_pod_of_an_image_and_not_once_it_has_settled(rig, user):

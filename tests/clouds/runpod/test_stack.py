@@ -82,6 +82,20 @@ def test_a_job_outlasts_a_listing_with_no_ports_and_no_key_is_stored(rig, stack,
     assert rig.everything() == []
 
 
+@pytest.mark.parametrize("fate", ["hang", "keep_exiting"])
+def test_a_pod_that_restarts_and_never_answers_is_replaced_after_the_timeout(rig, stack, hosts, fate):
+    stack.up()
+    [lost] = rig.machines()
+    getattr(rig, fate)(lost.id)
+    lost.ssh_port = 0
+    for _ in range(2):
+        assert rig.machines() == [lost]
+        rig.clock.sleep(Timeouts().unreachable + 1)
+        stack.up(fails=None)
+    [pod] = rig.machines()
+    assert pod is not lost and (pod.id, "a") in hosts.running()
+
+
 def test_a_pod_that_breaks_is_deleted_and_its_volume_goes_to_the_next(rig, stack):
     stack.config["volumes"] = {"data": {"backend": "runpod", "region": "eu-ro-1", "size": "20GB"}}
     stack.config["jobs"]["a"]["volumes"] = ["data:/data"]

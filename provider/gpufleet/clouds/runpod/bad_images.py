@@ -9,6 +9,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 
 from gpufleet.clock import poll_pause
 from gpufleet.clouds.errors import CloudError
@@ -18,14 +19,17 @@ from gpufleet.model.cloud import Machine
 MAX_STARTS = 3
 SETTLED_SECONDS = 30  # a container that has been up this long is not being restarted
 _TAIL = 30
+_IS_UP = "Server listening"  # from sshd, after which the container never exits
 
 # What another host would say too. A registry's rate limit or a timeout is left out, since it may pass.
 _NO_IMAGE = re.compile(
     r"(error pulling image|failed to pull image|IMAGE_AUTH_ERROR)(?!.*toomanyrequests).*"
-    r"(manifest unknown|not found|denied|unauthorized|invalid reference format|no matching manifest)",
+    r"(manifest unknown|not found|(?<!permission )denied|unauthorized|no basic auth credentials"
+    r"|invalid reference format|no matching manifest)",
     re.IGNORECASE,
 )
-_NO_SHELL = re.compile(r'error starting container.*exec: \\?".*(no such file|not found)')
+_PROGRESS = re.compile("Downloading|Extracting|Pull complete|^start container")
+_NO_SHELL = re.compile(r'error starting container.*exec: \\?"/bin/sh.*(no such file|not found)')
 
 
 class BadImages:
@@ -61,16 +65,17 @@ class BadImages:
     def _diagnose(self, pod: Row) -> str:
         image, lines = pod["image"], self._log(pod, "system")
         starts = [index for index, line in enumerate(lines) if line.startswith("start container")]
-        if not starts and (failed := next(filter(_NO_IMAGE.search, lines), None)):
+        latest = takewhile(lambda line: not _PROGRESS.search(line), reversed(lines))
+        if failed := next(filter(_NO_IMAGE.search, latest), None):
             return f"Runpod can't pull the image {image} ({failed!r}). Check its name and `registry_auth`"
         if failed := next(filter(_NO_SHELL.search, lines), None):
             return f"the image {image} has no shell, which a pod needs ({failed!r})"
         # Any other error in starting it is the host's.
         if len(starts) >= MAX_STARTS and not any(line.startswith("error") for line in lines[starts[0] :]):
-            last = self._log(pod, "container")[-1:]
-            return f"the container of the image {image} keeps exiting" + "".join(
-                f". Its last line was: {line!r}" for line in last
-            )
+            output = self._log(pod, "container")
+            if not any(line.startswith(_IS_UP) for line in output):
+                last = f". Its last line was: {output[-1]!r}" if output else ""
+                return f"the container of the image {image} keeps exiting{last}"
         return ""
 
     def _log(self, pod: Row, source: str) -> list[str]:

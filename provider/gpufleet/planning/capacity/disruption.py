@@ -7,8 +7,9 @@ A node is removed for the first of these reasons that applies. Before jobs are p
 2. Its fleet was removed.
 3. Its backend or region is no longer in `gpufleet:backends`.
 4. It has been unreachable for `timeouts.unreachable`, and the cloud reports it impaired, or it has stopped
-   to no purpose (nodes/power.py), or it has no job while other cloud nodes answer. Or it is new and
-   unhealthy, and nobody uses it (failures.py). Or it is drained and empty (draining.py).
+   to no purpose (nodes/power.py), or it is a container that is not up, or it has no job while other cloud
+   nodes answer. Or it is new and unhealthy, and nobody uses it (failures.py). Or it is drained and empty
+   (draining.py).
 5. It no longer meets its fleet's spec, as `spec_mismatch` in offers/filter.py defines that. Or it is
    outdated, and its fleet's `on_drift` replaces it now (drift.py).
 6. Another machine has its name, which an interrupted `up` can cause.
@@ -25,7 +26,7 @@ Where 6, 8 and 9 leave a choice, `_keep_order` makes it. After jobs are placed:
 12. No job uses it, and it was bought with a container or volumes that stand in the way (making_way.py,
     and before jobs are placed, held_volumes.py).
 
-Reasons 2, 3 and 5 to 8 remove a busy node too, and so does 4 when the cloud reports it impaired or stopped.
+Reasons 2, 3 and 5 to 8 remove a busy node too, and so does 4 when the cloud reports it impaired or down.
 Nothing else removes a node: not an old one's failed health check, another stop, or a new price or stock.
 Nodes that go for 3, 5 or 7 await their successors, and 5 and 7 wait for a reservation that starts later
 (waiting.py). Nothing is removed from a cloud that could not be asked, nor is a node that has switched off
@@ -36,6 +37,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
+from gpufleet.model.backends import capabilities
 from gpufleet.model.capacity import CapacityPlan, FleetProgress
 from gpufleet.model.desired import CloudFleet, Job
 from gpufleet.model.nodes import Node, report_of
@@ -171,12 +173,22 @@ def _unreachable(nodes: Sequence[Node], inputs: CapacityInputs) -> Reasons:
             continue
         if is_stopped_in_vain(node):
             reasons[node.uid] = f"stopped in the cloud for over {format_duration(timeout)}"
+        elif _is_dead_container(node):
+            reasons[node.uid] = f"{too_long}, and the cloud reports that its container is not up"
         elif node.ref in observation.impaired:
             reasons[node.uid] = f"{too_long}, and the cloud reports it impaired"
         # Without both of these, the trouble may lie in the deployer's own network.
         elif node.status != "busy" and others_answer:
             reasons[node.uid] = f"{too_long} with no job, while other nodes answer"
     return reasons
+
+
+def _is_dead_container(node: Node) -> bool:
+    """Returns whether the cloud shows a container as still starting, or as unable to start."""
+    machine = node.machine
+    assert machine
+    is_down = machine.state == "pending" or machine.misconfigured
+    return is_down and capabilities(machine.ref.backend).containers
 
 
 def _duplicates(nodes: Sequence[Node]) -> Reasons:
