@@ -1,16 +1,20 @@
 """The names and ids by which a stack knows its things again. Each value is as it was first released."""
 
 import asyncio
+import json
 import os
 import re
 import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 
 import pulumi
 import pytest
 
+from gpufleet.clouds import container_boot
 from gpufleet.clouds.marks import marked_machine, marks_of
+from gpufleet.clouds.runpod import pods
 from gpufleet.convert.containers import digest_of_container
 from gpufleet.hosts import task_ssh, uploads
 from gpufleet.model.access import Hop, Route, stack_key
@@ -26,7 +30,7 @@ from gpufleet.model.tasks import Share, Upload
 from gpufleet.model.workloads import Workload
 from gpufleet.planning.capacity.failover import Attempt, LaunchCandidate
 from gpufleet.planning.jobs.tasks import task_labels
-from gpufleet.shim import claims, drain, service
+from gpufleet.shim import claims, drain, pod, service
 from gpufleet.shim import tasks as shim_tasks
 from gpufleet.shim.folder import Folder
 from gpufleet.spec.images import DEFAULT_PYTHON
@@ -153,6 +157,19 @@ def test_the_marks_of_a_machine_and_the_digest_of_its_workload():
         ref, OWNER, "pool", 3, "f" * 32, "CPU.4V", offer.key, "running", "root", 1800000000,
         disk_gb=100, stack="lab-dev", workload=workload.digest,
     )  # fmt: skip
+
+
+def test_what_a_pods_boot_leaves_for_any_later_shim(tmp_path):
+    assert (pod.IMAGE_FILE, pod.VOLUME_FOLDER) == ("/etc/gpufleet/pod/image.json", "/gpufleet-volume")
+    save = ["sh", "-c", '"$0" -c "$1" image.json $$ HIDDEN; true', sys.executable, container_boot._SAVE_IMAGE]
+    subprocess.run(save, cwd=tmp_path, env={"A": "b=c", "HIDDEN": "key"}, check=True)
+    saved = json.loads((tmp_path / "image.json").read_text())
+    assert saved == {"env": {"A": "b=c"}, "working_dir": str(tmp_path)}
+
+
+def test_the_variables_that_hold_a_pods_marks():
+    names = ("OWNER", "FLEET", "STACK", "LAUNCH", "REGION", "TYPE")
+    assert {f"GPUFLEET_MARK_{name}" for name in names} <= set(pods._VARIABLES.values())
 
 
 def test_the_shims_unit_folder_and_container_names():

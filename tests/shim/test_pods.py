@@ -179,6 +179,26 @@ def test_a_volumes_files_outlast_links_that_a_job_leaves_in_its_own_places(node)
     assert (node.volume / "kept").is_dir()
 
 
+def test_what_reaches_the_volume_by_an_earlier_jobs_link_stays_there(node, tmp_path):
+    node.run(f"ln -s {pod.VOLUME_FOLDER} {WORKING_DIR}/store")
+    job = task("unbound", "mkdir store/run", "echo 1 > store/run/a", outputs=("store/run",))
+    assert node.shim.finish(job).state == "done"
+    node.run(f"rm {WORKING_DIR}/store")
+    assert (node.volume / "run/a").read_text() == "1\n"
+
+
+def test_outputs_that_hold_or_lead_to_each_other_are_kept_and_change_no_volume(node, tmp_path):
+    commands = ("mkdir -p vol/steps out/5", "echo 1 > vol/steps/a", "echo 5 > out/5/a", "ln -s out/5 top")
+    binds = (Bind("vol", volume="data"),)
+    node.shim.output(task("linked", *commands, outputs=("out", "top"), binds=binds))
+    assert pulled(node, "linked", tmp_path / "linked") == ({"out/5/a": "5\n", "top/a": "5\n"}, [])
+
+    before = set(node.volume.rglob("*"))
+    node.shim.output(task("nested", "true", outputs=(".", "vol/steps"), binds=binds))
+    assert set(node.volume.rglob("*")) == before
+    assert node.run(f"ls -A {WORKING_DIR}") == "config\n"
+
+
 @pytest.mark.parametrize(
     ("commands", "program", "reason"),
     [

@@ -9,6 +9,7 @@ from .folder import Json, load
 
 FOLDER = "/etc/gpufleet/pod"
 IMAGE_FILE = f"{FOLDER}/image.json"
+VOLUME_FOLDER = "/gpufleet-volume"  # at the top, since no job's path may be a parent of it
 
 
 def is_this_host() -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from typing import Sequence
+from contextlib import suppress
 
 from . import commands, kernel, pod, uploads
 from .errors import JobError
@@ -27,13 +27,14 @@ def move(source: str, target: str) -> None:
         _transfer(["mv"], source, target)
 
 
-def copy(source: str, target: str) -> None:
-    _transfer(["cp", "-a"], source, target)
+def copy(source: str, target: str, as_hard_links: bool) -> None:
+    _transfer(["cp", "-al" if as_hard_links else "-a"], source, target)
 
 
 def _transfer(command: list[str], source: str, target: str) -> None:
     """Runs the command so that the target appears only once it is whole."""
     draft = f"{target}.gpufleet-part"
+    delete(draft)  # of one that was cut short
     done = commands.run([*command, source, draft], _TRANSFER_SECONDS)
     if not done.ok:
         delete(draft)
@@ -49,6 +50,11 @@ def delete(path: str) -> None:
         os.unlink(path)
 
 
+def _give(path: str, user: Json) -> None:
+    with suppress(PermissionError):  # a network filesystem may have no owners
+        os.lchown(path, user["uid"], user["gid"])
+
+
 def _located(path: str) -> str:
     """Returns where an entry really is. One that is a link stands for itself."""
     folder, name = os.path.split(path)
@@ -56,14 +62,17 @@ def _located(path: str) -> str:
 
 
 class Changes:
-    """What one attempt of a task has changed. What it writes on its `volumes` stays there."""
+    """What one attempt of a task has changed. What it writes on the pod's volume stays there."""
 
-    def __init__(self, task: Task, volumes: Sequence[str] = ()) -> None:
-        self._task, self._volumes = task, volumes
+    def __init__(self, task: Task) -> None:
+        self._task = task
         self._file, self._aside = task.path / "changes", task.path / "aside"
         # Each path in the order of its change, with where the image's own is kept if there was one.
         lines = kernel.read(self._file).splitlines()
         self._paths: dict[str, str | None] = dict(json.loads(line) for line in lines if line.endswith("]"))
+
+    def exist(self) -> bool:
+        return bool(self._paths)
 
     def will_delete(self, real_path: str) -> bool:
         while real_path != "/" and real_path not in self._paths:
@@ -85,7 +94,7 @@ class Changes:
             self._vacate(path)
             os.mkdir(path)
             os.chmod(path, 0o755)
-            os.chown(path, user["uid"], user["gid"])
+            _give(path, user)
 
     def expect(self, path: str) -> None:
         """Notes a path that the job itself may make."""
@@ -106,7 +115,7 @@ class Changes:
                 raise JobError(f"cannot copy a file to {path}, which is a folder")
             self._vacate(path)
             uploads.write(path, entry, content)
-            os.lchown(path, user["uid"], user["gid"])
+            _give(path, user)
 
     def undo(self) -> None:
         """Puts back what the image had. It may be cut short, and called again."""
@@ -122,7 +131,7 @@ class Changes:
     def _vacate(self, path: str) -> None:
         """Frees a path for the job, so that `undo` will clear it."""
         path = _located(path)
-        if self.will_delete(path) or any(kernel.is_within(path, volume) for volume in self._volumes):
+        if self.will_delete(path) or kernel.is_within(path, pod.VOLUME_FOLDER):
             if os.path.lexists(path):
                 os.unlink(path)
             return

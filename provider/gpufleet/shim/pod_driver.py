@@ -96,7 +96,7 @@ class PodDriver(ProcessDriver):
             for bind in program["binds"]
             if bind["volume"]
         ]
-        changes = Changes(self.task, [source for _, source in volumes])
+        changes = Changes(self.task)
         for path, source in sorted(volumes):
             changes.link(path, source, user)
         has_home = home != container_files.NO_HOME
@@ -123,28 +123,29 @@ class PodDriver(ProcessDriver):
         self.kill()
         changes, plan = Changes(self.task), load(self.task.launch_file)
         try:
-            if plan and not self._kept.exists():
-                self._keep_outputs(plan["working_dir"], changes)
-            changes.undo()
+            try:
+                if plan and (changes.exist() or not self._kept.exists()):
+                    self._keep_outputs(plan["working_dir"], changes)
+            finally:  # later, the same paths may be the next job's
+                changes.undo()
         except OSError as error:
             logs.note(self.task.folder.log, f"{self.task.path.name}: its files were not all removed: {error}")
 
     def _keep_outputs(self, working_dir: str, changes: Changes) -> None:
-        """Takes the outputs out of the next job's way, or copies those that stay where they are."""
-        self._kept.mkdir()
-        for path in (self.task.definition() or self.definition)["program"].get("outputs", ()):
+        """Copies the outputs out of the next job's way. It may be cut short, and called again."""
+        self._kept.mkdir(exist_ok=True)
+        paths = (self.task.definition() or self.definition)["program"].get("outputs", ())
+        for kept, path in sorted((os.path.normpath(self._kept / "work" / path), path) for path in paths):
             real = os.path.realpath(os.path.join(working_dir, path))
-            kept = os.path.normpath(self._kept / "work" / path)
-            if not os.path.exists(real):
+            # One that came with its parent may lie behind a link to the volume, where nothing may be written.
+            if os.path.lexists(kept) or not os.path.exists(real):
                 continue
             os.makedirs(os.path.dirname(kept), exist_ok=True)
-            if changes.will_delete(real):
-                pod_changes.move(real, kept)
-                continue
+            will_go = changes.will_delete(real)
             try:
-                pod_changes.copy(real, kept)
+                pod_changes.copy(real, kept, as_hard_links=will_go)
             except OSError:  # a volume may hold more than the pod's disk
-                os.symlink(real, kept)
+                (pod_changes.move if will_go else os.symlink)(real, kept)
 
     def outputs(self, paths: list[str]) -> Iterator[Frame]:
         from . import outputs

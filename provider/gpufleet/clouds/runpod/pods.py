@@ -10,10 +10,10 @@ from gpufleet.clouds.rest import Reply
 from gpufleet.clouds.runpod.api import BACKEND, Row, detail_of
 from gpufleet.model.cloud import Container, LaunchRequest, Machine, Ref
 from gpufleet.model.offers import Offer
+from gpufleet.shim.pod import VOLUME_FOLDER
 
 USER = "root"
 SSH_PORT = 22
-VOLUME_FOLDER = "/gpufleet-volume"  # at the top, since no job's path may be a parent of it
 MIN_CUDA = "12.8"  # the catalog lists only what hosts with this driver have
 DEFAULT_DISK_GB = 100
 REFUSALS = (400, 402, 403, 404)  # those that `refusal_of` reads
