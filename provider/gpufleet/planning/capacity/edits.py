@@ -5,6 +5,7 @@ therefore come from the world, and may not block the rest of the stack.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from gpufleet.errors import GpufleetError
 from gpufleet.model.desired import CloudFleet, DesiredState, Job
@@ -22,7 +23,7 @@ def fleet_was_edited(name: str, desired: DesiredState, before: DesiredState) -> 
         return True
     then, now = _reach(before), _reach(desired)
     moved = any(then.get(backend) != now.get(backend) for backend in new.filters.backends or {*then, *now})
-    return _terms(old) != _terms(new) or new.min > old.min or moved
+    return _terms(old, before) != _terms(new, desired) or new.min > old.min or moved
 
 
 def budget_was_lowered(desired: DesiredState, before: DesiredState) -> bool:
@@ -39,7 +40,7 @@ def capacity_was_edited(desired: DesiredState, before: DesiredState) -> bool:
     """Returns whether the stack has other fleets, volumes, prices or limits on its purchases than before."""
 
     def capacity(state: DesiredState) -> object:
-        fleets = [(f.name, _terms(f), f.min, f.target, f.max, f.shim) for f in state.cloud_fleets]
+        fleets = [(f.name, _terms(f, state), f.min, f.target, f.max, f.shim) for f in state.cloud_fleets]
         hosts = [(f.name, f.hosts, f.cluster, f.network) for f in state.host_fleets]
         prices = {account.backend: account.prices for account in state.accounts}
         return fleets, hosts, state.volumes, state.budget, _reach(state), prices
@@ -48,9 +49,9 @@ def capacity_was_edited(desired: DesiredState, before: DesiredState) -> bool:
 
 
 def edited_jobs(jobs: Sequence[Job], before: Sequence[Job]) -> set[str]:
-    """Returns the jobs that are new, or ask for other nodes than before."""
-    old = {job.name: job.needs for job in before}
-    return {job.name for job in jobs if old.get(job.name) != job.needs}
+    """Returns the jobs that are new, or ask for other nodes than before. More backends don't count."""
+    old = {job.name: job for job in before}
+    return {job.name for job in jobs if job.name not in old or _needs_differ(job, old[job.name])}
 
 
 def check_files(jobs: Sequence[Job], before: Sequence[Job]) -> None:
@@ -111,8 +112,18 @@ def unschedulable_faults(unplaced: Mapping[str, Unplaced], edited: Collection[st
     return list(dict.fromkeys(messages.values()))
 
 
-def _terms(fleet: CloudFleet) -> object:
-    return fleet.requirements, fleet.filters, fleet.blocks, fleet.cluster
+# A stored `backends` lacks the clouds that its release didn't support, so an upgrade can widen it.
+def _needs_differ(new: Job, old: Job) -> bool:
+    then, now = old.filters.backends, new.filters.backends
+    if then and now and {*then} < {*now}:
+        new = replace(new, filters=replace(new.filters, backends=then))
+    return new.needs != old.needs
+
+
+def _terms(fleet: CloudFleet, desired: DesiredState) -> object:
+    named = fleet.filters.backends
+    declared = named and tuple(name for name in named if name in _reach(desired))
+    return fleet.requirements, replace(fleet.filters, backends=declared), fleet.blocks, fleet.cluster
 
 
 def _reach(desired: DesiredState) -> dict[str, object]:
