@@ -162,6 +162,18 @@ def test_a_gpu_cloud_is_chosen_by_name_or_by_its_gpu_and_needs_no_extra(init, gp
     assert Path("requirements.txt").read_text().startswith(("pulumi-gpufleet @", "pulumi-gpufleet=="))
 
 
+@pytest.mark.parametrize(
+    ("keys", "cloud"),
+    [
+        ({"backends": ["runpod", "aws"]}, "aws"),
+        ({"backends": ["runpod", "lambda"], "privileged": True}, "lambda"),
+    ],
+)
+def test_a_job_that_names_several_clouds_gets_one_that_runs_it_and_can_switch_off(init, keys, cloud):
+    made = init({"a.dstack.yml": task("24GB..", **keys)})
+    assert list(made.config["backends"]) == [cloud] and made.config["include"] == ["a.dstack.yml"]
+
+
 def test_a_runpod_volume_is_included_with_its_job(init):
     volume = {"type": "volume", "name": "data", "backend": "runpod", "region": "EU-SE-1", "size": "100GB"}
     made = init({"data.dstack.yml": volume, "a.dstack.yml": task("A40", volumes=["data:/data"])})

@@ -6,9 +6,10 @@ from functools import cache
 
 from gpufleet.clock import SYSTEM_CLOCK
 from gpufleet.clouds.catalog.source import OfferSource
+from gpufleet.convert.containers import why_vm_only
 from gpufleet.convert.requirements import filters_of, requirements_of
 from gpufleet.errors import GpufleetError
-from gpufleet.model.backends import CLOUDS
+from gpufleet.model.backends import CLOUDS, capabilities
 from gpufleet.model.cloud import Account
 from gpufleet.model.desired import CloudFleet, DesiredState, Job
 from gpufleet.model.nodes import Node
@@ -65,18 +66,24 @@ class Trial:
         return Fit(nodes[0].fleet, nodes)
 
     def sellers(self, entry: ProvisioningSpec) -> list[str]:
-        """Returns the clouds that sell a machine which suits a fleet or a job."""
+        """Returns the clouds that sell a machine which suits a fleet or a job.
+
+        Those whose idle nodes switch themselves off come first.
+        """
         requirements = requirements_of(entry.resources) if entry.resources else Requirements()
         filters = replace(filters_of(entry), spot_policy=entry.spot_policy or "on-demand")
         fleet = CloudFleet("any", requirements=requirements, filters=filters)
+        clouds = [cloud for cloud in entry.supported_backends or CLOUDS if cloud in CLOUDS]
         if isinstance(entry, FleetSpec):
             cluster = entry.placement == "cluster"
             fleet = replace(fleet, cluster=cluster, shim=entry.shim, tags=entry.tags or {})
         elif isinstance(entry, JobSpec):
             fleet = replace(fleet, cluster=entry.nodes > 1)
+            if entry.privileged or why_vm_only(entry):  # it has yet to get the stack's default image
+                clouds = [cloud for cloud in clouds if not capabilities(cloud).containers]
         found = []
-        for cloud in entry.supported_backends or CLOUDS:
-            if cloud in CLOUDS and cloud not in self._with_no_catalog:
+        for cloud in sorted(clouds, key=lambda name: not capabilities(name).switches_off):
+            if cloud not in self._with_no_catalog:
                 try:
                     found += [cloud] * bool(self._source((cloud,)).search(fleet, ()).offers)
                 except GpufleetError:
