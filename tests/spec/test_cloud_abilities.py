@@ -126,6 +126,7 @@ def test_a_dstack_file_is_checked_against_the_clouds_that_it_names(tmp_path):
         ("runpod", {"type": "gp3"}, 'type: "gp3" is not a type of volume on runpod. Use one of: STANDARD'),
         ("runpod", {"tags": {"team": "x"}}, 'tags: "team" can\'t be used'),
         ("verda", {"availability_zone": "a"}, 'availability_zone: "a" can\'t be used'),
+        ("verda", {"size": "49GB"}, 'size: "49GB" is not a size of volume on verda. Write 50GB or more.'),
         ("verda", {"iops": 3000}, "iops: 3000 can't be used"),
         ("verda", {"multi_attach": True}, "multi_attach: true can't be used"),
         ("verda", {"encrypted": True}, "encrypted: true can't be used"),
@@ -179,6 +180,7 @@ def test_a_tag_that_only_warns_on_gcp_is_an_error_on_a_newer_cloud(cloud):
         {"creds": {"type": "api_key", "api_key": KEY}},
         {"creds": KEY},
         {"api_key": KEY},
+        {"key": KEY},
         {"API-KEY": UNKNOWN},
         {"client_secret": KEY},
         {"client_id": KEY},
@@ -193,6 +195,11 @@ def test_a_tag_that_only_warns_on_gcp_is_an_error_on_a_newer_cloud(cloud):
 def test_credentials_are_refused_with_where_they_belong_and_never_repeated(cloud, variable, entry):
     said = error({cloud: entry})
     assert variable in said and KEY[4:12] not in said
+
+
+def test_an_unknown_key_is_answered_with_only_the_keys_that_the_cloud_takes():
+    said = error({"runpod": {"community_cloud": False}})
+    assert said.endswith("Use one of: prices, proxy_jump, regions, startup_script.")
 
 
 def test_an_alias_gives_the_same_desired_state():

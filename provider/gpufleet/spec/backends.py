@@ -29,7 +29,7 @@ from gpufleet.spec.unknown import holds_unknown, is_unknown
 
 _NETWORK_MODES = ("default", "managed")
 _NOT_A_REGION = "^(subn|secur|cluster|vpc)"  # a key of NetworkIds, even a misspelt one
-_CREDENTIAL = "(?i)cred|secret|token|password|(api|access).?key|client.?id"  # in the name of a key
+_CREDENTIAL = "(?i)cred|secret|token|password|(^|api|access).?key|client.?id"  # in the name of a key
 _LONGEST_REGION = 25
 
 
@@ -127,9 +127,8 @@ class BackendSpec(Section):
 
     @classmethod
     def expand(cls, value: Any) -> Mapping[str, Any]:
-        if (
-            isinstance(value, str) and len(value) > _LONGEST_REGION and not is_unknown(value)
-        ):  # perhaps an API key
+        may_be_api_key = isinstance(value, str) and len(value) > _LONGEST_REGION and not is_unknown(value)
+        if may_be_api_key:
             advice = f"Write {{}}, or indent its keys under it. {_credentials_advice(cls.cloud)}"
             raise DiagnosticsError([Diagnostic("", f"the value is not a map. {advice}")])
         return super().expand(value)
@@ -138,7 +137,9 @@ class BackendSpec(Section):
     def unknown_key(cls, name: str) -> str:
         if re.search(_CREDENTIAL, name):
             return f"a stack holds no credentials, so remove this key. {_credentials_advice(cls.cloud)}"
-        return super().unknown_key(name)
+        cloud = capabilities(cls.cloud)
+        refused = {ask.key for ask in cls.model_construct()._asks() if not ask.is_able(cloud)}
+        return f"unknown key. {suggest(name, cls.model_fields.keys() - refused)}"
 
     @property
     def allowed_regions(self) -> tuple[str, ...] | None:
