@@ -23,7 +23,7 @@ def backends_by_price(*rigs):
 @pytest.mark.real_engine
 def test_a_fleet_that_is_sold_out_on_two_lands_on_the_third(cloud_project, docker, registry, enter, tmp_path):
     rigs = verda, lambda_, runpod = [enter(rig_class(name)()) for name in ("verda", "lambda", "runpod")]
-    enter(ContainerHosts(runpod, docker, registry, tmp_path / "pods"))
+    enter(ContainerHosts(runpod, docker, registry, tmp_path / "pods")).push()
     registry.login = "me:hunter22"
     for rig in (verda, lambda_):  # their stock says otherwise, so each is tried
         rig.inject("no-capacity", "launch", times=None)

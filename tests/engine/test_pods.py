@@ -66,11 +66,14 @@ def test_jobs_run_in_turn_on_a_pod_of_a_private_image(docker, registry, enter, t
     project.up()
     (pod,), (disk,) = rig.machines(), rig.disks()
     volume, mapped = pods.volume(disk.id), pod.extra["ports"][8000]
-    assert set(registry.logins) == {"me:hunter22"} and "openssh-server" in pods.fetched
+    assert set(registry.logins) == {"me:hunter22"} and pods.fetched == []
     assert text_of(volume / "said") == "listening\n"
     variables = (volume / "env").read_text()
     assert {"OF_IMAGE=yes", "OF_JOB=a b", "CUDA_VISIBLE_DEVICES=0"} <= set(variables.split("\0"))
     assert API_KEY not in variables and pod.extra["env"]["RUNPOD_API_KEY"] not in variables
+
+    assert API_KEY not in repr(pod.extra)
+    assert pods.run(pod.id, f"grep -rlsF {API_KEY[4:]} /etc /root /run /tmp; true") == ""
 
     assert project.nodes["pool-0"]["ports"] == {"8000": mapped}
     ((fleets, node),) = project.deployed.nodes.values()
@@ -99,6 +102,31 @@ def test_jobs_run_in_turn_on_a_pod_of_a_private_image(docker, registry, enter, t
 
     project.destroy()
     assert rig.everything() == [] and docker.containers() == []
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("fault", ["tag", "password"])
+def test_an_image_that_docker_cannot_pull_costs_one_pod_and_leaves_nothing(
+    docker, registry, enter, tmp_path, fault
+):
+    rig = enter(RunpodRig())
+    pods = enter(ContainerHosts(rig, docker, registry, tmp_path / "pods"))
+    registry.login = "me:hunter22" if fault == "tag" else "me:other"
+    registry.missing_tags = {"typo"}
+    login = {"username": "me", "password": "hunter22"}
+    image = IMAGE.replace(":1", ":typo") if fault == "tag" else IMAGE
+    config = {
+        "backends": {"runpod": rig.backend_config()},
+        "catalog": write_catalog(tmp_path / "catalog", rig),
+        "fleets": {"pool": {"nodes": "0..1", "resources": {"gpu": "L4:1"}}},
+        "jobs": {"a": job(image=image, registry_auth=login)},
+    }
+    clock = rig.clock = SkippingClock(pods.await_boots)
+    project = enter(InProcessProject(tmp_path / "stack", config, env=rig.env(), clock=clock))
+
+    said = project.up(fails=True).text
+    assert f"can't pull the image {image}" in said and "hunter22" not in said
+    assert len(rig.calls_to("launch")) == 1 and rig.everything() == docker.containers() == []
 
 
 def with_a_job(backend, tmp_path):

@@ -46,7 +46,7 @@ class _Packages(SimpleHTTPRequestHandler):
 class ContainerHosts:
     """Pods boot in the background. On a clock that skips its waits, `await_boots` must be its `on_sleep`.
 
-    `IMAGE` is Debian with no sshd or Python. `fetched` has the packages that pods have asked us for.
+    `IMAGE` is Debian. `fetched` has the packages that pods have asked us for.
     """
 
     def __init__(self, rig, docker, registry, folder):
@@ -65,7 +65,6 @@ class ContainerHosts:
         self._exits.callback(server.shutdown)
         self._pool = self._exits.enter_context(ThreadPoolExecutor())
         self.rig.on_pod, self.rig.on_terminate = self._start, self._remove
-        self.push()
         return self
 
     def __exit__(self, *exception):
@@ -75,11 +74,15 @@ class ContainerHosts:
             for pod_id in list(self._clients):
                 self._remove(pod_id)
 
-    def push(self, *variables, files=None, **settings):
-        """Makes `IMAGE` one with these `NAME=value` and files, whose own entrypoint would fail."""
+    def push(self, *variables, files=None, bare=False, **settings):
+        """Makes `IMAGE` one with these `NAME=value` and files, whose own entrypoint would fail.
+
+        A `bare` one has no sshd or Python, and its pod's boot takes seconds to install them.
+        """
+        layers = ["layer.tar"] if bare else ["layer.tar", "installed.tar"]
         own = {"/etc/apt/sources.list": f"deb [trusted=yes] {self._source} ./\n", **(files or {})}
         self.registry.push_layers(
-            [(BUILT / "layer.tar").read_bytes(), _layer(own)],
+            [*((BUILT / name).read_bytes() for name in layers), _layer(own)],
             Env=[f"PATH={_TOOLS}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", *variables],
             **{"WorkingDir": WORKING_DIR, "Entrypoint": ["false"], **settings},
         )

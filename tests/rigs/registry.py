@@ -58,6 +58,7 @@ class Registry:
     def reset(self):
         self.login, self.logins, self.exchange = None, [], lambda form: None
         self.on_request = lambda path: None  # it may wait, or return the status of a failure
+        self.missing_tags = set()
         self.push()
 
     def push(self, *variables):
@@ -116,6 +117,9 @@ class _Handler(BaseHTTPRequestHandler):
         elif registry.login not in (None, login):
             error = {"errors": [{"code": "UNAUTHORIZED", "message": "authentication required"}]}
             self._reply(401, json.dumps(error).encode(), {"WWW-Authenticate": 'Basic realm="registry"'})
+        elif self.path.rpartition("/manifests/")[2] in registry.missing_tags:
+            error = {"errors": [{"code": "MANIFEST_UNKNOWN", "message": "manifest unknown"}]}
+            self._reply(404, json.dumps(error).encode(), {"Content-Type": "application/json"})
         elif "/manifests/" in self.path:
             self._reply(200, registry.manifest, {"Content-Type": f"{_OCI}.manifest.v1+json"})
         else:

@@ -53,7 +53,7 @@ def node(docker, shared_registry, tmp_path_factory):
             f"{WORKING_DIR}/config": "the image's\n",
         }
         variables = ("LD_LIBRARY_PATH=/opt/conda/lib", "PYTHONHOME=/opt/conda", f"ODD={AWKWARD}", "a.b=c")
-        pods.push(*variables, files=files, User="nobody")
+        pods.push(*variables, files=files, bare=True, User="nobody")
         user, private = CloudUser(rig, rig.connect()), keys.new_private_key()
         disk = user.disk()
         (machine,) = user.boot(
