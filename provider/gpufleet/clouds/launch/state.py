@@ -73,6 +73,7 @@ class LaunchState:
     touched: set[CloudRegion] = field(default_factory=set)  # where something may have been made
     unconfirmed_tokens: dict[str, CloudRegion] = field(default_factory=dict)  # of calls with no known outcome
     asked_twice: set[int] = field(default_factory=set)  # slots whose call with no token has had its repeat
+    unknown_outcomes: list[str] = field(default_factory=list)  # the backend of each that showed no machine
     emptied: set[CloudRegion] = field(default_factory=set)  # where machines were terminated
     stuck: set[str] = field(default_factory=set)  # ids of machines that would not terminate
     regions: set[CloudRegion] = field(default_factory=set)  # where an interrupted `up` may have bought

@@ -52,7 +52,8 @@ def _buy(state: LaunchState, attempt: Attempt, request_of: Callable[[Attempt], L
             state.log_once(f"{state.order.fleet}: {backend} takes one launch in {interval:g} s; {progress}")
         single = Attempt.of({slot: wanted[slot]})
         while not (made := _create(state, request_of(single), limit)):
-            if [name for name, _ in state.unconfirmed_tokens.values()].count(backend) >= MAX_UNKNOWN_OUTCOMES:
+            state.unknown_outcomes.append(backend)
+            if state.unknown_outcomes.count(backend) >= MAX_UNKNOWN_OUTCOMES:
                 raise OutcomeUnknown(f"no answer, and no machine appeared, so {backend} is passed over")
             if slot in state.asked_twice:
                 raise NoCapacity("no answer, and no machine appeared")
