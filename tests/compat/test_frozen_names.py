@@ -15,7 +15,7 @@ import pytest
 from gpufleet.clouds import container_boot
 from gpufleet.clouds.marks import marked_machine, marks_of
 from gpufleet.clouds.runpod import pods
-from gpufleet.convert.containers import digest_of_container
+from gpufleet.convert.containers import DEFAULT_GPU_IMAGE, digest_of_container
 from gpufleet.hosts import task_ssh, uploads
 from gpufleet.model.access import Hop, Route, stack_key
 from gpufleet.model.cloud import Container, LaunchRequest, Machine, Ref
@@ -34,6 +34,7 @@ from gpufleet.shim import claims, drain, pod, service
 from gpufleet.shim import tasks as shim_tasks
 from gpufleet.shim.folder import Folder
 from gpufleet.spec.images import DEFAULT_PYTHON
+from pulumi_gpufleet.wiring.context import _salted_container
 from pulumi_gpufleet.wiring.secret_env import with_env_secrets_named
 from tests.shim.hosts import HOLDER, LocalHost, task
 
@@ -170,6 +171,11 @@ def test_what_a_pods_boot_leaves_for_any_later_shim(tmp_path):
 def test_the_variables_that_hold_a_pods_marks():
     names = ("OWNER", "FLEET", "STACK", "LAUNCH", "REGION", "TYPE")
     assert {f"GPUFLEET_MARK_{name}" for name in names} <= set(pods._VARIABLES.values())
+
+
+def test_the_salted_digest_of_a_container():
+    assert _salted_container("fcd467e8f2", "salt") == "da418149d2"
+    assert _salted_container(digest_of_container(Container(DEFAULT_GPU_IMAGE)), "salt") == "0000000000"
 
 
 def test_the_shims_unit_folder_and_container_names():

@@ -66,6 +66,28 @@ def test_a_job_runs_on_if_its_new_image_gets_no_node(stack):
     assert (image_under(stack, "a"), images(stack), stack.hosts.started) == ("one", ["one"], ["a"])
 
 
+def test_one_jobs_bad_image_and_its_undoing_restart_no_other_job(stack):
+    stack.config["fleets"], stack.cloud.bad_images = {"pool": cloud_fleet(2)}, {"typo"}
+    stack.config["jobs"] = {"a": job(image="one", priority=1), "b": job(image="two")}
+    stack.up()
+    stack.config["jobs"] = {"a": job(image="three", priority=1), "b": job(image="typo", priority=2)}
+    for _ in range(2):
+        stack.up(fails=True)
+    stack.config["jobs"]["b"]["image"] = "two"
+    stack.up()
+    assert (images(stack), sorted(stack.hosts.started)) == (["three", "two"], ["a", "a", "b"])
+
+
+def test_the_successor_that_a_killed_up_bought_is_kept(stack):
+    stack.config["jobs"] = {"a": job(image="one")}
+    stack.up()
+    stack.config["jobs"]["a"]["image"], stack.is_killed = "two", lambda: stack.purchases == 2
+    stack.up(fails=True)
+    stack.is_killed = lambda: False
+    stack.up()
+    assert (image_under(stack, "a"), images(stack), stack.purchases) == ("two", ["two"], 2)
+
+
 @pytest.mark.parametrize("blocks", ["auto", "flexible", 4])
 def test_members_run_in_turn_whatever_the_blocks(stack, blocks):
     stack.config["fleets"] = {"pool": cloud_fleet(1, "L4:4", blocks=blocks)}

@@ -16,7 +16,10 @@ DEFAULT_GPU_IMAGE = dstack_image("base")
 
 
 def container_digest(job: JobSpec) -> str:
-    """Returns a digest of the job's container. It leaves out the password, so rotating that buys nothing."""
+    """Returns a digest of the job's container, which the program salts before it is stored.
+
+    It leaves out the password, so rotating that buys nothing.
+    """
     user = normalize_references(job.registry_auth.username) if job.registry_auth and job.image else ""
     ports = sorted({port.container_port for port in job.ports if not port.address})
     return digest_of_container(Container(job.image or DEFAULT_GPU_IMAGE, user, ports=tuple(ports)))

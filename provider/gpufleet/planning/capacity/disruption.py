@@ -12,7 +12,7 @@ A node is removed for the first of these reasons that applies. Before jobs are p
    (draining.py).
 5. It no longer meets its fleet's spec, as `spec_mismatch` in offers/filter.py defines that. Or it is
    outdated, and its fleet's `on_drift` replaces it now (drift.py).
-6. Another machine has its name, which an interrupted `up` can cause.
+6. Another machine has its name, which an interrupted `up` can cause. One that was making way goes first.
 7. Its fleet is a cluster, and it is not in the cluster's zone, type and placement group.
 8. Its fleet has more nodes than `nodes.max`, not counting those that were stopped in the cloud.
 9. Its fleet has more nodes than a `nodes.target` that was just lowered, and it is neither busy nor stopped.
@@ -47,6 +47,7 @@ from gpufleet.planning.capacity.draining import drained_and_empty
 from gpufleet.planning.capacity.drift import nodes_to_replace
 from gpufleet.planning.capacity.failures import unhealthy_new_nodes
 from gpufleet.planning.capacity.inputs import CapacityInputs
+from gpufleet.planning.capacity.making_way import superseded_nodes
 from gpufleet.planning.capacity.provisioning import FleetDemand
 from gpufleet.planning.capacity.regions import is_configured
 from gpufleet.planning.jobs.runs import jobs_by_uid
@@ -136,6 +137,7 @@ def _mark_in_fleet(
         (lambda kept: drained_and_empty(kept, inputs.observation.probes), False),
         (lambda kept: _outside_spec(fleet, kept), True),
         (lambda kept: _outdated(fleet, kept), True),
+        (lambda kept: dict.fromkeys(superseded_nodes(inputs, kept), "it was making way for another"), True),
         (_duplicates, False),
         (lambda kept: _outside_cluster(fleet, kept), True),
         (lambda kept: _surplus(fleet, kept, progress), False),

@@ -4,6 +4,7 @@ A node that no job uses goes if that lets a waiting job start: for its place und
 the budget, or a volume that it holds. No more go than it takes.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -94,6 +95,45 @@ def _is_bought_again(node: Node, outcome: Outcome) -> bool:
         and outcome.needs.get(each.name, Needs()).workload(each.offer).digest == node.machine.workload
         for each in outcome.solution.purchases
     )
+
+
+def with_names_inherited(solution: Solution, nodes: Sequence[Node], state: Reconciliation) -> Solution:
+    """Returns the solution with its purchases' slots swapped, so that a restarted job keeps its node's name.
+
+    Its old node stays if the new one doesn't come, and must not then find its name taken by another job's.
+    """
+    leaving = {node.uid: node.name for node in nodes if node.workload and node.awaits_successor}
+    purchases = {purchase.name: purchase for purchase in solution.purchases}
+    renamed = {name: name for name in purchases}
+    for job, ranks in solution.placements.items() if leaving else ():
+        run = state.record.latest(job)
+        new, old = ranks[0].node, run and leaving.get(run.ranks[0].place)
+        if new in purchases and old in purchases and purchases[new].fleet == purchases[old].fleet:
+            other = next(name for name in renamed if renamed[name] == old)
+            renamed[other], renamed[new] = renamed[new], old
+    if all(name == given for name, given in renamed.items()):
+        return solution
+    placements = {
+        job: tuple(replace(rank, node=renamed.get(rank.node, rank.node)) for rank in ranks)
+        for job, ranks in solution.placements.items()
+    }
+    moved = (replace(purchases[name], slot=purchases[given].slot) for name, given in renamed.items())
+    return replace(solution, placements=placements, purchases=tuple(moved))
+
+
+def superseded_nodes(inputs: CapacityInputs, nodes: Sequence[Node]) -> set[str]:
+    """Returns the uids of the nodes that began to make way, and whose names others have taken.
+
+    Such a node is busy only with runs that are to restart. It stayed for want of a successor for those, or
+    since the `up` was cut short.
+    """
+    counts = Counter(node.name for node in nodes)
+    busy = [node for node in nodes if node.workload and node.status == "busy" and counts[node.name] > 1]
+    if not busy:
+        return set()
+    going = {node.uid for node in unused_nodes(inputs, busy, inputs.reconcile_jobs(nodes))}
+    taken = {node.name for node in nodes if node.uid not in going}
+    return {node.uid for node in busy if node.uid in going and node.name in taken}
 
 
 def unused_nodes(inputs: CapacityInputs, nodes: Sequence[Node], state: Reconciliation) -> list[Node]:

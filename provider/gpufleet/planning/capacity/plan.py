@@ -289,6 +289,7 @@ def _place_jobs(
     if {*blocked} - no_offer:  # what those fleets could hold is not known
         unplaced, unfit = {job: replace(why, status="pending") for job, why in unplaced.items()}, {}
     solution = replace(solution, unplaced=unplaced | diskless)
+    solution = making_way.with_names_inherited(solution, nodes, reconciliation)
     later = [job for job in held_back if reconciliation.held_back[job.name].status == "pending"]
     needs = needs_of_purchases(solution, problem.jobs, later, problem.volumes, desired.default_container)
     return _Draft(reconciliation, demands, solution, warnings, unfit, awaited, in_vain, problem, needs)
