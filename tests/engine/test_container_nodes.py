@@ -43,6 +43,18 @@ def test_a_node_is_bought_with_its_jobs_container_and_the_login_stays_secret(sta
     assert (stack.hosts.started, stack.purchases) == (["a"], 1)
 
 
+def test_a_node_is_bought_with_the_password_of_the_job_that_it_is_for(stack):
+    old, new = ({"username": "robot-7", "password": password} for password in ("expired", "fresh"))
+    stack.config["jobs"] = {"b": job(image="one", registry_auth=old)}
+    stack.up()
+    stack.config["fleets"]["pool"]["nodes"], stack.config["jobs"]["a"] = (
+        2,
+        job(image="one", registry_auth=new),
+    )
+    stack.up()
+    assert stack.cloud.request_of(stack.tasks("a")[0].shim).container.password == "fresh"
+
+
 def test_only_an_edit_of_the_container_takes_another_node(stack):
     stack.config["jobs"] = {"a": job(image="one")}
     stack.up()

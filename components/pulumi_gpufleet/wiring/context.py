@@ -12,7 +12,7 @@ from typing import Any
 import pulumi
 
 from gpufleet.convert import FleetEnv, desired_state_of, offline_route, programs_of, resolve_fleet_envs
-from gpufleet.convert.containers import container_of, default_container
+from gpufleet.convert.containers import default_container
 from gpufleet.convert.repos import remote_repos_of
 from gpufleet.errors import GpufleetError
 from gpufleet.model.access import Keyring, Route, stack_key
@@ -58,7 +58,7 @@ class Context:
     catalog: Path | None
     keyring: Keyring
     programs: dict[str, Program]  # by base name
-    containers: dict[str, Container]  # by digest, where a cloud's machines are containers
+    default_container: Container  # of a node that is bought for no job
     files: JobFiles
     envs: dict[str, FleetEnv]
     sources: tuple[pulumi.Resource, ...]  # the resources that the configuration came from
@@ -149,14 +149,7 @@ async def build_context(
         raise GpufleetError(f"{name} was skipped, since a resource in its configuration failed.")
     identity = unpack(payload, StackIdentity)
     jobs = tuple(_salted_jobs(desired.jobs, identity.salt))
-    containers = {}
-    if desired.default_container:
-        desired = replace(
-            desired, default_container=_salted_container(desired.default_container, identity.salt)
-        )
-        containers[desired.default_container] = default_container(spec, os.environ)
-        names = {job.container_digest: base_name(job.name) for job in jobs}
-        containers |= {digest: container_of(programs[job]) for digest, job in names.items()}
+    desired = replace(desired, default_container=_salted_container(desired.default_container, identity.salt))
     saved = await memory.saved_plan() if repos else SavedPlan()
     files = await read_job_files(jobs, programs, repos, saved, requested_jobs(name, jobs) if repos else set())
     if guard.request and memory.digests:
@@ -183,7 +176,7 @@ async def build_context(
         catalog=spec.catalog,
         keyring=keyring,
         programs=programs,
-        containers=containers,
+        default_container=default_container(spec, os.environ),
         files=files,
         envs={
             fleet: replace(env, fingerprint=_salted(env.fingerprint, identity.salt))

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field, replace
 
 import pulumi
 
+from gpufleet.convert.containers import container_of
 from gpufleet.model.access import Route
 from gpufleet.model.capacity import CapacityPlan
 from gpufleet.model.cloud import STACK_TAG, Account, Container, Ref
 from gpufleet.model.desired import CloudFleet
+from gpufleet.model.members import base_name
 from gpufleet.model.nodes import Node, ProbeFailed
 from gpufleet.model.orders import LaunchedNode, Order
 from gpufleet.model.runs import RunRecord
@@ -276,8 +278,16 @@ def _containers_of(order: Order, fleets: RegisteredFleets) -> str | None:
     regions = (*fleets.plan.territories, *fleets.plan.retiring, *fleets.plan.abandoned)
     if not any(sells_containers(each.account.backend) for each in regions):
         return None
-    digests = sorted({workload.container for workload in ordered_workloads(order)} - {""})
-    return pack({digest: fleets.context.containers[digest] for digest in digests}, dict[str, Container])
+    context, placed = fleets.context, fleets.plan.placements
+    # Jobs with one digest may differ in their passwords, and that of a job which is about to start counts.
+    jobs = {job.container_digest: job for job in sorted(context.desired.jobs, key=lambda j: j.name in placed)}
+    containers = {
+        digest: container_of(context.programs[base_name(jobs[digest].name)])
+        if digest in jobs
+        else context.default_container
+        for digest in sorted({workload.container for workload in ordered_workloads(order)} - {""})
+    }
+    return pack(containers, dict[str, Container])
 
 
 def _as_started_up(
