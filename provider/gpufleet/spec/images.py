@@ -28,6 +28,11 @@ def dstack_image(flavor: Literal["base", "devel", "devel-efa"]) -> str:
     return f"dstackai/base:0.16-{flavor}-ubuntu24.04"
 
 
+def cuda_version_of(image: str) -> str | None:
+    """Returns the version of CUDA in an image, if it is one of dstack's that we choose."""
+    return "13.0" if image in map(dstack_image, ("base", "devel", "devel-efa")) else None
+
+
 def with_default_image(job: JobSpec, written: Mapping[str, Any], default: str | None) -> JobSpec:
     """Returns the job with the image that it runs in. From here on, one with no `image` is a process."""
     if default is None or "image" in written:

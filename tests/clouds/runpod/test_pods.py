@@ -6,6 +6,7 @@ import pytest
 
 from gpufleet.clouds.container_boot import boot_command
 from gpufleet.clouds.errors import CloudError, InUse, NoCapacity, NoQuota, OfferRefused, Throttled
+from gpufleet.convert.containers import DEFAULT_GPU_IMAGE
 from gpufleet.model.cloud import Container
 from gpufleet.planning.nodes.discovery import has_ended
 from tests.rigs.cloud_state import Refusal
@@ -57,6 +58,11 @@ def test_a_pod_is_what_its_offer_and_its_container_say(rig, user):
     assert pod.extra["argv"][: len(command)] == command and pod.extra["env"]["RUNPOD_POD_USER"] == "0"
     assert (machine.instance_type, machine.offer_key, machine.workload) == ("NVIDIA L4", offer.key, "ab12")
     assert (machine.ssh_port, machine.ports) == (pod.ssh_port, {"8000": pod.extra["ports"][8000]})
+
+
+def test_the_default_image_gets_a_host_that_can_run_its_cuda(rig, user):
+    user.launch(container=Container(DEFAULT_GPU_IMAGE))
+    assert rig.machines()[0].extra["body"]["gpu"]["minCudaVersion"] == "13.0"
 
 
 def test_an_amd_host_is_not_asked_for_cuda(rig, user):

@@ -11,6 +11,7 @@ from gpufleet.clouds.runpod.api import BACKEND, Row, detail_of
 from gpufleet.model.cloud import Container, LaunchRequest, Machine, Ref
 from gpufleet.model.offers import Offer
 from gpufleet.shim.pod import VOLUME_FOLDER
+from gpufleet.spec.images import cuda_version_of
 
 USER = "root"
 SSH_PORT = 22
@@ -42,7 +43,7 @@ def pod_body(request: LaunchRequest, container: Container, registry: str | None,
         "image": container.image,
         "cloud": "SECURE",
         "dataCenterIds": [offer.region],
-        "gpu": _gpu(offer),
+        "gpu": _gpu(offer, container.image),
         "disk": offer.shape.disk_gb or DEFAULT_DISK_GB,
         "args": json.dumps({"entrypoint": [program], "cmd": arguments}),
         "ports": [f"{port}/tcp" for port in dict.fromkeys((SSH_PORT, *container.ports))],
@@ -54,9 +55,9 @@ def pod_body(request: LaunchRequest, container: Container, registry: str | None,
     return body
 
 
-def cuda_filter(offer: Offer) -> dict[str, str]:
+def cuda_filter(offer: Offer, image: str = "") -> dict[str, str]:
     """Returns the demand on the host's driver, which an AMD host could never meet."""
-    return {"minCudaVersion": MIN_CUDA} if offer.shape.gpus[0].vendor == "nvidia" else {}
+    return {"minCudaVersion": cuda_version_of(image) or MIN_CUDA} if offer.shape.gpus[0].vendor == "nvidia" else {}
 
 
 def refusal_of(reply: Reply, container: Container) -> CloudError | None:
@@ -109,7 +110,7 @@ def pod_ref(pod: Row) -> Ref:
     return Ref(BACKEND, region, "", pod["id"])
 
 
-def _gpu(offer: Offer) -> Row:
+def _gpu(offer: Offer, image: str) -> Row:
     shape, count = offer.shape, len(offer.shape.gpus)
     return {
         "id": offer.instance_type,
@@ -117,5 +118,5 @@ def _gpu(offer: Offer) -> Row:
         # Rounded down, or the very host that the offer describes could be ruled out.
         "minVcpuCountPerGpu": max(1, shape.cpus // count),
         "minRamPerGpu": max(1, shape.memory_mib // 1024 // count),
-        **cuda_filter(offer),
+        **cuda_filter(offer, image),
     }
