@@ -197,7 +197,7 @@ def _report(state: LaunchState, candidates: Sequence[LaunchCandidate], error: Ba
         together = " in one zone" if order.cluster else ""
         lines = [f"Fleet {order.fleet} got {len(state.nodes)} of {_wanted(order)} new nodes{together}{need}."]
         passed_over = explain_untried_offers(order, candidates, state.progress())
-        lines += state.bad_images.values()
+        lines += state.bad_images.values() if error else ()  # otherwise they are faults
         if not candidates:
             lines.append("It has no offer to try.")
     else:
