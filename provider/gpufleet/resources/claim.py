@@ -78,10 +78,8 @@ def _new_key(args: ClaimArgs) -> str:
 
     with ThreadPoolExecutor(1) as pool:
         key = pool.submit(new_private_key)
-        for module in (
-            "gpufleet.resources.offers",
-            *(f"{CLOUDS[backend]}.adapter" for backend in args.backends),
-        ):
+        adapters = [f"{CLOUDS[backend]}.adapter" for backend in args.backends]
+        for module in ("gpufleet.resources.offers", *adapters):
             with suppress(ImportError):  # a missing SDK is explained where it is used
                 importlib.import_module(module)
     return key.result()

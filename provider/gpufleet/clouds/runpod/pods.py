@@ -57,7 +57,8 @@ def pod_body(request: LaunchRequest, container: Container, registry: str | None,
 
 def cuda_filter(offer: Offer, image: str = "") -> dict[str, str]:
     """Returns the demand on the host's driver, which an AMD host could never meet."""
-    return {"minCudaVersion": cuda_version_of(image) or MIN_CUDA} if offer.shape.gpus[0].vendor == "nvidia" else {}
+    version = cuda_version_of(image) or MIN_CUDA
+    return {"minCudaVersion": version} if offer.shape.gpus[0].vendor == "nvidia" else {}
 
 
 def refusal_of(reply: Reply, container: Container) -> CloudError | None:
