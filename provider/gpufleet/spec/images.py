@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from gpufleet.spec import parsers
 from gpufleet.spec.device_variables import device_warnings
@@ -11,6 +11,8 @@ from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.ports import port_diagnostics
 from gpufleet.spec.unknown import is_unknown
 from gpufleet.text import format_names
+
+Flavor = Literal["base", "devel", "devel-efa"]
 
 DEFAULT_IMAGE_KEY = "gpufleet:default_image"
 DSTACK = "dstack"
@@ -23,21 +25,21 @@ _UNUSABLE_GPUS = re.compile(
 )
 
 
-def dstack_image(flavor: Literal["base", "devel", "devel-efa"]) -> str:
+def dstack_image(flavor: Flavor) -> str:
     """Returns a name of dstack's image. No fingerprint has it, so a newer one restarts nothing."""
     return f"dstackai/base:0.16-{flavor}-ubuntu24.04"
 
 
 def cuda_version_of(image: str) -> str | None:
     """Returns the version of CUDA in an image, if it is one of dstack's that we choose."""
-    return "13.0" if image in map(dstack_image, ("base", "devel", "devel-efa")) else None
+    return "13.0" if image in map(dstack_image, get_args(Flavor)) else None
 
 
 def with_default_image(job: JobSpec, written: Mapping[str, Any], default: str | None) -> JobSpec:
     """Returns the job with the image that it runs in. From here on, one with no `image` is a process."""
     if default is None or "image" in written:
         return job
-    flavor: Literal["base", "devel"] = "devel" if parsers.as_flag(job.nvcc) else "base"
+    flavor: Flavor = "devel" if parsers.as_flag(job.nvcc) else "base"
     return job.with_image_of_stack(dstack_image(flavor) if default == DSTACK else default, default)
 
 
