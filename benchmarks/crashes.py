@@ -4,6 +4,7 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -85,10 +86,14 @@ def _stack(rig: CloudRig) -> Iterator[Project]:
 
 
 def _start(project: Project, rig: CloudRig) -> subprocess.Popen[bytes]:
-    """Returns at its first call that changes something: a kill before that could leak nothing."""
+    """Returns at its first call that changes something: a kill before that could leak nothing.
+
+    With no tokens it waits for the first launch, or most kills would fall among the paced calls before it.
+    """
     engine = project.start_up()
-    wait_until(lambda: rig.changes() or engine.poll() is not None, "the first change", 300)
-    assert rig.changes(), (project.folder / "killed.log").read_text()
+    calls = rig.changes if capabilities(rig.backend).tokens else partial(rig.calls_to, "launch")
+    wait_until(lambda: calls() or engine.poll() is not None, "the first change", 300)
+    assert calls(), (project.folder / "killed.log").read_text()
     return engine
 
 
