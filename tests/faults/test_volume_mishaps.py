@@ -345,10 +345,10 @@ def test_a_filesystem_that_cannot_grow_now_holds_up_nothing_else(new_stack):
     def refuse(**_):
         raise HostError("no online resizing")
 
-    shim.mount, stack.volume["size"] = refuse, "40GB"
+    shim.mount, stack.volume["size"] = refuse, "80GB"
     stack.up(jobs={"first": job("data"), "second": job()})
     assert "data keeps its old size" in stack.world.text
-    assert (sorted(stack.running), stack.disk.size_gb) == (["first", "second"], 40)
+    assert (sorted(stack.running), stack.disk.size_gb) == (["first", "second"], 80)
     del shim.mount
     assert [step.split()[1] for step in stack.up().project.applied] == ["VolumeAttachment"]
     assert stack.up().project.applied == []
