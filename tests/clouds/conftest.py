@@ -39,8 +39,7 @@ def started_rig():
 def rig(backend, started_rig, monkeypatch):
     rig = started_rig(backend)
     rig.reset()
-    if rig.limits_rate:
-        rig.clock = SkippingClock()
+    rig.clock = SkippingClock()
     for name, value in rig.env().items():
         monkeypatch.setenv(name, value)
     with reusing_aws_clients():

@@ -137,7 +137,6 @@ class CloudRig(CloudState):
     node_identity: str  # one that exists, as a user would write it
     catalog_by_zone = False  # whether gpuhunt lists this cloud's prices by zone
     provider_data = "{}"
-    limits_rate = False  # it calls `take_turn`, so its tests want a clock that skips time
     container_image = "python:3.12-slim"  # one that it can pull, where machines are containers
 
     def route(self, request: Request) -> Call:

@@ -11,6 +11,8 @@ from tests.rigs.in_process_project import InProcessProject
 from tests.rigs.paper_hosts import PaperHosts
 from tests.rigs.runpod.rig import API_KEY
 
+pytestmark = pytest.mark.slow
+
 IMAGE, PASSWORD = "registry.example.com/team/train:1", "hunter2-secret"
 NO_SHELL = 'unable to start container process: exec: "/bin/sh": stat /bin/sh: no such file or directory'
 FAILURES = {
@@ -59,7 +61,6 @@ def test_an_image_that_the_logs_show_to_be_bad_costs_one_pod_and_no_timeout(rig,
     assert len(rig.calls_to("launch")) == 1 and seconds < 120
 
 
-@pytest.mark.slow
 def test_a_pull_that_never_ends_costs_two_pods(rig, stack):
     rig.on_pod = lambda pod: rig.hang(pod.id)
     said, seconds = failed_up(rig, stack)

@@ -6,7 +6,7 @@ from tests.rigs.cloud import write_catalog
 from tests.rigs.in_process_project import LEFT_BY_FAILED_PROGRAMS, InProcessProject, SkippingClock
 from tests.rigs.paper_hosts import PaperHosts
 
-pytestmark = pytest.mark.filterwarnings(LEFT_BY_FAILED_PROGRAMS)
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(LEFT_BY_FAILED_PROGRAMS)]
 
 
 @pytest.fixture

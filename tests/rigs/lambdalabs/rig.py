@@ -43,7 +43,6 @@ class LambdaRig(CloudRig):
     cluster_type = MachineType("gpu_8x_h100_sxm5", 208, 1800, 31.92, 8, "H100", 80, disk_gb=22528)
     arm_type = MachineType("gpu_1x_gh200", 64, 432, 3.99, 1, "GH200", 96, "arm", 4096, flags="lambda-arm")
     other_types = (arm_type,)
-    limits_rate = True
 
     def reset(self):
         super().reset()

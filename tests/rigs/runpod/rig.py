@@ -59,7 +59,6 @@ class RunpodRig(Pods, CloudRig):
     double_gpu_type = MachineType("2 x NVIDIA L4", 25, 101, 0.86, 2, "L4", 24, sold_as="NVIDIA L4")
     other_types = (double_gpu_type,)
     multi_attach_disk_type = "STANDARD"
-    limits_rate = True
 
     def __init__(self):
         self.violations = []  # of the spec
