@@ -8,7 +8,7 @@ from gpufleet.model.capabilities import Capabilities
 from gpufleet.spec import config_size, job_outputs, matrix, yaml_file
 from gpufleet.spec.backends import BACKEND_MODELS, BackendSpec, NetworkIds
 from gpufleet.spec.base import Section
-from gpufleet.spec.cloud_abilities import has_machines
+from gpufleet.spec.cloud_abilities import rents_vms
 from gpufleet.spec.fleets import CLOUD_KEYS, IDENTITY_FIELDS, FleetSpec
 from gpufleet.spec.job_parts import (
     FileSpec,
@@ -67,7 +67,7 @@ def abilities_table() -> str:
         "`network`, `public_ips: false`, `ssh_cidrs`": lambda cloud: cloud.networks,
         "`kms_key`": lambda cloud: cloud.kms_key,
         "`tags`": lambda cloud: cloud.tags,
-        "A backend's or a fleet's `image`, a backend's `user`, `shim: false`": has_machines,
+        "A backend's or a fleet's `image`, a backend's `user`, `shim: false`": rents_vms,
         "`placement: cluster`, and a job's `nodes` above 1": lambda cloud: cloud.clusters,
         "`reservation`": lambda cloud: cloud.reservations,
         "`spot_policy: spot`": lambda cloud: cloud.spot,

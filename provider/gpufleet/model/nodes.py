@@ -155,7 +155,7 @@ class ProbeFailed:
 
     reason: str
     locked_out: bool = False  # our key was refused, or its host key has changed
-    key_changed: bool = False  # its host key has
+    key_changed: bool = False  # it is locked out by a changed host key
     broken: bool = False  # we got in, but the shim didn't run
 
 

@@ -66,7 +66,7 @@ class PodDriver(ProcessDriver):
         image, program, user = pod.image(), self.program, self._user()
         usual = image["working_dir"] if program["image"] else f"{GUEST_FOLDER}/work"
         working_dir = resolve(program["working_dir"] or ".", user["home"], usual)
-        self._furnish(user, working_dir)
+        self._place_files(user, working_dir)
         own = {**image["env"], **container_options.python_variables(program), "PWD": working_dir}
         if own.get("HOME", "/root") == "/root":
             own["HOME"] = user["home"]
@@ -88,7 +88,7 @@ class PodDriver(ProcessDriver):
         is_unknown_id = user["name"].isdigit() and ":" not in self.program["user"]
         return {**user, "gid": 0, "groups": [0]} if is_unknown_id else user  # as a container runtime has it
 
-    def _furnish(self, user: Json, working_dir: str) -> None:
+    def _place_files(self, user: Json, working_dir: str) -> None:
         """Gives the job its volumes, folders and files."""
         program, home = self.program, user["home"]
         volumes = [

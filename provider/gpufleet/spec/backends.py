@@ -17,7 +17,7 @@ from gpufleet.model.capabilities import IdentityRule
 from gpufleet.model.requirements import OWN_BACKENDS
 from gpufleet.spec import parsers
 from gpufleet.spec.base import Section, key
-from gpufleet.spec.cloud_abilities import Ask, has_machines, refusals
+from gpufleet.spec.cloud_abilities import Ask, refusals, rents_vms
 from gpufleet.spec.company_rules import Cidrs, StartupScript, kms_key_diagnostics
 from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, DiagnosticsError, format_value, suggest
 from gpufleet.spec.dstack_backends import DSTACK_BACKENDS
@@ -184,8 +184,8 @@ class BackendSpec(Section):
     def _asks(self) -> list[Ask]:
         network = None if self.network == "default" else self.network
         return [
-            Ask("image", self.image, "machine images", has_machines, "Give each job its image"),
-            Ask("user", self.user, "login but its containers' root", has_machines),
+            Ask("image", self.image, "machine images", rents_vms, "Give each job its image"),
+            Ask("user", self.user, "login but its containers' root", rents_vms),
             Ask("network", network, "networks to choose from", lambda cloud: cloud.networks),
             Ask(
                 "public_ips",

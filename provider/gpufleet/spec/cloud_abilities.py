@@ -18,8 +18,8 @@ class Ask(NamedTuple):
     fix: str = "Remove it"
 
 
-def has_machines(cloud: Capabilities) -> bool:
-    """Returns whether the cloud rents whole machines, and not containers."""
+def rents_vms(cloud: Capabilities) -> bool:
+    """Returns whether the cloud's machines are VMs, and not containers."""
     return not cloud.containers
 
 

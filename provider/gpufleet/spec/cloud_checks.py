@@ -6,7 +6,7 @@ An ask is an error only if none of them can honour it. Otherwise the planner lea
 from collections.abc import Collection, Iterator
 
 from gpufleet.model.backends import CLOUDS
-from gpufleet.spec.cloud_abilities import Ask, has_machines, refusals
+from gpufleet.spec.cloud_abilities import Ask, refusals, rents_vms
 from gpufleet.spec.diagnostics import Diagnostic
 from gpufleet.spec.jobs import JobSpec
 from gpufleet.spec.provisioning import ProvisioningSpec
@@ -68,11 +68,11 @@ def _fleet_refusals(spec: StackSpec, name: str, clouds: list[str]) -> Iterator[D
     asks = [
         *_shared_asks(fleet),
         Ask("placement", cluster, "clusters", lambda can: can.clusters),
-        Ask("shim", None if fleet.shim else False, "bare machines", has_machines),
-        Ask("image", of_any_cloud, "machine images", has_machines, _JOBS_IMAGE),
+        Ask("shim", None if fleet.shim else False, "bare machines", rents_vms),
+        Ask("image", of_any_cloud, "machine images", rents_vms, _JOBS_IMAGE),
         Ask("tags", fleet.tags, "tags", lambda can: can.tags),
     ]
     yield from refusals(asks, clouds)
     for cloud in clouds:
-        own = Ask(f"image.{cloud}", images.get(cloud), "machine images", has_machines, _JOBS_IMAGE)
+        own = Ask(f"image.{cloud}", images.get(cloud), "machine images", rents_vms, _JOBS_IMAGE)
         yield from refusals([own], [cloud])

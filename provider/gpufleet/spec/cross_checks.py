@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gpufleet.model.backends import CLOUDS, capabilities, region_name
-from gpufleet.spec.cloud_abilities import has_machines
+from gpufleet.spec.cloud_abilities import rents_vms
 from gpufleet.spec.diagnostics import ANY_REGION, Diagnostic, format_value, suggest
 from gpufleet.spec.job_parts import name_for_rank
 from gpufleet.spec.jobs import JobSpec
@@ -92,7 +92,7 @@ def _backends_of(spec: StackSpec, fleet: str) -> list[str]:
 
 def _check_fleet_image(spec: StackSpec, name: str) -> Iterator[Diagnostic]:
     images, path = spec.fleets[name].image or {}, spec.origins["fleets", name].key("image")
-    backends = [backend for backend in _backends_of(spec, name) if has_machines(capabilities(backend))]
+    backends = [backend for backend in _backends_of(spec, name) if rents_vms(capabilities(backend))]
     if ANY_REGION in images and len(others := [backend for backend in backends if backend not in images]) > 1:
         yield Diagnostic(
             path,

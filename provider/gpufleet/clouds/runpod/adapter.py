@@ -16,7 +16,7 @@ from gpufleet.model.cloud import Account, AuxResource, LaunchRequest, Machine, R
 from gpufleet.model.offers import Offer
 
 
-class RunpodCloud(RunpodStorage, Adapter, AuxResources):
+class RunpodAdapter(RunpodStorage, Adapter, AuxResources):
     """One account's pods, with its volumes and registry logins."""
 
     def __init__(self, api: Api) -> None:
@@ -93,4 +93,4 @@ class RunpodCloud(RunpodStorage, Adapter, AuxResources):
 
 def connect(account: Account, clock: Clock = SYSTEM_CLOCK) -> Adapter:
     """Returns the account's adapter, without making a call."""
-    return RunpodCloud(Api(clock))
+    return RunpodAdapter(Api(clock))

@@ -16,7 +16,7 @@ from gpufleet.model.cloud import Account, AuxResource, Disk, DiskRequest, Launch
 from gpufleet.model.offers import Offer
 
 
-class VerdaCloud(Adapter, Identity, AuxResources, Retagging, Storage, RegionChecks):
+class VerdaAdapter(Adapter, Identity, AuxResources, Retagging, Storage, RegionChecks):
     """One Verda project."""
 
     def __init__(self, api: Api) -> None:
@@ -99,6 +99,6 @@ class VerdaCloud(Adapter, Identity, AuxResources, Retagging, Storage, RegionChec
             return Check("image", instance_type, "unknown", str(error), TRY_AGAIN)
 
 
-def connect(account: Account, clock: Clock) -> VerdaCloud:
+def connect(account: Account, clock: Clock) -> VerdaAdapter:
     """Returns the account's adapter, without making a call."""
-    return VerdaCloud(Api(account, clock))
+    return VerdaAdapter(Api(account, clock))
